@@ -134,10 +134,10 @@ def _dtype_name(array: np.ndarray, path: KeyPath) -> str:
 
 
 def _escape(key: object) -> str:
-    return _key_text(key, quoted=False).replace("%", "%25").replace("/", "%2F").encode(errors="replace").decode()
+    return key_text(key, quoted=False).replace("%", "%25").replace("/", "%2F").encode(errors="replace").decode()
 
 
-def _key_text(key: object, *, quoted: bool) -> str:
+def key_text(key: object, *, quoted: bool) -> str:
     try:
         return repr(key) if quoted else str(key)
     except ValueError:  # an integer with more digits than Python will print
@@ -150,7 +150,7 @@ def _base64(data: bytes | bytearray) -> str:
 
 def describe_path(path: KeyPath) -> str:
     """A path as the user would type it: user_dict['history'][3]."""
-    return f"{path[0]}" + "".join(f"[{_key_text(key, quoted=True)}]" for key in path[1:])
+    return f"{path[0]}" + "".join(f"[{key_text(key, quoted=True)}]" for key in path[1:])
 
 
 def _refusal(path: KeyPath, reason: str) -> CheckpointError:

@@ -1,0 +1,93 @@
+"""Lays out checkpoint summaries for people to read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ort_trainer._cli.text import plural, printable, size, table
+
+_SHOWN_USER_KEYS = 20
+_SHOWN_CHARACTERS = 100
+
+
+def render_summary(summary: dict[str, Any]) -> str:
+    text = table([*_run_rows(summary), *_size_rows(summary), *_user_rows(summary["user_dict"])])
+    return f"{text}\n\n{_render_tensors(summary['tensors'])}" if "tensors" in summary else text
+
+
+def render_folder(summaries: list[dict[str, Any]]) -> str:
+    header = ["checkpoint", "step", "optimization_step", "lr", "size"]
+    rows = [_folder_row(summary) for summary in summaries if "error" not in summary]
+    lines = [table([header, *rows], right_aligned=range(1, 5))] if rows else []
+    return "\n".join(lines + [printable(summary["error"]) for summary in summaries if "error" in summary])
+
+
+def _folder_row(summary: dict[str, Any]) -> list[str]:
+    counters = summary["train_step_info"] or {}
+    figures = [counters.get("step"), counters.get("optimization_step"), summary["lr"]]
+    return [Path(summary["path"]).name, *map(_number, figures), size(summary["file_bytes"])]
+
+
+def _run_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    version, counters, options = summary["format_version"], summary["train_step_info"], summary["trainer_options"]
+    yield "file", f"{summary['path']} ({size(summary['file_bytes'])})"
+    yield "format", f"ort_trainer, version {version}" if version else "original ORTTrainer (HDF5)"
+    if summary["is_shard"]:
+        yield (
+            "shard",
+            f"rank {options.get('world_rank')} of {options.get('world_size')}; figures are for this file only",
+        )
+    yield "train_step_info", ", ".join(f"{key} {n}" for key, n in counters.items()) if counters else "not saved"
+    if summary["accumulated"]:
+        yield "open window", f"{summary['accumulated']} accumulated, not yet applied"
+    yield "optimizer", str(summary["optimizer"] or "not saved")
+    if summary["lr"] is not None:
+        yield "learning rate", _number(summary["lr"])
+    else:
+        yield "learning rate", "none applied yet" if counters and not counters["optimization_step"] else "not saved"
+    if options.get("mixed_precision"):
+        yield "mixed precision", "on"
+
+
+def _size_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    note = "" if summary["format_version"] else ", buffers included"
+    yield "parameters", _totals(summary["parameters"]) + note
+    if summary["buffers"]["tensors"]:
+        yield "buffers", _totals(summary["buffers"])
+    yield "optimizer state", _totals(summary["optimizer_state"]) if summary["has_optimizer_state"] else "not saved"
+    if summary["gradients"]["tensors"]:
+        yield "gradients", _totals(summary["gradients"])
+
+
+def _user_rows(user_dict: dict[str, object]) -> Iterator[tuple[str, str]]:
+    lines = [_shorten(f"{key}: {value}") for key, value in list(user_dict.items())[:_SHOWN_USER_KEYS]]
+    if len(user_dict) > len(lines):
+        lines.append(f"and {len(user_dict) - len(lines):,} more, which --json lists")
+    for index, line in enumerate(lines):
+        yield "" if index else "user_dict", line
+
+
+def _render_tensors(tensors: list[dict[str, Any]]) -> str:
+    figures = ["min", "max", "mean", "std", "nan", "inf"]
+    rows = [
+        [tensor["name"], tensor["dtype"], str(tensor["shape"]), *(_number(tensor[key], digits=4) for key in figures)]
+        for tensor in tensors
+    ]
+    header = ["tensor", "dtype", "shape", "min", "max", "mean", "std", "NaN", "Inf"]
+    return table([header, *rows], right_aligned=range(3, len(header)))
+
+
+def _totals(totals: dict[str, int]) -> str:
+    if not totals["tensors"]:
+        return "none"
+    return f"{totals['elements']:,} in {plural(totals['tensors'], 'tensor')} ({size(totals['bytes'])})"
+
+
+def _number(value: object, digits: int = 6) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."

@@ -1,0 +1,40 @@
+"""Plain text for the terminal."""
+
+from collections.abc import Collection, Sequence
+
+
+def printable(text: str) -> str:
+    """Spell out control and invisible characters, so that text from a file cannot drive the terminal or fake a line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def table(rows: Sequence[Sequence[str]], *, right_aligned: Collection[int] = ()) -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    # One very long name should not push every other row off the screen.
+    widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if column in right_aligned else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+
+
+def size(count: float) -> str:
+    """A number of bytes in decimal units."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

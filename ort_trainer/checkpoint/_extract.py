@@ -1,0 +1,34 @@
+"""Copies a checkpoint's weights to a plain safetensors file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ort_trainer._atomic import atomic_write
+from ort_trainer._errors import CheckpointError
+from ort_trainer.checkpoint import _container
+from ort_trainer.checkpoint._dtypes import CODE_OF_DTYPE, as_bytes
+from ort_trainer.checkpoint._read import open_checkpoint
+from ort_trainer.checkpoint._stored import chunks
+
+
+def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> int:
+    """Write the weights of one checkpoint, or of its shards, and return their number.
+
+    A tied weight is written under each of its names, which `Module.load_state_dict` expects.
+    """
+    if out.exists() and any(path.exists() and out.samefile(path) for path in paths):
+        raise CheckpointError(f"{out} is the checkpoint itself. Choose another output file.")
+    with open_checkpoint(*paths) as state:
+        weights = state["model"]["full_precision"]
+        for name, array in weights.items():
+            if array.dtype not in CODE_OF_DTYPE or name == _container.METADATA_KEY:
+                raise CheckpointError(f"safetensors cannot hold {name!r} ({array.dtype}). Use checkpoint.load instead.")
+        layout = _container.lay_out(weights)
+        if not out.parent.exists():
+            out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(out, overwrite=overwrite) as temporary, temporary.open("wb") as file:
+            file.write(_container.pack_header(layout, {"format": "pt"}))  # transformers looks for this mark
+            for name in layout:
+                for chunk in chunks(weights[name]):
+                    file.write(as_bytes(chunk).data)
+        return len(layout)

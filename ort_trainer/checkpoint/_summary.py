@@ -1,0 +1,159 @@
+"""What the inspector reports about a checkpoint, as data that JSON can hold."""
+
+import math
+import reprlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ort_trainer._errors import CheckpointError
+from ort_trainer.checkpoint._encode import KeyPath, key_text
+from ort_trainer.checkpoint._read import CheckpointFile, PathOrFile, open_file
+from ort_trainer.checkpoint._schema import State
+from ort_trainer.checkpoint._shards import is_shard
+from ort_trainer.checkpoint._stored import AnyArray, chunks, is_array
+
+Summary = dict[str, Any]
+
+_CHECKPOINT_SUFFIXES = (".ckpt", ".ortcp")
+
+
+def summarize(path: PathOrFile, *, tensors: bool = False) -> Summary:
+    """Reads only the header, unless `tensors` asks for statistics. Tensor checksums are not verified."""
+    with open_file(path, verify=False) as file:
+        summary = _describe(file)
+        if tensors:
+            summary["tensors"] = [_describe_tensor(where, array) for where, array in _arrays(file.state, ())]
+        return summary
+
+
+def summarize_folder(folder: Path) -> list[Summary]:
+    """The folder's checkpoints by step, then `{"path", "error"}` for those that cannot be read."""
+    readable, broken = [], []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or not path.is_file():
+            continue
+        try:
+            readable.append(summarize(path))  # whatever its name: the original had no fixed extension
+        except CheckpointError as error:
+            if path.suffix in _CHECKPOINT_SUFFIXES:
+                broken.append({"path": str(path), "error": str(error)})
+    return sorted(readable, key=lambda summary: (summary["train_step_info"] or {}).get("step", -1)) + broken
+
+
+def join_path(path: KeyPath) -> str:
+    return "/".join(key_text(key, quoted=False) for key in path)
+
+
+def preview(value: object) -> str:
+    """A short line of text for any value in a state dict."""
+    return _Preview().repr(value)
+
+
+class _Preview(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 2, 80, 80
+
+    def repr1(self, x: Any, level: int) -> str:
+        if is_array(x):
+            return f"<{x.dtype} {list(x.shape)}>"
+        if isinstance(x, dict):
+            return self.repr_dict(x, level)
+        if isinstance(x, int) and x.bit_length() > 256:
+            return f"<integer of {x.bit_length()} bits>"
+        return super().repr1(x, level)
+
+
+def _describe(file: CheckpointFile) -> Summary:
+    state = file.state
+    options, resume, user_dict = state.get("trainer_options", {}), state.get("resume", {}), state.get("user_dict")
+    parameters, buffers = _split_weights(state)
+    counters = state.get("train_step_info")
+    return {
+        "path": file.name,
+        "format": "ort_trainer" if file.format_version else "original",
+        "format_version": file.format_version,
+        "file_bytes": file.size,
+        "train_step_info": counters and {key: counters[key] for key in ("step", "optimization_step")},
+        "optimizer": _plain(options.get("optimizer_name")),
+        "has_optimizer_state": "optimizer" in state,
+        "lr": _plain(resume.get("lr")),
+        "accumulated": _plain(resume.get("accumulated")),
+        "parameters": _totals(parameters),
+        "buffers": _totals(buffers),
+        "optimizer_state": _totals(array for _, array in _arrays(state.get("optimizer"), ())),
+        "gradients": _totals(array for _, array in _arrays(resume.get("gradients"), ())),
+        "is_shard": is_shard(state),
+        "trainer_options": {key: _plain(value) for key, value in options.items()},
+        "user_dict": {join_path((key,)): _plain(value) for key, value in user_dict.items()}
+        if isinstance(user_dict, dict)
+        else {},
+    }
+
+
+def _split_weights(state: State) -> tuple[list[AnyArray], list[AnyArray]]:
+    """Parameters and buffers. The original's files do not tell them apart, so there all are parameters."""
+    resume, weights = state.get("resume", {}), state["model"]["full_precision"]
+    buffers, aliases = _names(resume.get("buffers")), _names(resume.get("aliases"))
+    own = {name: array for name, array in weights.items() if name not in aliases}
+    return [own[name] for name in own if name not in buffers], [own[name] for name in own if name in buffers]
+
+
+def _names(value: object) -> set[str]:
+    return {name for name in value if isinstance(name, str)} if isinstance(value, list | tuple | dict) else set()
+
+
+def _totals(arrays: Iterable[AnyArray]) -> dict[str, int]:
+    distinct = {id(array): array for array in arrays}.values()
+    return {
+        "tensors": len(distinct),
+        "elements": sum(array.size for array in distinct),
+        "bytes": sum(array.nbytes for array in distinct),
+    }
+
+
+def _plain(value: object) -> object:
+    """The value itself if it is a scalar that strict JSON can hold, else its preview."""
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    if value is None or isinstance(value, str) or (type(value) is float and math.isfinite(value)):
+        return value
+    return value if isinstance(value, int) and value.bit_length() <= 64 else preview(value)
+
+
+def _arrays(value: object, path: KeyPath) -> Iterator[tuple[KeyPath, AnyArray]]:
+    if is_array(value):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _arrays(item, (*path, key))
+
+
+def _describe_tensor(path: KeyPath, array: AnyArray) -> Summary:
+    entry = {"name": join_path(path), "dtype": str(array.dtype), "shape": list(array.shape), "bytes": array.nbytes}
+    return entry | _statistics(array)
+
+
+def _statistics(array: AnyArray) -> Summary:
+    """Range, mean and deviation of the finite values (magnitudes, if complex), taken a chunk at a time."""
+    count, nans, infinities, low, high, mean, squares = 0, 0, 0, math.inf, -math.inf, np.float64(0), np.float64(0)
+    with np.errstate(all="ignore"):
+        for chunk in chunks(array) if array.dtype.kind not in "SUmM" else ():
+            values = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
+            if not (finite := np.isfinite(values)).all():
+                nans += int(np.isnan(values).sum())
+                infinities += int(np.isinf(values).sum())
+                values = values[finite]
+            if values.size:
+                # Chan's pairwise update: a plain sum of squares would cancel when the mean is large.
+                shift, share = values.mean() - mean, values.size / (count + values.size)
+                squares += values.var() * values.size + shift * shift * count * share
+                mean += shift * share
+                count += values.size
+                low, high = min(low, values.min()), max(high, values.max())
+        figures = {"min": low, "max": high, "mean": mean, "std": np.sqrt(squares / max(count, 1))}
+    known = {name: float(figure) if count and math.isfinite(figure) else None for name, figure in figures.items()}
+    return known | {"nan": nans, "inf": infinities}
