@@ -5,17 +5,18 @@ when writing it needs every tensor contiguous at once, and the checksums before 
 """
 
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from ort_trainer.checkpoint._dtypes import CODE_OF_DTYPE, DTYPE_OF_CODE, as_bytes
+from ort_trainer.checkpoint._dtypes import CODES, as_bytes, code_of
 from ort_trainer.checkpoint._limits import MAX_HEADER_BYTES, BadFileError, damaged
 from ort_trainer.checkpoint._stored import AnyArray, Source, StoredArray, chunks
 
 METADATA_KEY = "__metadata__"
 LENGTH_BYTES = 8
-_MAX_AXES = 64  # NumPy's own limit
+_MAX_AXES = 65  # NumPy's limit, and one more for the bytes of a type that has no code
 
 Layout = dict[str, dict[str, Any]]
 
@@ -24,10 +25,9 @@ def lay_out(tensors: Mapping[str, AnyArray]) -> Layout:
     """Each tensor's header entry, in file order. The widest types go first, which keeps all of them aligned."""
     layout, offset = {}, 0
     for name, array in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
-        if array.dtype in CODE_OF_DTYPE:
-            code, shape = CODE_OF_DTYPE[array.dtype], [*array.shape]
-        else:
-            code, shape = "U8", [*array.shape, array.dtype.itemsize]
+        code, shape = code_of(array.dtype), [*array.shape]
+        if code is None:
+            code, shape = "U8", [*shape, array.dtype.itemsize]
         layout[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + array.nbytes]}
         offset += array.nbytes
     return layout
@@ -95,12 +95,13 @@ def locate_tensors(source: Source, layout: Layout, data_start: int) -> dict[str,
 def _locate(source: Source, name: str, entry: object, data_start: int) -> StoredArray:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, end]} if (
-            code in DTYPE_OF_CODE
+            code in CODES
             and len(shape) <= _MAX_AXES
             and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end))
         ):
-            tensor = StoredArray(source, data_start + start, tuple(shape), DTYPE_OF_CODE[code])
-            if tensor.nbytes == end - start:
+            tensor = StoredArray(source, data_start + start, tuple(shape), code)
+            # NumPy refuses an enormous shape even if another axis is empty.
+            if tensor.nbytes == end - start and math.prod(filter(None, shape)) < 2**59:
                 return tensor
     raise damaged(f"the type, shape and offsets of tensor {name!r} do not fit together")
 

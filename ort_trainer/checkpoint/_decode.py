@@ -57,12 +57,13 @@ class _Decoder:
     def _find(self, name: str, dtype_name: str) -> StoredArray:
         if name not in self._tensors:
             raise ValueError(f"tensor {name!r} is missing")
-        tensor, dtype = self._tensors[name], _dtypes.from_name(dtype_name)
-        if dtype == tensor.dtype:
+        tensor = self._tensors[name]
+        if dtype_name == tensor.dtype_name:
             return tensor
-        if tensor.dtype != np.uint8 or tensor.shape[-1:] != (dtype.itemsize,):
+        dtype = _dtypes.from_name(dtype_name)
+        if tensor.dtype_name != "U8" or tensor.shape[-1:] != (dtype.itemsize,):
             raise ValueError(f"tensor {name!r} does not hold {dtype} values")
-        return replace(tensor, shape=tensor.shape[:-1], dtype=dtype)
+        return replace(tensor, shape=tensor.shape[:-1], dtype_name=dtype_name)
 
 
 def _decode_atom(tag: str, body: object) -> object:

@@ -19,7 +19,6 @@ COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozens
 KeyPath = tuple[object, ...]
 
 _TAGS = {kind: tag for tag, kind in (MAPPINGS | COLLECTIONS).items()}
-_DTYPE_OF_TORCH_NAME = {f"torch.{dtype.name}": dtype for dtype in [*_dtypes.CODE_OF_DTYPE, np.dtype("complex128")]}
 _WHAT_FITS = (
     "Convert it to plain data (None, bool, int, float, complex, str, bytes, list, tuple, set, dict), "
     "a NumPy array or a dense tensor; many objects have a state_dict() for that."
@@ -115,7 +114,7 @@ def _encode_atom(value: object) -> object:
 
 def _tensor_as_array(tensor: Any, path: KeyPath) -> np.ndarray:
     torch = sys.modules["torch"]
-    dtype = _DTYPE_OF_TORCH_NAME.get(str(tensor.dtype))
+    dtype = _dtypes.from_torch(tensor.dtype)
     if dtype is None:
         raise _refusal(path, f"tensors of type {tensor.dtype} cannot be stored. Convert it, as with .float().")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ort_trainer._atomic import atomic_write
 from ort_trainer._errors import CheckpointError
 from ort_trainer.checkpoint import _container
-from ort_trainer.checkpoint._dtypes import CODE_OF_DTYPE, as_bytes
+from ort_trainer.checkpoint._dtypes import as_bytes, code_of
 from ort_trainer.checkpoint._read import open_checkpoint
 from ort_trainer.checkpoint._stored import chunks
 
@@ -21,7 +21,7 @@ def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> int
     with open_checkpoint(*paths) as state:
         weights = state["model"]["full_precision"]
         for name, array in weights.items():
-            if array.dtype not in CODE_OF_DTYPE or name == _container.METADATA_KEY:
+            if code_of(array.dtype) is None or name == _container.METADATA_KEY:
                 raise CheckpointError(f"safetensors cannot hold {name!r} ({array.dtype}). Use checkpoint.load instead.")
         layout = _container.lay_out(weights)
         if not out.parent.exists():

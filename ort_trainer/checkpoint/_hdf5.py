@@ -86,7 +86,7 @@ class _Reader:
         offset, dtype = dataset.id.get_offset(), dataset.dtype
         if offset is None or not dtype.isnative or dataset.id.get_type() != h5py.h5t.py_create(dtype):
             return None
-        stored = StoredArray(self._source, offset, dataset.shape, np.dtype(dtype.str))
+        stored = StoredArray(self._source, offset, dataset.shape, dtype.str)
         if offset + stored.nbytes > self._source.size:
             raise damaged(f"{dataset.name!r} claims more data than the file holds")
         if self._verify:

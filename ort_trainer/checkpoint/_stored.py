@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeGuard
 import numpy as np
 
 from ort_trainer._errors import CheckpointError
-from ort_trainer.checkpoint._dtypes import as_bytes
+from ort_trainer.checkpoint._dtypes import as_bytes, from_name, itemsize
 
 CHUNK_BYTES = 2**20  # small enough to still be in the processor's cache when its checksum is taken
 
@@ -55,7 +55,11 @@ class StoredArray:
     source: Source
     offset: int
     shape: tuple[int, ...]
-    dtype: np.dtype
+    dtype_name: str
+
+    @property
+    def dtype(self) -> np.dtype:
+        return from_name(self.dtype_name)
 
     @property
     def size(self) -> int:
@@ -63,7 +67,7 @@ class StoredArray:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.size * itemsize(self.dtype_name)
 
     def read(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)
@@ -93,12 +97,13 @@ def chunks(array: AnyArray) -> Iterator[np.ndarray]:
 
     Arrays of one shape and type are cut at the same places, unless one of them is a strided view.
     """
-    step = max(1, CHUNK_BYTES // array.dtype.itemsize)
+    width = array.dtype.itemsize
+    step = max(1, CHUNK_BYTES // width)
     if isinstance(array, StoredArray):
         buffer = np.empty(min(step, array.size), array.dtype)
         for start in range(0, array.size, step):
             piece = buffer[: array.size - start]
-            array.source.fill(as_bytes(piece), array.offset + start * array.dtype.itemsize)
+            array.source.fill(as_bytes(piece), array.offset + start * width)
             yield piece
     elif array.flags.c_contiguous or array.size <= step:
         flat = np.ascontiguousarray(array).reshape(-1)

@@ -45,6 +45,12 @@ def saved(tmp_path):
     return tmp_path / "a.ckpt"
 
 
+def imports_of(args, folder):
+    command = [sys.executable, "-X", "importtime", *args]
+    log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return {line.rpartition("|")[2].strip() for line in log.splitlines()}
+
+
 def flip_last_byte(path):
     content = path.read_bytes()
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
@@ -185,8 +191,9 @@ def test_a_mistake_gets_one_line_and_status_1(tmp_path, monkeypatch, args, cause
     ],
 )
 def test_neither_torch_nor_onnx_runtime_is_imported(saved, args):
-    command = [sys.executable, "-X", "importtime", *args]
-    log = subprocess.run(command, cwd=saved.parent, capture_output=True, text=True, check=True).stderr
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "numpy" in imported
-    assert not imported & {"torch", "onnxruntime"}
+    assert imports_of(args, saved.parent) & {"numpy", "torch", "onnxruntime"} == {"numpy"}
+
+
+def test_a_summary_avoids_every_slow_import_even_with_bfloat16_weights(saved):
+    imported = imports_of(["-m", "ort_trainer", "inspect", "a.ckpt"], saved.parent)
+    assert imported & {"numpy", "ml_dtypes", "h5py", "onnx", "torch"} == {"numpy"}

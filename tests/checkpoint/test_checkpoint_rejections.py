@@ -77,6 +77,7 @@ REJECTED = {
     "deep state": (edited(state="[" * 66 + "]" * 66), "nested too deeply"),
     "very deep state": (edited(state="[" * 200_000), "nested too deeply"),
     "shape against offsets": (edited({"shape": [10**12]}), "do not fit together"),
+    "endless empty tensor": (edited({"shape": [0, 2**62, 2**62], "data_offsets": [0, 0]}), "do not fit together"),
     "unknown type": (edited({"dtype": "O"}), "do not fit together"),
     "overlap": (edited({"data_offsets": [1, 25]}), "does not start where"),
     "unknown node": (edited(state='{"pickle":"gAQu"}'), "node 'pickle'"),
