@@ -1,5 +1,8 @@
 """Train PyTorch models in ONNX Runtime."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ort_trainer._errors import (
     CheckpointError,
     ConfigError,
@@ -10,12 +13,39 @@ from ort_trainer._errors import (
     UnsupportedModelError,
 )
 
+if TYPE_CHECKING:
+    from ort_trainer import amp, checkpoint, optim
+    from ort_trainer._options import ORTTrainerOptions
+    from ort_trainer._step_info import TrainStepInfo
+    from ort_trainer._trainer.trainer import ORTTrainer
+
 __all__ = [
     "CheckpointError",
     "ConfigError",
     "DeviceError",
     "ExportMismatchError",
     "InputError",
+    "ORTTrainer",
     "ORTTrainerError",
+    "ORTTrainerOptions",
+    "TrainStepInfo",
     "UnsupportedModelError",
+    "amp",
+    "checkpoint",
+    "optim",
 ]
+
+# Imported on first use, so that the commands which need no PyTorch start at once.
+_HOMES = {"ORTTrainer": "_trainer.trainer", "ORTTrainerOptions": "_options", "TrainStepInfo": "_step_info"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -36,7 +36,7 @@ def aggregate_checkpoints(paths: Iterable[PathOrFile], pytorch_format: bool = Tr
     with open_checkpoint(*files) as state:
         if not pytorch_format:
             return _read_stored(state, {})
-        return {name: _to_torch(array) for name, array in _read_stored(state["model"]["full_precision"], {}).items()}
+        return {name: to_torch(array) for name, array in _read_stored(state["model"]["full_precision"], {}).items()}
 
 
 def _read_stored(state: State, arrays: dict[StoredArray, np.ndarray]) -> State:
@@ -51,7 +51,7 @@ def _read_stored(state: State, arrays: dict[StoredArray, np.ndarray]) -> State:
     return state
 
 
-def _to_torch(array: np.ndarray) -> Any:
+def to_torch(array: np.ndarray) -> Any:
     import torch
 
     if array.dtype.name.startswith(("bfloat", "float8")):  # torch takes neither from NumPy

@@ -20,7 +20,7 @@ from hypothesis.extra import numpy as hnp
 from ort_trainer import CheckpointError, checkpoint
 from ort_trainer.checkpoint import _encode, _write
 from ort_trainer.checkpoint._limits import MAX_DEPTH
-from ort_trainer.checkpoint._load import _to_torch
+from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._read import StoredArray, open_checkpoint
 from ort_trainer.checkpoint._write import write
 
@@ -127,7 +127,7 @@ def test_awkward_values_come_back(value):
 def test_tensors_come_back_as_tensors(dtype):
     matrix = torch.arange(12).reshape(3, 4).to(getattr(torch, dtype))
     tensors = [matrix, matrix.T, matrix[:, ::2], matrix[1, 1], matrix[:0], matrix.conj(), matrix[0].expand(2, 4)]
-    for loaded, saved in zip(round_trip(tensors, to_tensor=_to_torch), tensors, strict=True):
+    for loaded, saved in zip(round_trip(tensors, to_tensor=to_torch), tensors, strict=True):
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
 
 

@@ -1,0 +1,70 @@
+"""Gathers and scatters. Negative indices wrap and repeated ones add up."""
+
+import onnx_ir as ir
+
+from ort_trainer._autodiff.rules import Gradients, gradient_rule, masked
+from ort_trainer._graph import UnsupportedNodeError, attribute, operands
+from ort_trainer._graph.builder import INT64, Builder
+
+
+def _gather_grad(op: Builder, grad: ir.Value, data: ir.Value, indices: ir.Value, axis: int) -> ir.Value:
+    dims = op.dims(data)
+    count = op.product(op.dims(indices))
+    rows = op.reshape(grad, [*dims[:axis], count, *dims[axis + 1 :]])
+    flat_indices = op.reshape(op.cast(indices, INT64), [count])
+    return op.high_level("GatherGrad", rows, flat_indices, op.shape(dims), like=data, axis=axis)
+
+
+@gradient_rule("Gather")
+def _gather(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    data, indices = operands(node)
+    return [_gather_grad(op, grad, data, indices, attribute(node, "axis", 0) % op.rank(data))]
+
+
+@gradient_rule("PaddedEmbedding")
+def _padded_embedding(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    table, indices = operands(node)
+    is_real = op.Not(op.Equal(indices, attribute(node, "padding_idx")))
+    return [_gather_grad(op, masked(op, grad, op.Unsqueeze(is_real, [-1])), table, indices, 0)]
+
+
+@gradient_rule("GatherElements")
+def _gather_elements(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    data, indices = operands(node)
+    return [op.ScatterElements(op.zeros_like(data), indices, grad, axis=attribute(node, "axis", 0), reduction="add")]
+
+
+@gradient_rule("TopK")
+def _top_k(op: Builder, node: ir.Node, grad: ir.Value, _: None = None) -> Gradients:
+    zeros = op.zeros_like(operands(node)[0])
+    return [op.ScatterElements(zeros, node.outputs[1], grad, axis=attribute(node, "axis", -1))]
+
+
+@gradient_rule("GatherND")
+def _gather_nd(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    data, indices = operands(node)
+    if attribute(node, "batch_dims", 0):
+        raise UnsupportedNodeError("the gradient of GatherND with batch_dims is not built")
+    return [op.ScatterND(op.zeros_like(data), indices, grad, reduction="add")]
+
+
+def _overwrites(node: ir.Node) -> bool:
+    reduction = attribute(node, "reduction", "none")
+    if reduction not in ("none", "add"):
+        raise UnsupportedNodeError(f"the gradient of a scatter that reduces by {reduction} is not built")
+    return bool(reduction == "none")
+
+
+@gradient_rule("ScatterElements")
+def _scatter_elements(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    _, indices, updates = operands(node)
+    axis = attribute(node, "axis", 0)
+    kept = op.ScatterElements(grad, indices, op.zeros_like(updates), axis=axis) if _overwrites(node) else grad
+    return [kept, None, op.GatherElements(grad, indices, axis=axis)]
+
+
+@gradient_rule("ScatterND")
+def _scatter_nd(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    _, indices, updates = operands(node)
+    kept = op.ScatterND(grad, indices, op.zeros_like(updates)) if _overwrites(node) else grad
+    return [kept, None, op.GatherND(grad, indices)]

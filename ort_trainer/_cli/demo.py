@@ -1,0 +1,22 @@
+"""The `demo` command."""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.option("--steps", type=click.IntRange(min=1), help="Train up to this step.  [default: 300 more steps]")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="ort-trainer-demo",
+    show_default=True,
+    help="Folder for the checkpoint.",
+)
+def demo(steps: int | None, folder: Path) -> None:
+    """Train a small character-level transformer on Python's own help text. A second run resumes."""
+    from ort_trainer._demo import run_demo  # loads PyTorch, which the other commands do without
+
+    run_demo(steps, folder)

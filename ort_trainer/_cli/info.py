@@ -1,0 +1,31 @@
+"""The `info` command."""
+
+import platform
+from importlib import metadata
+
+import click
+
+_LIBRARIES = ("ort-trainer", "torch", "onnx", "onnxscript", "onnx-ir", "numpy")
+
+
+@click.command()
+def info() -> None:
+    """Show versions, execution providers and clashing ONNX Runtime installs."""
+    click.echo(f"Python: {platform.python_version()} on {platform.system()} {platform.machine()}")
+    for library in _LIBRARIES:
+        try:
+            click.echo(f"{library}: {metadata.version(library)}")
+        except metadata.PackageNotFoundError:
+            click.echo(f"{library}: not installed")
+    runtimes = sorted(set(metadata.packages_distributions().get("onnxruntime", [])))
+    if len(runtimes) > 1:
+        click.echo(
+            f"Clash: {' and '.join(runtimes)} overwrite each other. "
+            f"Run `pip uninstall {' '.join(runtimes)}`, then install one of them."
+        )
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise click.ClickException(f"ONNX Runtime does not load ({error}). Run `pip install onnxruntime`.") from error
+    click.echo(f"ONNX Runtime: {onnxruntime.__version__} ({', '.join(runtimes)})")
+    click.echo(f"Providers: {', '.join(onnxruntime.get_available_providers())}")

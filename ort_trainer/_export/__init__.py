@@ -1,0 +1,1 @@
+"""From a PyTorch module to a forward graph that keeps what training needs."""

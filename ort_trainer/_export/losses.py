@@ -1,0 +1,101 @@
+"""Losses in terms of simpler operators. The stock translations drop arguments, label smoothing among them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ort_trainer._export import markers
+
+aten = torch.ops.aten
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduce(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _along_classes(weight: Tensor, scores: Tensor) -> Tensor:
+    return weight.view([-1] + [1] * max(scores.dim() - 2, 0))
+
+
+def _negative_log_likelihood(
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor:
+    axis = min(1, scores.dim() - 1)
+    target = target.long() if scores.dim() > 1 else target.long().reshape(())
+    counted = target != ignore_index
+    classes = target * counted
+    losses = -scores.gather(axis, classes.unsqueeze(axis)).squeeze(axis)
+    shares = counted.to(scores.dtype)
+    if weight is not None:
+        shares = shares * weight[classes]
+        losses = losses * shares
+    if smoothing:
+        weighted = scores if weight is None else scores * _along_classes(weight, scores)
+        losses = losses * (1 - smoothing) - weighted.mean(axis) * smoothing
+    losses = torch.where(counted, losses, 0.0)
+    return losses.sum() / shares.sum() if reduction == _MEAN else _reduce(losses, reduction)
+
+
+def _cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    axis = min(1, logits.dim() - 1)
+    scores = logits.log_softmax(axis)
+    if not target.is_floating_point():
+        return _negative_log_likelihood(scores, target, weight, reduction, ignore_index, label_smoothing)
+    if weight is not None:
+        scores = scores * _along_classes(weight, scores)
+    losses = -(scores * target).sum(axis)
+    if label_smoothing:
+        losses = losses * (1 - label_smoothing) - scores.mean(axis) * label_smoothing
+    return _reduce(losses, reduction)
+
+
+def _binary_cross_entropy(
+    chance: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    # PyTorch bounds the logarithms at -100 and the slope's divisor at 1e-12, each in its own way. So the value is
+    # computed from a constant, and the slope comes in through a term that is zero.
+    fixed = markers.stop(chance)
+    losses = (target - 1) * torch.log(1 - fixed).clamp(min=-100) - target * torch.log(fixed).clamp(min=-100)
+    losses = losses + (chance - fixed) * markers.stop((fixed - target) / ((1 - fixed) * fixed).clamp(min=1e-12))
+    return _reduce(losses if weight is None else losses * weight, reduction)
+
+
+def _binary_cross_entropy_with_logits(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: int = _MEAN,
+) -> Tensor:
+    surprise = aten.softplus(-logits)
+    losses = (1 - target) * logits + (surprise if pos_weight is None else surprise * ((pos_weight - 1) * target + 1))
+    return _reduce(losses if weight is None else losses * weight, reduction)
+
+
+def _mean_squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    return _reduce((x - target) ** 2, reduction)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.cross_entropy_loss.default: _cross_entropy,
+    aten.nll_loss_nd.default: _negative_log_likelihood,
+    aten.nll_loss.default: _negative_log_likelihood,
+    aten.binary_cross_entropy.default: _binary_cross_entropy,
+    aten.binary_cross_entropy_with_logits.default: _binary_cross_entropy_with_logits,
+    aten.mse_loss.default: _mean_squared_error,
+}

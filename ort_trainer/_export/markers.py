@@ -1,0 +1,58 @@
+"""PyTorch operators of our own, which carry training semantics through torch.export unharmed.
+
+They are traced and translated, never trained with. Their bodies only have to give the right shapes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_library = torch.library.Library("ort_trainer", "DEF")
+
+
+def _define(schema: str, body: Callable[..., Any], *, random: bool = False) -> Any:
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.nondeterministic_seeded,) if random else ())
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ort_trainer::{name}", body, lib=_library)
+    return getattr(torch.ops.ort_trainer, name).default
+
+
+def _copy(first: torch.Tensor, *_: Any) -> torch.Tensor:
+    return first.clone()
+
+
+def _with_statistics(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
+    return x.clone(), x.new_zeros(x.shape[1]), x.new_zeros(x.shape[1])
+
+
+stop = _define("stop(Tensor x) -> Tensor", _copy)
+dropout = _define("dropout(Tensor x, float ratio) -> Tensor", _copy, random=True)
+uniform_like = _define("uniform_like(Tensor x) -> Tensor", _copy, random=True)
+normal_like = _define("normal_like(Tensor x) -> Tensor", _copy, random=True)
+
+# The result, and the batch's mean and biased variance.
+batch_norm = _define(
+    "batch_norm(Tensor x, Tensor scale, Tensor bias, float epsilon) -> (Tensor, Tensor, Tensor)", _with_statistics
+)
+
+frozen_batch_norm = _define(
+    "frozen_batch_norm(Tensor x, Tensor scale, Tensor bias, Tensor mean, Tensor variance, float epsilon) -> Tensor",
+    _copy,
+)
+
+# Stands for the gradient of `result` until autodiff supplies it.
+cotangent = _define("cotangent(Tensor result, int site) -> Tensor", _copy)
+
+# The results, whose gradients for the arguments are `gradients`, computed from `cotangents`.
+attach = _define(
+    "attach(Tensor[] results, Tensor[] cotangents, Tensor[] arguments, Tensor[] gradients) -> Tensor[]",
+    lambda results, *_: [result.clone() for result in results],
+)
+
+
+def cut(x: torch.Tensor) -> torch.Tensor:
+    """`x.detach()`, in a form that the export keeps."""
+    result: torch.Tensor = stop(x.detach())
+    return result

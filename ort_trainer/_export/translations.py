@@ -1,0 +1,104 @@
+"""From PyTorch operators to ONNX nodes, for our markers and wherever the stock translation will not do."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset18 as _opset
+
+from ort_trainer._export import markers
+from ort_trainer._export.torch_internals import emit, stock_translation
+from ort_trainer._graph import DOMAIN
+
+aten = torch.ops.aten
+op: Any = _opset
+
+_dropout_sites = itertools.count()
+
+
+def _size(x: Any, axis: int) -> Any:
+    return op.Gather(op.Shape(x), op.Constant(value_int=axis))
+
+
+def _checked(indices: Any, x: Any, axis: int) -> Any:
+    return emit(DOMAIN, "CheckRange", [indices, _size(x, axis)], like=indices)[0] if len(x.shape) else indices
+
+
+def _with_checked_indices(operator: Any) -> Callable[..., Any]:
+    def translate(x: Any, dim: int, indices: Any, *rest: Any, **options: Any) -> Any:
+        return stock_translation(operator)(x, dim, _checked(indices, x, dim), *rest, **options)
+
+    return translate
+
+
+def _embedding(table: Any, indices: Any, padding_idx: int = -1, scale_grad_by_freq: bool = False, *_: Any) -> Any:
+    if scale_grad_by_freq:
+        raise NotImplementedError("scale_grad_by_freq is not built. Turn it off")
+    indices = _checked(indices, table, 0)
+    if padding_idx < 0:
+        return op.Gather(table, indices)
+    return emit(DOMAIN, "PaddedEmbedding", [table, indices], {"padding_idx": padding_idx})[0]
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    if len(weight.shape) != 2 or (bias is not None and len(bias.shape) != 1):
+        return stock_translation(aten.linear.default)(x, weight, bias)
+    if len(x.shape) == 2:
+        return op.Gemm(x, weight, bias, transB=1)
+    # Flat batch axes make the weight's gradient a single product.
+    rows = op.Gemm(op.Flatten(x, axis=len(x.shape) - 1), weight, bias, transB=1)
+    return op.Reshape(rows, op.Concat(op.Shape(x, end=-1), op.Shape(weight, end=1), axis=0), allowzero=1)
+
+
+def _dropout(x: Any, ratio: float) -> Any:
+    ratio_value, training = (op.Constant(value=ir.tensor(v, dtype=t)) for v, t in ((ratio, _FLOAT), (True, _BOOL)))
+    # The seed is never used. It keeps two sites with the same input from being merged.
+    return emit("", "Dropout", [x, ratio_value, training], {"seed": next(_dropout_sites)})[0]
+
+
+def _split(x: Any, sizes: Sequence[Any], dim: int = 0) -> Any:
+    lengths = [op.Constant(value_ints=[n]) if isinstance(n, int) else op.Reshape(n, [1]) for n in sizes]
+    return emit("", "Split", [x, op.Concat(*lengths, axis=0)], {"axis": dim}, outputs=len(sizes))
+
+
+def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    if threshold < 17:  # from there on, float32 cannot tell softplus(x) from x
+        return stock_translation(aten.softplus.default)(x, beta, threshold)
+    return op.Softplus(x) if beta == 1 else op.Div(op.Softplus(op.Mul(x, float(beta))), float(beta))
+
+
+def _hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Any:
+    return emit(DOMAIN, "Hardtanh", [x], {"low": float(low), "high": float(high)})[0]
+
+
+def _attach(results: Any, cotangents: Any, arguments: Any, gradients: Any) -> Any:
+    return emit(DOMAIN, "CustomGradient", [*results, *cotangents, *arguments, *gradients], outputs=len(results))
+
+
+_FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
+_INDEXED = (
+    aten.gather.default,
+    aten.index_select.default,
+    aten.scatter.src,
+    aten.scatter.value,
+    aten.scatter_add.default,
+)
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    markers.stop: lambda x: emit(DOMAIN, "StopGradient", [x])[0],
+    markers.cotangent: lambda result, site: emit(DOMAIN, "Cotangent", [result], {"site": site})[0],
+    markers.attach: _attach,
+    markers.batch_norm: lambda *args: emit(DOMAIN, "BatchNormTraining", args[:3], {"epsilon": args[3]}, outputs=3),
+    markers.frozen_batch_norm: lambda *args: emit("", "BatchNormalization", args[:5], {"epsilon": args[5]})[0],
+    markers.dropout: _dropout,
+    markers.uniform_like: lambda x: op.RandomUniformLike(x),
+    markers.normal_like: lambda x: op.RandomNormalLike(x),
+    aten.embedding.default: _embedding,
+    aten.linear.default: _linear,
+    aten.split_with_sizes.default: _split,
+    aten.softplus.default: _softplus,
+    aten.hardtanh.default: _hardtanh,
+    **{operator: _with_checked_indices(operator) for operator in _INDEXED},
+}

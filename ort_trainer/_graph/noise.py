@@ -1,0 +1,53 @@
+"""Turns a graph's randomness into inputs.
+
+The runtime's own generators restart with each session or follow a process-wide seed, so neither can resume exactly.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from ort_trainer._graph import UnsupportedNodeError, add_input, operands, passes, scalar_of
+from ort_trainer._graph.builder import Builder, Dim
+
+# Dropout compares 16 random bits an element, so its ratio is rounded to a multiple of 1/65536.
+MASK_LEVELS = 1 << 16
+
+Distribution = Literal["bits", "uniform", "normal"]
+
+
+@dataclass(frozen=True)
+class NoiseSite:
+    """A graph input that takes one fresh draw for each element."""
+
+    name: str
+    distribution: Distribution
+    dims: tuple[Dim, ...]
+    origin: str
+
+
+def feed_noise(model: ir.Model) -> list[NoiseSite]:
+    """Replaces every Dropout, which must be in training mode, and every random node."""
+    sites: list[NoiseSite] = []
+
+    def draw(op: Builder, like: ir.Value, distribution: Distribution) -> ir.Value:
+        site = NoiseSite(f"noise/{len(sites)}", distribution, tuple(op.dims(like)), op.origin or "")
+        sites.append(site)
+        dtype = ir.DataType.UINT16 if distribution == "bits" else ir.DataType.FLOAT
+        return op.cast(add_input(op.graph, site.name, dtype, site.dims), ir.DataType.FLOAT)
+
+    def dropout(op: Builder, node: ir.Node) -> ir.Value:
+        x, ratio = operands(node)[0], scalar_of(node.inputs[1])
+        if ratio is None:
+            raise UnsupportedNodeError("its dropout ratio is computed at run time")
+        # The bits are whole numbers, so this ramp is 1 from the threshold on and 0 below it.
+        keep = op.HardSigmoid(draw(op, node.outputs[0], "bits"), alpha=1.0, beta=1.0 - round(ratio * MASK_LEVELS))
+        return op.Mul(x, op.cast(op.Mul(keep, 1 / (1 - ratio)), x.dtype))
+
+    def sample(op: Builder, node: ir.Node) -> ir.Value:
+        result = node.outputs[0]
+        return op.cast(draw(op, result, "normal" if node.op_type == "RandomNormalLike" else "uniform"), result.dtype)
+
+    passes.rewrite(model, {"Dropout": dropout, "RandomUniformLike": sample, "RandomNormalLike": sample})
+    return sites

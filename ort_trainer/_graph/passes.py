@@ -1,0 +1,67 @@
+"""General clean-ups, and the driver for node-by-node rewrites. All of them change the model in place."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+import onnxscript.optimizer
+from onnx_ir.passes import common
+
+from ort_trainer._errors import UnsupportedModelError
+from ort_trainer._graph import ORIGIN, UnsupportedNodeError, origin
+from ort_trainer._graph.builder import Builder
+
+# Returns what replaces the node's outputs, or None to leave the node alone.
+Rewrite = Callable[[Builder, ir.Node], ir.Value | Sequence[ir.Value | None] | None]
+
+
+def simplify(model: ir.Model) -> None:
+    """Inlines functions, folds constants and fills in types. Weights must be graph inputs, or they are baked in."""
+    common.InlinePass()(model)
+    common.NameFixPass()(model)
+    for _ in range(2):
+        onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+        common.RemoveUnusedNodesPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    deduplicate(model)
+
+
+def deduplicate(model: ir.Model) -> None:
+    """Shares equal constants and computations. Random nodes need distinct attributes to stay apart."""
+    common.DeduplicateInitializersPass()(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    prune(model)
+
+
+def prune(model: ir.Model) -> None:
+    common.RemoveUnusedNodesPass()(model)
+
+
+def rewrite(model: ir.Model, rules: Mapping[str, Rewrite]) -> None:
+    """Applies the rule for each node's type, in order. Nodes that a rule adds are not visited."""
+    op = Builder(model.graph)
+    problems = []
+    for node in list(model.graph):
+        if node.op_type not in rules:
+            continue
+        op.cursor, op.origin = node, node.metadata_props.get(ORIGIN)
+        try:
+            result = rules[node.op_type](op, node)
+        except UnsupportedNodeError as error:
+            problems.append(f"{origin(node)}: {error}")
+            continue
+        if result is not None:
+            op.replace(node, [result] if isinstance(result, ir.Value) else result)
+    refuse(problems)
+    prune(model)
+
+
+def first_input(op: Builder, node: ir.Node) -> ir.Value | None:
+    """The rewrite for a node that computes nothing."""
+    return node.inputs[0]
+
+
+def refuse(problems: Iterable[str], way_out: str = "") -> None:
+    """Raises one error that lists all the problems, if there are any."""
+    lines = [f"  - {problem}" for problem in dict.fromkeys(problems)]
+    if lines:
+        raise UnsupportedModelError("\n".join(["This model cannot be trained here:", *lines, way_out]).rstrip())

@@ -1,0 +1,102 @@
+"""Folds the reshapes, transposes and scale factors around matrix products into them."""
+
+import math
+
+import onnx_ir as ir
+
+from ort_trainer._graph import CONTRIB_DOMAIN, attribute, constant_of, operands, passes, produced_by, scalar_of
+from ort_trainer._graph.builder import Builder
+
+
+def tidy(model: ir.Model, *, contrib: bool) -> None:
+    rules: dict[str, passes.Rewrite] = {"Reshape": _merge_reshapes, "SquaredNorm": _squared_norm}
+    if contrib:
+        rules |= {
+            "MatMul": _absorb_operands,
+            "Mul": _absorb_factor,
+            "Div": _absorb_factor,
+            "SquaredNorm": _threaded_norm,
+        }
+    passes.rewrite(model, {**rules, "Transpose": _absorb_transpose})
+
+
+def _merge_reshapes(op: Builder, node: ir.Node) -> ir.Value | None:
+    x, shape = operands(node)
+    known = constant_of(shape)
+    if attribute(node, "allowzero", 0) or (known is not None and known.all()):
+        while inner := produced_by(x, "Reshape"):
+            x = inner.inputs[0]
+        node.replace_input_with(0, x)
+    return x if x.shape is not None and x.shape == node.outputs[0].shape else None
+
+
+def _swaps_last_axes(node: ir.Node) -> bool:
+    order = list(attribute(node, "perm", []))
+    return len(order) >= 2 and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
+
+
+def _scaled(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+    """(x, k) if the node computes x * k for a constant scalar k."""
+    if node is None or node.op_type not in ("Mul", "Div"):
+        return None
+    x, factor = operands(node)
+    number = scalar_of(factor)
+    if not number or not math.isfinite(number) or factor.shape is None or factor.shape.rank():
+        return None
+    return x, number if node.op_type == "Mul" else 1 / number
+
+
+def _fused(op: Builder, a: ir.Value, b: ir.Value, flips: list[int], alpha: float, like: ir.Value) -> ir.Value:
+    attributes = {"transA": flips[0], "transB": flips[1], "alpha": alpha}
+    return op.typed_as(op.node("FusedMatMul", [a, b], attributes, domain=CONTRIB_DOMAIN)[0], like)
+
+
+def _absorb_operands(op: Builder, node: ir.Node) -> ir.Value | None:
+    factors, flips, alpha = operands(node), [0, 0], 1.0
+    if any(x.dtype != ir.DataType.FLOAT or x.shape is None or x.shape.rank() < 2 for x in factors):
+        return None
+    for side in (0, 1):
+        while producer := factors[side].producer():
+            if producer.op_type == "Transpose" and _swaps_last_axes(producer):
+                factors[side], flips[side] = producer.inputs[0], 1 - flips[side]
+            elif scaled := _scaled(producer):
+                factors[side], alpha = scaled[0], alpha * scaled[1]
+            else:
+                break
+    return _fused(op, factors[0], factors[1], flips, alpha, node.outputs[0])
+
+
+def _sole_product(value: ir.Value) -> tuple[list[ir.Value], list[int], float] | None:
+    product = produced_by(value, "FusedMatMul")
+    if product is None or len(value.uses()) > 1 or value.is_graph_output():
+        return None
+    return operands(product), [attribute(product, "transA"), attribute(product, "transB")], attribute(product, "alpha")
+
+
+def _absorb_factor(op: Builder, node: ir.Node) -> ir.Value | None:
+    if (scaled := _scaled(node)) and (product := _sole_product(scaled[0])):
+        (a, b), flips, alpha = product
+        return _fused(op, a, b, flips, alpha * scaled[1], node.outputs[0])
+    return None
+
+
+def _absorb_transpose(op: Builder, node: ir.Node) -> ir.Value | None:
+    if _swaps_last_axes(node) and (product := _sole_product(operands(node)[0])):
+        (a, b), flips, alpha = product
+        return _fused(op, b, a, [1 - flips[1], 1 - flips[0]], alpha, node.outputs[0])
+    return None
+
+
+def _squared_norm(op: Builder, node: ir.Node) -> ir.Value:
+    return op.ReduceSumSquare(node.inputs[0], keepdims=0)
+
+
+def _threaded_norm(op: Builder, node: ir.Node) -> ir.Value:
+    """Many short dot products run on all threads, and round less than one long sum."""
+    x = operands(node)[0]
+    size = op.product(op.dims(x))
+    if not isinstance(size, int) or size < 1 << 16 or (width := math.gcd(size, 4096)) < 64:
+        return _squared_norm(op, node)
+    rows = op.reshape(x, [size // width, 1, width])
+    squares = _fused(op, rows, rows, [0, 1], 1.0, ir.val("", x.dtype, [size // width, 1, 1]))
+    return op.ReduceSum(squares, keepdims=0)

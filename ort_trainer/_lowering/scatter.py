@@ -1,0 +1,55 @@
+"""Scatters that add, as standard operators. The runtime's scatter takes about 8 ns an element, on one thread."""
+
+import onnx_ir as ir
+
+from ort_trainer._graph import attribute, operands
+from ort_trainer._graph.builder import Builder, Dim
+from ort_trainer._graph.passes import Rewrite
+
+# Up to this many rows, multiplying by one-hot rows beats the scatter.
+_FEW_ROWS = 512
+# From this many rows on, filling and copying a table of zeros costs more than the scatter itself.
+_MANY_ROWS = 8192
+
+
+def _add_at(op: Builder, base: ir.Value, indices: ir.Value, updates: ir.Value, axis: int) -> ir.Value:
+    dims = op.dims(updates)
+    column = op.reshape(indices, [dim if index == axis else 1 for index, dim in enumerate(dims)])
+    return op.ScatterElements(base, op.expand(column, dims), updates, axis=axis, reduction="add")
+
+
+def _gather_grad(op: Builder, node: ir.Node) -> ir.Value:
+    grad, indices, _ = operands(node)
+    dims, axis = op.dims(node.outputs[0]), attribute(node, "axis")
+    rows = dims[0]
+    if axis == 0 and len(dims) == 2 and isinstance(rows, int):
+        if 0 < rows <= _FEW_ROWS and grad.dtype == ir.DataType.FLOAT:
+            one_hot = op.Equal(op.Unsqueeze(op.Mod(indices, rows), [1]), list(range(rows)))
+            return op.Gemm(op.cast(one_hot, grad.dtype), grad, transA=1)
+        if rows >= _MANY_ROWS:
+            return _sparse_table(op, grad, indices, rows)
+    return _add_at(op, op.zeros(dims, grad.dtype), indices, grad, axis)
+
+
+def _sparse_table(op: Builder, grad: ir.Value, indices: ir.Value, rows: int) -> ir.Value:
+    """Adds up in a short table whose first row stays zero, then writes the long one in a single pass."""
+    count: Dim = op.dims(grad)[0]
+    slots = op.ScatterElements(op.zeros([rows], indices.dtype), indices, op.Add(op.positions(count), 1))
+    short = op.Pad(op.zeros_like(grad), [1, 0, 0, 0])
+    return op.Gather(_add_at(op, short, op.Gather(slots, indices), grad, 0), slots)
+
+
+def _scatter_nd(op: Builder, node: ir.Node) -> ir.Value | None:
+    # The runtime's ScatterND shares rows out among threads, so repeated indices race and lose updates.
+    if attribute(node, "reduction", "none") != "add":
+        return None
+    data, indices, updates = operands(node)
+    dims, (*index_dims, depth) = op.dims(data), op.dims(indices)
+    assert isinstance(depth, int)
+    rows, width, count = op.product(dims[:depth]), op.product(dims[depth:]), op.product(index_dims)
+    row_numbers = op.GatherND(op.reshape(op.positions(rows), dims[:depth]), indices)
+    added = _add_at(op, op.reshape(data, [rows, width]), row_numbers, op.reshape(updates, [count, width]), 0)
+    return op.reshape(added, dims)
+
+
+RULES: dict[str, Rewrite] = {"GatherGrad": _gather_grad, "ScatterND": _scatter_nd}

@@ -1,0 +1,1 @@
+"""Runs lowered graphs in ONNX Runtime, on memory that others own."""

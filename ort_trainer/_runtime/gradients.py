@@ -1,0 +1,59 @@
+"""Builds the graph of one step from a forward graph: noise, checks, gradients and their norm."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_trainer._autodiff import differentiate
+from ort_trainer._graph import is_floating
+from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.noise import NoiseSite, feed_noise
+from ort_trainer._graph.ranges import expose_range_checks
+
+GRADIENT_NORM, BUFFER_FAULTS = "status/squared_norm", "status/buffer_faults"
+
+_SCALAR = ir.val("", ir.DataType.FLOAT, [])
+
+
+@dataclass
+class StepGraph:
+    """It reads state and changes none. Besides the forward's outputs, it has `gradient/<name>` and the statuses."""
+
+    model: ir.Model
+    noise: list[NoiseSite]
+    trained: list[str]  # the weights that the loss depends on
+    range_checks: list[str]
+
+
+def step_graph(model: ir.Model, loss_index: int | None, trainable: Collection[str]) -> StepGraph:
+    """Extends the forward graph in place. With no loss, it only evaluates."""
+    graph = model.graph
+    noise, range_checks = feed_noise(model), expose_range_checks(model)
+    if loss_index is None:
+        return StepGraph(model, noise, [], range_checks)
+    names = {f"state/{name}": name for name in trainable}
+    weights = [value for value in graph.inputs if value.name in names]
+    gradients = differentiate(graph, graph.outputs[loss_index], weights)
+    op = Builder(graph)
+    buffers = [value for value in graph.outputs if str(value.name).startswith("next/") and is_floating(value)]
+    # x - x is zero, or NaN if x is not finite.
+    output_squared_norm(op, BUFFER_FAULTS, [op.cast(op.Sub(buffer, buffer), ir.DataType.FLOAT) for buffer in buffers])
+    output_squared_norm(op, GRADIENT_NORM, list(gradients.values()))
+    for weight, gradient in gradients.items():
+        op.output(f"gradient/{names[str(weight.name)]}", gradient)
+    return StepGraph(model, noise, [names[str(weight.name)] for weight in gradients], range_checks)
+
+
+def output_squared_norm(op: Builder, name: str, tensors: Sequence[ir.Value]) -> None:
+    squares = [op.high_level("SquaredNorm", tensor, like=_SCALAR) for tensor in tensors]
+    op.output(name, op.Sum(*squares) if squares else op.constant(0, ir.DataType.FLOAT))
+
+
+def exact_norm(tensors: Iterable[Any]) -> float:
+    """Tells huge gradients, whose squares overflow float32, from non-finite ones."""
+    flat = (tensor.numpy().reshape(-1) for tensor in tensors)
+    return math.sqrt(sum(np.einsum("i,i->", array, array, dtype=np.float64) for array in flat))

@@ -1,0 +1,76 @@
+"""An ONNX Runtime session whose inputs and outputs are bound by address."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    threads: int
+    contrib: bool = True  # whether lowering may use the runtime's own operators
+    user_options: ort.SessionOptions | None = None
+
+
+class Session:
+    """Whoever binds an address keeps its memory alive, and binds again when the memory moves."""
+
+    def __init__(self, model: ir.Model, settings: SessionSettings) -> None:
+        serialized = ir.serde.serialize_model(model).SerializeToString()
+        self._session = ort.InferenceSession(serialized, _options(settings), providers=["CPUExecutionProvider"])
+        self._binding = self._session.io_binding()
+        self._types = {
+            value.name: value.dtype.numpy().type
+            for value in (*model.graph.inputs, *model.graph.outputs)
+            if value.dtype is not None
+        }
+        self._run_options = ort.RunOptions()
+        self._run_options.log_severity_level = _FATAL
+
+    def bind_input(self, name: str, address: int, shape: Sequence[int]) -> None:
+        self._binding.bind_input(name, "cpu", 0, self._types[name], shape, address or _NOWHERE)
+
+    def bind_output(self, name: str, address: int, shape: Sequence[int]) -> None:
+        self._binding.bind_output(name, "cpu", 0, self._types[name], shape, address or _NOWHERE)
+
+    def request_output(self, name: str) -> None:
+        """Has the next run allocate this output. Outputs are numbered in the order of their first binding."""
+        self._binding.bind_output(name)
+
+    def run(self) -> None:
+        self._session.run_with_iobinding(self._binding, self._run_options)
+
+    def requested_outputs(self, count: int) -> list[np.ndarray]:
+        """The first outputs of the last run. The arrays own their memory."""
+        values = self._binding.get_outputs_as_ortvaluevector()
+        return [values[index].numpy() for index in range(count)]
+
+
+# Errors reach the caller as exceptions, and need not be logged as well.
+_FATAL = 4
+
+# An empty tensor has address 0, which the runtime refuses.
+_PLACEHOLDER = np.zeros(1, np.int64)
+_NOWHERE = _PLACEHOLDER.ctypes.data
+
+_COPIED_OPTIONS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_profiling", "profile_file_prefix", "logid")
+
+
+def _options(settings: SessionSettings) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings.threads
+    options.log_severity_level = _FATAL
+    if settings.user_options is not None:
+        for name in _COPIED_OPTIONS:
+            setattr(options, name, getattr(settings.user_options, name))
+    # Lowering has chosen every kernel. The runtime's rewrites assume inference, and could undo the order that
+    # in-place updates rely on.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Run nodes in the order they were written, which keeps tensors in cache and frees them early.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # Threads that spin after a run would slow the next session, and PyTorch.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options

@@ -1,0 +1,1 @@
+"""`ORTTrainer` and what it is made of."""

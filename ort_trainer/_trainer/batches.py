@@ -1,0 +1,186 @@
+"""From the arguments of a step to the model's call and a flat list of tensors."""
+
+import enum
+import inspect
+import itertools
+import types
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ort_trainer import _nesting
+from ort_trainer._errors import InputError
+from ort_trainer._export.subject import Call
+from ort_trainer._model_desc import ModelDesc
+from ort_trainer._nesting import Constant, Layout
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType)
+_MAX_FORMS = 1024
+
+
+class _Leaf:
+    """Stands for one tensor while the arguments are sorted out."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class _Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    label: tuple[Any, ...]  # empty or one item
+
+
+def _sort_input(value: Any) -> Constant | None:
+    if isinstance(value, Tensor | np.ndarray | np.number | np.bool_ | _Leaf):
+        return None
+    if not isinstance(value, _PLAIN):
+        raise InputError(
+            f"A batch cannot hold a {type(value).__name__}. Pass tensors, NumPy arrays and plain constants, "
+            "nested in lists, tuples, dicts or dataclasses if you like."
+        )
+    return Constant(type(value), value)
+
+
+class BatchReader:
+    def __init__(self, model: nn.Module, loss_fn: Any, desc: ModelDesc | None) -> None:
+        self._signature = inspect.signature(model.forward)
+        self._title = f"{type(model).__name__}.forward({', '.join(self._signature.parameters)})"
+        self._has_loss_fn = loss_fn is not None
+        self._desc = desc
+        self._forms: dict[tuple[bool, Any], tuple[Call, list[int]]] = {}
+        self._calls: dict[Layout, Call] = {}
+        self._training_count: int | None = None  # of arguments in a training batch, label included
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
+        leaves: Any = args
+        if kwargs or any(type(arg) is not Tensor for arg in args):
+            leaves = []
+            layout: Any = _nesting.split((args, kwargs), leaves, _sort_input)
+        else:
+            layout = len(args)
+        if (form := self._forms.get((training, layout))) is None:
+            form = self._learn(layout, training)
+        call, order = form
+        tensors = [leaves[index] for index in order]
+        for index, tensor in enumerate(tensors):
+            if type(tensor) is not Tensor or not _is_bindable(tensor):
+                tensors[index] = _bindable(tensor, call.names[index], training)
+        return call, tensors
+
+    def _learn(self, layout: Any, training: bool) -> tuple[Call, list[int]]:
+        if len(self._forms) >= _MAX_FORMS:
+            self._forms.clear()
+            self._calls.clear()
+        leaves = map(_Leaf, itertools.count())
+        args, kwargs = (
+            (tuple(map(_Leaf, range(layout))), {}) if isinstance(layout, int) else _nesting.join(layout, leaves)
+        )
+        arguments = self._unpack(args, kwargs, training)
+        if training:
+            self._training_count = len(arguments.args) + len(arguments.kwargs) + len(arguments.label)
+        ordered: list[_Leaf] = []
+        call_layout = _nesting.split((arguments.args, arguments.kwargs, *arguments.label), ordered, _sort_input)
+        call = self._calls.setdefault(call_layout, Call(call_layout, self._names(arguments)))
+        self._forms[training, layout] = call, [leaf.index for leaf in ordered]
+        return self._forms[training, layout]
+
+    def _unpack(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
+        """One list, tuple or mapping is the whole batch, unless only the model's single argument fits."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], list | tuple | Mapping):
+            return self._resolve(args, kwargs, training)
+        inner = ((), dict(args[0])) if isinstance(args[0], Mapping) else (tuple(args[0]), {})
+        try:
+            return self._resolve(*inner, training)
+        except InputError as error:
+            try:
+                return self._resolve(args, kwargs, training)
+            except InputError:
+                raise error from None
+
+    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
+        if self._desc is not None:
+            arguments = self._by_description(self._desc, args, kwargs)
+        else:
+            arguments = self._split_label(args, kwargs, training) if self._has_loss_fn else _Arguments(args, kwargs, ())
+        if problem := self._misfit(arguments.args, arguments.kwargs):
+            label = " The last input is the label for loss_fn." if arguments.label else ""
+            raise InputError(f"The batch does not fit {self._title}: {problem}.{label}")
+        if training and self._has_loss_fn and not arguments.label:
+            name = "label" if self._desc is None else self._desc.inputs[-1].name
+            raise InputError(f"The input {name!r} is missing. loss_fn needs it: pass it last, or by keyword.")
+        return arguments
+
+    def _misfit(self, args: tuple[Any, ...], kwargs: Mapping[Any, Any]) -> str | None:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            return str(error)
+        return None if args or kwargs else "it has no inputs"
+
+    def _split_label(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
+        unknown = [key for key in kwargs if key not in self._signature.parameters]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._signature.parameters.values())
+        if "label" in kwargs or (len(unknown) == 1 and not takes_any):
+            key = "label" if "label" in kwargs else unknown[0]
+            return _Arguments(args, {k: value for k, value in kwargs.items() if k != key}, (kwargs[key],))
+        is_short = not training and len(args) + len(kwargs) < (self._training_count or 0)
+        if not args or (not self._misfit(args, kwargs) and (is_short or self._misfit(args[:-1], kwargs))):
+            return _Arguments(args, kwargs, ())
+        return _Arguments(args[:-1], kwargs, args[-1:])
+
+    def _by_description(self, desc: ModelDesc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        names = [entry.name for entry in desc.inputs]
+        if self._has_loss_fn and "label" in kwargs and "label" not in names:
+            kwargs = {names[-1] if key == "label" else key: value for key, value in kwargs.items()}
+        if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
+            raise InputError(
+                f"model_desc lists the inputs {names}, but got {len(args)} and the keywords {list(kwargs)}."
+            )
+        given = dict(zip(names, args, strict=False)) | kwargs
+        label = (given.pop(names[-1]),) if self._has_loss_fn and names[-1] in given else ()
+        names = names[:-1] if self._has_loss_fn else names
+        if missing := [name for name in names if name not in given]:
+            raise InputError(f"The input {missing[0]!r} of model_desc is missing.")
+        if names != list(self._signature.parameters)[: len(names)] and not self._misfit((), given):
+            return _Arguments((), {name: given[name] for name in names}, label)
+        return _Arguments(tuple(given[name] for name in names), {}, label)
+
+    def _names(self, arguments: _Arguments) -> tuple[str, ...]:
+        if self._desc is not None:
+            positional, label = [entry.name for entry in self._desc.inputs], self._desc.inputs[-1].name
+        else:
+            kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            positional, label = [p.name for p in self._signature.parameters.values() if p.kind in kinds], "label"
+        positional += [f"input_{index}" for index in range(len(positional), len(arguments.args))]
+        named = [*zip(positional, arguments.args, strict=False), *arguments.kwargs.items()]
+        named += [(label, value) for value in arguments.label]
+        layouts = [(name, _nesting.split(value, [], _sort_input)) for name, value in named]
+        return tuple(path for name, layout in layouts for path in _nesting.leaf_paths(layout, name))
+
+
+def _is_bindable(tensor: Tensor) -> bool:
+    is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not tensor.requires_grad and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def _bindable(value: Any, name: str, training: bool) -> Tensor:
+    if not isinstance(value, Tensor):
+        array = np.asarray(value)
+        try:
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+        except TypeError:
+            raise InputError(f"Input {name!r} has the dtype {array.dtype}, which PyTorch has no tensors of.") from None
+    if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+        raise InputError(f"Input {name!r} is a {value.layout} tensor on {value.device}. Pass a dense one on the CPU.")
+    if training and value.grad_fn is not None:
+        warnings.warn(
+            f"Input {name!r} was computed with gradients, but none flows back into it. To train what computed it, "
+            "make that part of the model; otherwise detach it.",
+            stacklevel=4,
+        )
+    return value.detach().as_subclass(Tensor).resolve_neg().contiguous()

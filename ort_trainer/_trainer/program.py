@@ -1,0 +1,169 @@
+"""One captured graph, ready to run on the module's own tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ort_trainer._errors import UnsupportedModelError
+from ort_trainer._export.capture import Capture
+from ort_trainer._export.subject import Subject
+from ort_trainer._graph import is_used
+from ort_trainer._graph.passes import refuse
+from ort_trainer._lowering import lower
+from ort_trainer._runtime.gradients import BUFFER_FAULTS, GRADIENT_NORM, exact_norm, step_graph
+from ort_trainer._runtime.noise import NoiseSource
+from ort_trainer._runtime.session import Session, SessionSettings
+from ort_trainer._watch import MemoryWatch
+
+NoiseShapes = list[tuple[int, ...]]
+
+
+class RunError(Exception):
+    """The runtime failed, or met an index out of range. Nothing has changed."""
+
+
+@dataclass
+class Outcome:
+    outputs: list[Tensor]
+    gradient_norm: float  # not finite only if a gradient is not
+    buffers_finite: bool
+
+
+class _Variant(NamedTuple):
+    session: Session
+    used: frozenset[str]  # the inputs that it reads
+    multiplies_masks: bool
+
+
+class Program:
+    """A run writes gradients and new buffer values to memory of their own, and so changes no state."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        capture: Capture,
+        settings: SessionSettings,
+        gradient_memory: Callable[[str, Tensor], Tensor],
+    ) -> None:
+        self.subject, self.capture, self._settings = subject, capture, settings
+        self.graph = step_graph(capture.model, capture.loss_index, subject.trainable)
+        refuse(
+            f"{site.origin}: it draws random numbers for a tensor whose size depends on the data. Draw before selecting."
+            for site in self.graph.noise
+            if not capture.guards.is_known(site.dims)
+        )
+        self.gradients = {name: gradient_memory(name, subject.state[name]) for name in self.graph.trained}
+        state = subject.state
+        self.buffers = {name: torch.empty(state[name].shape, dtype=state[name].dtype) for name in capture.written}
+        self._statuses = [GRADIENT_NORM, BUFFER_FAULTS] * subject.training + self.graph.range_checks
+        self._status = np.zeros(len(self._statuses), np.float32)
+        self._output_names = [f"output/{index}" for index in range(capture.output_count)]
+        self._input_names = [f"input/{index}" for index in range(len(subject.call.names))]
+        self._kinds = self._state_kinds()
+        self._memory = MemoryWatch(state.values())
+        self._exact_masks = False
+        self._variant: _Variant | None = None
+
+    def noise_shapes(self, shapes: Sequence[Sequence[int]]) -> NoiseShapes | None:
+        """What `run` needs to know of these input shapes, or None if the graph is not right for them."""
+        sizes = self.capture.guards.admit(shapes)
+        return None if sizes is None else [self.capture.guards.evaluate(site.dims, sizes) for site in self.graph.noise]
+
+    def follow_state(self) -> bool:
+        """Binds tensors that have moved. Returns False if one has another shape or type than it was captured with."""
+        if self._memory.moved():
+            if self._state_kinds() != self._kinds:
+                return False
+            self._memory = MemoryWatch(self.subject.state.values())
+            if self._variant is not None:
+                self._bind_state(self._variant)
+        return True
+
+    def release(self) -> None:
+        """Frees the session's memory. The next run makes a new one."""
+        self._variant = None
+
+    def lowered(self, *, exact_masks: bool = False) -> tuple[ir.Model, bool]:
+        model = self.graph.model.clone()
+        multiplies_masks = lower(model, exact_masks=exact_masks, contrib=self._settings.contrib)
+        for unused in [value for value in model.graph.inputs if not is_used(value)]:
+            model.graph.inputs.remove(unused)
+        return model, multiplies_masks
+
+    def run(self, inputs: Sequence[Tensor], noise_shapes: NoiseShapes, new_noise: Callable[[], NoiseSource]) -> Outcome:
+        noise = []
+        if noise_shapes:
+            draw = new_noise()
+            for site, shape in zip(self.graph.noise, noise_shapes, strict=True):
+                noise.append((site.name, draw(site.distribution, math.prod(shape)), shape))
+        self._variant = self._variant or self._open(self._exact_masks)
+        outcome = self._run(self._variant, inputs, noise)
+        if not math.isfinite(outcome.gradient_norm) and self._variant.multiplies_masks:
+            # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
+            exact = self._open(exact_masks=True)
+            outcome = self._run(exact, inputs, noise)
+            if math.isfinite(outcome.gradient_norm):
+                self._variant, self._exact_masks = exact, True
+        return outcome
+
+    def keep_buffers(self) -> None:
+        """Copies the last run's buffer values into the module."""
+        if self.buffers:
+            with torch.no_grad():
+                torch._foreach_copy_([self.subject.state[name] for name in self.buffers], list(self.buffers.values()))
+
+    def _state_kinds(self) -> list[tuple]:
+        return [(tensor.shape, tensor.dtype, tensor.device) for tensor in self.subject.state.values()]
+
+    def _open(self, exact_masks: bool) -> _Variant:
+        model, multiplies_masks = self.lowered(exact_masks=exact_masks)
+        try:
+            session = Session(model, self._settings)
+        except Exception as error:
+            raise UnsupportedModelError(
+                f"ONNX Runtime cannot load this model: {error}\nIts CPU kernels cover float32 best: keep to that type."
+            ) from error
+        variant = _Variant(session, frozenset(str(value.name) for value in model.graph.inputs), multiplies_masks)
+        for name in self._output_names:
+            session.request_output(name)
+        for prefix, tensors in (("gradient", self.gradients), ("next", self.buffers)):
+            for name, tensor in tensors.items():
+                session.bind_output(f"{prefix}/{name}", tensor.data_ptr(), tensor.shape)
+        for index, name in enumerate(self._statuses):
+            session.bind_output(name, self._status[index:].ctypes.data, ())
+        self._bind_state(variant)
+        return variant
+
+    def _bind_state(self, variant: _Variant) -> None:
+        for name, tensor in self.subject.state.items():
+            if f"state/{name}" in variant.used:
+                variant.session.bind_input(f"state/{name}", tensor.data_ptr(), tensor.shape)
+
+    def _run(self, variant: _Variant, inputs: Sequence[Tensor], noise: list[tuple[str, np.ndarray, tuple]]) -> Outcome:
+        session, used, _ = variant
+        for name, tensor in zip(self._input_names, inputs, strict=True):
+            if name in used:
+                session.bind_input(name, tensor.data_ptr(), tensor.shape)
+        for name, draws, shape in noise:
+            if name in used:
+                session.bind_input(name, draws.ctypes.data, shape)
+        try:
+            session.run()
+            outputs = list(map(torch.from_numpy, session.requested_outputs(len(self._output_names))))
+        except Exception as error:
+            raise RunError(error) from error
+        finally:
+            for name in self._output_names:  # or the next run would write into the caller's results
+                session.request_output(name)
+        status = self._status.tolist()
+        squared_norm, buffer_faults, *index_faults = status if self.subject.training else (0.0, 0.0, *status)
+        if any(index_faults):
+            raise RunError("an index is out of range")
+        norm = math.sqrt(squared_norm) if squared_norm != math.inf else exact_norm(self.gradients.values())
+        return Outcome(outputs, norm, buffer_faults == 0)

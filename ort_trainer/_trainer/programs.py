@@ -1,0 +1,171 @@
+"""Finds the program that is right for a batch, and builds one when there is none."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from ort_trainer._errors import InputError, UnsupportedModelError
+from ort_trainer._export.capture import capture
+from ort_trainer._export.rehearsal import describe, rehearse
+from ort_trainer._export.subject import Call, Subject, plain_autograd
+from ort_trainer._model_desc import ModelDesc
+from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._runtime.noise import NoiseSource, pinned_noise
+from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._trainer.check import check_against_pytorch
+from ort_trainer._trainer.program import NoiseShapes, Outcome, Program, RunError
+from ort_trainer._trainer.weights import Weights
+
+_logger = logging.getLogger("ort_trainer")
+
+# A program is a graph, and cheap to keep. Its session holds a batch's activations.
+_MAX_PROGRAMS, _MAX_SESSIONS, _MAX_SHAPES = 32, 4, 4096
+_SUSPICIOUS_BUILDS = 8
+
+
+@dataclass
+class _Entry:
+    program: Program
+    situation: tuple  # all that it was captured for, except sizes
+    is_checked: bool
+
+
+class Programs:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        desc: ModelDesc | None,
+        weights: Weights,
+        options: ORTTrainerOptions,
+        settings: SessionSettings,
+    ) -> None:
+        self._new_subject = functools.partial(Subject, model, loss_fn, desc)
+        self._desc, self._weights, self._options, self._settings = desc, weights, options, settings
+        self._inventory = weights.inventory
+        self._entries: list[_Entry] = []  # the last one used comes last
+        self._by_shapes: dict[tuple, tuple[_Entry, NoiseShapes]] = {}
+        self._gradient_memory: dict[str, Tensor] = {}
+        self._usual: dict[str, str] = {}
+        self._builds = 0
+        # The batch of the latest build for training, or else for evaluation.
+        self.example: tuple[bool, Call, list[Tensor]] | None = None
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._by_shapes.clear()
+
+    def run(
+        self, call: Call, inputs: Sequence[Tensor], training: bool, new_noise: Callable[[], NoiseSource]
+    ) -> tuple[Program, Outcome]:
+        weights = self._weights
+        if weights.inventory is not self._inventory:
+            self._inventory = weights.inventory
+            self.clear()
+        situation = (call, weights.trainable, self._inventory.modes()) if training else (call,)
+        key = situation, *[(tensor.dtype, tensor.shape) for tensor in inputs]
+        found = self._by_shapes.get(key)
+        if found is None or not found[0].program.follow_state():
+            found = self._find(situation, call, inputs, training)
+            if len(self._by_shapes) >= _MAX_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[key] = found
+        entry, noise_shapes = found
+        if entry is not self._entries[-1]:
+            self._make_current(entry)
+        program = entry.program
+        try:
+            if not entry.is_checked:
+                run_pinned = functools.partial(program.run, inputs, noise_shapes, lambda: pinned_noise)
+                entry.is_checked = check_against_pytorch(program, inputs, run_pinned)
+            return program, program.run(inputs, noise_shapes, new_noise)
+        except RunError as error:
+            raise self._explain(program, inputs, error) from error
+
+    def subject_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> Subject:
+        """Raises InputError if PyTorch cannot run the batch."""
+        weights = self._weights
+        weights.check_kinds()
+        trainable = weights.trainable if training else frozenset()
+        subject = self._new_subject(weights.inventory, call, training, weights.tensors, trainable)
+        outside = {f"outside.{index}": t for index, t in enumerate(rehearse(subject, inputs, self._usual))}
+        return replace(subject, state=subject.state | outside)
+
+    def _find(
+        self, situation: tuple, call: Call, inputs: Sequence[Tensor], training: bool
+    ) -> tuple[_Entry, NoiseShapes]:
+        shapes = [tensor.shape for tensor in inputs]
+        if self._desc is not None:
+            self._desc.check_shapes(dict(zip(call.names, shapes, strict=True)))
+        if not all(entry.program.follow_state() for entry in self._entries):
+            self.clear()
+        situation = *situation, *[(tensor.dtype, tensor.dim()) for tensor in inputs]
+        for entry in reversed(self._entries):
+            if entry.situation == situation and (noise_shapes := entry.program.noise_shapes(shapes)) is not None:
+                return entry, noise_shapes
+        with plain_autograd():
+            program = self._build(call, inputs, training)
+        self._entries.append(_Entry(program, situation, not self._options.debug.check_model_export))
+        self._make_current(self._entries[-1])
+        return self._entries[-1], program.noise_shapes(shapes) or []
+
+    def _make_current(self, entry: _Entry) -> None:
+        self._entries = [other for other in self._entries if other is not entry] + [entry]
+        for old in self._entries[:-_MAX_SESSIONS]:
+            old.program.release()
+        if len(self._entries) > _MAX_PROGRAMS:
+            del self._entries[0]
+            self._by_shapes.clear()
+
+    def _build(self, call: Call, inputs: Sequence[Tensor], training: bool) -> Program:
+        subject = self.subject_for(call, inputs, training)
+        described = dict(zip(call.names, map(describe, inputs), strict=True))
+        _logger.info("Building for %s on %s", "training" if training else "evaluation", described)
+        captured = capture(subject, inputs)
+        paths = self._options.debug.graph_save_paths
+        if training and paths.model_after_graph_transforms_path:
+            ir.save(captured.model, paths.model_after_graph_transforms_path)
+        program = Program(subject, captured, self._settings, self._memory_for_gradient)
+        if training:
+            if not program.gradients:
+                raise self._weights.nothing_trains()
+            _save_graphs(program, paths)
+        if self.example is None or training or not self.example[0]:
+            self.example = training, call, [tensor.clone() for tensor in inputs]
+        self._usual |= described
+        self._builds += 1
+        if self._builds == _SUSPICIOUS_BUILDS:
+            warnings.warn(
+                f"The model has been built {self._builds} times. Each new value of a non-tensor argument builds again, "
+                "and so does each new size of an axis that the model fixes. Pass numbers as tensors, and pad such axes.",
+                stacklevel=2,
+            )
+        return program
+
+    def _memory_for_gradient(self, name: str, weight: Tensor) -> Tensor:
+        if name not in self._gradient_memory or self._gradient_memory[name].shape != weight.shape:
+            self._gradient_memory[name] = torch.empty(weight.shape, dtype=weight.dtype)
+        return self._gradient_memory[name]
+
+    def _explain(self, program: Program, inputs: Sequence[Tensor], error: RunError) -> Exception:
+        """PyTorch has the better account of what is wrong with a batch."""
+        try:
+            rehearse(program.subject, inputs, self._usual)
+        except InputError as diagnosis:
+            return diagnosis
+        return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")
+
+
+def _save_graphs(program: Program, paths: Any) -> None:
+    if paths.model_with_gradient_graph_path:
+        ir.save(program.graph.model, paths.model_with_gradient_graph_path)
+    for path in (paths.model_with_training_graph_path, paths.model_with_training_graph_after_optimization_path):
+        if path:
+            ir.save(program.lowered()[0], path)

@@ -1,0 +1,119 @@
+"""All that changes as a run goes on, besides the weights, and the one place where a step changes it."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._runtime.noise import NoiseSource, seeded_noise
+from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._step_info import TrainStepInfo
+from ort_trainer._trainer.program import Outcome, Program
+from ort_trainer._update.optimizers import Optimizer
+from ort_trainer._update.schedule import Schedule
+from ort_trainer._update.updater import Updater
+from ort_trainer._update.window import Window
+
+Groups = list[dict[str, Any]]
+
+
+class Progress:
+    def __init__(
+        self, optim_config: Any, optimizer: Optimizer, options: ORTTrainerOptions, settings: SessionSettings
+    ) -> None:
+        self.info = TrainStepInfo(optim_config)
+        self.window = Window(settings)
+        self.schedule = Schedule(optim_config, options)
+        seed = options.utils.seed
+        self.seed = self._first_seed = int(torch.randint(2**63 - 1, (), device="cpu") if seed is None else seed)
+        self.written: set[str] = set()  # the buffers that steps have changed
+        self.evaluations = 0  # since the last training step
+        self._optimizer, self._options = optimizer, options
+        self._updater = Updater(optimizer, settings)
+
+    @property
+    def window_length(self) -> int:
+        return int(self._options.batch.gradient_accumulation_steps)
+
+    def reset_steps(self) -> None:
+        info = self.info
+        info.step, info.optimization_step, info.all_finite, info.lr, info.grad_norm = 0, 0, True, None, None
+        self.seed, self.evaluations = self._first_seed, 0
+        self.window.clear()
+
+    def training_noise(self) -> NoiseSource:
+        return seeded_noise(self.seed, self.info.step, 0)
+
+    def evaluation_noise(self) -> NoiseSource:
+        self.evaluations += 1
+        return seeded_noise(self.seed, self.info.step, self.evaluations)
+
+    def groups_at(self, step: int) -> Groups:
+        """The optimizer's settings with the scheduled rates. Whatever is wrong with them raises here."""
+        groups = self._optimizer.settings()
+        self.schedule.set_rates(groups, self.info, step)
+        return groups
+
+    def commit(self, program: Program, outcome: Outcome, groups: Groups) -> None:
+        """Takes in one micro-batch. Warnings come first, since a filter may turn them into errors."""
+        window, step = self.window, self.info.step + 1
+        is_finite = math.isfinite(outcome.gradient_norm)
+        if not is_finite:
+            _warn(f"Step {step} gave a non-finite gradient, so the update that it belongs to is skipped.")
+        elif not outcome.buffers_finite:
+            _warn(f"Step {step} would make a buffer non-finite, so all buffers keep their values.")
+        closes = window.count + 1 >= self.window_length
+        updated = closes and window.count == 0 and is_finite
+        if updated:
+            self._update(program.gradients, outcome.gradient_norm, 1, groups)
+        else:
+            window.spoiled |= not is_finite
+            self.info.all_finite &= is_finite
+            if not window.spoiled:
+                window.add(program.gradients)
+            window.count += 1
+            updated = closes and self._close_window(groups)
+        if outcome.buffers_finite:
+            program.keep_buffers()
+            self.written.update(program.buffers)
+        self.info.step, self.evaluations = step, 0
+        if updated:
+            self.schedule.advance()
+
+    def flush(self) -> None:
+        if self.window.count and self._close_window(self.groups_at(self.info.step)):
+            self.schedule.advance()
+
+    def _close_window(self, groups: Groups) -> bool:
+        window = self.window
+        norm = math.nan if window.spoiled else window.norm()
+        if math.isfinite(norm):
+            self._update(window.sums, norm, window.count, groups)
+        else:
+            if not window.spoiled:
+                _warn("The sum of the accumulated gradients is non-finite, so this update is skipped.")
+            self.info.all_finite = False
+        window.clear()
+        return math.isfinite(norm)
+
+    def _update(self, sums: Mapping[str, Tensor], norm_of_sums: float, count: int, groups: Groups) -> None:
+        norm = norm_of_sums / count
+        self._updater.apply(sums, groups, [self._clipping(norm, group) / count for group in groups])
+        info = self.info
+        info.optimization_step += 1
+        info.all_finite, info.lr, info.grad_norm = True, float(groups[0]["lr"]), norm
+
+    def _clipping(self, norm: float, group: Mapping[str, Any]) -> float:
+        utils = self._options.utils
+        if utils.max_grad_norm is not None:
+            return float(min(1.0, utils.max_grad_norm / (norm + 1e-6)))  # as clip_grad_norm_
+        limit = group.get("max_norm_clip", math.inf) if utils.grad_norm_clip else math.inf
+        return float(limit / norm) if norm > limit else 1.0
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,247 @@
+"""Loads a state dict in two phases: check everything and note what to do, then do it."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ort_trainer._errors import CheckpointError, OtherOptimizerError
+from ort_trainer._trainer.progress import Progress
+from ort_trainer._trainer.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAMES, as_array
+from ort_trainer._trainer.weights import Weights
+from ort_trainer._validation import is_integer
+from ort_trainer.checkpoint._load import to_torch
+from ort_trainer.checkpoint._stored import StoredArray
+
+_logger = logging.getLogger("ort_trainer")
+_NESTED = ("model", "optimizer", "train_step_info", "trainer_options")
+
+
+class Parts(NamedTuple):
+    optimizer: bool
+    steps: bool
+    lr: bool
+
+
+def restore(weights: Weights, progress: Progress, state: Any, strict: bool, parts: Parts) -> None:
+    if not isinstance(state, Mapping):
+        raise CheckpointError(f"A state dict must be a dict, not {type(state).__name__}. Files go to load_checkpoint.")
+    is_flat = not any(isinstance(state.get(part), Mapping) for part in _NESTED)
+    plan = _Plan(weights, progress, {"model": {"full_precision": state}} if is_flat else state, strict)
+    try:
+        plan.add_weights(all_buffers=is_flat or "resume" in state)
+        for is_wanted, add, part, reset in (
+            (parts.optimizer, plan.add_optimizer, "the optimizer", plan.clear_optimizer),
+            (parts.steps, plan.add_steps, "the steps", progress.reset_steps),
+            (parts.lr, plan.add_schedule, "the schedule", progress.schedule.reset),
+        ):
+            if is_wanted:
+                add()
+            else:
+                plan.resets.append(part)
+                plan.actions.append(reset)
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise CheckpointError(f"The state is not laid out as ORTTrainer.state_dict() gives it ({error!r}).") from error
+    # Weights alone are all that a new trainer can expect of a PyTorch state dict.
+    if plan.lacking and (not is_flat or progress.info.step):
+        plan.cautions.append(f"The state lacks {', '.join(plan.lacking)}: the trainer keeps its own.")
+    for caution in plan.cautions:
+        warnings.warn(caution, stacklevel=3)
+    with torch.inference_mode(False), torch.no_grad():
+        for action in plan.actions:
+            action()
+    _logger.info("Restored %s. Reset %s.", ", ".join(plan.restored) or "nothing", ", ".join(plan.resets) or "nothing")
+
+
+class _Plan:
+    def __init__(self, weights: Weights, progress: Progress, state: Mapping[str, Any], strict: bool) -> None:
+        self._weights, self._progress, self._state, self._strict = weights, progress, state, strict
+        self._resume = state.get("resume")  # the original's checkpoints have none
+        self.actions: list[Callable[[], Any]] = []
+        self.restored: list[str] = []
+        self.resets: list[str] = []
+        self.lacking: list[str] = []
+        self.cautions: list[str] = []
+
+    def add_weights(self, *, all_buffers: bool) -> None:
+        if "model" not in self._state:
+            self.lacking.append("the weights")
+            return
+        inventory, tensors = self._weights.inventory, self._weights.tensors
+        others = self._resume["other_tensors"] if self._resume else {}
+        found: dict[str, Any] = {}
+        extra = []
+        for key, value in {**self._state["model"]["full_precision"], **others}.items():
+            if (name := inventory.saved.get(key, key)) not in tensors:
+                extra.append(key)
+                continue
+            _check_fits(key, value, tensors[name])
+            if found.setdefault(name, value) is not value and not _are_equal(found[name], value):
+                raise CheckpointError(f"{key!r} is tied to {name!r} in this model, but the two differ in the state.")
+        # The original saved only the buffers that its graph used.
+        needed = [name for name in inventory.saved.values() if all_buffers or name in inventory.parameters]
+        self._check_names("weights", [name for name in needed if name not in found], extra)
+        self.actions += [functools.partial(_fill, tensors[name], value) for name, value in found.items()]
+        self.actions.append(lambda: self._progress.written.update(others))
+        self.restored.append(f"{len(found)} tensors of the model")
+
+    def add_optimizer(self) -> None:
+        optimizer = self._weights.optimizer
+        if "optimizer" not in self._state:
+            self.lacking.append("the optimizer's state")
+            return
+        saved_name = self._state.get("trainer_options", {}).get("optimizer_name", optimizer.name)
+        if (saved_name := saved_name.decode() if isinstance(saved_name, bytes) else saved_name) != optimizer.name:
+            raise OtherOptimizerError(
+                f"The state is that of {saved_name}, but the trainer has {optimizer.name}. "
+                "Pass restore_optimizer=False to load the rest."
+            )
+        entries = {
+            self._weights.inventory.saved.get(key, key): entry for key, entry in self._state["optimizer"].items()
+        }
+        shared_count = entries.pop(SHARED, {}).get(SHARED_COUNT)
+        excused = self._resume["stateless"] if self._resume else ()
+        missing, states = [], {}
+        for names, group in zip(optimizer.members, optimizer.settings(), strict=True):
+            algorithm = optimizer.algorithm(group)
+            for name in names:
+                if name in entries:
+                    states[name] = self._read_entry(name, {COUNT: shared_count, **entries[name]})
+                    needed = [*algorithm.slots, *["step"] * algorithm.counts_steps]
+                    missing += [f"{name}/{SLOT_NAMES.get(key, key)}" for key in needed if key not in states[name]]
+                elif algorithm.counts_steps and name in self._weights.trainable and name not in excused:
+                    missing.append(name)
+        self._check_names("optimizer states", missing, [name for name in entries if name not in states])
+        self.actions.append(functools.partial(self._set_states, states))
+        self.restored.append(f"the state of {optimizer.name}")
+
+    def _read_entry(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+        slot_of = {saved: slot for slot, saved in SLOT_NAMES.items()}
+        count = entry.pop(COUNT)
+        for key, value in entry.items():
+            _check_fits(f"{name}/{key}", value, self._weights.tensors[name])
+        state = {slot_of.get(key, key): value for key, value in entry.items()}
+        if count is not None:
+            counts = (count.read() if isinstance(count, StoredArray) else np.asarray(count)).reshape(-1).tolist()
+            state["step"] = _counter(f"{name}/{COUNT}", counts[0] if len(counts) == 1 else counts, least=1) - 1
+        return state
+
+    def _set_states(self, states: dict[str, dict[str, Any]]) -> None:
+        optimizer = self._weights.optimizer
+        old = {name: optimizer.states.get(optimizer.state_key(name), {}) for name in states}
+        self.clear_optimizer()
+        for name, state in states.items():
+            weight, entry = optimizer.weights[name], {}
+            for key, value in state.items():
+                if key == "step":
+                    entry[key] = optimizer.new_counter(()).fill_(value)
+                    continue
+                reusable = isinstance(known := old[name].get(key), Tensor) and known.shape == weight.shape
+                entry[key] = old[name][key] if reusable else torch.empty(weight.shape, dtype=weight.dtype)
+                _fill(entry[key], value)
+            optimizer.states[optimizer.state_key(name)] = entry
+
+    def clear_optimizer(self) -> None:
+        self._weights.optimizer.states.clear()
+
+    def _counters(self) -> tuple[int, int]:
+        info = self._state["train_step_info"]
+        return _counter("step", info["step"]), _counter("optimization_step", info["optimization_step"])
+
+    def add_steps(self) -> None:
+        if "train_step_info" not in self._state:
+            self.lacking.append("the step counters")
+            return
+        progress, tensors, (step, updates) = self._progress, self._weights.tensors, self._counters()
+        resume = self._resume or {"seed": progress.seed, "accumulated": step % progress.window_length, "gradients": {}}
+        if not self._resume and resume["accumulated"]:
+            self.cautions.append(
+                "The original ORTTrainer saved this inside an accumulation window, without the gradients so far. "
+                "The next update uses only the remaining micro-batches, as it did there."
+            )
+        seed, count = _counter("seed", resume["seed"]), _counter("accumulated", resume["accumulated"])
+        sums = {name: value for name, value in resume["gradients"].items() if name in tensors}
+        for name, value in sums.items():
+            _check_fits(f"the gradient of {name}", value, tensors[name])
+
+        def set_steps() -> None:
+            progress.reset_steps()
+            info, window = progress.info, progress.window
+            progress.seed, info.step, info.optimization_step = seed, step, updates
+            info.lr, info.grad_norm = resume.get("lr"), resume.get("grad_norm")
+            info.all_finite = resume.get("all_finite", True)
+            window.count, window.spoiled = count, resume.get("spoiled", False)
+            for name, value in sums.items():
+                _fill(window.sum_for(name, tensors[name].shape), value)
+
+        self.actions.append(set_steps)
+        self.restored.append(f"step {step} (update {updates})")
+
+    def add_schedule(self) -> None:
+        if not self._resume and "train_step_info" not in self._state:
+            self.lacking.append("the schedule's position")
+            return
+        schedule = self._progress.schedule
+        state = self._resume["schedule"] if self._resume else {"position": self._counters()[1]}
+        position = _counter("position", state["position"])
+        schedule.check(state)
+        if schedule.lacks_scheduler(state):
+            self.lacking.append("the scheduler's state")
+        # First, as it runs the scheduler's own code: if that fails, nothing else has changed.
+        self.actions.insert(0, functools.partial(schedule.restore, state))
+        self.restored.append(f"the schedule at update {position}")
+
+    def _check_names(self, kind: str, missing: Collection[str], extra: Collection[str]) -> None:
+        if self._strict and (missing or extra):
+            lists = [f"{label}: {_some(names)}." for label, names in (("Missing", missing), ("Extra", extra)) if names]
+            raise CheckpointError(
+                f"The saved {kind} do not match this trainer's. {' '.join(lists)} Pass strict=False to load the rest."
+            )
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(map(repr, list(names)[:8])) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def _counter(name: str, value: Any, least: int = 0) -> int:
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    if not is_integer(value) or value < least:
+        raise CheckpointError(f"The saved {name!r} must be a whole number of {least} or more, not {value!r}.")
+    return int(value)
+
+
+def _check_fits(name: str, value: Any, target: Tensor) -> None:
+    is_array = isinstance(value, np.ndarray | np.generic | StoredArray) and value.dtype.kind not in "OSUMm"
+    if not is_array and not (isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta):
+        raise CheckpointError(f"The saved {name!r} must be an array or tensor of numbers, not {type(value).__name__}.")
+    if tuple(value.shape) != tuple(target.shape):
+        raise CheckpointError(
+            f"The saved {name!r} has shape {list(value.shape)}, but this model's has {list(target.shape)}. "
+            "The state is for another model; to load part of it, remove that entry and pass strict=False."
+        )
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    array = value.read() if isinstance(value, StoredArray) else np.asarray(value)
+    tensor: Tensor = to_torch(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+    return tensor
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    a, b = _as_tensor(first), _as_tensor(second)
+    return torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True)
+
+
+def _fill(target: Tensor, value: Any) -> None:
+    if isinstance(value, StoredArray) and target.is_contiguous() and (view := as_array(target)).dtype == value.dtype:
+        value.read_into(view)
+        torch.autograd.graph.increment_version(target)
+    else:
+        target.copy_(_as_tensor(value))

@@ -1,0 +1,91 @@
+"""The trainer's state as a nested dict, in the original ORTTrainer's schema plus `resume`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ort_trainer._trainer.progress import Progress
+from ort_trainer._trainer.weights import Weights
+from ort_trainer.checkpoint._dtypes import from_name
+
+# Slots of `torch.optim` that the original had names for. Others keep theirs.
+SLOT_NAMES = {"exp_avg": "Moment_1", "exp_avg_sq": "Moment_2"}
+# Both counts are the number of the coming update. Lamb has one for all weights.
+COUNT, SHARED, SHARED_COUNT = "Update_Count", "shared_optimizer_state", "Step"
+LAMB = "LambOptimizer"
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A view of the tensor's memory."""
+    tensor, name = tensor.detach(), str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):  # NumPy has these only from ml_dtypes
+        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(from_name(name))
+    return tensor.numpy()
+
+
+def pytorch_weights(weights: Weights) -> dict[str, Tensor]:
+    saved = weights.inventory.saved
+    copies = {name: weights.tensors[name].detach().clone() for name in set(saved.values())}
+    return {key: copies[name] for key, name in saved.items()}
+
+
+def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
+    """Without `copy`, the arrays are views of the live tensors."""
+
+    def array(tensor: Tensor) -> np.ndarray:
+        return as_array(tensor).copy() if copy else as_array(tensor)
+
+    inventory, info, window = weights.inventory, progress.info, progress.window
+    arrays = {name: array(weights.tensors[name]) for name in set(inventory.saved.values())}
+    optimizer = _optimizer_state(weights, array)
+    # What trains or changes, but is not in model.state_dict(): weights of loss_fn, and buffers that do not persist.
+    others = [name for name in weights.tensors if name in weights.optimizer.weights or name in progress.written]
+    return {
+        "model": {"full_precision": {key: arrays[name] for key, name in inventory.saved.items()}},
+        "optimizer": optimizer,
+        "trainer_options": {
+            "mixed_precision": False,
+            "optimizer_name": weights.optimizer.name,
+            **dict.fromkeys(("zero_stage", "world_rank"), 0),
+            **dict.fromkeys(("world_size", "data_parallel_size", "horizontal_parallel_size"), 1),
+        },
+        "train_step_info": {"step": int(info.step), "optimization_step": int(info.optimization_step)},
+        "resume": {
+            "seed": progress.seed,
+            "lr": info.lr,
+            "grad_norm": info.grad_norm,
+            "all_finite": info.all_finite,
+            "accumulated": window.count,
+            "spoiled": window.spoiled,
+            "gradients": {name: array(total) for name, total in window.sums.items()},
+            "schedule": progress.schedule.state(),
+            "stateless": [name for name in weights.optimizer.weights if name not in optimizer],
+            "other_tensors": {name: array(weights.tensors[name]) for name in others if name not in arrays},
+            "aliases": {key: name for key, name in inventory.saved.items() if key != name},
+            "buffers": [key for key, name in inventory.saved.items() if name not in inventory.parameters],
+        },
+    }
+
+
+def _optimizer_state(weights: Weights, array: Callable[[Tensor], np.ndarray]) -> dict[str, Any]:
+    optimizer, entries = weights.optimizer, {}
+    for names, group in zip(optimizer.members, optimizer.settings(), strict=True):
+        algorithm = optimizer.algorithm(group)
+        for name in names:
+            state = optimizer.states.get(optimizer.state_key(name), {})
+            entry = {SLOT_NAMES.get(key, key): array(t) for key, t in state.items() if key != "step" and t is not None}
+            if not entry and algorithm.counts_steps and name in weights.trainable:
+                shape, start = weights.tensors[name].shape, group.get("initial_accumulator_value", 0)
+                for slot in algorithm.slots:
+                    # np.zeros takes no memory until it is written to.
+                    fresh = np.full(shape, start, np.float32) if start else np.zeros(shape, np.float32)
+                    entry[SLOT_NAMES.get(slot, slot)] = fresh
+            if entry:
+                count = {COUNT: np.array([int(state.get("step", 0)) + 1], np.int64)}
+                entries[name] = entry | count if algorithm.counts_steps else entry
+    if optimizer.name == LAMB and entries:
+        entries[SHARED] = {SHARED_COUNT: max([entry.pop(COUNT) for entry in entries.values()], key=np.sum)}
+    return entries

@@ -1,0 +1,203 @@
+"""The public trainer."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ort_trainer import _nesting
+from ort_trainer._errors import CheckpointError, ConfigError
+from ort_trainer._export.capture import Capture
+from ort_trainer._graph import OPSET
+from ort_trainer._model_desc import ModelDesc
+from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._step_info import TrainStepInfo
+from ort_trainer._trainer import arguments, restoring, saving, snapshot
+from ort_trainer._trainer.batches import BatchReader
+from ort_trainer._trainer.programs import Programs
+from ort_trainer._trainer.progress import Progress
+from ort_trainer._trainer.weights import Weights
+from ort_trainer._update.optimizers import wrap_optimizer
+from ort_trainer._validation import suggestion
+from ort_trainer.checkpoint._load import to_torch
+from ort_trainer.checkpoint._read import open_checkpoint
+from ort_trainer.checkpoint._write import write
+
+Path = str | os.PathLike[str]
+
+
+class ORTTrainer:
+    """Trains a PyTorch module in ONNX Runtime, in place: after each step the module holds the new weights.
+
+    Args:
+        model: The module. It is exported at the first step.
+        model_desc: Names and shapes of inputs and outputs, as the original ORTTrainer took them. Optional.
+        optim_config: A `torch.optim` optimizer, or a config from `ort_trainer.optim`.
+        loss_fn: A function or module of (the model's output, label), or "cross_entropy", "mse", "bce_with_logits" or
+            "l1". Without it, the model returns the loss.
+        options: `ORTTrainerOptions`, or the same nested dict.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        model_desc: Mapping[str, Any] | None = None,
+        optim_config: Any = None,
+        loss_fn: Callable[[Any, Any], Tensor] | str | None = None,
+        options: ORTTrainerOptions | Mapping[str, Any] | None = None,
+    ) -> None:
+        model, loss = arguments.unwrap_model(model), arguments.resolve_loss(loss_fn)
+        self._desc = None if model_desc is None else ModelDesc(model_desc)
+        self._optim_config, self._loss_fn = optim_config, loss_fn
+        self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
+        settings = arguments.session_settings(self._options)
+        optimizer = wrap_optimizer(optim_config)
+        self._weights = Weights(model, loss, optimizer, self._options)
+        self._progress = Progress(optim_config, optimizer, self._options, settings)
+        self._batches = BatchReader(model, loss, self._desc)
+        self._programs = Programs(model, loss, self._desc, self._weights, self._options, settings)
+        optimizer.settings()  # refuses those that are not supported
+
+    @property
+    def model_desc(self) -> ModelDesc | None:
+        return self._desc
+
+    @property
+    def optim_config(self) -> Any:
+        return self._optim_config
+
+    @property
+    def loss_fn(self) -> Callable[[Any, Any], Tensor] | str | None:
+        return self._loss_fn
+
+    @property
+    def options(self) -> ORTTrainerOptions:
+        return self._options
+
+    @property
+    def train_step_info(self) -> TrainStepInfo:
+        return self._progress.info
+
+    _train_step_info = train_step_info
+
+    def train_step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one micro-batch, and updates the weights if that completes an accumulation window.
+
+        Returns `[loss, *outputs]` with `loss_fn`, the described outputs with `model_desc`, and otherwise whatever the
+        model returns, all from before the update. A step that raises changes nothing.
+        """
+        progress = self._progress
+        call, inputs = self._batches.read(args, kwargs, training=True)
+        self._weights.refresh()
+        self._weights.check_hooks()
+        program, outcome = self._programs.run(call, inputs, True, progress.training_noise)
+        results = _results(program.capture, outcome.outputs)
+        if progress.info.fetches:
+            results = self._fetch(results, outcome.outputs[program.capture.loss_index or 0])
+        progress.commit(program, outcome, progress.groups_at(progress.info.step + 1))
+        return results
+
+    def eval_step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one batch as after `model.eval()`, and changes nothing. With no label, returns the outputs alone."""
+        call, inputs = self._batches.read(args, kwargs, training=False)
+        self._weights.refresh()
+        program, outcome = self._programs.run(call, inputs, False, self._progress.evaluation_noise)
+        return _results(program.capture, outcome.outputs)
+
+    def flush(self) -> None:
+        """Applies the mean gradient of an open accumulation window, and starts a new one."""
+        self._weights.refresh()
+        self._progress.flush()
+
+    def rebuild(self) -> None:
+        """Has the next step export the model again, as is needed after changing its Python attributes."""
+        self._programs.clear()
+
+    def state_dict(self, pytorch_format: bool = False) -> dict[str, Any]:
+        """A copy of all that a resume needs; with `pytorch_format`, of what `model.state_dict()` holds."""
+        self._weights.refresh()
+        if pytorch_format:
+            return snapshot.pytorch_weights(self._weights)
+        return snapshot.take(self._weights, self._progress, copy=True)
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool = True,
+        *,
+        restore_optimizer: bool = True,
+        restore_steps: bool = True,
+        restore_lr: bool = True,
+    ) -> None:
+        """Loads all of a state dict, ours or PyTorch's flat kind, or raises and loads nothing.
+
+        Weights always load. A flag that is False resets its part to a new trainer's: the optimizer's moments; the
+        counters, open window and random stream; or the schedule. Without `strict`, names may be missing or extra.
+        """
+        self._weights.refresh()
+        parts = restoring.Parts(restore_optimizer, restore_steps, restore_lr)
+        restoring.restore(self._weights, self._progress, state_dict, strict, parts)
+
+    def save_checkpoint(
+        self,
+        path: Path,
+        user_dict: Mapping[Any, Any] | None = None,
+        include_optimizer_states: bool = True,
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes the state and `user_dict` to one file, which is either whole or absent."""
+        if not isinstance(user_dict, Mapping | None):
+            raise CheckpointError(f"user_dict must be a dict, not {type(user_dict).__name__}.")
+        self._weights.refresh()
+        state = snapshot.take(self._weights, self._progress, copy=False)
+        if not include_optimizer_states:
+            del state["optimizer"]
+        if user_dict:
+            state["user_dict"] = user_dict
+        write(path, state, overwrite=overwrite)
+
+    def load_checkpoint(
+        self,
+        *paths: Path,
+        strict: bool = True,
+        restore_optimizer: bool = True,
+        restore_steps: bool = True,
+        restore_lr: bool = True,
+    ) -> Any:
+        """Loads a file of ours or of the original ORTTrainer, as `load_state_dict` does. Returns its `user_dict`."""
+        flags = {"restore_optimizer": restore_optimizer, "restore_steps": restore_steps, "restore_lr": restore_lr}
+        with open_checkpoint(*paths, to_tensor=to_torch) as state:
+            self.load_state_dict(state, strict, **flags)
+            return state.get("user_dict", {})
+
+    def save_as_onnx(self, path: Path) -> None:
+        """Writes the forward and loss with the current weights. Dropout is on if the input `training_mode` is true."""
+        if self._programs.example is None:
+            raise ConfigError("The model is exported from a batch. Call train_step or eval_step before save_as_onnx.")
+        self._weights.refresh()
+        if self._options._internal_use.onnx_opset_version not in (None, OPSET):
+            warnings.warn(f"Choosing the opset is not built yet. The file has opset {OPSET}.", stacklevel=2)
+        _, call, inputs = self._programs.example
+        saving.save_forward(path, self._programs.subject_for(call, inputs, training=False), inputs)
+
+    def _fetch(self, results: Any, loss: Tensor) -> Any:
+        named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}
+        if self._desc is not None:
+            names = [output.name for output in self._desc.outputs]
+            named = dict(zip(names, results if len(names) > 1 else [results], strict=True))
+        fetches = self._progress.info.fetches
+        for name in fetches:
+            if name not in named:
+                raise ConfigError(
+                    f"fetches names {name!r}, but the outputs are {list(named)}.{suggestion(name, named)}"
+                )
+        return named[fetches[0]] if len(fetches) == 1 else [named[name] for name in fetches]
+
+
+def _results(capture: Capture, outputs: list[Tensor]) -> Any:
+    if capture.numbers:
+        outputs = [value.item() if index in capture.numbers else value for index, value in enumerate(outputs)]  # type: ignore[misc]
+    return _nesting.join(capture.layout, iter(outputs))

@@ -1,0 +1,77 @@
+"""Which tensors there are and which of them train. Users may change either between steps."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ort_trainer._errors import ConfigError, DeviceError
+from ort_trainer._export.inventory import Inventory
+from ort_trainer._graph.passes import refuse
+from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._update.optimizers import Optimizer, known_weights
+
+_requires_grad = attrgetter("requires_grad")
+_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+
+
+class Weights:
+    def __init__(self, model: nn.Module, loss_fn: Any, optimizer: Optimizer, options: ORTTrainerOptions) -> None:
+        self._model, self._loss_fn, self._options = model, loss_fn, options
+        self.optimizer = optimizer
+        self.inventory = Inventory(model, loss_fn)
+        self._attach()
+        self.refresh()
+        self.check_kinds()
+
+    def refresh(self) -> None:
+        """Brings `inventory`, `tensors` and `trainable` up to date."""
+        if self.inventory.changed():
+            self.inventory = Inventory(self._model, self._loss_fn)
+            self._attach()
+        elif self.optimizer.regrouped() or self._attached is not self.inventory:
+            self._attach()
+        flags = list(map(_requires_grad, self.optimizer.weights.values())), list(self._options.utils.frozen_weights)
+        if flags != self._flags:
+            frozen = known_weights(flags[1], self.inventory, "The option utils.frozen_weights")
+            names = zip(self.optimizer.weights, flags[0], strict=True)
+            self.trainable = frozenset(name for name, wanted in names if wanted).difference(frozen)
+            self._trained = [self.tensors[name] for name in self.trainable]
+            self._flags = flags
+
+    def _attach(self) -> None:
+        self._attached = None  # until it has worked
+        self.optimizer.attach(self.inventory)
+        self.tensors: dict[str, Tensor] = self.inventory.tensors | self.optimizer.weights
+        self._flags: Any = None
+        self._attached = self.inventory
+
+    def check_hooks(self) -> None:
+        if any(any(map(hooks, self._trained)) for hooks in _HOOKS):
+            hooked = [name for name in sorted(self.trainable) if any(hooks(self.tensors[name]) for hooks in _HOOKS)]
+            refuse(f"the gradient hook of {name!r} would never run. Remove it." for name in hooked)
+
+    def check_kinds(self) -> None:
+        """Refuses tensors that cannot be bound, or trained in place."""
+        for name, tensor in self.tensors.items():
+            if not tensor.is_cpu:
+                raise DeviceError(f"{name!r} is on {tensor.device}, but only the CPU is built yet. Call model.cpu().")
+        trained = {name: tensor for name, tensor in self.tensors.items() if name in self.trainable}
+        others = [name for name, tensor in trained.items() if tensor.dtype != torch.float32]
+        refuse(
+            f"{name!r} is {trained[name].dtype}, but only float32 trains. Call model.float()." for name in others[:3]
+        )
+        sparse = [name for name, tensor in self.tensors.items() if tensor.layout is not torch.strided]
+        refuse(f"{name!r} is sparse. Store it dense." for name in sparse)
+        spans = sorted((t.data_ptr(), t.nbytes, name) for name, t in self.tensors.items() if t.numel())
+        refuse(
+            f"{a!r} and {b!r} are different tensors in the same memory. To tie weights, use one Parameter for both."
+            for (start, size, a), (following, _, b) in zip(spans, spans[1:], strict=False)
+            if following < start + size and (a in trained or b in trained)
+        )
+
+    def nothing_trains(self) -> ConfigError:
+        if not any(name in self.inventory.tensors for name in self.optimizer.weights):
+            return ConfigError("The optimizer holds no parameter of this model. Make it from model.parameters().")
+        return ConfigError("The loss depends on no trainable weight. Unfreeze one, or look for a detach or no_grad.")

@@ -1,0 +1,1 @@
+"""The update graph: optimizers, gradient accumulation and learning-rate schedules."""

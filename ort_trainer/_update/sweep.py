@@ -1,0 +1,130 @@
+"""Applies elementwise kernels to many float32 tensors in place, in one run.
+
+Large tensors are cut into blocks that stay in cache from one node to the next. Small ones are joined, so that they
+share their nodes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_trainer._graph import add_input, new_model, operands
+from ort_trainer._graph.builder import Builder
+from ort_trainer._runtime.session import Session, SessionSettings
+
+# Elements per block and thread: 128 KiB a tensor.
+_BLOCK = 1 << 15
+# Below this many elements, copying a tensor twice costs less than nodes of its own.
+_SMALL = 1 << 13
+_FLOAT = ir.DataType.FLOAT
+
+
+class Scalars(dict[str, ir.Value]):
+    """Adds a graph input for each scalar that a kernel asks for."""
+
+    def __init__(self, add: Callable[[str], ir.Value]) -> None:
+        self._add = add
+
+    def __missing__(self, key: str) -> ir.Value:
+        return self.setdefault(key, self._add(key))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    elementwise: ClassVar[bool] = True  # if not, it sees each tensor whole and alone
+
+    def emit(self, op: Builder, k: Scalars, *operands: ir.Value) -> Sequence[ir.Value | None]:
+        """The new value of each operand, or None for one that stays."""
+        raise NotImplementedError
+
+
+class Job(NamedTuple):
+    """One kernel with one set of scalars, over rows of equally sized operands."""
+
+    kernel: Kernel
+    operand_count: int
+    sizes: tuple[int, ...]
+
+
+class _Piece(NamedTuple):
+    row: int
+    start: int
+    length: int
+
+
+class Sweep:
+    def __init__(self, jobs: Sequence[Job], settings: SessionSettings) -> None:
+        model = new_model()
+        op = Builder(model.graph)
+        self._scalars: list[tuple[int, str]] = []
+        self._ports: list[tuple[str, bool, int, int, _Piece]] = []  # name, is an output, job, operand, piece
+        for index, job in enumerate(jobs):
+            scalars = Scalars(lambda key, index=index: self._add_scalar(op, index, key))  # type: ignore[misc]
+            for block in _blocks(job, _BLOCK * settings.threads):
+                self._emit_block(op, index, job, block, scalars)
+        self._session = Session(model, settings)
+        self._values = np.zeros(len(self._scalars), np.float32)
+        for position, (index, key) in enumerate(self._scalars):
+            self._session.bind_input(f"{index}/{key}", self._values[position:].ctypes.data, ())
+
+    def bind(self, addresses: Sequence[Sequence[Sequence[int]]]) -> None:
+        """Takes the address of each operand of each row of each job."""
+        for name, is_output, job, operand, piece in self._ports:
+            bind = self._session.bind_output if is_output else self._session.bind_input
+            bind(name, addresses[job][piece.row][operand] + piece.start * _FLOAT.bitwidth // 8, (piece.length,))
+
+    def run(self, scalars: Sequence[Mapping[str, float]]) -> None:
+        self._values[:] = [scalars[job][key] for job, key in self._scalars]
+        self._session.run()
+
+    def _add_scalar(self, op: Builder, job: int, key: str) -> ir.Value:
+        self._scalars.append((job, key))
+        return add_input(op.graph, f"{job}/{key}", _FLOAT, ())
+
+    def _port(self, is_output: bool, job: int, operand: int, piece: _Piece) -> str:
+        self._ports.append((f"port/{len(self._ports)}", is_output, job, operand, piece))
+        return self._ports[-1][0]
+
+    def _emit_block(self, op: Builder, index: int, job: Job, block: list[_Piece], scalars: Scalars) -> None:
+        old = []
+        for operand in range(job.operand_count):
+            parts = [add_input(op.graph, self._port(False, index, operand, p), _FLOAT, [p.length]) for p in block]
+            old.append(parts[0] if len(parts) == 1 else op.Concat(*parts, axis=0))
+        for operand, new in enumerate(job.kernel.emit(op, scalars, *old)):
+            if new is None:
+                continue
+            _assert_read_before_written(old[operand], new)
+            lengths = [piece.length for piece in block]
+            results = [new] if len(block) == 1 else op.node("Split", [new, lengths], outputs=len(block))
+            for piece, result in zip(block, results, strict=True):
+                op.output(self._port(True, index, operand, piece), result)
+
+
+def _blocks(job: Job, size: int) -> Iterator[list[_Piece]]:
+    small: list[_Piece] = []
+    for row, count in enumerate(job.sizes):
+        if not job.kernel.elementwise:
+            yield [_Piece(row, 0, count)]
+        elif count >= _SMALL:
+            length = -(-count // max(1, round(count / size)))
+            yield from ([_Piece(row, start, min(length, count - start))] for start in range(0, count, length))
+        else:
+            small.append(_Piece(row, 0, count))
+            if sum(piece.length for piece in small) >= size:
+                yield small
+                small = []
+    if small:
+        yield small
+
+
+def _assert_read_before_written(old: ir.Value, new: ir.Value) -> None:
+    """The two share memory, so every reader of the old value must be one of the nodes that lead to the new."""
+    leading, pending = set(), [new]
+    while pending:
+        if (node := pending.pop().producer()) is not None and node not in leading:
+            leading.add(node)
+            pending += operands(node)
+    assert leading.issuperset(old.consumers()), "an in-place update could overwrite a value that is still needed"

@@ -1,0 +1,140 @@
+"""Applies gradients to the weights and the optimizer's state, in place."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ort_trainer._errors import ConfigError
+from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._update.algorithms import Algorithm, Group
+from ort_trainer._update.optimizers import Optimizer
+from ort_trainer._update.sweep import Job, Sweep
+from ort_trainer._watch import ContentsWatch, MemoryWatch
+
+
+@dataclass
+class _Cohort:
+    """Weights of one group with the same number of updates behind them, which therefore share their scalars."""
+
+    group: int
+    updates: int
+    rows: list[list[Tensor]] = field(default_factory=list)  # gradient, weight and slots
+    counters: list[np.ndarray] = field(default_factory=list)  # views of `optimizer.state`'s step tensors
+
+
+class Updater:
+    def __init__(self, optimizer: Optimizer, settings: SessionSettings) -> None:
+        self._optimizer = optimizer
+        self._sweep_for = functools.lru_cache(maxsize=4)(lambda jobs: Sweep(jobs, settings))
+        self._plan: _Plan | None = None
+
+    def apply(self, gradients: Mapping[str, Tensor], groups: Sequence[Group], scales: Sequence[float]) -> None:
+        """Updates the weights that have a gradient, each group's multiplied by its scale. Others stay untouched."""
+        algorithms = [self._optimizer.algorithm(group) for group in groups]
+        if self._plan is None or not self._plan.serves(gradients, algorithms):
+            self._plan = None  # plans share sweeps, so the old one must not outlive a failure to make the new
+            with torch.inference_mode(False):
+                self._plan = _Plan(self._optimizer, gradients, groups, algorithms, self._sweep_for)
+        self._plan.run(groups, scales)
+        self._optimizer.mark_stepped()
+
+
+class _Plan:
+    """A sweep bound to the tensors as they are now."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        gradients: Mapping[str, Tensor],
+        groups: Sequence[Group],
+        algorithms: list[Algorithm],
+        sweep_for: Any,
+    ) -> None:
+        self._optimizer, self._members, self._algorithms = optimizer, optimizer.members, algorithms
+        self._gradient_ids = list(map(id, gradients.values()))
+        self._starts_momentum = False
+        cohorts: dict[tuple[int, int], _Cohort] = {}
+        states = {}
+        for group, (names, algorithm) in enumerate(zip(optimizer.members, algorithms, strict=True)):
+            for name in names:
+                if name in gradients and gradients[name].numel():
+                    states[name], updates = self._completed_state(name, algorithm, groups[group], states)
+                    cohort = cohorts.setdefault((group, updates), _Cohort(group, updates))
+                    slots = [states[name][slot] for slot in algorithm.slots]
+                    cohort.rows.append([gradients[name], optimizer.weights[name], *slots])
+                    if algorithm.counts_steps:
+                        cohort.counters.append(states[name]["step"].numpy())
+        self._cohorts = list(cohorts.values())
+        rows = [row for cohort in self._cohorts for row in cohort.rows]
+        self._weights = [row[1] for row in rows]
+        self._gradients = [row[0] for row in rows]
+        self._memory = MemoryWatch(tensor for row in rows for tensor in row[1:])
+        self._sweep: Sweep | None = None
+        if rows:
+            self._sweep = sweep_for(tuple(map(self._job, self._cohorts)))
+            self._sweep.bind([[[tensor.data_ptr() for tensor in row] for row in c.rows] for c in self._cohorts])
+        # Nothing can fail from here on, so the optimizer may have its new entries.
+        shared = [optimizer.states.setdefault(optimizer.state_key(name), {}) for name in states if states[name]]
+        for entry, state in zip(shared, filter(None, states.values()), strict=True):
+            entry.update(state)
+        self._contents = ContentsWatch([optimizer.states.values(), *(entry.values() for entry in shared)])
+
+    def _completed_state(
+        self, name: str, algorithm: Algorithm, group: Group, earlier: Mapping[str, dict[str, Any]]
+    ) -> tuple[dict[str, Any], int]:
+        """The weight's state with whatever it lacks added, and the number of its updates so far."""
+        weight = self._optimizer.weights[name]
+        state = dict(self._optimizer.states.get(self._optimizer.state_key(name), {}))
+        updates = 1
+        for slot in algorithm.slots:
+            if state.get(slot) is None:
+                state[slot] = torch.full(weight.shape, group.get("initial_accumulator_value", 0), dtype=weight.dtype)
+                updates = 0
+            elif (state[slot].shape, state[slot].dtype, state[slot].device) != (
+                weight.shape,
+                weight.dtype,
+                weight.device,
+            ):
+                raise ConfigError(
+                    f"The optimizer's {slot!r} for {name!r} does not fit the weight. Make a new optimizer."
+                )
+        if not algorithm.counts_steps:
+            self._starts_momentum |= not updates
+            return state, updates
+        if "step" not in state:
+            state["step"] = self._optimizer.new_counter(earlier.values())
+        return state, int(state["step"])
+
+    def _job(self, cohort: _Cohort) -> Job:
+        return Job(self._algorithms[cohort.group], len(cohort.rows[0]), tuple(row[0].numel() for row in cohort.rows))
+
+    def serves(self, gradients: Mapping[str, Tensor], algorithms: list[Algorithm]) -> bool:
+        return (
+            not self._starts_momentum
+            and self._members is self._optimizer.members
+            and algorithms == self._algorithms
+            and list(map(id, gradients.values())) == self._gradient_ids
+            and not self._contents.changed()
+            and not self._memory.moved()
+            and all(set(map(np.ndarray.item, cohort.counters)) <= {cohort.updates} for cohort in self._cohorts)
+        )
+
+    def run(self, groups: Sequence[Group], scales: Sequence[float]) -> None:
+        scalars = []
+        for cohort in self._cohorts:
+            group, scale = groups[cohort.group], scales[cohort.group]
+            scale = -scale if group.get("maximize") else scale
+            scalars.append(self._algorithms[cohort.group].all_scalars(group, cohort.updates + 1, scale))
+        if self._sweep is not None:
+            self._sweep.run(scalars)
+        for cohort in self._cohorts:
+            cohort.updates += 1
+            for counter in cohort.counters:
+                counter.fill(cohort.updates)
+        # Lets autograd notice a graph of the user's that still holds the old weights.
+        torch.autograd.graph.increment_version(self._weights)

@@ -1,0 +1,87 @@
+"""The gradients of the micro-batches since the last update."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ort_trainer._graph import add_input, new_model
+from ort_trainer._graph.builder import Builder
+from ort_trainer._lowering import lower
+from ort_trainer._runtime.gradients import exact_norm, output_squared_norm
+from ort_trainer._runtime.session import Session, SessionSettings
+from ort_trainer._update.sweep import Job, Kernel, Scalars, Sweep
+
+
+@dataclass(frozen=True)
+class _Accumulate(Kernel):
+    def emit(self, op: Builder, k: Scalars, *operands: ir.Value) -> Sequence[ir.Value | None]:
+        return [op.Add(*operands), None]
+
+
+class Window:
+    def __init__(self, settings: SessionSettings) -> None:
+        self.count = 0
+        self.spoiled = False  # by a non-finite gradient
+        self.sums: dict[str, Tensor] = {}
+        self._memory: dict[str, Tensor] = {}  # kept from one window to the next
+        self._adder_for = functools.lru_cache(maxsize=4)(functools.partial(_Adder, settings))
+        self._meter_for = functools.lru_cache(maxsize=4)(functools.partial(_NormMeter, settings))
+
+    def add(self, gradients: Mapping[str, Tensor]) -> None:
+        pairs = [(self.sum_for(name, grad.shape), grad) for name, grad in gradients.items() if grad.numel()]
+        if pairs:
+            self._adder_for(tuple(grad.numel() for _, grad in pairs)).add(pairs)
+
+    def sum_for(self, name: str, shape: Sequence[int]) -> Tensor:
+        """The weight's running sum, started at zero if it has none."""
+        if name not in self.sums or self.sums[name].shape != shape:
+            if name not in self._memory or self._memory[name].shape != shape:
+                self._memory[name] = torch.empty(tuple(shape), dtype=torch.float32)
+            self.sums[name] = self._memory[name]
+            self.sums[name].numpy().fill(0)  # PyTorch's threads would go on spinning after this
+        return self.sums[name]
+
+    def norm(self) -> float:
+        # In the order of the names, so that the rounding does not depend on how the window came to be.
+        sums = [self.sums[name] for name in sorted(self.sums)]
+        norm = self._meter_for(tuple(map(Tensor.numel, sums))).measure(sums) if sums else 0.0
+        return norm if math.isfinite(norm) else exact_norm(sums)
+
+    def clear(self) -> None:
+        self.count, self.spoiled, self.sums = 0, False, {}
+
+
+class _Adder:
+    def __init__(self, settings: SessionSettings, sizes: tuple[int, ...]) -> None:
+        self._sweep = Sweep([Job(_Accumulate(), 2, sizes)], settings)
+        self._addresses: list[tuple[int, int]] = []
+
+    def add(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        addresses = [(total.data_ptr(), grad.data_ptr()) for total, grad in pairs]
+        if addresses != self._addresses:
+            self._sweep.bind([addresses])
+            self._addresses = addresses
+        self._sweep.run([])
+
+
+class _NormMeter:
+    def __init__(self, settings: SessionSettings, sizes: tuple[int, ...]) -> None:
+        model = new_model()
+        inputs = [add_input(model.graph, str(index), ir.DataType.FLOAT, [size]) for index, size in enumerate(sizes)]
+        output_squared_norm(Builder(model.graph), "squared_norm", inputs)
+        lower(model, contrib=settings.contrib)
+        self._session = Session(model, settings)
+        self._squared_norm = np.zeros((), np.float32)
+        self._session.bind_output("squared_norm", self._squared_norm.ctypes.data, ())
+
+    def measure(self, tensors: Sequence[Tensor]) -> float:
+        for index, tensor in enumerate(tensors):
+            self._session.bind_input(str(index), tensor.data_ptr(), (tensor.numel(),))
+        self._session.run()
+        return math.sqrt(self._squared_norm)
