@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from ort_trainer._errors import ConfigError, DeviceError
+from ort_trainer._errors import ConfigError
 from ort_trainer._validation import is_integer, is_number, suggestion
 
 
@@ -185,5 +185,3 @@ def _check(path: str, value: Any) -> None:
         if not option.harmless:
             raise ConfigError(f"{option.unbuilt} is not built yet. Remove the option {path!r}.")
         warnings.warn(f"{option.unbuilt} is not built yet, so {path!r} saves no memory.", stacklevel=2)
-    if path == "utils.native_kernels" and value:
-        raise DeviceError("This release has no native kernels. Remove the option 'utils.native_kernels'.")

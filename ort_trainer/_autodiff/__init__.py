@@ -6,6 +6,7 @@ from ort_trainer._autodiff import (  # noqa: F401  (importing a family registers
     convolution,
     indexing,
     layout,
+    losses,
     normalization,
     products,
     reductions,

@@ -90,3 +90,8 @@ def _mish(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     gate = op.Tanh(op.Softplus(x))
     gate_slope = op.Mul(op.Sub(1.0, op.Mul(gate, gate)), op.Sigmoid(x))
     return [op.Mul(grad, op.Add(gate, op.Mul(x, gate_slope)))]
+
+
+@gradient_rule("Drop")
+def _drop(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [op.high_level("Drop", grad, node.inputs[1], like=grad, **node.attributes)]

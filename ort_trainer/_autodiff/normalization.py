@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._autodiff.rules import Gradients, gradient_rule
-from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, operands, produced_by
+from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, operands
 from ort_trainer._graph.builder import Builder
 
 
@@ -14,29 +14,8 @@ def _softmax(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("LogSoftmax")
 def _log_softmax(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    axis = attribute(node, "axis", -1) % op.rank(grad)
-    softmax = op.Exp(node.outputs[0])
-    picked = _picked_entries(op, grad, axis)
-    if picked is None:
-        return [op.Sub(grad, op.Mul(softmax, op.sum(grad, [axis], keep=True)))]
-    # Cross-entropy: the incoming gradient has one entry a row, so it need not be laid out in full.
-    indices, entries = picked
-    spread = op.Mul(softmax, op.Neg(op.sum(entries, [axis], keep=True)))
-    return [op.ScatterElements(spread, indices, entries, axis=axis, reduction="add")]
-
-
-def _picked_entries(op: Builder, grad: ir.Value, axis: int) -> tuple[ir.Value, ir.Value] | None:
-    """Indices and entries, if `grad` is zeros with some entries added to every row along the axis."""
-    scatter = produced_by(grad, "ScatterElements")
-    if scatter is None or attribute(scatter, "reduction") != "add":
-        return None
-    base, indices, entries = operands(scatter)
-    fill = produced_by(base, "ConstantOfShape")
-    if fill is None or attribute(fill, "value") is None or attribute(fill, "value").numpy().any():
-        return None
-    pairs = enumerate(zip(op.dims(entries), op.dims(grad), strict=True))
-    covers_rows = all(ours == theirs for index, (ours, theirs) in pairs if index != axis)
-    return (indices, entries) if covers_rows and attribute(scatter, "axis", 0) % op.rank(grad) == axis else None
+    total = op.sum(grad, [attribute(node, "axis", -1)], keep=True)
+    return [op.Sub(grad, op.Mul(op.Exp(node.outputs[0]), total))]
 
 
 def _norm_gradients(op: Builder, op_type: str, inputs: list[ir.Value], **attributes: float) -> Gradients:

@@ -5,18 +5,21 @@ from importlib import metadata
 
 import click
 
+from ort_trainer import _native
+
 _LIBRARIES = ("ort-trainer", "torch", "onnx", "onnxscript", "onnx-ir", "numpy")
 
 
 @click.command()
 def info() -> None:
-    """Show versions, execution providers and clashing ONNX Runtime installs."""
+    """Show versions, execution providers, native kernels and clashing ONNX Runtime installs."""
     click.echo(f"Python: {platform.python_version()} on {platform.system()} {platform.machine()}")
     for library in _LIBRARIES:
         try:
             click.echo(f"{library}: {metadata.version(library)}")
         except metadata.PackageNotFoundError:
             click.echo(f"{library}: not installed")
+    click.echo(f"Native kernels: {'yes' if _native.library_path() else f'no. {_native.HOW_TO_GET}'}")
     runtimes = sorted(set(metadata.packages_distributions().get("onnxruntime", [])))
     if len(runtimes) > 1:
         click.echo(

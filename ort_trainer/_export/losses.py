@@ -30,6 +30,9 @@ def _negative_log_likelihood(
 ) -> Tensor:
     axis = min(1, scores.dim() - 1)
     target = target.long() if scores.dim() > 1 else target.long().reshape(())
+    # Gathering would take fewer labels than rows. These become guards, so that such a batch is refused.
+    for size, wanted in zip(target.shape, (*scores.shape[:axis], *scores.shape[axis + 1 :]), strict=True):
+        torch._check(size == wanted)
     counted = target != ignore_index
     classes = target * counted
     losses = -scores.gather(axis, classes.unsqueeze(axis)).squeeze(axis)
@@ -52,6 +55,9 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    if logits.dim() == 2 and target.dtype == torch.int64 and weight is None and not label_smoothing:
+        torch._check(logits.shape[0] == target.shape[0])
+        return markers.cross_entropy(logits, target, reduction, ignore_index)
     axis = min(1, logits.dim() - 1)
     scores = logits.log_softmax(axis)
     if not target.is_floating_point():

@@ -42,6 +42,12 @@ frozen_batch_norm = _define(
     _copy,
 )
 
+# Of a matrix of logits, with PyTorch's number for the reduction.
+cross_entropy = _define(
+    "cross_entropy(Tensor logits, Tensor labels, int reduction, int ignore_index) -> Tensor",
+    lambda logits, labels, reduction, _: logits.new_zeros(() if reduction else labels.shape),
+)
+
 # Stands for the gradient of `result` until autodiff supplies it.
 cotangent = _define("cotangent(Tensor result, int site) -> Tensor", _copy)
 

@@ -73,6 +73,11 @@ def _hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Any:
     return emit(DOMAIN, "Hardtanh", [x], {"low": float(low), "high": float(high)})[0]
 
 
+def _cross_entropy(logits: Any, labels: Any, reduction: int, ignore_index: int) -> Any:
+    attributes = {"reduction": ("none", "mean", "sum")[reduction], "ignore_index": ignore_index}
+    return emit("", "SoftmaxCrossEntropyLoss", [logits, labels], attributes)[0]
+
+
 def _attach(results: Any, cotangents: Any, arguments: Any, gradients: Any) -> Any:
     return emit(DOMAIN, "CustomGradient", [*results, *cotangents, *arguments, *gradients], outputs=len(results))
 
@@ -92,6 +97,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.attach: _attach,
     markers.batch_norm: lambda *args: emit(DOMAIN, "BatchNormTraining", args[:3], {"epsilon": args[3]}, outputs=3),
     markers.frozen_batch_norm: lambda *args: emit("", "BatchNormalization", args[:5], {"epsilon": args[5]})[0],
+    markers.cross_entropy: _cross_entropy,
     markers.dropout: _dropout,
     markers.uniform_like: lambda x: op.RandomUniformLike(x),
     markers.normal_like: lambda x: op.RandomNormalLike(x),

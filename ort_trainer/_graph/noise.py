@@ -35,15 +35,14 @@ def feed_noise(model: ir.Model) -> list[NoiseSite]:
         site = NoiseSite(f"noise/{len(sites)}", distribution, tuple(op.dims(like)), op.origin or "")
         sites.append(site)
         dtype = ir.DataType.UINT16 if distribution == "bits" else ir.DataType.FLOAT
-        return op.cast(add_input(op.graph, site.name, dtype, site.dims), ir.DataType.FLOAT)
+        return add_input(op.graph, site.name, dtype, site.dims)
 
     def dropout(op: Builder, node: ir.Node) -> ir.Value:
         x, ratio = operands(node)[0], scalar_of(node.inputs[1])
         if ratio is None:
             raise UnsupportedNodeError("its dropout ratio is computed at run time")
-        # The bits are whole numbers, so this ramp is 1 from the threshold on and 0 below it.
-        keep = op.HardSigmoid(draw(op, node.outputs[0], "bits"), alpha=1.0, beta=1.0 - round(ratio * MASK_LEVELS))
-        return op.Mul(x, op.cast(op.Mul(keep, 1 / (1 - ratio)), x.dtype))
+        bits = draw(op, node.outputs[0], "bits")
+        return op.high_level("Drop", x, bits, like=x, threshold=round(ratio * MASK_LEVELS), scale=1 / (1 - ratio))
 
     def sample(op: Builder, node: ir.Node) -> ir.Value:
         result = node.outputs[0]

@@ -7,7 +7,7 @@ import onnxscript.optimizer
 from onnx_ir.passes import common
 
 from ort_trainer._errors import UnsupportedModelError
-from ort_trainer._graph import ORIGIN, UnsupportedNodeError, origin
+from ort_trainer._graph import DOMAIN, ORIGIN, UnsupportedNodeError, origin
 from ort_trainer._graph.builder import Builder
 
 # Returns what replaces the node's outputs, or None to leave the node alone.
@@ -37,11 +37,11 @@ def prune(model: ir.Model) -> None:
 
 
 def rewrite(model: ir.Model, rules: Mapping[str, Rewrite]) -> None:
-    """Applies the rule for each node's type, in order. Nodes that a rule adds are not visited."""
+    """Applies the rule for each node's type, in order. New nodes and finished kernels are not visited."""
     op = Builder(model.graph)
     problems = []
     for node in list(model.graph):
-        if node.op_type not in rules:
+        if node.op_type not in rules or node.domain not in ("", DOMAIN):
             continue
         op.cursor, op.origin = node, node.metadata_props.get(ORIGIN)
         try:

@@ -58,6 +58,13 @@ def _gelu_grad(op: Builder, node: ir.Node) -> ir.Value:
     return op.Mul(grad, op.Add(cumulative, density))
 
 
+def _drop(op: Builder, node: ir.Node) -> ir.Value:
+    x, bits = operands(node)
+    # The bits are whole numbers, so this ramp is 1 from the threshold on and 0 below it.
+    keep = op.HardSigmoid(op.cast(bits, ir.DataType.FLOAT), alpha=1.0, beta=1.0 - attribute(node, "threshold"))
+    return op.Mul(x, op.cast(op.Mul(keep, attribute(node, "scale")), x.dtype))
+
+
 def _sigmoid(op: Builder, node: ir.Node) -> ir.Value:
     # The runtime's kernel is accurate only to 1e-7 absolute, which the logarithm of a small probability exposes.
     return op.Div(1.0, op.Add(op.Exp(op.Neg(node.inputs[0])), 1.0))
@@ -68,6 +75,7 @@ RULES: dict[str, Rewrite] = {
     "CustomGradient": lambda op, node: node.inputs[: len(node.outputs)],
     "PaddedEmbedding": lambda op, node: op.Gather(*node.inputs),
     "Hardtanh": hardtanh,
+    "Drop": _drop,
     "GeluGrad": _gelu_grad,
     "Sigmoid": _sigmoid,
 }

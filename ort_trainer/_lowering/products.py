@@ -9,15 +9,14 @@ from ort_trainer._graph.builder import Builder
 
 
 def tidy(model: ir.Model, *, contrib: bool) -> None:
-    rules: dict[str, passes.Rewrite] = {"Reshape": _merge_reshapes, "SquaredNorm": _squared_norm}
+    rules: dict[str, passes.Rewrite] = {
+        "Reshape": _merge_reshapes,
+        "SquaredNorm": lambda op, node: op.Sum(*(_squared_norm(op, x, contrib) for x in operands(node))),
+    }
     if contrib:
-        rules |= {
-            "MatMul": _absorb_operands,
-            "Mul": _absorb_factor,
-            "Div": _absorb_factor,
-            "SquaredNorm": _threaded_norm,
-        }
-    passes.rewrite(model, {**rules, "Transpose": _absorb_transpose})
+        rules |= {"MatMul": _absorb_operands, "Transpose": _absorb_transpose}
+        rules |= dict.fromkeys(("Mul", "Div"), _absorb_factor)
+    passes.rewrite(model, rules)
 
 
 def _merge_reshapes(op: Builder, node: ir.Node) -> ir.Value | None:
@@ -87,16 +86,11 @@ def _absorb_transpose(op: Builder, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _squared_norm(op: Builder, node: ir.Node) -> ir.Value:
-    return op.ReduceSumSquare(node.inputs[0], keepdims=0)
-
-
-def _threaded_norm(op: Builder, node: ir.Node) -> ir.Value:
-    """Many short dot products run on all threads, and round less than one long sum."""
-    x = operands(node)[0]
+def _squared_norm(op: Builder, x: ir.Value, contrib: bool) -> ir.Value:
     size = op.product(op.dims(x))
-    if not isinstance(size, int) or size < 1 << 16 or (width := math.gcd(size, 4096)) < 64:
-        return _squared_norm(op, node)
+    if not contrib or not isinstance(size, int) or size < 1 << 16 or (width := math.gcd(size, 4096)) < 64:
+        return op.ReduceSumSquare(x, keepdims=0)
+    # Many short dot products run on all threads, and round less than one long sum.
     rows = op.reshape(x, [size // width, 1, width])
     squares = _fused(op, rows, rows, [0, 1], 1.0, ir.val("", x.dtype, [size // width, 1, 1]))
     return op.ReduceSum(squares, keepdims=0)

@@ -1,4 +1,4 @@
-"""Builds the graph of one step from a forward graph: noise, checks, gradients and their norm."""
+"""Builds the graph of one step from a forward graph: noise, gradients and their norm."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +12,6 @@ from ort_trainer._autodiff import differentiate
 from ort_trainer._graph import is_floating
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.noise import NoiseSite, feed_noise
-from ort_trainer._graph.ranges import expose_range_checks
 
 GRADIENT_NORM, BUFFER_FAULTS = "status/squared_norm", "status/buffer_faults"
 
@@ -26,15 +25,14 @@ class StepGraph:
     model: ir.Model
     noise: list[NoiseSite]
     trained: list[str]  # the weights that the loss depends on
-    range_checks: list[str]
 
 
 def step_graph(model: ir.Model, loss_index: int | None, trainable: Collection[str]) -> StepGraph:
     """Extends the forward graph in place. With no loss, it only evaluates."""
     graph = model.graph
-    noise, range_checks = feed_noise(model), expose_range_checks(model)
+    noise = feed_noise(model)
     if loss_index is None:
-        return StepGraph(model, noise, [], range_checks)
+        return StepGraph(model, noise, [])
     names = {f"state/{name}": name for name in trainable}
     weights = [value for value in graph.inputs if value.name in names]
     gradients = differentiate(graph, graph.outputs[loss_index], weights)
@@ -45,12 +43,11 @@ def step_graph(model: ir.Model, loss_index: int | None, trainable: Collection[st
     output_squared_norm(op, GRADIENT_NORM, list(gradients.values()))
     for weight, gradient in gradients.items():
         op.output(f"gradient/{names[str(weight.name)]}", gradient)
-    return StepGraph(model, noise, [names[str(weight.name)] for weight in gradients], range_checks)
+    return StepGraph(model, noise, [names[str(weight.name)] for weight in gradients])
 
 
 def output_squared_norm(op: Builder, name: str, tensors: Sequence[ir.Value]) -> None:
-    squares = [op.high_level("SquaredNorm", tensor, like=_SCALAR) for tensor in tensors]
-    op.output(name, op.Sum(*squares) if squares else op.constant(0, ir.DataType.FLOAT))
+    op.output(name, op.high_level("SquaredNorm", *tensors, like=_SCALAR) if tensors else op.constant(0, _SCALAR.dtype))
 
 
 def exact_norm(tensors: Iterable[Any]) -> float:

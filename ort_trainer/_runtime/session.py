@@ -7,11 +7,15 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from ort_trainer import _native
+
 
 @dataclass(frozen=True)
 class SessionSettings:
     threads: int
-    contrib: bool = True  # whether lowering may use the runtime's own operators
+    # The kernels that lowering may use besides the standard ones: our own, and the runtime's.
+    native: bool = False
+    contrib: bool = False
     user_options: ort.SessionOptions | None = None
 
 
@@ -27,8 +31,6 @@ class Session:
             for value in (*model.graph.inputs, *model.graph.outputs)
             if value.dtype is not None
         }
-        self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = _FATAL
 
     def bind_input(self, name: str, address: int, shape: Sequence[int]) -> None:
         self._binding.bind_input(name, "cpu", 0, self._types[name], shape, address or _NOWHERE)
@@ -41,7 +43,7 @@ class Session:
         self._binding.bind_output(name)
 
     def run(self) -> None:
-        self._session.run_with_iobinding(self._binding, self._run_options)
+        self._session.run_with_iobinding(self._binding)  # passing RunOptions would add 40 microseconds
 
     def requested_outputs(self, count: int) -> list[np.ndarray]:
         """The first outputs of the last run. The arrays own their memory."""
@@ -66,6 +68,8 @@ def _options(settings: SessionSettings) -> ort.SessionOptions:
     if settings.user_options is not None:
         for name in _COPIED_OPTIONS:
             setattr(options, name, getattr(settings.user_options, name))
+    if settings.native:
+        options.register_custom_ops_library(str(_native.library_path()))
     # Lowering has chosen every kernel. The runtime's rewrites assume inference, and could undo the order that
     # in-place updates rely on.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

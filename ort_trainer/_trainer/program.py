@@ -25,7 +25,7 @@ NoiseShapes = list[tuple[int, ...]]
 
 
 class RunError(Exception):
-    """The runtime failed, or met an index out of range. Nothing has changed."""
+    """The runtime failed, as it does on an index out of range. Nothing has changed."""
 
 
 @dataclass
@@ -61,8 +61,8 @@ class Program:
         self.gradients = {name: gradient_memory(name, subject.state[name]) for name in self.graph.trained}
         state = subject.state
         self.buffers = {name: torch.empty(state[name].shape, dtype=state[name].dtype) for name in capture.written}
-        self._statuses = [GRADIENT_NORM, BUFFER_FAULTS] * subject.training + self.graph.range_checks
-        self._status = np.zeros(len(self._statuses), np.float32)
+        self._statuses = [GRADIENT_NORM, BUFFER_FAULTS] * subject.training
+        self._status = np.zeros(2, np.float32)
         self._output_names = [f"output/{index}" for index in range(capture.output_count)]
         self._input_names = [f"input/{index}" for index in range(len(subject.call.names))]
         self._kinds = self._state_kinds()
@@ -90,8 +90,8 @@ class Program:
         self._variant = None
 
     def lowered(self, *, exact_masks: bool = False) -> tuple[ir.Model, bool]:
-        model = self.graph.model.clone()
-        multiplies_masks = lower(model, exact_masks=exact_masks, contrib=self._settings.contrib)
+        model, settings = self.graph.model.clone(), self._settings
+        multiplies_masks = lower(model, native=settings.native, contrib=settings.contrib, exact_masks=exact_masks)
         for unused in [value for value in model.graph.inputs if not is_used(value)]:
             model.graph.inputs.remove(unused)
         return model, multiplies_masks
@@ -161,9 +161,6 @@ class Program:
         finally:
             for name in self._output_names:  # or the next run would write into the caller's results
                 session.request_output(name)
-        status = self._status.tolist()
-        squared_norm, buffer_faults, *index_faults = status if self.subject.training else (0.0, 0.0, *status)
-        if any(index_faults):
-            raise RunError("an index is out of range")
+        squared_norm, buffer_faults = self._status.tolist()
         norm = math.sqrt(squared_norm) if squared_norm != math.inf else exact_norm(self.gradients.values())
         return Outcome(outputs, norm, buffer_faults == 0)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 
 from ort_trainer._graph.builder import Builder
-from ort_trainer._update.sweep import Kernel, Scalars
+from ort_trainer._update.sweep import Kernel, NativeKernel, Scalars
 
 Group = Mapping[str, Any]
 
@@ -49,6 +49,10 @@ class Algorithm(Kernel):
         return [None, *self.update(op, k, grad, weight, *state)]
 
 
+def _native_scalars(*keys: str) -> dict[str, float]:
+    return {"raw_scale": 1.0, "coupled_decay": 0.0} | dict.fromkeys(keys, math.nan)
+
+
 def _blend(op: Builder, a: ir.Value, a_share: ir.Value, b: ir.Value, b_share: ir.Value) -> ir.Value:
     return op.Add(op.Mul(a, a_share), op.Mul(b, b_share))
 
@@ -68,6 +72,11 @@ class SGD(Algorithm):
     @property
     def slots(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.momentum else ()
+
+    @property
+    def native(self) -> NativeKernel | None:
+        scalars = _native_scalars("momentum", "share", "scale", "rate") | {"nesterov": float(self.nesterov)}
+        return NativeKernel("SgdUpdate", scalars, (1, 2)) if self.momentum else None
 
     def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
         if not self.momentum:
@@ -107,9 +116,14 @@ class Adam(Algorithm):
     def slots(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
 
+    @property
+    def native(self) -> NativeKernel | None:
+        scalars = _native_scalars("beta1", "share1", "beta2", "share2", "eps", "rate", "shrink")
+        return None if self.amsgrad else NativeKernel("AdamUpdate", scalars, (1, 2, 3))
+
     def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
         scalars, correction1, root_correction2 = _moment_scalars(group, step, scale)
-        shrink = 1 - group["lr"] * group["weight_decay"]
+        shrink = 1 - group["lr"] * group["weight_decay"] * self.decoupled_decay
         rate = group["lr"] * root_correction2 / correction1
         if group.get("decay_after_update"):
             return {**scalars, "shrink": shrink, "rate": rate * shrink, "eps": group["eps"]}

@@ -1,9 +1,12 @@
 """Applies elementwise kernels to many float32 tensors in place, in one run.
 
-Large tensors are cut into blocks that stay in cache from one node to the next. Small ones are joined, so that they
-share their nodes.
+A native kernel takes them all as they are. For standard operators, large tensors are cut into blocks that stay in
+cache from one node to the next, and small ones are joined, so that they share their nodes.
 """
 
+import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -13,10 +16,11 @@ import onnx_ir as ir
 
 from ort_trainer._graph import add_input, new_model, operands
 from ort_trainer._graph.builder import Builder
+from ort_trainer._lowering import native
 from ort_trainer._runtime.session import Session, SessionSettings
 
-# Elements per block and thread: 128 KiB a tensor.
-_BLOCK = 1 << 15
+# Elements per block and thread. Below this, the runtime keeps a cheap operator on one thread.
+_BLOCK = 1 << 16
 # Below this many elements, copying a tensor twice costs less than nodes of its own.
 _SMALL = 1 << 13
 _FLOAT = ir.DataType.FLOAT
@@ -32,9 +36,20 @@ class Scalars(dict[str, ir.Value]):
         return self.setdefault(key, self._add(key))
 
 
+class NativeKernel(NamedTuple):
+    name: str
+    scalars: Mapping[str, float]  # in the kernel's order, each with its value where a job gives none
+    written: tuple[int, ...]  # the operands that it changes
+
+
 @dataclass(frozen=True)
 class Kernel:
     elementwise: ClassVar[bool] = True  # if not, it sees each tensor whole and alone
+
+    @property
+    def native(self) -> NativeKernel | None:
+        """Does the same as `emit` in one pass."""
+        return None
 
     def emit(self, op: Builder, k: Scalars, *operands: ir.Value) -> Sequence[ir.Value | None]:
         """The new value of each operand, or None for one that stays."""
@@ -59,16 +74,20 @@ class Sweep:
     def __init__(self, jobs: Sequence[Job], settings: SessionSettings) -> None:
         model = new_model()
         op = Builder(model.graph)
-        self._scalars: list[tuple[int, str]] = []
+        self._scalars: list[tuple[int, str, float]] = []  # job, key, default
+        self._scalar_inputs: list[tuple[str, int, int]] = []  # name, first position in `_scalars`, length
         self._ports: list[tuple[str, bool, int, int, _Piece]] = []  # name, is an output, job, operand, piece
         for index, job in enumerate(jobs):
-            scalars = Scalars(lambda key, index=index: self._add_scalar(op, index, key))  # type: ignore[misc]
+            if settings.native and job.kernel.native:
+                self._emit_native(op, index, job, job.kernel.native)
+                continue
+            scalars = Scalars(functools.partial(self._add_scalar, op, index))
             for block in _blocks(job, _BLOCK * settings.threads):
                 self._emit_block(op, index, job, block, scalars)
         self._session = Session(model, settings)
         self._values = np.zeros(len(self._scalars), np.float32)
-        for position, (index, key) in enumerate(self._scalars):
-            self._session.bind_input(f"{index}/{key}", self._values[position:].ctypes.data, ())
+        for name, position, length in self._scalar_inputs:
+            self._session.bind_input(name, self._values[position:].ctypes.data, (length,))
 
     def bind(self, addresses: Sequence[Sequence[Sequence[int]]]) -> None:
         """Takes the address of each operand of each row of each job."""
@@ -77,12 +96,26 @@ class Sweep:
             bind(name, addresses[job][piece.row][operand] + piece.start * _FLOAT.bitwidth // 8, (piece.length,))
 
     def run(self, scalars: Sequence[Mapping[str, float]]) -> None:
-        self._values[:] = [scalars[job][key] for job, key in self._scalars]
+        self._values[:] = [scalars[job].get(key, default) for job, key, default in self._scalars]
         self._session.run()
 
     def _add_scalar(self, op: Builder, job: int, key: str) -> ir.Value:
-        self._scalars.append((job, key))
-        return add_input(op.graph, f"{job}/{key}", _FLOAT, ())
+        return self._add_scalars(op, job, {key: math.nan})
+
+    def _add_scalars(self, op: Builder, job: int, defaults: Mapping[str, float]) -> ir.Value:
+        name = f"scalars/{len(self._scalar_inputs)}"
+        self._scalar_inputs.append((name, len(self._scalars), len(defaults)))
+        self._scalars += [(job, key, default) for key, default in defaults.items()]
+        return add_input(op.graph, name, _FLOAT, [len(defaults)])
+
+    def _emit_native(self, op: Builder, index: int, job: Job, kernel: NativeKernel) -> None:
+        pieces = [_Piece(row, 0, size) for row, size in enumerate(job.sizes)]
+        inputs = [self._add_scalars(op, index, kernel.scalars)] if kernel.scalars else []
+        for piece, operand in itertools.product(pieces, range(job.operand_count)):
+            inputs.append(add_input(op.graph, self._port(False, index, operand, piece), _FLOAT, [piece.length]))
+        places = list(itertools.product(pieces, kernel.written))
+        for (piece, operand), result in zip(places, native.kernel(op, kernel.name, inputs, len(places)), strict=True):
+            op.output(self._port(True, index, operand, piece), result)
 
     def _port(self, is_output: bool, job: int, operand: int, piece: _Piece) -> str:
         self._ports.append((f"port/{len(self._ports)}", is_output, job, operand, piece))

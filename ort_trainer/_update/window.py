@@ -15,11 +15,15 @@ from ort_trainer._graph.builder import Builder
 from ort_trainer._lowering import lower
 from ort_trainer._runtime.gradients import exact_norm, output_squared_norm
 from ort_trainer._runtime.session import Session, SessionSettings
-from ort_trainer._update.sweep import Job, Kernel, Scalars, Sweep
+from ort_trainer._update.sweep import Job, Kernel, NativeKernel, Scalars, Sweep
 
 
 @dataclass(frozen=True)
 class _Accumulate(Kernel):
+    @property
+    def native(self) -> NativeKernel:
+        return NativeKernel("Accumulate", {}, (0,))
+
     def emit(self, op: Builder, k: Scalars, *operands: ir.Value) -> Sequence[ir.Value | None]:
         return [op.Add(*operands), None]
 
@@ -75,7 +79,7 @@ class _NormMeter:
         model = new_model()
         inputs = [add_input(model.graph, str(index), ir.DataType.FLOAT, [size]) for index, size in enumerate(sizes)]
         output_squared_norm(Builder(model.graph), "squared_norm", inputs)
-        lower(model, contrib=settings.contrib)
+        lower(model, native=settings.native, contrib=settings.contrib)
         self._session = Session(model, settings)
         self._squared_norm = np.zeros((), np.float32)
         self._session.bind_output("squared_norm", self._squared_norm.ctypes.data, ())

@@ -1,4 +1,4 @@
-"""Scatters that add, as standard operators. The runtime's scatter takes about 8 ns an element, on one thread."""
+"""Index checks, and scatters that add. The runtime's scatter takes about 8 ns an element, on one thread."""
 
 import onnx_ir as ir
 
@@ -10,6 +10,11 @@ from ort_trainer._graph.passes import Rewrite
 _FEW_ROWS = 512
 # From this many rows on, filling and copying a table of zeros costs more than the scatter itself.
 _MANY_ROWS = 8192
+
+
+def checked(op: Builder, indices: ir.Value, size: ir.Value) -> ir.Value:
+    """The runtime wraps a negative index, but fails on one that is too large. So this makes the one into the other."""
+    return op.Where(op.Less(indices, 0), op.cast(size, indices.dtype), indices)
 
 
 def _add_at(op: Builder, base: ir.Value, indices: ir.Value, updates: ir.Value, axis: int) -> ir.Value:
@@ -52,4 +57,8 @@ def _scatter_nd(op: Builder, node: ir.Node) -> ir.Value | None:
     return op.reshape(added, dims)
 
 
-RULES: dict[str, Rewrite] = {"GatherGrad": _gather_grad, "ScatterND": _scatter_nd}
+RULES: dict[str, Rewrite] = {
+    "CheckRange": lambda op, node: checked(op, *operands(node)),
+    "GatherGrad": _gather_grad,
+    "ScatterND": _scatter_nd,
+}

@@ -1,0 +1,90 @@
+/* Softmax cross-entropy of a matrix of logits against class labels. Ignored rows cost nothing. */
+#include "kernel.h"
+
+enum { REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM };
+
+typedef struct {
+  const float *logits;
+  const int64_t *labels;
+  int64_t rows, classes, ignored, reduction, counted;
+  float *statistics; /* for each row: its largest logit, and the log of its sum of exponentials after that shift */
+  const float *grad;
+  float *grad_logits;
+} Loss;
+
+/* Both kernels start with: logits, labels, the ignored label, the reduction. */
+static const char *read_loss(const Call *call, Loss *loss) {
+  const Tensor *in = call->inputs;
+  if (in[0].rank != 2 || in[1].size != in[0].dims[0] || in[2].size != 1 || in[3].size != 1) return BAD_SHAPES;
+  *loss = (Loss){in[0].data, in[1].data, in[0].dims[0], in[0].dims[1], *(int64_t *)in[2].data, *(int64_t *)in[3].data};
+  for (int64_t row = 0; row < loss->rows; row++) {
+    const int64_t label = loss->labels[row];
+    if (label != loss->ignored && (label < 0 || label >= loss->classes)) return "a label is out of range";
+    loss->counted += label != loss->ignored;
+  }
+  return NULL;
+}
+
+VECTORIZED static void measure_rows(void *opaque, int64_t begin, int64_t end) {
+  const Loss loss = *(Loss *)opaque;
+  for (int64_t row = begin; row < end; row++) {
+    const float *x = loss.logits + row * loss.classes;
+    float peak = 0, sum = 1;
+    if (loss.labels[row] != loss.ignored) {
+      FOLD(peak, -INFINITY, larger, i, loss.classes, x[i]);
+      SUM(sum, i, loss.classes, exp_of_negative(x[i] - peak));
+    }
+    loss.statistics[2 * row] = peak;
+    loss.statistics[2 * row + 1] = logf(sum);
+  }
+}
+
+/* -> the loss, the statistics */
+const char *cross_entropy(Call *call) {
+  Loss loss;
+  const char *problem = read_loss(call, &loss);
+  if (problem) return problem;
+  float *result = new_output(call, 0, &loss.rows, loss.reduction == REDUCE_NONE);
+  if (!result || !(loss.statistics = new_output(call, 1, (int64_t[]){loss.rows, 2}, 2))) return NO_MEMORY;
+  for_ranges(call, loss.rows, rows_per_task(loss.classes), measure_rows, &loss);
+  double total = 0;
+  for (int64_t row = 0; row < loss.rows; row++) {
+    const float *statistics = loss.statistics + 2 * row;
+    const int64_t label = loss.labels[row];
+    const float one = label == loss.ignored ? 0 : statistics[1] - (loss.logits[row * loss.classes + label] - statistics[0]);
+    if (loss.reduction == REDUCE_NONE) result[row] = one;
+    total += one;
+  }
+  if (loss.reduction != REDUCE_NONE) *result = (float)(loss.reduction == REDUCE_MEAN ? total / (double)loss.counted : total);
+  return NULL;
+}
+
+VECTORIZED static void differentiate_rows(void *opaque, int64_t begin, int64_t end) {
+  const Loss loss = *(Loss *)opaque;
+  for (int64_t row = begin; row < end; row++) {
+    const float *x = loss.logits + row * loss.classes, peak = loss.statistics[2 * row], log_sum = loss.statistics[2 * row + 1];
+    float *result = loss.grad_logits + row * loss.classes;
+    if (loss.labels[row] == loss.ignored) {
+      memset(result, 0, (size_t)loss.classes * sizeof(float));
+      continue;
+    }
+    float share = loss.grad[loss.reduction == REDUCE_NONE ? row : 0];
+    if (loss.reduction == REDUCE_MEAN) share /= (float)loss.counted;
+    SIMD for (int64_t i = 0; i < loss.classes; i++) result[i] = exp_of_negative(x[i] - peak - log_sum) * share;
+    result[loss.labels[row]] -= share;
+  }
+}
+
+/* ..., the statistics, the loss's gradient -> the gradient of the logits */
+const char *cross_entropy_grad(Call *call) {
+  Loss loss;
+  const char *problem = read_loss(call, &loss);
+  if (problem) return problem;
+  const Tensor *statistics = &call->inputs[4], *grad = &call->inputs[5];
+  if (statistics->size != 2 * loss.rows || grad->size != (loss.reduction == REDUCE_NONE ? loss.rows : 1)) return BAD_SHAPES;
+  loss.statistics = statistics->data;
+  loss.grad = grad->data;
+  if (!(loss.grad_logits = output_like(call, 0, call->inputs))) return NO_MEMORY;
+  for_ranges(call, loss.rows, rows_per_task(loss.classes), differentiate_rows, &loss);
+  return NULL;
+}

@@ -1,0 +1,95 @@
+/* What a kernel is written against.
+ *
+ * Work is cut into tasks by the shapes alone and sums have a fixed order, so results depend neither on the number of
+ * threads nor on the instruction set. */
+#ifndef ORT_TRAINER_KERNEL_H
+#define ORT_TRAINER_KERNEL_H
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* One copy of the function for each instruction set, chosen when the library loads. */
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
+#if __has_attribute(target_clones)
+#define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+#endif
+#ifndef VECTORIZED
+#define VECTORIZED
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define SIMD _Pragma("omp simd")
+
+enum { MAX_RANK = 16, LANES = 16, TASK_ELEMENTS = 1 << 15 };
+
+typedef struct {
+  void *data;
+  int64_t size;
+  size_t rank;
+  int64_t dims[MAX_RANK];
+} Tensor;
+
+typedef struct {
+  const Tensor *inputs; /* with the types that the kernel's table row asks for */
+  size_t input_count;
+  void *context;
+  void *status;
+} Call;
+
+/* Returns NULL, or what is wrong. */
+typedef const char *Kernel(Call *);
+Kernel accumulate, adam_update, sgd_update, squared_norm, relu_grad, gelu_grad, drop, softmax_grad, layer_norm_grad,
+    cross_entropy, cross_entropy_grad;
+
+static const char *const BAD_SHAPES = "the shapes of its inputs do not fit together";
+static const char *const NO_MEMORY = "out of memory";
+
+/* NULL if the output cannot be made; never NULL for an empty one. */
+float *new_output(Call *, size_t index, const int64_t *dims, size_t rank);
+
+/* Calls body(arguments, begin, end) on all threads, for consecutive ranges of `step` items up to `count`. */
+void for_ranges(Call *, int64_t count, int64_t step, void (*body)(void *, int64_t, int64_t), void *arguments);
+
+INLINE float *output_like(Call *call, size_t index, const Tensor *like) {
+  return new_output(call, index, like->dims, like->rank);
+}
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t count_ranges(int64_t count, int64_t step) { return (count + step - 1) / step; }
+INLINE int64_t rows_per_task(int64_t width) { return count_ranges(TASK_ELEMENTS, width > 0 ? width : 1); }
+
+/* Folds `term`, an expression in i, over 0 <= i < count, in LANES running results that the compiler keeps in vectors. */
+#define FOLD(result, start, combine, i, count, term)                                                 \
+  do {                                                                                               \
+    float lanes_[LANES];                                                                             \
+    for (int lane_ = 0; lane_ < LANES; lane_++) lanes_[lane_] = (start);                             \
+    int64_t base_ = 0;                                                                               \
+    for (; base_ + LANES <= (count); base_ += LANES) {                                               \
+      SIMD for (int lane_ = 0; lane_ < LANES; lane_++) {                                             \
+        const int64_t i = base_ + lane_;                                                             \
+        lanes_[lane_] = combine(lanes_[lane_], (term));                                              \
+      }                                                                                              \
+    }                                                                                                \
+    SIMD for (int lane_ = 0; lane_ < 8; lane_++) lanes_[lane_] = combine(lanes_[lane_], lanes_[lane_ + 8]); \
+    SIMD for (int lane_ = 0; lane_ < 4; lane_++) lanes_[lane_] = combine(lanes_[lane_], lanes_[lane_ + 4]); \
+    (result) = combine(combine(lanes_[0], lanes_[2]), combine(lanes_[1], lanes_[3]));                \
+    for (int64_t i = base_; i < (count); i++) (result) = combine((result), (term));                  \
+  } while (0)
+INLINE float plus(float a, float b) { return a + b; }
+INLINE float larger(float a, float b) { return a > b ? a : b; }
+#define SUM(result, i, count, term) FOLD(result, 0.0f, plus, i, count, term)
+
+/* exp(x) for x <= 0, within 2 units in the last place. It is 0 below the normal range, and NaN for NaN. */
+INLINE float exp_of_negative(float x) {
+  /* Adding 1.5 * 2^23 rounds x / ln 2 to a whole number n, and leaves n in the low bits. */
+  const float shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
+  const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f; /* ln 2 in two parts */
+  const float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+  const float series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * tail)));
+  union { float number; uint32_t bits; } power = {shifted};
+  power.bits = (power.bits + 127) << 23;
+  return x < -87.0f ? 0.0f : series * power.number;
+}
+
+#endif

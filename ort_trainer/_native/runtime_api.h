@@ -1,0 +1,65 @@
+/* The few parts of ONNX Runtime's C API, version 17, that we use. Its wheels ship no header, and its function table
+ * only ever grows at the end, so the entries are named by position. The library links to nothing. */
+#ifndef ORT_TRAINER_RUNTIME_API_H
+#define ORT_TRAINER_RUNTIME_API_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define API_VERSION 17
+
+typedef void (*ApiEntry)(void);
+typedef void *Status; /* NULL for success */
+
+/* name, position, result, parameters */
+#define API_FUNCTIONS(X)                                                                  \
+  X(CreateStatus, 0, Status, (int, const char *))                                         \
+  X(CreateCustomOpDomain, 26, Status, (const char *, void **))                            \
+  X(CustomOpDomain_Add, 27, Status, (void *, const void *))                               \
+  X(AddCustomOpDomain, 28, Status, (void *, void *))                                      \
+  X(GetTensorMutableData, 51, Status, (void *, void **))                                  \
+  X(GetTensorElementType, 60, Status, (void *, int *))                                    \
+  X(GetDimensionsCount, 61, Status, (void *, size_t *))                                   \
+  X(GetDimensions, 62, Status, (void *, int64_t *, size_t))                               \
+  X(GetTensorTypeAndShape, 65, Status, (void *, void **))                                 \
+  X(KernelContext_GetInputCount, 88, Status, (void *, size_t *))                          \
+  X(KernelContext_GetOutputCount, 89, Status, (void *, size_t *))                         \
+  X(KernelContext_GetInput, 90, Status, (void *, size_t, void **))                        \
+  X(KernelContext_GetOutput, 91, Status, (void *, size_t, const int64_t *, size_t, void **)) \
+  X(ReleaseTensorTypeAndShapeInfo, 99, void, (void *))                                    \
+  X(KernelContext_ParallelFor, 274, Status, (void *, void (*)(void *, size_t), size_t, size_t, void *))
+
+typedef struct {
+  const ApiEntry *(*get_api)(uint32_t version);
+} ApiBase;
+
+enum { STATUS_INVALID_ARGUMENT = 2, ARGUMENT_VARIADIC = 2 };
+enum { TYPE_ANY = 0, TYPE_FLOAT = 1, TYPE_UINT16 = 4, TYPE_INT64 = 7 };
+
+/* OrtCustomOp */
+typedef struct Operator {
+  uint32_t version;
+  ApiEntry create_without_status;
+  const char *(*name)(const struct Operator *);
+  const char *(*provider)(const struct Operator *);
+  int (*input_type)(const struct Operator *, size_t);
+  size_t (*input_count)(const struct Operator *);
+  int (*output_type)(const struct Operator *, size_t);
+  size_t (*output_count)(const struct Operator *);
+  ApiEntry compute_without_status;
+  void (*destroy)(void *kernel);
+  int (*input_characteristic)(const struct Operator *, size_t);
+  int (*output_characteristic)(const struct Operator *, size_t);
+  int (*input_memory)(const struct Operator *, size_t);
+  int (*least_inputs)(const struct Operator *);
+  int (*inputs_share_type)(const struct Operator *);
+  int (*least_outputs)(const struct Operator *);
+  int (*outputs_share_type)(const struct Operator *);
+  Status (*create)(const struct Operator *, const void *api, const void *info, void **kernel);
+  Status (*compute)(void *kernel, void *context);
+  ApiEntry infer_shapes;
+  int (*first_version)(const struct Operator *);
+  int (*last_version)(const struct Operator *);
+} Operator;
+
+#endif

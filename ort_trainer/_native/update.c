@@ -1,0 +1,150 @@
+/* Kernels over many tensors at once: optimizer updates, accumulation and the gradient norm.
+ *
+ * After a vector of scalars, if they have any, their inputs are rows of equally sized operands. An output may be the
+ * same memory as the operand that it replaces. */
+#include <stdlib.h>
+
+#include "kernel.h"
+
+enum { MAX_OPERANDS = 4 };
+
+typedef struct {
+  const float *in[MAX_OPERANDS];
+  float *out[MAX_OPERANDS];
+  int64_t begin, end; /* with all rows laid end to end */
+} Row;
+
+/* Handles `count` elements of a row, and returns their share of a sum. */
+typedef float Body(const float *scalars, const Row *row, int64_t count);
+
+typedef struct {
+  size_t scalar_count, operands;
+  size_t first_written, written; /* the operands that have outputs */
+  Body *body;
+} Layout;
+
+typedef struct {
+  const Layout *layout;
+  const float *scalars;
+  Row *rows;
+  size_t row_count;
+  double *sums; /* one a task */
+} Sweep;
+
+static void sweep_range(void *opaque, int64_t begin, int64_t end) {
+  const Sweep *sweep = opaque;
+  size_t first = 0;
+  for (size_t last = sweep->row_count; first < last;) {
+    const size_t middle = (first + last) / 2;
+    if (sweep->rows[middle].end <= begin) first = middle + 1; else last = middle;
+  }
+  double sum = 0;
+  for (size_t index = first; index < sweep->row_count && sweep->rows[index].begin < end; index++) {
+    Row part = sweep->rows[index];
+    const int64_t skipped = begin > part.begin ? begin - part.begin : 0;
+    for (size_t operand = 0; operand < sweep->layout->operands && skipped; operand++) {
+      part.in[operand] += skipped;
+      if (part.out[operand]) part.out[operand] += skipped;
+    }
+    sum += sweep->layout->body(sweep->scalars, &part, least(end, part.end) - part.begin - skipped);
+  }
+  sweep->sums[begin / TASK_ELEMENTS] = sum;
+}
+
+static const char *gather_rows(Call *call, Sweep *sweep, const Tensor *operands) {
+  const Layout *layout = sweep->layout;
+  for (size_t index = 0; index < sweep->row_count; index++, operands += layout->operands) {
+    Row *row = &sweep->rows[index];
+    row->begin = index ? row[-1].end : 0;
+    row->end = row->begin + operands[0].size;
+    for (size_t operand = 0; operand < layout->operands; operand++) {
+      if (operands[operand].size != operands[0].size) return BAD_SHAPES;
+      row->in[operand] = operands[operand].data;
+    }
+    for (size_t output = 0; output < layout->written; output++) {
+      const size_t operand = layout->first_written + output;
+      if (!(row->out[operand] = output_like(call, index * layout->written + output, &operands[operand]))) return NO_MEMORY;
+    }
+  }
+  return NULL;
+}
+
+static const char *run_sweep(Call *call, Layout layout, float *total) {
+  const size_t skipped = layout.scalar_count > 0, operand_count = call->input_count - skipped;
+  if (!operand_count || operand_count % layout.operands) return "it has the wrong number of inputs";
+  if (skipped && call->inputs[0].size != (int64_t)layout.scalar_count) return BAD_SHAPES;
+  Sweep sweep = {&layout, call->inputs[0].data, .row_count = operand_count / layout.operands};
+  sweep.rows = calloc(sweep.row_count, sizeof(Row));
+  const char *problem = sweep.rows ? gather_rows(call, &sweep, call->inputs + skipped) : NO_MEMORY;
+  if (!problem) {
+    const int64_t size = sweep.rows[sweep.row_count - 1].end, tasks = count_ranges(size, TASK_ELEMENTS);
+    if ((sweep.sums = calloc((size_t)tasks + 1, sizeof(double)))) {
+      for_ranges(call, size, TASK_ELEMENTS, sweep_range, &sweep);
+      for (int64_t task = 0; task < tasks; task++) sweep.sums[tasks] += sweep.sums[task];
+      if (total) *total = (float)sweep.sums[tasks];
+    } else {
+      problem = NO_MEMORY;
+    }
+  }
+  free(sweep.rows);
+  free(sweep.sums);
+  return problem;
+}
+
+VECTORIZED static float sum_squares(const float *scalars, const Row *row, int64_t count) {
+  const float *x = row->in[0];
+  float sum;
+  SUM(sum, i, count, x[i] * x[i]);
+  return sum;
+}
+
+/* (x)... -> the sum of all squares */
+const char *squared_norm(Call *call) {
+  float *total = new_output(call, 0, NULL, 0);
+  return total ? run_sweep(call, (Layout){.operands = 1, .body = sum_squares}, total) : NO_MEMORY;
+}
+
+VECTORIZED static float add(const float *scalars, const Row *row, int64_t count) {
+  const float *sum = row->in[0], *grad = row->in[1];
+  float *new_sum = row->out[0];
+  SIMD for (int64_t i = 0; i < count; i++) new_sum[i] = sum[i] + grad[i];
+  return 0;
+}
+
+/* (sum, gradient)... -> (sum)... */
+const char *accumulate(Call *call) { return run_sweep(call, (Layout){0, 2, 0, 1, add}, NULL); }
+
+VECTORIZED static float adam(const float *k, const Row *row, int64_t count) {
+  const float raw_scale = k[0], coupled_decay = k[1], beta1 = k[2], share1 = k[3], beta2 = k[4], share2 = k[5];
+  const float eps = k[6], rate = k[7], shrink = k[8];
+  const float *grad = row->in[0], *weight = row->in[1], *first = row->in[2], *second = row->in[3];
+  float *new_weight = row->out[1], *new_first = row->out[2], *new_second = row->out[3];
+  SIMD for (int64_t i = 0; i < count; i++) {
+    const float w = weight[i], g = grad[i] * raw_scale + (coupled_decay == 0 ? 0 : w * coupled_decay);
+    const float m = first[i] * beta1 + g * share1, v = second[i] * beta2 + (g * share2) * (g * share2);
+    new_first[i] = m;
+    new_second[i] = v;
+    new_weight[i] = w * shrink - m / (sqrtf(v) + eps) * rate;
+  }
+  return 0;
+}
+
+/* scalars, (gradient, weight, first moment, second moment)... -> (weight, first moment, second moment)... */
+const char *adam_update(Call *call) { return run_sweep(call, (Layout){9, 4, 1, 3, adam}, NULL); }
+
+VECTORIZED static float sgd(const float *k, const Row *row, int64_t count) {
+  const float raw_scale = k[0], coupled_decay = k[1], momentum = k[2], share = k[3], scale = k[4], rate = k[5];
+  const int nesterov = k[6] != 0;
+  const float *grad = row->in[0], *weight = row->in[1], *velocity = row->in[2];
+  float *new_weight = row->out[1], *new_velocity = row->out[2];
+  SIMD for (int64_t i = 0; i < count; i++) {
+    const float w = weight[i], g = grad[i] * raw_scale + (coupled_decay == 0 ? 0 : w * coupled_decay);
+    const float v = velocity[i] * momentum + g * share;
+    new_velocity[i] = v;
+    new_weight[i] = w - (nesterov ? v * momentum + g * scale : v) * rate;
+  }
+  return 0;
+}
+
+/* scalars, (gradient, weight, velocity)... -> (weight, velocity)... */
+const char *sgd_update(Call *call) { return run_sweep(call, (Layout){7, 3, 1, 2, sgd}, NULL); }

@@ -1,0 +1,191 @@
+"""Times whole training steps of ort_trainer beside PyTorch.
+
+Each contender runs in a process of its own. They take turns, a round at a time, so that a slow minute on the machine
+hits all of them. Only ratios from one run mean anything.
+"""
+
+import contextlib
+import json
+import math
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import click
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for models/
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+OURS = "ort_trainer"
+CONTENDERS = (OURS, "eager", "fused", "compiled")
+DEFAULT_WORKLOADS = ("tiny", "mlp", "cnn", "resnet20", "gpt", "bert_full", "bert_padded")
+RATE = 1e-4
+
+
+@dataclass
+class Measurement:
+    first_step_seconds: float = math.nan
+    round_milliseconds: list[float] = field(default_factory=list)
+    peak_megabytes: float = math.nan
+    error: str | None = None
+
+    @property
+    def milliseconds(self) -> float:
+        return statistics.median(self.round_milliseconds) if self.error is None else math.nan
+
+
+def make_step(contender: str, model: Any) -> Callable[..., Any]:
+    import torch
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=contender in ("fused", "compiled") or None)
+    if contender == OURS:
+        from ort_trainer import ORTTrainer
+
+        return ORTTrainer(model, optim_config=optimizer).train_step
+    forward = torch.compile(model) if contender == "compiled" else model
+
+    def step(*batch: Any) -> None:
+        optimizer.zero_grad()
+        forward(*batch).backward()
+        optimizer.step()
+
+    return step
+
+
+def serve(contender: str, workload: str, seconds: float, parent: Connection) -> None:
+    """Answers with the time to the first step, then with a round's time for each request, then with peak memory."""
+    import torch
+
+    from models.workloads import WORKLOADS
+
+    try:
+        torch.manual_seed(0)
+        model, batches = WORKLOADS[workload]()
+        start = time.perf_counter()
+        step = make_step(contender, model)
+        step(*batches[0])
+        first = time.perf_counter() - start
+        for batch in batches * 2:  # every shape is compiled before the clock runs
+            step(*batch)
+        parent.send(first)
+        while parent.recv():
+            parent.send(time_round(step, batches, seconds))
+        parent.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    except Exception as error:
+        parent.send(RuntimeError(f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"))
+
+
+def time_round(step: Callable[..., Any], batches: list[Any], seconds: float) -> float:
+    """Milliseconds a step, as the median over whole passes through the batches, which may differ in size."""
+    passes: list[float] = []
+    while sum(passes) < seconds:
+        start = time.perf_counter()
+        for batch in batches:
+            step(*batch)
+        passes.append(time.perf_counter() - start)
+    return statistics.median(passes) / len(batches) * 1000
+
+
+@contextlib.contextmanager
+def contender_process(contender: str, workload: str, seconds: float) -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=serve, args=(contender, workload, seconds, theirs))
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        ours.close()
+        process.join(30)
+        process.kill()
+
+
+def measure(workload: str, contenders: tuple[str, ...], rounds: int, seconds: float) -> dict[str, Measurement]:
+    results = {contender: Measurement() for contender in contenders}
+    with contextlib.ExitStack() as stack:
+        running: dict[str, Connection] = {}
+
+        def answer(contender: str) -> float:
+            try:
+                reply = running[contender].recv()
+            except EOFError:
+                reply = RuntimeError("the process died")
+            if isinstance(reply, Exception):
+                results[contender].error = str(reply)
+                del running[contender]
+                return math.nan
+            return float(reply)
+
+        for contender in contenders:
+            running[contender] = stack.enter_context(contender_process(contender, workload, seconds))
+            results[contender].first_step_seconds = answer(contender)
+        for index in range(rounds):
+            for contender in list(running)[:: -1 if index % 2 else 1]:
+                time.sleep(0.25)  # until the last contender's threads have stopped spinning
+                running[contender].send(True)
+                results[contender].round_milliseconds.append(answer(contender))
+        for contender in list(running):
+            running[contender].send(False)
+            results[contender].peak_megabytes = answer(contender)
+    return results
+
+
+def speedup(results: dict[str, Measurement]) -> float:
+    rivals = [result.milliseconds for name, result in results.items() if name != OURS and result.error is None]
+    return min(rivals) / results[OURS].milliseconds if rivals and OURS in results else math.nan
+
+
+def report(measured: dict[str, dict[str, Measurement]], contenders: tuple[str, ...]) -> Iterator[str]:
+    for title, cell in (
+        ("ms a step", lambda result: f"{result.milliseconds:.3g}"),
+        ("peak MB", lambda result: f"{result.peak_megabytes:.0f}"),
+        ("s to first step", lambda result: f"{result.first_step_seconds:.1f}"),
+    ):
+        has_ratio = title == "ms a step"
+        header = [title, *contenders, *["speed over the fastest PyTorch"] * has_ratio]
+        yield f"| {' | '.join(header)} |\n{'|---' * len(header)}|"
+        for workload, results in measured.items():
+            cells = ["failed" if result.error else cell(result) for result in results.values()]
+            yield f"| {' | '.join([workload, *cells, *[f'{speedup(results):.2f}x'] * has_ratio])} |"
+        yield ""
+    for workload, results in measured.items():
+        yield from (f"{name} failed on {workload}: {result.error}" for name, result in results.items() if result.error)
+
+
+@click.command(help=__doc__)
+@click.argument("workloads", nargs=-1, type=click.Choice([*DEFAULT_WORKLOADS, "lstm"]))
+@click.option("--contender", "contenders", multiple=True, type=click.Choice(CONTENDERS), default=CONTENDERS)
+@click.option("--rounds", type=click.IntRange(min=1), default=9, show_default=True)
+@click.option("--seconds", type=click.FloatRange(min=0, min_open=True), default=1.0, help="Least length of a round.")
+@click.option(
+    "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write every round here."
+)
+def main(
+    workloads: tuple[str, ...], contenders: tuple[str, ...], rounds: int, seconds: float, json_path: Path | None
+) -> None:
+    measured = {}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # or the time to the first step depends on earlier runs
+        for workload in workloads or DEFAULT_WORKLOADS:
+            measured[workload] = measure(workload, contenders, rounds, seconds)
+            click.echo(f"{workload}: {speedup(measured[workload]):.2f}x", err=True)
+    click.echo("\n".join(report(measured, contenders)))
+    if json_path:
+        rows = {workload: {name: asdict(m) for name, m in results.items()} for workload, results in measured.items()}
+        json_path.write_text(json.dumps(rows, indent=2))
+    if any(result.error for results in measured.values() for result in results.values()):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
