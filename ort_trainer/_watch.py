@@ -1,17 +1,17 @@
 """Notices changes between steps. It runs in every step, so all loops stay inside C."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
-_shape = attrgetter("shape")
+_address, _shape, _is_contiguous = Tensor.data_ptr, attrgetter("shape"), Tensor.is_contiguous
 
 
 class MemoryWatch:
-    """Keeps the memory of bound tensors alive, and tells when one of them has moved."""
+    """Keeps the memory of bound tensors alive, and tells when one of them no longer matches it."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._tensors = list(tensors)
@@ -19,25 +19,25 @@ class MemoryWatch:
             if not tensor.is_contiguous():
                 tensor.data = tensor.data.contiguous()  # the runtime knows no strides
         self._memory = [tensor.detach() for tensor in self._tensors]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._addresses = list(map(_address, self._tensors))
         self._shapes = list(map(_shape, self._tensors))
 
     def moved(self) -> bool:
-        tensors = self._tensors
-        return (
-            list(map(Tensor.data_ptr, tensors)) != self._addresses
-            or list(map(_shape, tensors)) != self._shapes
-            or not all(map(Tensor.is_contiguous, tensors))
-        )
+        return list(map(_address, self._tensors)) != self._addresses
+
+    def reshaped(self) -> bool:
+        return list(map(_shape, self._tensors)) != self._shapes or not all(map(_is_contiguous, self._tensors))
 
 
 class ContentsWatch:
-    """Tells when lists or dict views no longer hold the very same objects."""
+    """Tells when lists or dicts no longer hold the very same objects."""
 
-    def __init__(self, collections: Iterable[Iterable[Any]]) -> None:
-        self._collections = list(collections)
-        self._contents = list(chain.from_iterable(self._collections))  # held, so that no id is used again
+    def __init__(self, collections: Iterable[Collection[Any]]) -> None:
+        collections = list(collections)
+        self._empty = [collection for collection in collections if not collection]
+        self._filled = [c.values() if isinstance(c, dict) else c for c in collections if c]
+        self._contents = list(chain.from_iterable(self._filled))  # held, so that no id is used again
         self._ids = list(map(id, self._contents))
 
     def changed(self) -> bool:
-        return list(map(id, chain.from_iterable(self._collections))) != self._ids
+        return any(self._empty) or list(map(id, chain.from_iterable(self._filled))) != self._ids

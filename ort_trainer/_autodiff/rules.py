@@ -55,6 +55,8 @@ def unbroadcast(op: Builder, grad: ir.Value, target: ir.Value) -> ir.Value:
     extra = len(given) - len(wanted)
     aligned = [1] * extra + wanted
     differing = [axis for axis, dim in enumerate(aligned) if dim != given[axis]]
+    if wanted == given[extra:]:
+        return op.sum(grad, range(extra))
     grad = op.sum(grad, [axis for axis in differing if aligned[axis] == 1], keep=True)
     # A symbolic size that is not known to equal the result's may be 1 in one batch and not in the next.
     undecided = [axis for axis in differing if not isinstance(aligned[axis], int)]

@@ -33,7 +33,7 @@ class Inventory:
             self._add_tree(loss_fn, "loss_fn", saved=False)
             self._roots.append(loss_fn)
         self._watch = ContentsWatch(
-            getattr(module, name).values() for module in self.modules for name in _WATCHED + _BACKWARD_HOOKS
+            getattr(module, name) for module in self.modules for name in _WATCHED + _BACKWARD_HOOKS
         )
 
     def changed(self) -> bool:

@@ -38,16 +38,17 @@ def step_graph(model: ir.Model, loss_index: int | None, trainable: Collection[st
     gradients = differentiate(graph, graph.outputs[loss_index], weights)
     op = Builder(graph)
     buffers = [value for value in graph.outputs if str(value.name).startswith("next/") and is_floating(value)]
-    # x - x is zero, or NaN if x is not finite.
-    output_squared_norm(op, BUFFER_FAULTS, [op.cast(op.Sub(buffer, buffer), ir.DataType.FLOAT) for buffer in buffers])
-    output_squared_norm(op, GRADIENT_NORM, list(gradients.values()))
+    if buffers:  # x - x is zero, or NaN if x is not finite
+        output_squared_norm(op, BUFFER_FAULTS, [op.cast(op.Sub(x, x), ir.DataType.FLOAT) for x in buffers])
+    if gradients:
+        output_squared_norm(op, GRADIENT_NORM, list(gradients.values()))
     for weight, gradient in gradients.items():
         op.output(f"gradient/{names[str(weight.name)]}", gradient)
     return StepGraph(model, noise, [names[str(weight.name)] for weight in gradients])
 
 
 def output_squared_norm(op: Builder, name: str, tensors: Sequence[ir.Value]) -> None:
-    op.output(name, op.high_level("SquaredNorm", *tensors, like=_SCALAR) if tensors else op.constant(0, _SCALAR.dtype))
+    op.output(name, op.high_level("SquaredNorm", *tensors, like=_SCALAR))
 
 
 def exact_norm(tensors: Iterable[Any]) -> float:

@@ -19,6 +19,7 @@ from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Constant, Layout
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType)
+_ONLY_TENSORS = {Tensor}
 _MAX_FORMS = 1024
 
 
@@ -58,7 +59,7 @@ class BatchReader:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
         leaves: Any = args
-        if kwargs or any(type(arg) is not Tensor for arg in args):
+        if kwargs or set(map(type, args)) != _ONLY_TENSORS:
             leaves = []
             layout: Any = _nesting.split((args, kwargs), leaves, _sort_input)
         else:

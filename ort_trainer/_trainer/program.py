@@ -61,7 +61,8 @@ class Program:
         self.gradients = {name: gradient_memory(name, subject.state[name]) for name in self.graph.trained}
         state = subject.state
         self.buffers = {name: torch.empty(state[name].shape, dtype=state[name].dtype) for name in capture.written}
-        self._statuses = [GRADIENT_NORM, BUFFER_FAULTS] * subject.training
+        outputs = {value.name for value in self.graph.model.graph.outputs}
+        self._statuses = [name for name in (GRADIENT_NORM, BUFFER_FAULTS) if name in outputs]
         self._status = np.zeros(2, np.float32)
         self._output_names = [f"output/{index}" for index in range(capture.output_count)]
         self._input_names = [f"input/{index}" for index in range(len(subject.call.names))]
@@ -77,7 +78,7 @@ class Program:
 
     def follow_state(self) -> bool:
         """Binds tensors that have moved. Returns False if one has another shape or type than it was captured with."""
-        if self._memory.moved():
+        if self._memory.moved() or self._memory.reshaped():
             if self._state_kinds() != self._kinds:
                 return False
             self._memory = MemoryWatch(self.subject.state.values())

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,6 +16,8 @@ from ort_trainer._update.algorithms import Algorithm, Group
 from ort_trainer._validation import suggestion
 from ort_trainer._watch import ContentsWatch
 from ort_trainer.optim.config import AdamConfig, LambConfig, SGDConfig, _OptimizerConfig
+
+_params = operator.itemgetter("params")
 
 
 class Optimizer:
@@ -89,6 +92,8 @@ class _TorchOptimizer(Optimizer):
         self._optimizer = optimizer
 
     def attach(self, inventory: Inventory) -> None:
+        if any(group.get("differentiable") for group in self._optimizer.param_groups):
+            raise ConfigError("The optimizer setting differentiable=True is not supported.")
         self._groups, self.states = self._optimizer.param_groups, self._optimizer.state
         self._watch = ContentsWatch([self._groups, *(group["params"] for group in self._groups)])
         self._lists = [group["params"] for group in self._groups]
@@ -106,13 +111,11 @@ class _TorchOptimizer(Optimizer):
         optimizer = self._optimizer
         if optimizer.param_groups is not self._groups or optimizer.state is not self.states or self._watch.changed():
             return True
-        return any(group["params"] is not known for group, known in zip(self._groups, self._lists, strict=True))
+        return not all(map(operator.is_, map(_params, self._groups), self._lists))
 
     def settings(self) -> list[dict[str, Any]]:
         if self._optimizer._optimizer_step_pre_hooks or self._optimizer._optimizer_step_post_hooks:
             raise ConfigError("The optimizer's step hooks would never run. Remove them, and act after train_step.")
-        if any(group.get("differentiable") for group in self._groups):
-            raise ConfigError("The optimizer setting differentiable=True is not supported.")
         return [{**group, "lr": float(group["lr"])} for group in self._groups]
 
     def algorithm(self, group: Group) -> Algorithm:

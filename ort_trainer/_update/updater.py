@@ -26,6 +26,10 @@ class _Cohort:
     rows: list[list[Tensor]] = field(default_factory=list)  # gradient, weight and slots
     counters: list[np.ndarray] = field(default_factory=list)  # views of `optimizer.state`'s step tensors
 
+    def is_in_step(self) -> bool:
+        """False once someone else has stepped the optimizer for any of these weights."""
+        return set(map(np.ndarray.item, self.counters)) <= {self.updates}
+
 
 class Updater:
     def __init__(self, optimizer: Optimizer, settings: SessionSettings) -> None:
@@ -35,7 +39,7 @@ class Updater:
 
     def apply(self, gradients: Mapping[str, Tensor], groups: Sequence[Group], scales: Sequence[float]) -> None:
         """Updates the weights that have a gradient, each group's multiplied by its scale. Others stay untouched."""
-        algorithms = [self._optimizer.algorithm(group) for group in groups]
+        algorithms = list(map(self._optimizer.algorithm, groups))
         if self._plan is None or not self._plan.serves(gradients, algorithms):
             self._plan = None  # plans share sweeps, so the old one must not outlive a failure to make the new
             with torch.inference_mode(False):
@@ -82,7 +86,7 @@ class _Plan:
         shared = [optimizer.states.setdefault(optimizer.state_key(name), {}) for name in states if states[name]]
         for entry, state in zip(shared, filter(None, states.values()), strict=True):
             entry.update(state)
-        self._contents = ContentsWatch([optimizer.states.values(), *(entry.values() for entry in shared)])
+        self._contents = ContentsWatch([optimizer.states, *shared])
 
     def _completed_state(
         self, name: str, algorithm: Algorithm, group: Group, earlier: Mapping[str, dict[str, Any]]
@@ -121,7 +125,7 @@ class _Plan:
             and list(map(id, gradients.values())) == self._gradient_ids
             and not self._contents.changed()
             and not self._memory.moved()
-            and all(set(map(np.ndarray.item, cohort.counters)) <= {cohort.updates} for cohort in self._cohorts)
+            and all(map(_Cohort.is_in_step, self._cohorts))
         )
 
     def run(self, groups: Sequence[Group], scales: Sequence[float]) -> None:

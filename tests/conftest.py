@@ -1,0 +1,22 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import torch
+
+from ort_trainer import _native
+from tests.support import unavailable
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["native", "standard"])
+def native(request):
+    """Runs a test on our kernels and again on standard operators."""
+    if request.param == "native" and _native.library_path() is None:
+        unavailable("the native kernels were not compiled")
+    return request.param == "native"
