@@ -15,6 +15,7 @@ from ort_trainer._errors import (
 
 if TYPE_CHECKING:
     from ort_trainer import amp, checkpoint, optim
+    from ort_trainer._autodiff.registration import register_gradient
     from ort_trainer._options import ORTTrainerOptions
     from ort_trainer._step_info import TrainStepInfo
     from ort_trainer._trainer.trainer import ORTTrainer
@@ -33,10 +34,16 @@ __all__ = [
     "amp",
     "checkpoint",
     "optim",
+    "register_gradient",
 ]
 
 # Imported on first use, so that the commands which need no PyTorch start at once.
-_HOMES = {"ORTTrainer": "_trainer.trainer", "ORTTrainerOptions": "_options", "TrainStepInfo": "_step_info"}
+_HOMES = {
+    "ORTTrainer": "_trainer.trainer",
+    "ORTTrainerOptions": "_options",
+    "TrainStepInfo": "_step_info",
+    "register_gradient": "_autodiff.registration",
+}
 
 
 def __getattr__(name: str) -> Any:

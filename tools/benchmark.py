@@ -27,7 +27,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 OURS = "ort_trainer"
 CONTENDERS = (OURS, "eager", "fused", "compiled")
-DEFAULT_WORKLOADS = ("tiny", "mlp", "cnn", "resnet20", "gpt", "bert_full", "bert_padded")
+WORKLOAD_NAMES = ("tiny", "mlp", "cnn", "resnet20", "lstm", "gpt", "bert_full", "bert_padded")
 RATE = 1e-4
 
 
@@ -163,7 +163,7 @@ def report(measured: dict[str, dict[str, Measurement]], contenders: tuple[str, .
 
 
 @click.command(help=__doc__)
-@click.argument("workloads", nargs=-1, type=click.Choice([*DEFAULT_WORKLOADS, "lstm"]))
+@click.argument("workloads", nargs=-1, type=click.Choice(WORKLOAD_NAMES))
 @click.option("--contender", "contenders", multiple=True, type=click.Choice(CONTENDERS), default=CONTENDERS)
 @click.option("--rounds", type=click.IntRange(min=1), default=9, show_default=True)
 @click.option("--seconds", type=click.FloatRange(min=0, min_open=True), default=1.0, help="Least length of a round.")
@@ -176,7 +176,7 @@ def main(
     measured = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # or the time to the first step depends on earlier runs
-        for workload in workloads or DEFAULT_WORKLOADS:
+        for workload in workloads or WORKLOAD_NAMES:
             measured[workload] = measure(workload, contenders, rounds, seconds)
             click.echo(f"{workload}: {speedup(measured[workload]):.2f}x", err=True)
     click.echo("\n".join(report(measured, contenders)))

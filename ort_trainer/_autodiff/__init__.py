@@ -9,6 +9,7 @@ from ort_trainer._autodiff import (  # noqa: F401  (importing a family registers
     losses,
     normalization,
     products,
+    recurrent,
     reductions,
 )
 from ort_trainer._autodiff.driver import differentiate

@@ -16,7 +16,7 @@ from ort_trainer._graph import ORIGIN, UnsupportedNodeError, operands, origin
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import refuse
 
-_WAY_OUT = "Write that part with other operations, detach its input, or freeze the weights that come before it."
+_WAY_OUT = "Write that part with other operations, freeze the weights before it, or add a rule with register_gradient."
 
 
 def differentiate(graph: ir.Graph, loss: ir.Value, weights: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
@@ -51,7 +51,7 @@ def _apply_rule(
     if node.op_type not in RULES:
         raise UnsupportedNodeError(f"there is no gradient rule for {node.op_type}")
     contributions = []
-    for value, grad in zip(node.inputs, RULES[node.op_type](op, node, *output_grads), strict=False):
+    for value, grad in zip(operands(node), RULES[node.op_type](op, node, *output_grads), strict=False):
         if grad is None or value is None or value not in active:
             continue
         if node.op_type in BROADCASTING:
@@ -98,5 +98,6 @@ def _custom_gradient(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gra
     for result, placeholder, grad in zip(inputs, inputs[count:], grads, strict=False):
         placeholder.replace_all_uses_with(op.zeros_like(result) if grad is None else grad)
     rest = operands(node)[2 * count :]
+    node.resize_inputs(count)  # the others now depend on the node's own results
     arguments, argument_grads = rest[: len(rest) // 2], rest[len(rest) // 2 :]
     return [None] * (2 * count) + [unbroadcast(op, g, x) for x, g in zip(arguments, argument_grads, strict=True)]

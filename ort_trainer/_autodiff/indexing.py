@@ -57,10 +57,29 @@ def _overwrites(node: ir.Node) -> bool:
 
 @gradient_rule("ScatterElements")
 def _scatter_elements(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    _, indices, updates = operands(node)
-    axis = attribute(node, "axis", 0)
-    kept = op.ScatterElements(grad, indices, op.zeros_like(updates), axis=axis) if _overwrites(node) else grad
-    return [kept, None, op.GatherElements(grad, indices, axis=axis)]
+    data, indices, updates = operands(node)
+    axis, reduction = attribute(node, "axis", 0), attribute(node, "reduction", "none")
+
+    def picked(x: ir.Value) -> ir.Value:
+        return op.GatherElements(x, indices, axis=axis)
+
+    def flags(condition: ir.Value) -> ir.Value:
+        return op.cast(condition, grad.dtype)
+
+    if reduction in ("max", "min"):  # ties share the gradient
+        result = node.outputs[0]
+        stayed, won = flags(op.Equal(data, result)), flags(op.Equal(updates, picked(result)))
+        share = op.Div(grad, op.ScatterElements(stayed, indices, won, axis=axis, reduction="add"))
+        return [op.Mul(share, stayed), None, op.Mul(picked(share), won)]
+    if reduction == "mul":  # as for ReduceProd
+        data_zero, update_zero = flags(op.Equal(data, 0.0)), flags(op.Equal(updates, 0.0))
+        data, updates = op.Add(data, data_zero), op.Add(updates, update_zero)
+        zeros = op.ScatterElements(data_zero, indices, update_zero, axis=axis, reduction="add")
+        product = op.Mul(grad, op.ScatterElements(data, indices, updates, axis=axis, reduction="mul"))
+        data_grad = op.Mul(op.Div(product, data), flags(op.Equal(zeros, data_zero)))
+        return [data_grad, None, op.Mul(op.Div(picked(product), updates), flags(op.Equal(picked(zeros), update_zero)))]
+    kept = op.ScatterElements(grad, indices, op.zeros_like(updates), axis=axis) if reduction == "none" else grad
+    return [kept, None, picked(grad)]
 
 
 @gradient_rule("ScatterND")

@@ -57,7 +57,9 @@ def _sent_back(op: Builder, grad: ir.Value, sources: ir.Value, axis: int, size: 
     dims = op.dims(grad)
     sources.shape = ir.Shape([dims[axis]])
     dims[axis] = size
-    return op.high_level("GatherGrad", grad, sources, op.shape(dims), like=ir.val("", grad.dtype, dims), axis=axis)
+    return op.high_level(
+        "GatherGrad", grad, sources, op.shape(dims), like=ir.val("", grad.dtype, ir.Shape(dims)), axis=axis
+    )
 
 
 @gradient_rule("Slice")

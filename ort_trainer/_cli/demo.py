@@ -4,9 +4,11 @@ from pathlib import Path
 
 import click
 
+_MORE_STEPS = 600
+
 
 @click.command()
-@click.option("--steps", type=click.IntRange(min=1), help="Train up to this step.  [default: 300 more steps]")
+@click.option("--steps", type=click.IntRange(min=1), help=f"Train up to this step.  [default: {_MORE_STEPS} more]")
 @click.option(
     "--dir",
     "folder",
@@ -19,4 +21,4 @@ def demo(steps: int | None, folder: Path) -> None:
     """Train a small character-level transformer on Python's own help text. A second run resumes."""
     from ort_trainer._demo import run_demo  # loads PyTorch, which the other commands do without
 
-    run_demo(steps, folder)
+    run_demo(steps, _MORE_STEPS, folder)

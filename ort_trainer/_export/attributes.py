@@ -56,7 +56,7 @@ def _summary(value: Any, *, nested: bool = False) -> Any:
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
-        return repr(value.get_state()[2:]), value.get_state()[1].tobytes()  # type: ignore[index, union-attr]
+        return repr(value.get_state()[2:]), value.get_state()[1].tobytes()  # type: ignore[index]
     if isinstance(value, _CONTAINERS) and not nested:
         return [_summary(item, nested=True) for item in (value.values() if isinstance(value, dict) else value)]
     return None

@@ -8,7 +8,6 @@ import functools
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +21,7 @@ from ort_trainer._errors import ORTTrainerError, UnsupportedModelError
 from ort_trainer._export import decompositions, translations
 from ort_trainer._export.attributes import AttributeSnapshot
 from ort_trainer._export.custom_functions import traced_backward_passes
-from ort_trainer._export.guards import ShapeGuards
+from ort_trainer._export.guards import LIBRARY_FOLDERS, ShapeGuards
 from ort_trainer._export.semantics import TrainingSemantics, traceable_momentum
 from ort_trainer._export.subject import Subject, plain_autograd
 from ort_trainer._export.torch_internals import Translator, exporting
@@ -45,12 +44,12 @@ class Capture:
 def capture(subject: Subject, inputs: Sequence[Tensor], *, batch_statistics: bool = True) -> Capture:
     """With `batch_statistics` off, normalization layers use their running statistics even in training mode."""
     failures = []
-    # From the most general graph to the least: every size may change, sizes of 1 are fixed, all sizes are fixed.
-    for dynamic, size_one_is_dynamic in ((True, True), (True, False), (False, False)):
+    # From the most general graph to the least: all sizes may change, all but those of 1, the first axis only, none.
+    for dynamic_axes, size_one_is_dynamic in ((None, True), (None, False), (1, False), (0, False)):
         function = _Function(subject, batch_statistics)
         try:
             with plain_autograd(), exporting(size_one_is_dynamic=size_one_is_dynamic):
-                return _capture(function, inputs, dynamic)
+                return _capture(function, inputs, dynamic_axes)
         except ORTTrainerError:
             raise
         except Exception as error:
@@ -95,10 +94,10 @@ def _translator() -> Translator:
     return Translator(translations.TRANSLATIONS, decompositions.DECOMPOSITIONS, decompositions.PREFER_DECOMPOSITION)
 
 
-def _capture(function: _Function, inputs: Sequence[Tensor], dynamic: bool) -> Capture:
+def _capture(function: _Function, inputs: Sequence[Tensor], dynamic_axes: int | None) -> Capture:
     subject = function.subject
     state, examples = list(subject.stand_ins().values()), [tensor.clone() for tensor in inputs]
-    shapes = [None] * len(state), [dict.fromkeys(range(x.dim()), Dim.AUTO) if dynamic else None for x in examples]
+    shapes = [None] * len(state), [dict.fromkeys(range(x.dim())[:dynamic_axes], Dim.AUTO) for x in examples]
     with subject.inventory.in_mode(subject.training):
         attributes = AttributeSnapshot(subject.inventory.modules)
         try:
@@ -148,13 +147,12 @@ def _refuse_baked_state(subject: Subject, program: ExportedProgram) -> None:
 
 def _explain(subject: Subject, error: BaseException) -> str:
     place = "the model"
-    library = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
     line = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
         if isinstance(owner, nn.Module) and owner in subject.inventory.modules:
             place = subject.inventory.label(owner)
-        if not frame.f_code.co_filename.startswith(library):
+        if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
             line = f" at {frame.f_code.co_filename}:{number}"
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "it branches or loops on the values in a tensor. Compute both sides and choose with torch.where."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ort_trainer._export import losses, markers, randomness
+from ort_trainer._export import indexing, losses, markers, pooling, randomness
 
 aten = torch.ops.aten
 
@@ -52,16 +52,13 @@ def _group_norm(x: Tensor, groups: int, scale: Any = None, bias: Any = None, eps
     return y if bias is None else y + bias.view(along_channels)
 
 
-def _with_position(find: Callable[..., Tensor], x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    # Of tied elements, only the one whose position is returned gets the gradient.
-    position = find(x, dim, keepdim=True)
-    value = x.gather(dim, position)
-    return (value, position) if keepdim else (value.squeeze(dim), position.squeeze(dim))
+def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / (norm + markers.stop(norm.clamp(min=eps) - norm))  # the bound changes the value, not the slope
 
-
-def _clamp_between_tensors(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
-    x = x if min is None else torch.where(x < min, min, x)
-    return x if max is None else torch.where(x > max, max, x)
+    a, b = torch.broadcast_tensors(a, b)
+    return (unit(a) * unit(b)).sum(dim)
 
 
 def _variance(
@@ -76,14 +73,24 @@ def _variance(
     return (centered * centered).sum(axes, keepdim) / divisor
 
 
-def _one_hot(classes: Tensor, num_classes: int = -1) -> Tensor:
-    if num_classes == -1:
-        raise ValueError("one_hot needs num_classes, or its width would depend on the data")
-    return classes.new_zeros(*classes.shape, num_classes).scatter(-1, classes.unsqueeze(-1), 1)
+def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    sees_any = (x != -math.inf).any(dim, keepdim=True)
+    return torch.where(sees_any, x, 0.0).softmax(dim, dtype=dtype) * sees_any
 
 
-def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
-    return [part.squeeze(dim) for part in x.split_with_sizes([1] * int(x.shape[dim]), dim)]
+def _distances(a: Tensor, b: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
+    distances: Tensor = torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+    return distances
+
+
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.nn.functional.linear((a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
+
+
+def _over_all_axes_by_default(operator: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+    if x.dim() == 0:
+        return x.clone()
+    return NotImplemented if dim else operator(x, list(range(x.dim())), keepdim)
 
 
 def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
@@ -93,23 +100,26 @@ def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **indexing.DECOMPOSITIONS,
     **losses.DECOMPOSITIONS,
+    **pooling.DECOMPOSITIONS,
     **{operator: functools.partial(sample, _marked_draw) for operator, sample in randomness.SAMPLERS.items()},
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _group_norm,
-    aten.max.dim: functools.partial(_with_position, torch.argmax),
-    aten.min.dim: functools.partial(_with_position, torch.argmin),
-    aten.clamp.Tensor: _clamp_between_tensors,
-    aten.clamp_min.Tensor: lambda x, bound: _clamp_between_tensors(x, min=bound),
-    aten.clamp_max.Tensor: lambda x, bound: _clamp_between_tensors(x, max=bound),
+    aten._safe_softmax.default: _safe_softmax,
+    aten.cdist.default: _distances,
+    aten.bilinear.default: _bilinear,
+    aten.amax.default: functools.partial(_over_all_axes_by_default, aten.amax.default),
+    aten.amin.default: functools.partial(_over_all_axes_by_default, aten.amin.default),
+    aten.cosine_similarity.default: _cosine_similarity,
+    aten.clamp_min.Tensor: lambda x, bound: x.clamp(min=bound),
+    aten.clamp_max.Tensor: lambda x, bound: x.clamp(max=bound),
     aten.clamp_min.default: lambda x, bound: x.clamp(min=bound),
     aten.clamp_max.default: lambda x, bound: x.clamp(max=bound),
     aten.relu6.default: lambda x: aten.hardtanh(x, 0, 6),
     aten.log_sigmoid.default: lambda x: -aten.softplus(-x),
     aten.var.correction: _variance,
     aten.std.correction: functools.partial(_variance, root=True),
-    aten.one_hot.default: _one_hot,
-    aten.unbind.int: _unbind,
 }
 
 # For these, PyTorch's own decomposition is used instead of the stock translation.
@@ -119,9 +129,17 @@ PREFER_DECOMPOSITION = (
     aten.split.Tensor,
     aten.unsafe_split.Tensor,
     aten.einsum.default,
-    aten.bilinear.default,
     aten.dropout.default,
     aten.roll.default,
+    aten.grid_sampler.default,
+    aten.grid_sampler_2d.default,
+    # These would use running statistics in training mode.
+    aten.native_batch_norm.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten.native_group_norm.default,
+    *(overload for op in (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d) for overload in (op.default, op.Sequence)),
     aten.im2col.default,
     aten.col2im.default,
 )

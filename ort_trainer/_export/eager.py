@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -44,12 +45,23 @@ def _tensors(*nests: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nests) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
 
 
+class _CallTracker(TorchFunctionMode):
+    """Knows the running PyTorch function. One of them edits its own tensors under no_grad, and is exported whole."""
+
+    current: Any = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.current = function
+        return function(*args, **(kwargs or {}))
+
+
 class Observer(PinnedRandomness):
     """Follows which inputs each tensor is computed from, finds tensors from outside, and refuses unsafe writes."""
 
     def __init__(self, subject: Subject, state: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._subject = subject
+        self.calls = _CallTracker()  # to be entered as well
         self._sources = {_memory(t): frozenset([_WEIGHTS] if t.requires_grad else []) for t in state.values()}
         self._sources |= {_memory(t): frozenset([name]) for t, name in zip(inputs, subject.call.names, strict=True)}
         self._read_only = {_memory(tensor): name for name, tensor in state.items()}
@@ -93,10 +105,10 @@ class Observer(PinnedRandomness):
         return result
 
     def _inspect(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
-        if is_random(func) and func not in SAMPLERS and func not in IN_PLACE_SAMPLERS:
-            self._refuse(f"sampling with {func.name()} is not built. Use torch.rand or torch.randn, or sample outside")
         if kwargs.get("generator") is not None:
             self._refuse("it draws from a torch.Generator of its own. Leave it out, and set utils.seed instead")
+        if is_random(func) and func not in SAMPLERS and func not in IN_PLACE_SAMPLERS:
+            self._refuse(f"sampling with {func.name()} is not built. Use torch.rand or torch.randn, or sample outside")
         for tensor in operands:
             memory = _memory(tensor)
             if memory not in self._sources:
@@ -115,7 +127,8 @@ class Observer(PinnedRandomness):
         memory = _memory(tensor)
         if memory in self._read_only:
             self._refuse(f"it edits the parameter {self._read_only[memory]!r} in place. Do that between steps")
-        if memory in self._carrying_gradient and not (tensor.requires_grad and torch.is_grad_enabled()):
+        is_recorded = tensor.requires_grad and torch.is_grad_enabled()
+        if memory in self._carrying_gradient and not is_recorded and self.calls.current is not torch.cosine_similarity:
             self._refuse(
                 "it edits a tensor that carries a gradient in place, under no_grad or through detach() or .data. "
                 "Edit a clone"

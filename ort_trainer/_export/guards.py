@@ -3,7 +3,9 @@
 A trace takes one side of each branch on a shape and records why. Nothing in the ONNX graph enforces that, so we do.
 """
 
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -11,6 +13,8 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
+
+LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
 
 Sizes = dict[sympy.Symbol, sympy.Integer]
 
@@ -24,12 +28,15 @@ class ShapeGuards:
         self._shapes = [[_expression(dim) for dim in tensor.shape] for tensor in inputs]
         self._symbols = {dim for shape in self._shapes for dim in shape if dim.is_Symbol}
         values = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
-        dims = [dim for value in values if isinstance(value, torch.Tensor) for dim in value.shape]
+        dims: list[Any] = [dim for value in values if isinstance(value, torch.Tensor) for dim in value.shape]
         symbolic = {dim.node.expr: dim for dim in dims if isinstance(dim, torch.SymInt)}
         self._dims = {str(dim.node): expression for expression, dim in symbolic.items()}
-        self.conditions = self._conditions(next(iter(symbolic.values())).node.shape_env) if symbolic else []
+        self._conditions: list[sympy.Basic] = []
+        self.branches: list[sympy.Basic] = []  # the conditions that the model's own code asked about
+        if symbolic:
+            self._read_conditions(next(iter(symbolic.values())).node.shape_env)
 
-    def _conditions(self, environment: Any) -> list[sympy.Basic]:
+    def _read_conditions(self, environment: Any) -> None:
         checks = [check for group in environment.deferred_runtime_asserts.values() for check in group]
         conditions = [environment.replace(guard.expr) for guard in (*environment.guards, *checks)]
         for symbol in self._symbols:
@@ -37,11 +44,13 @@ class ShapeGuards:
             conditions += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower > 0 else []
             conditions += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
         # Sizes that depend on data cannot be judged before the run.
-        return [
+        self._conditions = [
             condition
             for condition in dict.fromkeys(conditions)
             if condition is not sympy.true and all(s in environment.backed_var_to_val for s in condition.free_symbols)
         ]
+        asked = {environment.replace(guard.expr) for guard in environment.guards if _is_from_model(guard)}
+        self.branches = [condition for condition in self._conditions if condition in asked]
 
     def admit(self, shapes: Sequence[Sequence[int]]) -> Sizes | None:
         """The value of each size symbol, or None if the graph is not right for these shapes."""
@@ -53,15 +62,9 @@ class ShapeGuards:
             return sizes
         try:
             fits = all(dim.xreplace(sizes) == size for dim, size in pairs)
-            return sizes if fits and all(c.xreplace(sizes) is sympy.true for c in self.conditions) else None
+            return sizes if fits and all(c.xreplace(sizes) is sympy.true for c in self._conditions) else None
         except ZeroDivisionError:
             return None
-
-    def for_file(self) -> tuple[set[str], list[sympy.Basic]]:
-        """A saved file cannot build again. Returns the symbols that it must fix, and the limits on the others."""
-        equations = [c for c in self.conditions if c.has(sympy.Eq, sympy.Mod) or "Mod" in str(c)]
-        fixed = {symbol for equation in equations for symbol in equation.free_symbols}
-        return set(map(str, fixed)), [condition for condition in self.conditions if condition.free_symbols - fixed]
 
     def is_known(self, dims: Iterable[int | ir.SymbolicDim]) -> bool:
         """Whether these dimensions follow from the input shapes alone."""
@@ -70,6 +73,13 @@ class ShapeGuards:
 
     def evaluate(self, dims: Iterable[int | ir.SymbolicDim], sizes: Sizes) -> tuple[int, ...]:
         return tuple(dim if isinstance(dim, int) else int(self._dims[str(dim)].xreplace(sizes)) for dim in dims)
+
+
+def _is_from_model(guard: Any) -> bool:
+    """Other guards come from PyTorch's operators, and mostly concern memory layouts that ONNX does not have."""
+    place = guard.sloc.framework_loc
+    file, function = getattr(place, "filename", str(place)), getattr(place, "name", "")
+    return function == "_squeeze" or not file.startswith(LIBRARY_FOLDERS)
 
 
 def _expression(dim: int | torch.SymInt) -> sympy.Expr:

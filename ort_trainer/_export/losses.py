@@ -38,7 +38,7 @@ def _negative_log_likelihood(
     losses = -scores.gather(axis, classes.unsqueeze(axis)).squeeze(axis)
     shares = counted.to(scores.dtype)
     if weight is not None:
-        shares = shares * weight[classes]
+        shares = shares * weight.index_select(0, classes.flatten()).view(classes.shape)
         losses = losses * shares
     if smoothing:
         weighted = scores if weight is None else scores * _along_classes(weight, scores)

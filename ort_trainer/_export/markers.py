@@ -32,6 +32,8 @@ dropout = _define("dropout(Tensor x, float ratio) -> Tensor", _copy, random=True
 uniform_like = _define("uniform_like(Tensor x) -> Tensor", _copy, random=True)
 normal_like = _define("normal_like(Tensor x) -> Tensor", _copy, random=True)
 
+scatter = _define("scatter(Tensor x, int dim, Tensor index, Tensor source, str reduction) -> Tensor", _copy)
+
 # The result, and the batch's mean and biased variance.
 batch_norm = _define(
     "batch_norm(Tensor x, Tensor scale, Tensor bias, float epsilon) -> (Tensor, Tensor, Tensor)", _with_statistics
@@ -46,6 +48,16 @@ frozen_batch_norm = _define(
 cross_entropy = _define(
     "cross_entropy(Tensor logits, Tensor labels, int reduction, int ignore_index) -> Tensor",
     lambda logits, labels, reduction, _: logits.new_zeros(() if reduction else labels.shape),
+)
+
+# One layer in one direction, with ONNX's order of gates. Gives the output sequence, then the final state.
+recurrent = _define(
+    "recurrent(Tensor x, Tensor from_input, Tensor from_hidden, Tensor bias, Tensor[] state, str kind, bool reverse)"
+    " -> Tensor[]",
+    lambda x, _, from_hidden, __, state, *___: [
+        x.new_zeros(*x.shape[:2], from_hidden.shape[1]),
+        *(x.new_zeros(part.shape) for part in state),
+    ],
 )
 
 # Stands for the gradient of `result` until autodiff supplies it.

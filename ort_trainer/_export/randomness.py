@@ -10,6 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ort_trainer._export import markers
+
 aten = torch.ops.aten
 
 # Gives a float32 tensor of that distribution and shape.
@@ -27,6 +29,13 @@ def _uniform(draw: Draw, x: Tensor, low: float = 0.0, high: float = 1.0, **_: An
 
 def _normal(draw: Draw, x: Tensor, mean: float = 0.0, std: float = 1.0, **_: Any) -> Tensor:
     return (draw("normal", x.shape) * std + mean).to(x.dtype)
+
+
+def _normal_around(draw: Draw, mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, **_: Any) -> Tensor:
+    # As in PyTorch, the gradient for the mean and the deviation is zero.
+    shapes = [given.shape for given in (mean, std) if isinstance(given, Tensor)]
+    sample = draw("normal", torch.broadcast_shapes(*shapes) if size is None else size) * std + mean
+    return markers.stop(sample) + sample * 0
 
 
 def _exponential(draw: Draw, x: Tensor, rate: float = 1.0, **_: Any) -> Tensor:
@@ -63,6 +72,10 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     aten.uniform.default: _uniform,
     aten.normal_functional.default: _normal,
     aten.exponential.default: _exponential,
+    aten.normal.float_float: _normal_around,
+    aten.normal.float_Tensor: _normal_around,
+    aten.normal.Tensor_float: _normal_around,
+    aten.normal.Tensor_Tensor: _normal_around,
     aten.randint.default: lambda draw, high, size, **options: _integers(draw, 0, high, size, **options),
     aten.randint.low: _integers,
     aten.native_dropout.default: _native_dropout,

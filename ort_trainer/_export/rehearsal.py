@@ -51,7 +51,7 @@ def _run(
     subject: Subject, state: dict[str, Tensor], inputs: Sequence[Tensor], observer: Observer, usual: Mapping[str, str]
 ) -> Result:
     try:
-        with observer:
+        with observer, observer.calls:
             return subject.run(state, inputs)
     except ORTTrainerError:
         raise

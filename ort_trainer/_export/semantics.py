@@ -11,14 +11,13 @@ from torch.fx import traceback
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ort_trainer._export import markers
+from ort_trainer._export import markers, recurrent
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._graph import ORIGIN
 
-_RECURRENT = "recurrent layers are not built yet. Loop over an LSTMCell, GRUCell or RNNCell instead"
 _NESTED_BACKWARD = "it differentiates inside the forward, which is not built. Train that part in PyTorch"
 _REFUSED: dict[Any, str] = {
-    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _RECURRENT),
+    torch._pack_padded_sequence: "packed sequences are not built. Pass the padded batch, and mask the outputs",
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
     Tensor.register_hook: "its gradient hook would never run. Use a torch.autograd.Function instead",
 }
@@ -161,6 +160,7 @@ def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Te
 _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    **recurrent.REWRITES,
     torch.dropout: _dropout,
     torch.dropout_: lambda x, *rest: x.copy_(_dropout(x, *rest)),
     torch.feature_dropout: _feature_dropout,

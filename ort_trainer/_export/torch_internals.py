@@ -80,7 +80,7 @@ class Translator:
         withheld: Collection[Any],
     ) -> None:
         self._registry = copy.copy(_stock_registry())
-        dropped = {operator.name() for operator in (*decompositions, *withheld)}
+        dropped = {operator.name() for operator in withheld}
         self._registry.functions = {key: found for key, found in self._registry.functions.items() if key not in dropped}
         for operator, translate in translations.items():
             entry = _registration.OnnxDecompMeta(

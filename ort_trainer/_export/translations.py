@@ -33,6 +33,10 @@ def _with_checked_indices(operator: Any) -> Callable[..., Any]:
     return translate
 
 
+def _scatter(x: Any, dim: int, indices: Any, source: Any, reduction: str) -> Any:
+    return op.ScatterElements(x, _checked(indices, x, dim), source, axis=dim, reduction=reduction)
+
+
 def _embedding(table: Any, indices: Any, padding_idx: int = -1, scale_grad_by_freq: bool = False, *_: Any) -> Any:
     if scale_grad_by_freq:
         raise NotImplementedError("scale_grad_by_freq is not built. Turn it off")
@@ -69,6 +73,15 @@ def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     return op.Softplus(x) if beta == 1 else op.Div(op.Softplus(op.Mul(x, float(beta))), float(beta))
 
 
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    low, high = min, max
+    # The stock translation takes Max and Min, which would halve the gradient at a bound.
+    if all(bound is None or len(bound.shape) == 0 for bound in (low, high)):
+        return op.Clip(x, low, high)
+    x = x if low is None else op.Where(op.Less(x, low), low, x)
+    return x if high is None else op.Where(op.Greater(x, high), high, x)
+
+
 def _hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Any:
     return emit(DOMAIN, "Hardtanh", [x], {"low": float(low), "high": float(high)})[0]
 
@@ -76,6 +89,16 @@ def _hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Any:
 def _cross_entropy(logits: Any, labels: Any, reduction: int, ignore_index: int) -> Any:
     attributes = {"reduction": ("none", "mean", "sum")[reduction], "ignore_index": ignore_index}
     return emit("", "SoftmaxCrossEntropyLoss", [logits, labels], attributes)[0]
+
+
+def _recurrent(x: Any, from_input: Any, from_hidden: Any, bias: Any, state: Any, kind: str, reverse: bool) -> Any:
+    attributes = {"hidden_size": from_hidden.shape[1], "direction": "reverse" if reverse else "forward"}
+    attributes |= {"LSTM": {}, "GRU": {"linear_before_reset": 1}}.get(kind, {"activations": [kind]})
+    # ONNX has an axis for the directions.
+    from_input, from_hidden, bias, *state = (op.Unsqueeze(t, [0]) for t in (from_input, from_hidden, bias, *state))
+    inputs = [x, from_input, from_hidden, bias, None, *state]
+    output, *final = emit("", kind if kind.isupper() else "RNN", inputs, attributes, outputs=1 + len(state))
+    return [op.Squeeze(output, [1]), *(op.Squeeze(part, [0]) for part in final)]
 
 
 def _attach(results: Any, cotangents: Any, arguments: Any, gradients: Any) -> Any:
@@ -98,6 +121,8 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.batch_norm: lambda *args: emit(DOMAIN, "BatchNormTraining", args[:3], {"epsilon": args[3]}, outputs=3),
     markers.frozen_batch_norm: lambda *args: emit("", "BatchNormalization", args[:5], {"epsilon": args[5]})[0],
     markers.cross_entropy: _cross_entropy,
+    markers.recurrent: _recurrent,
+    markers.scatter: _scatter,
     markers.dropout: _dropout,
     markers.uniform_like: lambda x: op.RandomUniformLike(x),
     markers.normal_like: lambda x: op.RandomNormalLike(x),
@@ -105,6 +130,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     aten.split_with_sizes.default: _split,
     aten.softplus.default: _softplus,
+    aten.clamp.Tensor: _clamp,
     aten.hardtanh.default: _hardtanh,
     **{operator: _with_checked_indices(operator) for operator in _INDEXED},
 }

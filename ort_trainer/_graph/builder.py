@@ -63,7 +63,7 @@ class Builder:
             self.graph.insert_before(self.cursor, node)
         if domain:
             self.graph.opset_imports.setdefault(domain, 1)
-        else:
+        elif op_type != "Scan":  # its body reads values that inference for one node cannot see
             _infer_types(node)
         return results
 
@@ -241,7 +241,10 @@ def _infer_types(node: ir.Node) -> None:
         if array is not None and array.size <= 16:
             data[name] = onnx.numpy_helper.from_array(array, name)
     schema = onnx.defs.get_schema(node.op_type, OPSET)
-    inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise UnsupportedNodeError(f"this form of the operation is not built ({error})") from error
     for output in node.outputs:
         if output.name in inferred:
             output.type = ir.serde.deserialize_type_proto_for_type(inferred[output.name])

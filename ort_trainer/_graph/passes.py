@@ -19,10 +19,15 @@ def simplify(model: ir.Model) -> None:
     common.InlinePass()(model)
     common.NameFixPass()(model)
     for _ in range(2):
-        onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+        onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_unless_dropout)
         common.RemoveUnusedNodesPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     deduplicate(model)
+
+
+def _unless_dropout(node: ir.Node) -> bool | None:
+    # The folder would draw one mask for a constant input, and keep it for ever.
+    return False if node.op_type == "Dropout" else None
 
 
 def deduplicate(model: ir.Model) -> None:

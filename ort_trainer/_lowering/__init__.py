@@ -6,10 +6,11 @@ Each has a form in standard operators, which serves wherever no better kernel do
 import onnx_ir as ir
 
 from ort_trainer._graph import DOMAIN, passes
-from ort_trainer._lowering import convolution, elementwise, indexing, losses, normalization, products
+from ort_trainer._lowering import convolution, elementwise, indexing, losses, normalization, products, sums
 from ort_trainer._lowering import native as native_kernels
 
 _STANDARD = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
+_STANDARD |= sums.RULES
 
 
 def lower(model: ir.Model, *, native: bool = False, contrib: bool = False, exact_masks: bool = False) -> bool:

@@ -1,9 +1,13 @@
 """Turns a forward graph into standard operators, for a file that any runtime loads."""
 
+import functools
+from collections.abc import Sequence
+
 import onnx_ir as ir
+import sympy
 
 from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes
-from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._lowering import elementwise, normalization
 
 TRAINING_MODE = "training_mode"
@@ -42,3 +46,43 @@ def _noted(value: ir.Value, gradient: str) -> ir.Value:
     assert node is not None
     node.metadata_props["ort_trainer.gradient"] = gradient
     return value
+
+
+_SIZE_OPERATORS = {
+    **{name: name for name in ("Add", "Mul", "Pow", "Mod", "Min", "Max", "And", "Or")},
+    "PythonMod": "Mod",
+    "FloorDiv": "Div",
+    "CleanDiv": "Div",
+    "Equality": "Equal",
+    "StrictLessThan": "Less",
+    "LessThan": "LessOrEqual",
+    "StrictGreaterThan": "Greater",
+    "GreaterThan": "GreaterOrEqual",
+}
+
+
+def enforce_sizes(model: ir.Model, conditions: Sequence[sympy.Basic]) -> None:
+    """A file holds one side of each branch on a shape. This makes it fail on sizes that would take the other."""
+    if not conditions:
+        return
+    op = Builder(model.graph)
+
+    def compute(term: sympy.Basic) -> ir.Value:
+        if term.is_Symbol or term.is_Integer:
+            return op.size(ir.SymbolicDim(str(term)) if term.is_Symbol else int(term))
+        kind = type(term).__name__
+        if kind in ("Not", "Unequality"):
+            return op.Not(compute(~term))
+        if kind not in _SIZE_OPERATORS:
+            passes.refuse([f"it branches on {term}, which a file cannot check. Compare whole sizes instead."])
+        return functools.reduce(getattr(op, _SIZE_OPERATORS[kind]), map(compute, term.args))
+
+    violated = op.cast(op.Not(functools.reduce(op.And, map(compute, conditions))), INT64)
+    zero = op.Gather([0], violated)  # fails on index 1, and the runtime's message has the node's name
+    failing = zero.producer()
+    assert failing is not None
+    failing.name = "the_model_branches_on_shapes_and_was_exported_for_other_sizes"
+    for index, output in enumerate(model.graph.outputs):
+        model.graph.outputs[index] = op.typed_as(
+            op.Reshape(output, op.Add(op.Shape(output), zero), allowzero=1), output
+        )

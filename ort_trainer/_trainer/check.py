@@ -54,8 +54,8 @@ def check_against_pytorch(program: Program, inputs: Sequence[Tensor], run_pinned
 def matches_pytorch(subject: Subject, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     """Whether these are the outputs of a subject in evaluation mode."""
     theirs = _reference(subject, inputs)
-    ours = _Results(_label(subject, outputs, None, {}), {})
-    return len(ours.values) == len(theirs.values) and not any(_mismatches(ours, theirs, []))
+    ours = _Results(dict(zip(theirs.values, outputs, strict=False)), {})
+    return len(outputs) == len(theirs.values) and not any(_mismatches(ours, theirs, []))
 
 
 def _label(subject: Subject, outputs: Sequence[Tensor], loss: int | None, state: Mapping[str, Tensor]) -> dict:
@@ -90,6 +90,8 @@ def _mismatches(ours: _Results, theirs: _Results, nudged: list[_Results]) -> Ite
         yield from _compare(name, ours.values.get(name), expected, others, _VALUE_TOLERANCE, floor)
     floor = _GRADIENT_FLOOR * math.hypot(*map(_norm, theirs.gradients.values()))
     for name in dict.fromkeys([*theirs.gradients, *ours.gradients]):
+        if name not in ours.gradients and not theirs.gradients[name].numel():
+            continue
         if name not in theirs.gradients:
             yield f"{name!r} gets a gradient, but none in PyTorch"
             continue

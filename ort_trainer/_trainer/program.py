@@ -54,7 +54,7 @@ class Program:
         self.subject, self.capture, self._settings = subject, capture, settings
         self.graph = step_graph(capture.model, capture.loss_index, subject.trainable)
         refuse(
-            f"{site.origin}: it draws random numbers for a tensor whose size depends on the data. Draw before selecting."
+            f"{site.origin}: it samples for a tensor whose size depends on the data. Sample before selecting."
             for site in self.graph.noise
             if not capture.guards.is_known(site.dims)
         )

@@ -144,7 +144,7 @@ class Programs:
         if self._builds == _SUSPICIOUS_BUILDS:
             warnings.warn(
                 f"The model has been built {self._builds} times. Each new value of a non-tensor argument builds again, "
-                "and so does each new size of an axis that the model fixes. Pass numbers as tensors, and pad such axes.",
+                "as does each new size of an axis that the model fixes. Pass numbers as tensors, and pad such axes.",
                 stacklevel=2,
             )
         return program

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from ort_trainer._atomic import atomic_write
 from ort_trainer._errors import CheckpointError, ConfigError
 from ort_trainer._export.capture import Capture, capture
 from ort_trainer._export.subject import Subject
-from ort_trainer._lowering.portable import TRAINING_MODE, make_portable
+from ort_trainer._lowering.portable import TRAINING_MODE, enforce_sizes, make_portable
 from ort_trainer._runtime.session import Session, SessionSettings
 from ort_trainer._trainer.check import matches_pytorch
 from ort_trainer._trainer.snapshot import as_array
@@ -31,7 +30,8 @@ def save_forward(path: str | os.PathLike[str], subject: Subject, inputs: Sequenc
     """`subject` is in evaluation mode, which is what the file computes unless `training_mode` is set."""
     captured = _capture_both_modes(subject, inputs)
     model = captured.model
-    _name_interface(captured, subject, inputs)
+    enforce_sizes(model, captured.guards.branches)
+    _name_interface(captured, subject)
     weights = [value for value in model.graph.inputs if str(value.name).startswith("state/")]
     for value in weights:
         model.graph.inputs.remove(value)
@@ -86,26 +86,22 @@ def _evaluate(captured: Capture, subject: Subject, inputs: Sequence[Tensor]) -> 
     return list(map(torch.from_numpy, session.requested_outputs(len(graph.outputs))))
 
 
-def _name_interface(captured: Capture, subject: Subject, inputs: Sequence[Tensor]) -> None:
+def _name_interface(captured: Capture, subject: Subject) -> None:
     graph, desc = captured.model.graph, subject.desc
     described = {entry.name: entry.shape for entry in desc.inputs} if desc else {}
-    fixed, limits = captured.guards.for_file()
     axes: dict[str, int | str] = {}
     batch = [value for value in graph.inputs if str(value.name).startswith("input/")]
-    for value, name, example in zip(batch, subject.call.names, inputs, strict=True):
+    for value, name in zip(batch, subject.call.names, strict=True):
         value.name = name
         for axis, dim in enumerate(value.shape or ()):
             given = described[name][axis] if name in described else f"{name}_axis{axis}"
-            is_free = str(dim).isidentifier() and str(dim) not in fixed
-            axes.setdefault(str(dim), given if is_free else example.shape[axis])
+            if str(dim).isidentifier():
+                axes.setdefault(str(dim), given)
     for value, name in zip(graph.outputs, _output_names(captured, subject), strict=True):
         value.name = name
     for value in (*batch, *(output for node in graph for output in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape(dim if isinstance(dim, int) else axes.get(str(dim)) for dim in value.shape)
-    if limits:
-        named = re.sub(r"\bs\d+\b", lambda symbol: str(axes.get(symbol[0], symbol[0])), "; ".join(map(str, limits)))
-        captured.model.doc_string = f"The graph holds for these sizes: {named}"
 
 
 def _output_names(captured: Capture, subject: Subject) -> list[str]:

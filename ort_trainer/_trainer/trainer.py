@@ -1,5 +1,6 @@
 """The public trainer."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -181,7 +182,9 @@ class ORTTrainer:
         if self._options._internal_use.onnx_opset_version not in (None, OPSET):
             warnings.warn(f"Choosing the opset is not built yet. The file has opset {OPSET}.", stacklevel=2)
         _, call, inputs = self._programs.example
-        saving.save_forward(path, self._programs.subject_for(call, inputs, training=False), inputs)
+        subject = self._programs.subject_for(call, inputs, training=False)
+        # With the trainable weights marked, the file also records where gradients stop.
+        saving.save_forward(path, dataclasses.replace(subject, trainable=self._weights.trainable), inputs)
 
     def _fetch(self, results: Any, loss: Tensor) -> Any:
         named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}

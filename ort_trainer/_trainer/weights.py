@@ -1,5 +1,6 @@
 """Which tensors there are and which of them train. Users may change either between steps."""
 
+import itertools
 from operator import attrgetter
 from typing import Any
 
@@ -21,6 +22,7 @@ class Weights:
         self._model, self._loss_fn, self._options = model, loss_fn, options
         self.optimizer = optimizer
         self.inventory = Inventory(model, loss_fn)
+        self._flags: Any = None  # what `trainable` was derived from
         self._attach()
         self.refresh()
         self.check_kinds()
@@ -44,7 +46,7 @@ class Weights:
         self._attached = None  # until it has worked
         self.optimizer.attach(self.inventory)
         self.tensors: dict[str, Tensor] = self.inventory.tensors | self.optimizer.weights
-        self._flags: Any = None
+        self._flags = None
         self._attached = self.inventory
 
     def check_hooks(self) -> None:
@@ -67,7 +69,7 @@ class Weights:
         spans = sorted((t.data_ptr(), t.nbytes, name) for name, t in self.tensors.items() if t.numel())
         refuse(
             f"{a!r} and {b!r} are different tensors in the same memory. To tie weights, use one Parameter for both."
-            for (start, size, a), (following, _, b) in zip(spans, spans[1:], strict=False)
+            for (start, size, a), (following, _, b) in itertools.pairwise(spans)
             if following < start + size and (a in trained or b in trained)
         )
 

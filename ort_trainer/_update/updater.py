@@ -63,7 +63,7 @@ class _Plan:
         self._gradient_ids = list(map(id, gradients.values()))
         self._starts_momentum = False
         cohorts: dict[tuple[int, int], _Cohort] = {}
-        states = {}
+        states: dict[str, dict[str, Any]] = {}
         for group, (names, algorithm) in enumerate(zip(optimizer.members, algorithms, strict=True)):
             for name in names:
                 if name in gradients and gradients[name].numel():

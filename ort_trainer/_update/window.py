@@ -46,7 +46,8 @@ class Window:
         """The weight's running sum, started at zero if it has none."""
         if name not in self.sums or self.sums[name].shape != shape:
             if name not in self._memory or self._memory[name].shape != shape:
-                self._memory[name] = torch.empty(tuple(shape), dtype=torch.float32)
+                with torch.inference_mode(False):
+                    self._memory[name] = torch.empty(tuple(shape), dtype=torch.float32)
             self.sums[name] = self._memory[name]
             self.sums[name].numpy().fill(0)  # PyTorch's threads would go on spinning after this
         return self.sums[name]

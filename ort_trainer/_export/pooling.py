@@ -1,0 +1,71 @@
+"""The pooling operators that ONNX lacks, in terms of simpler ones. They hold for any input size."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _adaptive_average(x: Tensor, output_size: Sequence[int]) -> Tensor:
+    axes = range(-len(output_size), 0)
+    if all(isinstance(count, int) and count == 1 for count in output_size):
+        return x.mean(list(axes), keepdim=True)
+    for axis, count in zip(axes, output_size, strict=True):
+        # Window j covers the positions from floor(j * size / count) up to ceil((j + 1) * size / count).
+        size = x.shape[axis]
+        position, window = torch.arange(size).unsqueeze(1), torch.arange(count)
+        inside = (((position + 1) * count > window * size) & (position * count < (window + 1) * size)).to(x.dtype)
+        x = (x.transpose(axis, -1) @ (inside / inside.sum(0))).transpose(axis, -1)
+    return x
+
+
+def _adaptive_max(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    # From the last axis to the first, so that of tied elements the first wins, as in PyTorch.
+    plane = x.shape[-len(output_size) :]
+    places = torch.arange(math.prod(plane)).view(plane).expand(x.shape)
+    for axis, count in zip(range(-1, -len(output_size) - 1, -1), reversed(output_size), strict=True):
+        size = x.shape[axis]
+        bounds = [(index * size // count, ((index + 1) * size + count - 1) // count) for index in range(count)]
+        winners = torch.cat([aten.slice(x, axis, a, b).argmax(axis, keepdim=True) + a for a, b in bounds], axis)
+        x, places = x.gather(axis, winners), places.gather(axis, winners)
+    return x, places
+
+
+def _average_with_divisor(
+    operator: Any,
+    rank: int,
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    if divisor_override is None:
+        return NotImplemented  # the stock translation is right, but it would ignore a divisor
+    sizes = operator(x, kernel, stride, padding, ceil_mode).shape[-rank:]
+    kernel, stride, padding = (list(given) * (rank // len(given)) for given in (kernel, stride or kernel, padding))
+    pads = [
+        pad for before, step in zip(padding[::-1], stride[::-1], strict=True) for pad in (before, before + step - 1)
+    ]
+    sums = operator(F.pad(x, pads), kernel, stride) * (math.prod(kernel) / divisor_override)
+    return sums[(..., *map(slice, sizes))]
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.adaptive_avg_pool1d.default: _adaptive_average,
+    aten.adaptive_avg_pool2d.default: _adaptive_average,
+    aten.adaptive_avg_pool3d.default: _adaptive_average,
+    aten.adaptive_max_pool1d.default: _adaptive_max,
+    aten.adaptive_max_pool2d.default: _adaptive_max,
+    aten.adaptive_max_pool3d.default: _adaptive_max,
+    aten.avg_pool2d.default: functools.partial(_average_with_divisor, aten.avg_pool2d.default, 2),
+    aten.avg_pool3d.default: functools.partial(_average_with_divisor, aten.avg_pool3d.default, 3),
+}

@@ -1,0 +1,45 @@
+"""The demo and `info`, in real processes."""
+
+import re
+import subprocess
+import sys
+
+import onnxruntime
+
+from ort_trainer import checkpoint
+from tests.support import ROOT, assert_identical
+
+
+def command(*arguments):
+    call = [sys.executable, "-m", "ort_trainer", *map(str, arguments)]
+    return subprocess.run(call, capture_output=True, text=True, cwd=ROOT, timeout=300)
+
+
+def test_the_demo_learns_and_resumes_exactly(tmp_path):
+    whole = command("demo", "--steps", 60, "--dir", tmp_path / "whole")
+    assert (whole.returncode, whole.stderr) == (0, "") or "no native kernels" in whole.stderr
+    first, last = map(float, re.findall(r"loss (\S+)", whole.stdout))
+    assert last < first - 1
+    assert "Sample:" in whole.stdout
+    assert str(tmp_path / "whole" / "demo.ckpt") in whole.stdout
+    command("demo", "--steps", 25, "--dir", tmp_path / "parts")
+    assert "Resumed from step 25" in command("demo", "--steps", 60, "--dir", tmp_path / "parts").stdout
+    assert_identical(*(checkpoint.load(tmp_path / name / "demo.ckpt") for name in ("whole", "parts")))
+
+
+def test_the_demo_keeps_a_file_that_it_cannot_read(tmp_path):
+    (tmp_path / "demo.ckpt").write_text("notes")
+    result = command("demo", "--dir", tmp_path)
+    assert result.returncode == 1
+    assert "--dir" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert (tmp_path / "demo.ckpt").read_text() == "notes"
+
+
+def test_info():
+    assert f"ONNX Runtime: {onnxruntime.__version__}" in command("info").stdout
+
+
+def test_graph_code_imports_no_torch():
+    code = "import sys, ort_trainer._autodiff, ort_trainer._lowering; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
