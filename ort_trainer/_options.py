@@ -3,14 +3,13 @@
 import copy
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 from ort_trainer._errors import ConfigError
-from ort_trainer._validation import is_integer, is_number, suggestion
+from ort_trainer._validation import is_integer, is_number, suggestion, warn
 
 
 @dataclass(frozen=True)
@@ -184,4 +183,4 @@ def _check(path: str, value: Any) -> None:
     if option.unbuilt and value != option.default:
         if not option.harmless:
             raise ConfigError(f"{option.unbuilt} is not built yet. Remove the option {path!r}.")
-        warnings.warn(f"{option.unbuilt} is not built yet, so {path!r} saves no memory.", stacklevel=2)
+        warn(f"{option.unbuilt} is not built yet, so {path!r} saves no memory.")

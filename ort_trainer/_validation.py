@@ -1,7 +1,9 @@
-"""Small checks that options and configs share."""
+"""Small checks and messages that options, configs and loads share."""
 
 import difflib
 import numbers
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,3 +27,11 @@ def suggestion(wrong: Any, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid spelling."""
     nearest = difflib.get_close_matches(str(wrong), list(valid), n=1, cutoff=0)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the user's line, however deep inside the package this is called."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
