@@ -4,7 +4,6 @@ import enum
 import inspect
 import itertools
 import types
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from ort_trainer._errors import InputError
 from ort_trainer._export.subject import Call
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Constant, Layout
+from ort_trainer._validation import warn
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType)
 _ONLY_TENSORS = {Tensor}
@@ -55,7 +55,9 @@ class BatchReader:
         self._desc = desc
         self._forms: dict[tuple[bool, Any], tuple[Call, list[int]]] = {}
         self._calls: dict[Layout, Call] = {}
-        self._training_count: int | None = None  # of arguments in a training batch, label included
+        # The latest form of a training batch, which settles whether one for evaluation has a label.
+        self._training_count: int | None = None  # of arguments, label included
+        self._training_inputs: Layout = None  # without the label
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
         leaves: Any = args
@@ -84,6 +86,7 @@ class BatchReader:
         arguments = self._unpack(args, kwargs, training)
         if training:
             self._training_count = len(arguments.args) + len(arguments.kwargs) + len(arguments.label)
+            self._training_inputs = _nesting.split((arguments.args, arguments.kwargs), [], _sort_input)
         ordered: list[_Leaf] = []
         call_layout = _nesting.split((arguments.args, arguments.kwargs, *arguments.label), ordered, _sort_input)
         call = self._calls.setdefault(call_layout, Call(call_layout, self._names(arguments)))
@@ -93,6 +96,8 @@ class BatchReader:
     def _unpack(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
         """One list, tuple or mapping is the whole batch, unless only the model's single argument fits."""
         if len(args) != 1 or kwargs or not isinstance(args[0], list | tuple | Mapping):
+            return self._resolve(args, kwargs, training)
+        if not training and _nesting.split((args, kwargs), [], _sort_input) == self._training_inputs:
             return self._resolve(args, kwargs, training)
         inner = ((), dict(args[0])) if isinstance(args[0], Mapping) else (tuple(args[0]), {})
         try:
@@ -129,6 +134,8 @@ class BatchReader:
         if "label" in kwargs or (len(unknown) == 1 and not takes_any):
             key = "label" if "label" in kwargs else unknown[0]
             return _Arguments(args, {k: value for k, value in kwargs.items() if k != key}, (kwargs[key],))
+        if unknown and not takes_any:  # so that the error names one of them
+            return _Arguments(args, kwargs, ())
         is_short = not training and len(args) + len(kwargs) < (self._training_count or 0)
         if not args or (not self._misfit(args, kwargs) and (is_short or self._misfit(args[:-1], kwargs))):
             return _Arguments(args, kwargs, ())
@@ -173,15 +180,14 @@ def _bindable(value: Any, name: str, training: bool) -> Tensor:
     if not isinstance(value, Tensor):
         array = np.asarray(value)
         try:
-            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
         except TypeError:
             raise InputError(f"Input {name!r} has the dtype {array.dtype}, which PyTorch has no tensors of.") from None
     if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
         raise InputError(f"Input {name!r} is a {value.layout} tensor on {value.device}. Pass a dense one on the CPU.")
     if training and value.grad_fn is not None:
-        warnings.warn(
+        warn(
             f"Input {name!r} was computed with gradients, but none flows back into it. To train what computed it, "
-            "make that part of the model; otherwise detach it.",
-            stacklevel=4,
+            "make that part of the model; otherwise detach it."
         )
     return value.detach().as_subclass(Tensor).resolve_neg().contiguous()
