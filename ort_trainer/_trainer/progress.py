@@ -1,13 +1,13 @@
 """All that changes as a run goes on, besides the weights, and the one place where a step changes it."""
 
 import math
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ort_trainer._export.inventory import Inventory
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.noise import NoiseSource, seeded_noise
 from ort_trainer._runtime.session import SessionSettings
@@ -17,6 +17,7 @@ from ort_trainer._update.optimizers import Optimizer
 from ort_trainer._update.schedule import Schedule
 from ort_trainer._update.updater import Updater
 from ort_trainer._update.window import Window
+from ort_trainer._validation import warn
 
 Groups = list[dict[str, Any]]
 
@@ -27,10 +28,11 @@ class Progress:
     ) -> None:
         self.info = TrainStepInfo(optim_config)
         self.window = Window(settings)
-        self.schedule = Schedule(optim_config, options)
+        self.schedule = Schedule(optim_config, options, self.info)
         seed = options.utils.seed
         self.seed = self._first_seed = int(torch.randint(2**63 - 1, (), device="cpu") if seed is None else seed)
         self.written: set[str] = set()  # the buffers that steps have changed
+        self.unwritten: dict[str, Tensor] = {}  # what those that do not persist held before that
         self.evaluations = 0  # since the last training step
         self._optimizer, self._options = optimizer, options
         self._updater = Updater(optimizer, settings)
@@ -55,7 +57,7 @@ class Progress:
     def groups_at(self, step: int) -> Groups:
         """The optimizer's settings with the scheduled rates. Whatever is wrong with them raises here."""
         groups = self._optimizer.settings()
-        self.schedule.set_rates(groups, self.info, step)
+        self.schedule.set_rates(groups, step)
         return groups
 
     def commit(self, program: Program, outcome: Outcome, groups: Groups) -> None:
@@ -67,28 +69,41 @@ class Progress:
         elif not outcome.buffers_finite:
             _warn(f"Step {step} would make a buffer non-finite, so all buffers keep their values.")
         closes = window.count + 1 >= self.window_length
-        updated = closes and window.count == 0 and is_finite
-        if updated:
-            self._update(program.gradients, outcome.gradient_norm, 1, groups)
-        else:
-            window.spoiled |= not is_finite
-            self.info.all_finite &= is_finite
-            if not window.spoiled:
-                window.add(program.gradients)
-            window.count += 1
-            updated = closes and self._close_window(groups)
+        with self.schedule.advancing(closes and is_finite and not window.spoiled):
+            if closes and window.count == 0 and is_finite:
+                self._update(program.gradients, outcome.gradient_norm, 1, groups)
+            else:
+                self._accumulate(program.gradients, is_finite)
+                if closes:
+                    self._close_window(groups)
         if outcome.buffers_finite:
+            self.note_writes(program.buffers, program.subject.state, program.subject.inventory)
             program.keep_buffers()
-            self.written.update(program.buffers)
         self.info.step, self.evaluations = step, 0
-        if updated:
-            self.schedule.advance()
 
     def flush(self) -> None:
-        if self.window.count and self._close_window(self.groups_at(self.info.step)):
-            self.schedule.advance()
+        if self.window.count:
+            groups = self.groups_at(self.info.step)
+            with self.schedule.advancing(not self.window.spoiled):
+                self._close_window(groups)
 
-    def _close_window(self, groups: Groups) -> bool:
+    def note_writes(self, names: Collection[str], tensors: Mapping[str, Tensor], inventory: Inventory) -> None:
+        """Call before writing. Earlier checkpoints lack a buffer that does not persist, yet must rewind it."""
+        if self.written.issuperset(names):
+            return
+        for name in set(names).difference(self.written, inventory.saved, inventory.parameters):
+            self.unwritten[name] = tensors[name].detach().clone()
+        self.written.update(names)
+
+    def _accumulate(self, gradients: Mapping[str, Tensor], is_finite: bool) -> None:
+        window = self.window
+        window.spoiled |= not is_finite
+        self.info.all_finite &= is_finite
+        if not window.spoiled:
+            window.add(gradients)
+        window.count += 1
+
+    def _close_window(self, groups: Groups) -> None:
         window = self.window
         norm = math.nan if window.spoiled else window.norm()
         if math.isfinite(norm):
@@ -98,7 +113,6 @@ class Progress:
                 _warn("The sum of the accumulated gradients is non-finite, so this update is skipped.")
             self.info.all_finite = False
         window.clear()
-        return math.isfinite(norm)
 
     def _update(self, sums: Mapping[str, Tensor], norm_of_sums: float, count: int, groups: Groups) -> None:
         norm = norm_of_sums / count
@@ -116,4 +130,4 @@ class Progress:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warn(message, RuntimeWarning)

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from ort_trainer._errors import CheckpointError, OtherOptimizerError
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAMES, as_array
 from ort_trainer._trainer.weights import Weights
-from ort_trainer._validation import is_integer
+from ort_trainer._validation import is_integer, warn
 from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._stored import StoredArray
 
@@ -31,6 +30,7 @@ class Parts(NamedTuple):
 def restore(weights: Weights, progress: Progress, state: Any, strict: bool, parts: Parts) -> None:
     if not isinstance(state, Mapping):
         raise CheckpointError(f"A state dict must be a dict, not {type(state).__name__}. Files go to load_checkpoint.")
+    progress.schedule.refresh()
     is_flat = not any(isinstance(state.get(part), Mapping) for part in _NESTED)
     plan = _Plan(weights, progress, {"model": {"full_precision": state}} if is_flat else state, strict)
     try:
@@ -51,10 +51,11 @@ def restore(weights: Weights, progress: Progress, state: Any, strict: bool, part
     if plan.lacking and (not is_flat or progress.info.step):
         plan.cautions.append(f"The state lacks {', '.join(plan.lacking)}: the trainer keeps its own.")
     for caution in plan.cautions:
-        warnings.warn(caution, stacklevel=3)
+        warn(caution)
     with torch.inference_mode(False), torch.no_grad():
         for action in plan.actions:
             action()
+    progress.schedule.position = plan.position if parts.lr else 0
     _logger.info("Restored %s. Reset %s.", ", ".join(plan.restored) or "nothing", ", ".join(plan.resets) or "nothing")
 
 
@@ -67,6 +68,7 @@ class _Plan:
         self.resets: list[str] = []
         self.lacking: list[str] = []
         self.cautions: list[str] = []
+        self.position = progress.schedule.position
 
     def add_weights(self, *, all_buffers: bool) -> None:
         if "model" not in self._state:
@@ -85,10 +87,21 @@ class _Plan:
                 raise CheckpointError(f"{key!r} is tied to {name!r} in this model, but the two differ in the state.")
         # The original saved only the buffers that its graph used.
         needed = [name for name in inventory.saved.values() if all_buffers or name in inventory.parameters]
+        if self._resume:  # only ours hold the weights of loss_fn
+            needed += sorted(self._weights.trainable.difference(needed))
+            self._add_transient_buffers([name for name in others if name in found])
         self._check_names("weights", [name for name in needed if name not in found], extra)
         self.actions += [functools.partial(_fill, tensors[name], value) for name, value in found.items()]
-        self.actions.append(lambda: self._progress.written.update(others))
         self.restored.append(f"{len(found)} tensors of the model")
+
+    def _add_transient_buffers(self, saved: list[str]) -> None:
+        """One that does not persist is saved once a step has changed it. Until then it had its first value."""
+        progress, tensors = self._progress, self._weights.tensors
+        buffers = [name for name in saved if name not in self._weights.optimizer.weights]
+        self.actions.append(functools.partial(progress.note_writes, buffers, tensors, self._weights.inventory))
+        for name, value in progress.unwritten.items():
+            if name not in saved and name in tensors and tensors[name].shape == value.shape:
+                self.actions.append(functools.partial(_fill, tensors[name], value))
 
     def add_optimizer(self) -> None:
         optimizer = self._weights.optimizer
@@ -117,7 +130,7 @@ class _Plan:
                 elif algorithm.counts_steps and name in self._weights.trainable and name not in excused:
                     missing.append(name)
         self._check_names("optimizer states", missing, [name for name in entries if name not in states])
-        self.actions.append(functools.partial(self._set_states, states))
+        self.actions.append(functools.partial(self._set_states, states, set(excused)))
         self.restored.append(f"the state of {optimizer.name}")
 
     def _read_entry(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
@@ -131,10 +144,12 @@ class _Plan:
             state["step"] = _counter(f"{name}/{COUNT}", counts[0] if len(counts) == 1 else counts, least=1) - 1
         return state
 
-    def _set_states(self, states: dict[str, dict[str, Any]]) -> None:
+    def _set_states(self, states: dict[str, dict[str, Any]], stateless: set[str]) -> None:
+        """A weight that the state does not mention keeps its own."""
         optimizer = self._weights.optimizer
         old = {name: optimizer.states.get(optimizer.state_key(name), {}) for name in states}
-        self.clear_optimizer()
+        for name in (stateless | states.keys()) & optimizer.weights.keys():
+            optimizer.states.pop(optimizer.state_key(name), None)
         for name, state in states.items():
             weight, entry = optimizer.weights[name], {}
             for key, value in state.items():
@@ -188,13 +203,13 @@ class _Plan:
             return
         schedule = self._progress.schedule
         state = self._resume["schedule"] if self._resume else {"position": self._counters()[1]}
-        position = _counter("position", state["position"])
+        self.position = _counter("position", state["position"])
         schedule.check(state)
         if schedule.lacks_scheduler(state):
             self.lacking.append("the scheduler's state")
         # First, as it runs the scheduler's own code: if that fails, nothing else has changed.
         self.actions.insert(0, functools.partial(schedule.restore, state))
-        self.restored.append(f"the schedule at update {position}")
+        self.restored.append(f"the schedule at update {self.position}")
 
     def _check_names(self, kind: str, missing: Collection[str], extra: Collection[str]) -> None:
         if self._strict and (missing or extra):
@@ -216,9 +231,11 @@ def _counter(name: str, value: Any, least: int = 0) -> int:
 
 
 def _check_fits(name: str, value: Any, target: Tensor) -> None:
-    is_array = isinstance(value, np.ndarray | np.generic | StoredArray) and value.dtype.kind not in "OSUMm"
-    if not is_array and not (isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta):
-        raise CheckpointError(f"The saved {name!r} must be an array or tensor of numbers, not {type(value).__name__}.")
+    if (dtype := _torch_dtype(value)) is None:
+        kind = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
+        raise CheckpointError(f"The saved {name!r} must be a dense array or tensor of numbers, not {kind}.")
+    if dtype.is_complex and not target.is_complex():
+        raise CheckpointError(f"The saved {name!r} is complex, but this model's is {target.dtype}.")
     if tuple(value.shape) != tuple(target.shape):
         raise CheckpointError(
             f"The saved {name!r} has shape {list(value.shape)}, but this model's has {list(target.shape)}. "
@@ -226,11 +243,24 @@ def _check_fits(name: str, value: Any, target: Tensor) -> None:
         )
 
 
+def _torch_dtype(value: Any) -> torch.dtype | None:
+    """None for whatever could not be copied into a tensor."""
+    if isinstance(value, Tensor):
+        is_dense = value.layout is torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
+        return value.dtype if is_dense else None
+    if not isinstance(value, np.ndarray | np.generic | StoredArray):
+        return None
+    try:
+        return _as_tensor(np.empty(0, value.dtype)).dtype
+    except (TypeError, AttributeError):
+        return None
+
+
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     array = value.read() if isinstance(value, StoredArray) else np.asarray(value)
-    tensor: Tensor = to_torch(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+    tensor: Tensor = to_torch(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
     return tensor
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.weights import Weights
+from ort_trainer._validation import warn
 from ort_trainer.checkpoint._dtypes import from_name
 
 # Slots of `torch.optim` that the original had names for. Others keep theirs.
@@ -38,6 +39,11 @@ def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
     def array(tensor: Tensor) -> np.ndarray:
         return as_array(tensor).copy() if copy else as_array(tensor)
 
+    if any(name.startswith("outside.") and name not in weights.tensors for name in progress.written):
+        warn(
+            "The forward changes a tensor that is not a buffer, so the saved state lacks it and a resume will differ. "
+            "Register it with register_buffer."
+        )
     inventory, info, window = weights.inventory, progress.info, progress.window
     arrays = {name: array(weights.tensors[name]) for name in set(inventory.saved.values())}
     optimizer = _optimizer_state(weights, array)
