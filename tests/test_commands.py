@@ -43,3 +43,12 @@ def test_info():
 def test_graph_code_imports_no_torch():
     code = "import sys, ort_trainer._autodiff, ort_trainer._lowering; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_the_readme_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["loss"] < 0.3
+    assert checkpoint.load("run.ckpt")["train_step_info"] == {"step": 300, "optimization_step": 300}

@@ -213,6 +213,7 @@ REFUSED = {
     "numpy.random": (lambda m, x: m.a(x).sum() * np.random.rand(), {}),
     "attribute 'source'": (lambda m, x: m.a(x).sum() * m.source.random(), {"source": random.Random(0)}),
     "attribute 'calls'": (counting, {"calls": 0}),
+    "changes the tensor 'total'": (lambda m, x: m.a(x).sum() * m.total.add_(1), {"total": torch.zeros(())}),
     "previous call kept": (carrying, {"previous": None}),
     "in place, under no_grad": (clamping_unrecorded, {}),
     "in place, under no_grad or through detach": (lambda m, x: m.a(x).detach().mul_(2).sum() + m.b(x).sum(), {}),
@@ -233,13 +234,15 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_cannot_be_kept_is_refused(reason):
     forward, members = REFUSED[reason]
-    model = two_layers(forward, **members)
+    model = two_layers(forward)
+    for name, member in members.items():
+        setattr(model, name, member)
     trainer = ORTTrainer(model, optim_config=optim.SGDConfig())
     before = trainer.state_dict()
     with pytest.raises(UnsupportedModelError, match=reason):
         trainer.train_step(*batches(3)[0])
     assert_identical(trainer.state_dict(), before)
-    assert getattr(model, "calls", 0) == 0
+    assert getattr(model, "calls", 0) == getattr(model, "total", 0) == 0
 
 
 @pytest.mark.parametrize("add_hook", ["register_full_backward_hook", "weight.register_hook"])

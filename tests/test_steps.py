@@ -137,6 +137,41 @@ def test_wrappers_are_taken_off(wrap):
     trainer = ORTTrainer(wrap(model), optim_config=optim.SGDConfig(), loss_fn="cross_entropy")
     trainer.train_step(*classification_batches(1)[0])
     assert_identical(trainer.state_dict(pytorch_format=True), model.state_dict())
+    other = mlp()
+    trainer.load_state_dict(wrap(other).state_dict(), restore_optimizer=False, restore_steps=False, restore_lr=False)
+    assert_identical(model.state_dict(), other.state_dict())
+
+
+class Versioned(nn.Linear):
+    version = 1
+
+    def get_extra_state(self):
+        return {"version": self.version}
+
+    def set_extra_state(self, state):
+        self.version = state["version"]
+
+
+def test_extra_state_is_saved(tmp_path):
+    models = [nn.Sequential(Versioned(2, 2)) for _ in range(3)]
+    models[0][0].version = 7
+    trainers = [ORTTrainer(model, optim_config=optim.SGDConfig()) for model in models]
+    trainers[0].save_checkpoint(tmp_path / "run.ckpt")
+    trainers[1].load_checkpoint(tmp_path / "run.ckpt")
+    trainers[2].load_state_dict(models[0].state_dict())
+    assert_identical([trainer.state_dict(pytorch_format=True) for trainer in trainers], [models[0].state_dict()] * 3)
+
+
+def test_unusable_optimizer_state_leaves_the_window_alone():
+    model, batch = mlp(), classification_batches(1)[0]
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    trainer = ORTTrainer(model, None, optimizer, "cross_entropy", {"batch": {"gradient_accumulation_steps": 2}})
+    trainer.train_step(*batch)
+    optimizer.state[model[0].bias]["momentum_buffer"] = torch.zeros(1)
+    before = trainer.state_dict()
+    with pytest.raises(ConfigError, match=r"'0\.bias'"):
+        trainer.train_step(*batch)
+    assert_identical(trainer.state_dict(), before)
 
 
 def test_ddp_on_one_rank_is_taken_off(tmp_path):

@@ -41,7 +41,8 @@ class Sample(nn.Module):
 
     def _adopt(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.requires_grad:
-            self.weights.append(nn.Parameter(value.detach().clone(memory_format=torch.contiguous_format)))
+            is_dense = value.layout == torch.strided
+            self.weights.append(nn.Parameter(value.detach().contiguous().clone() if is_dense else value.detach()))
             return self.weights[-1]
         return type(value)(map(self._adopt, value)) if type(value) in (list, tuple) else value
 
@@ -59,18 +60,20 @@ class Samples(nn.ModuleList):
 
 def reference(model: Samples) -> tuple[list[Tensor], list[Tensor]]:
     outputs = model(torch.ones(()))
-    return outputs, list(torch.autograd.grad(outputs[0], list(model.parameters()), materialize_grads=True))
+    gradients = torch.autograd.grad(outputs[0], list(model.parameters()), materialize_grads=True)
+    return [output.detach() for output in outputs], list(gradients)
 
 
 def is_usable(sample: Sample) -> bool:
+    if not all(weight.dtype == torch.float32 and weight.layout == torch.strided for weight in sample.weights):
+        return False
     try:
         generator = torch.get_rng_state()
         outputs, gradients = reference(Samples([sample]))
+        is_finite = all(tensor.isfinite().all() for tensor in (*outputs, *gradients))
     except Exception:
         return False
-    is_float32 = all(weight.dtype == torch.float32 and weight.layout == torch.strided for weight in sample.weights)
-    is_finite = all(tensor.isfinite().all() for tensor in (*outputs, *gradients))
-    return is_float32 and is_finite and torch.equal(generator, torch.get_rng_state())
+    return is_finite and torch.equal(generator, torch.get_rng_state())
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
@@ -85,6 +88,8 @@ def judge(model: Samples) -> tuple[str, str]:
         results = trainer.train_step(torch.ones(()))
     except ORTTrainerError as error:
         reason = " ".join(str(error).split())[:240]
+        if "no ONNX translation" in reason:
+            return "not exported", reason
         try:
             trainer.eval_step(torch.ones(()))
         except ORTTrainerError:
@@ -96,6 +101,13 @@ def judge(model: Samples) -> tuple[str, str]:
         return "wrong", "a gradient is not finite"
     found = [optimizer.state[weight].get("momentum_buffer", torch.zeros_like(weight)) for weight in model.parameters()]
     return ("right", "") if all(map(agree, found, gradients)) else ("wrong", "gradients")
+
+
+def judge_safely(samples: list[Sample]) -> tuple[str, str]:
+    try:
+        return judge(Samples(samples))
+    except Exception as error:  # anything but a clear refusal is our fault
+        return "wrong", f"raised {error!r}"[:240]
 
 
 def entry_name(entry: Any) -> str:
@@ -114,9 +126,9 @@ def judge_entry(job: tuple[int, int]) -> tuple[str, str, str] | None:
         return None
     if len(samples) > limit:
         samples = [samples[index] for index in torch.linspace(len(samples) - 1, 0, limit).long()]
-    verdicts = [judge(Samples(samples))]
+    verdicts = [judge_safely(samples)]
     if verdicts[0][0] != "right" and len(samples) > 1:
-        verdicts = [judge(Samples([sample])) for sample in samples]
+        verdicts = [judge_safely([sample]) for sample in samples]
     return entry_name(entry), *min(verdicts, key=lambda verdict: VERDICTS.index(verdict[0]))
 
 

@@ -115,6 +115,7 @@ def _capture(function: _Function, inputs: Sequence[Tensor], dynamic_axes: int | 
     passes.simplify(model)
     output_count = len(model.graph.outputs) - len(function.writable)
     written = _name_outputs(model, output_count, function.writable)
+    _refuse_written_attributes(subject, written)
     guards = ShapeGuards(program, len(inputs), [tensor.shape for tensor in inputs])
     notes = function.notes
     return Capture(model, guards, notes.layout, output_count, notes.numbers, notes.loss_index, written)
@@ -134,6 +135,17 @@ def _name_outputs(model: ir.Model, output_count: int, writable: list[str]) -> li
             written.append(name)
     passes.prune(model)
     return written
+
+
+def _refuse_written_attributes(subject: Subject, written: list[str]) -> None:
+    loose = {id(subject.state[name]) for name in written if name not in subject.inventory.tensors}
+    passes.refuse(
+        f"{subject.inventory.label(module)}: it changes the tensor {key!r}, which no checkpoint would hold. "
+        "Register it with register_buffer."
+        for module in subject.inventory.modules
+        for key, value in vars(module).items()
+        if id(value) in loose
+    )
 
 
 def _refuse_baked_state(subject: Subject, program: ExportedProgram) -> None:

@@ -55,7 +55,7 @@ def _group_norm(x: Tensor, groups: int, scale: Any = None, bias: Any = None, eps
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     def unit(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
-        return x / (norm + markers.stop(norm.clamp(min=eps) - norm))  # the bound changes the value, not the slope
+        return x / (norm - markers.stop(norm) + markers.stop(norm.clamp(min=eps)))  # the bound leaves the slope alone
 
     a, b = torch.broadcast_tensors(a, b)
     return (unit(a) * unit(b)).sum(dim)

@@ -20,6 +20,9 @@ from ort_trainer._runtime.noise import pinned_noise
 # The source of whatever is computed from trainable weights.
 _WEIGHTS = ""
 
+# These clamp a tensor of their own under no_grad, which their rewrites account for.
+_EXPORTED_WHOLE = (torch.cosine_similarity, torch.nn.functional.gaussian_nll_loss)
+
 
 def _pinned_draw(distribution: Any, shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(pinned_noise(distribution, math.prod(shape))).reshape(tuple(shape))
@@ -46,7 +49,7 @@ def _tensors(*nests: Any) -> list[Tensor]:
 
 
 class _CallTracker(TorchFunctionMode):
-    """Knows the running PyTorch function. One of them edits its own tensors under no_grad, and is exported whole."""
+    """Knows the running PyTorch function."""
 
     current: Any = None
 
@@ -128,7 +131,7 @@ class Observer(PinnedRandomness):
         if memory in self._read_only:
             self._refuse(f"it edits the parameter {self._read_only[memory]!r} in place. Do that between steps")
         is_recorded = tensor.requires_grad and torch.is_grad_enabled()
-        if memory in self._carrying_gradient and not is_recorded and self.calls.current is not torch.cosine_similarity:
+        if memory in self._carrying_gradient and not is_recorded and self.calls.current not in _EXPORTED_WHOLE:
             self._refuse(
                 "it edits a tensor that carries a gradient in place, under no_grad or through detach() or .data. "
                 "Edit a clone"

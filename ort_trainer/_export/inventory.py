@@ -26,6 +26,7 @@ class Inventory:
         self.names: dict[int, str] = {}  # by id
         self.saved: dict[str, str] = {}  # the keys of model.state_dict(), each with its first name
         self.parameters: set[str] = set()
+        self.extra_state: dict[str, nn.Module] = {}  # the modules that put more than tensors into state_dict()
         self._slots: list[tuple[dict[str, Any], str, str]] = []
         self._add_tree(model, "", saved=True)
         self._roots = [model]
@@ -96,6 +97,8 @@ class Inventory:
     def _add_tree(self, root: nn.Module, prefix: str, *, saved: bool) -> None:
         for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
             self.modules.setdefault(module, path)
+            if saved and type(module).get_extra_state is not nn.Module.get_extra_state:
+                self.extra_state[f"{path}._extra_state".lstrip(".")] = module
             for owner in (module._parameters, module._buffers):
                 for key, tensor in owner.items():
                     if tensor is None:

@@ -1,5 +1,6 @@
 """Losses in terms of simpler operators. The stock translations drop arguments, label smoothing among them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -93,6 +94,28 @@ def _binary_cross_entropy_with_logits(
     return _reduce(losses if weight is None else losses * weight, reduction)
 
 
+def gaussian_negative_log_likelihood(
+    input: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    var = var if isinstance(var, Tensor) else torch.full_like(input, var)
+    var = var.unsqueeze(-1) if var.dim() < input.dim() else var
+    # PyTorch raises for a negative variance, which here makes the step non-finite. Its bound leaves the slope alone.
+    var = (var - markers.cut(var)) * torch.where(var < 0, math.nan, 1.0) + markers.cut(var.clamp(min=eps))
+    losses = (var.log() + (input - target) ** 2 / var + full * math.log(math.tau)) / 2
+    return _reduce(losses, ("none", "mean", "sum").index(reduction))
+
+
+def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    # PyTorch's own decomposition also counts the labels after the first -1.
+    if x.dim() == 0:
+        return x * 0
+    listed = (target < 0).cumsum(-1) == 0
+    classes = target * listed
+    is_other = torch.zeros_like(x).scatter_add(-1, classes, listed.to(x.dtype)) == 0
+    margins = (1 - x.gather(-1, classes).unsqueeze(-1) + x.unsqueeze(-2)).relu()
+    return _reduce((margins * listed.unsqueeze(-1) * is_other.unsqueeze(-2)).sum(-2).mean(-1), reduction)
+
+
 def _mean_squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     return _reduce((x - target) ** 2, reduction)
 
@@ -103,5 +126,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.nll_loss.default: _negative_log_likelihood,
     aten.binary_cross_entropy.default: _binary_cross_entropy,
     aten.binary_cross_entropy_with_logits.default: _binary_cross_entropy_with_logits,
+    aten.multilabel_margin_loss.default: _multilabel_margin,
     aten.mse_loss.default: _mean_squared_error,
 }

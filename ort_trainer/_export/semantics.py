@@ -11,7 +11,7 @@ from torch.fx import traceback
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ort_trainer._export import markers, recurrent
+from ort_trainer._export import losses, markers, recurrent
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._graph import ORIGIN
 
@@ -46,7 +46,7 @@ class TrainingSemantics(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if inspect.isfunction(function) and function.__module__ == "torch.nn.functional":
+        if inspect.isfunction(function) and function.__module__ == "torch.nn.functional" and function not in _REWRITES:
             with self:  # look inside: gumbel_softmax detaches, and attention drops out
                 return redispatch_function(function, types, args, kwargs)
         if function in _REFUSED:
@@ -161,6 +161,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     **recurrent.REWRITES,
+    nn.functional.gaussian_nll_loss: losses.gaussian_negative_log_likelihood,
     torch.dropout: _dropout,
     torch.dropout_: lambda x, *rest: x.copy_(_dropout(x, *rest)),
     torch.feature_dropout: _feature_dropout,

@@ -1,5 +1,6 @@
 """Compares a new program with PyTorch on the user's batch: the net under every trap of the export."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from ort_trainer._export.attributes import AttributeSnapshot
 from ort_trainer._export.eager import PinnedRandomness
 from ort_trainer._export.subject import Subject, plain_autograd
 from ort_trainer._trainer.program import Outcome, Program
+
+_logger = logging.getLogger("ort_trainer")
 
 # Differences are norms relative to PyTorch's result. Its own float32 gradients can be 3e-3 from the true ones, when
 # rounding tips a ReLU or leaves nothing but noise. So a larger difference is held against how far PyTorch's result
@@ -34,7 +37,7 @@ def check_against_pytorch(program: Program, inputs: Sequence[Tensor], run_pinned
     # PyTorch goes first, so that its activations are gone before the runtime's are made.
     theirs = _reference(subject, inputs)
     loss = theirs.values.get("the loss", torch.zeros(()))
-    if not all(tensor.isfinite().all() for tensor in (loss, *theirs.gradients.values())):
+    if not all(math.isfinite(_norm(tensor)) for tensor in (loss, *theirs.gradients.values())):
         return False
     buffers = {name: program.buffers.get(name, tensor) for name, tensor in subject.state.items()}
     ours = _Results(_label(subject, run_pinned().outputs, program.capture.loss_index, buffers), program.gradients)
@@ -48,6 +51,7 @@ def check_against_pytorch(program: Program, inputs: Sequence[Tensor], run_pinned
             "accept, set the option debug.check_model_export to False."
         )
         raise ExportMismatchError("\n".join(["The exported model disagrees with PyTorch:", *lines[:20], *more, advice]))
+    _logger.info("The exported model agrees with PyTorch.")
     return True
 
 
@@ -108,7 +112,7 @@ def _compare(
     elif actual.shape != expected.shape:
         yield f"{label} has shape {list(actual.shape)}, but {list(expected.shape)} in PyTorch"
     else:
-        distance, size = _distance(actual, expected), _distance(expected, expected.where(~expected.isfinite(), 0))
+        distance, size = _distance(actual, expected), _size(expected)
         moves = [_distance(other, expected) for other in nudged if other is not None and other.shape == expected.shape]
         if not distance <= tolerance * size + floor + _NUDGE_ALLOWANCE * max(filter(math.isfinite, moves), default=0):
             if expected.numel() == 1:
@@ -120,6 +124,12 @@ def _compare(
 def _norm(tensor: Tensor) -> float:
     norm = torch.linalg.vector_norm(tensor).item()
     return float(norm if norm != math.inf else torch.linalg.vector_norm(tensor, dtype=torch.float64).item())
+
+
+def _size(tensor: Tensor) -> float:
+    """The norm of the finite elements."""
+    norm = _norm(tensor if tensor.is_floating_point() else tensor.double())
+    return norm if math.isfinite(norm) else _norm(tensor.nan_to_num(0, 0, 0))
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

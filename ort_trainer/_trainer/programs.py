@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +21,7 @@ from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._trainer.check import check_against_pytorch
 from ort_trainer._trainer.program import NoiseShapes, Outcome, Program, RunError
 from ort_trainer._trainer.weights import Weights
+from ort_trainer._validation import warn
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -142,10 +142,9 @@ class Programs:
         self._usual |= described
         self._builds += 1
         if self._builds == _SUSPICIOUS_BUILDS:
-            warnings.warn(
+            warn(
                 f"The model has been built {self._builds} times. Each new value of a non-tensor argument builds again, "
                 "as does each new size of an axis that the model fixes. Pass numbers as tensors, and pad such axes.",
-                stacklevel=2,
             )
         return program
 

@@ -73,6 +73,7 @@ class Progress:
             if closes and window.count == 0 and is_finite:
                 self._update(program.gradients, outcome.gradient_norm, 1, groups)
             else:
+                self._updater.check_state()  # while the window is still as it was
                 self._accumulate(program.gradients, is_finite)
                 if closes:
                     self._close_window(groups)

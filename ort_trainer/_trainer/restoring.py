@@ -32,7 +32,9 @@ def restore(weights: Weights, progress: Progress, state: Any, strict: bool, part
         raise CheckpointError(f"A state dict must be a dict, not {type(state).__name__}. Files go to load_checkpoint.")
     progress.schedule.refresh()
     is_flat = not any(isinstance(state.get(part), Mapping) for part in _NESTED)
-    plan = _Plan(weights, progress, {"model": {"full_precision": state}} if is_flat else state, strict)
+    plan = _Plan(
+        weights, progress, {"model": {"full_precision": _without_wrapper(state, weights)}} if is_flat else state, strict
+    )
     try:
         plan.add_weights(all_buffers=is_flat or "resume" in state)
         for is_wanted, add, part, reset in (
@@ -59,6 +61,16 @@ def restore(weights: Weights, progress: Progress, state: Any, strict: bool, part
     _logger.info("Restored %s. Reset %s.", ", ".join(plan.restored) or "nothing", ", ".join(plan.resets) or "nothing")
 
 
+def _without_wrapper(flat: Mapping[str, Any], weights: Weights) -> Mapping[str, Any]:
+    """The trainer took the DDP or torch.compile wrapper off the model, so it takes theirs off the names."""
+    while flat and weights.inventory.saved.keys().isdisjoint(flat):
+        prefix = str(next(iter(flat))).partition(".")[0] + "."
+        if prefix not in ("module.", "_orig_mod.") or not all(str(key).startswith(prefix) for key in flat):
+            break
+        flat = {key.removeprefix(prefix): value for key, value in flat.items()}
+    return flat
+
+
 class _Plan:
     def __init__(self, weights: Weights, progress: Progress, state: Mapping[str, Any], strict: bool) -> None:
         self._weights, self._progress, self._state, self._strict = weights, progress, state, strict
@@ -78,7 +90,11 @@ class _Plan:
         others = self._resume["other_tensors"] if self._resume else {}
         found: dict[str, Any] = {}
         extra = []
-        for key, value in {**self._state["model"]["full_precision"], **others}.items():
+        extra_state = self._resume.get("extra_state", {}) if self._resume else {}
+        for key, value in {**self._state["model"]["full_precision"], **others, **extra_state}.items():
+            if key in inventory.extra_state:
+                self.actions.insert(0, functools.partial(inventory.extra_state[key].set_extra_state, value))
+                continue
             if (name := inventory.saved.get(key, key)) not in tensors:
                 extra.append(key)
                 continue

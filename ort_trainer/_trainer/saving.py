@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from ort_trainer._lowering.portable import TRAINING_MODE, enforce_sizes, make_po
 from ort_trainer._runtime.session import Session, SessionSettings
 from ort_trainer._trainer.check import matches_pytorch
 from ort_trainer._trainer.snapshot import as_array
+from ort_trainer._validation import warn
 
 # A protobuf holds less than 2 GiB. Heavier weights go into a file beside it.
 _MAX_EMBEDDED_BYTES = 1800 << 20
@@ -59,9 +59,7 @@ def _capture_both_modes(subject: Subject, inputs: Sequence[Tensor]) -> Capture:
         if not samples and matches_pytorch(subject, inputs, _evaluate(captured, subject, inputs)):
             return captured
     if drops:
-        warnings.warn(
-            "The model's two modes differ in more than dropout, so the file has evaluation mode only.", stacklevel=4
-        )
+        warn("The model's two modes differ in more than dropout, so the file has evaluation mode only.")
     return _portable(capture(subject, inputs))
 
 

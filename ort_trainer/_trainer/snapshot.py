@@ -1,6 +1,7 @@
 """The trainer's state as a nested dict, in the original ORTTrainer's schema plus `resume`."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,14 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
-def pytorch_weights(weights: Weights) -> dict[str, Tensor]:
+def pytorch_weights(weights: Weights) -> dict[str, Any]:
     saved = weights.inventory.saved
     copies = {name: weights.tensors[name].detach().clone() for name in set(saved.values())}
-    return {key: copies[name] for key, name in saved.items()}
+    return {key: copies[name] for key, name in saved.items()} | _extra_state(weights)
+
+
+def _extra_state(weights: Weights) -> dict[str, Any]:
+    return {key: deepcopy(module.get_extra_state()) for key, module in weights.inventory.extra_state.items()}
 
 
 def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
@@ -70,6 +75,7 @@ def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
             "schedule": progress.schedule.state(),
             "stateless": [name for name in weights.optimizer.weights if name not in optimizer],
             "other_tensors": {name: array(weights.tensors[name]) for name in others if name not in arrays},
+            "extra_state": _extra_state(weights),
             "aliases": {key: name for key, name in inventory.saved.items() if key != name},
             "buffers": [key for key, name in inventory.saved.items() if name not in inventory.parameters],
         },

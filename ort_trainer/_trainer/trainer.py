@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ from ort_trainer._trainer.programs import Programs
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.weights import Weights
 from ort_trainer._update.optimizers import wrap_optimizer
-from ort_trainer._validation import suggestion
+from ort_trainer._validation import suggestion, warn
 from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._read import open_checkpoint
 from ort_trainer.checkpoint._write import write
@@ -180,7 +179,7 @@ class ORTTrainer:
             raise ConfigError("The model is exported from a batch. Call train_step or eval_step before save_as_onnx.")
         self._weights.refresh()
         if self._options._internal_use.onnx_opset_version not in (None, OPSET):
-            warnings.warn(f"Choosing the opset is not built yet. The file has opset {OPSET}.", stacklevel=2)
+            warn(f"Choosing the opset is not built yet. The file has opset {OPSET}.")
         _, call, inputs = self._programs.example
         subject = self._programs.subject_for(call, inputs, training=False)
         # With the trainable weights marked, the file also records where gradients stop.

@@ -31,17 +31,31 @@ class _Cohort:
         return set(map(np.ndarray.item, self.counters)) <= {self.updates}
 
 
+def _kind(tensor: Tensor) -> tuple:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 class Updater:
     def __init__(self, optimizer: Optimizer, settings: SessionSettings) -> None:
         self._optimizer = optimizer
         self._sweep_for = functools.lru_cache(maxsize=4)(lambda jobs: Sweep(jobs, settings))
         self._plan: _Plan | None = None
 
+    def check_state(self) -> None:
+        """Raises if `apply` could not use the optimizer's state, which the user may have replaced."""
+        if self._plan is not None and self._plan.has_current_state():
+            return
+        for name, weight in self._optimizer.weights.items():
+            for slot, tensor in self._optimizer.states.get(self._optimizer.state_key(name), {}).items():
+                if slot != "step" and tensor is not None and _kind(tensor) != _kind(weight):
+                    raise ConfigError(f"The optimizer's {slot!r} for {name!r} does not fit the weight. Make a new one.")
+
     def apply(self, gradients: Mapping[str, Tensor], groups: Sequence[Group], scales: Sequence[float]) -> None:
         """Updates the weights that have a gradient, each group's multiplied by its scale. Others stay untouched."""
         algorithms = list(map(self._optimizer.algorithm, groups))
         if self._plan is None or not self._plan.serves(gradients, algorithms):
             self._plan = None  # plans share sweeps, so the old one must not outlive a failure to make the new
+            self.check_state()
             with torch.inference_mode(False):
                 self._plan = _Plan(self._optimizer, gradients, groups, algorithms, self._sweep_for)
         self._plan.run(groups, scales)
@@ -99,14 +113,6 @@ class _Plan:
             if state.get(slot) is None:
                 state[slot] = torch.full(weight.shape, group.get("initial_accumulator_value", 0), dtype=weight.dtype)
                 updates = 0
-            elif (state[slot].shape, state[slot].dtype, state[slot].device) != (
-                weight.shape,
-                weight.dtype,
-                weight.device,
-            ):
-                raise ConfigError(
-                    f"The optimizer's {slot!r} for {name!r} does not fit the weight. Make a new optimizer."
-                )
         if not algorithm.counts_steps:
             self._starts_momentum |= not updates
             return state, updates
@@ -117,14 +123,15 @@ class _Plan:
     def _job(self, cohort: _Cohort) -> Job:
         return Job(self._algorithms[cohort.group], len(cohort.rows[0]), tuple(row[0].numel() for row in cohort.rows))
 
+    def has_current_state(self) -> bool:
+        return self._members is self._optimizer.members and not self._contents.changed() and not self._memory.moved()
+
     def serves(self, gradients: Mapping[str, Tensor], algorithms: list[Algorithm]) -> bool:
         return (
             not self._starts_momentum
-            and self._members is self._optimizer.members
             and algorithms == self._algorithms
             and list(map(id, gradients.values())) == self._gradient_ids
-            and not self._contents.changed()
-            and not self._memory.moved()
+            and self.has_current_state()
             and all(map(_Cohort.is_in_step, self._cohorts))
         )
 

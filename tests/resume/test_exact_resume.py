@@ -133,10 +133,8 @@ def test_a_trained_weight_of_the_loss_may_not_go_missing():
 
 
 def test_saving_warns_of_a_changing_tensor_that_is_not_a_buffer():
-    model = odd_model()
-    del model.mean
-    model.mean = torch.zeros(6)
-    trainer = ORTTrainer(model, None, optim.SGDConfig(), "cross_entropy")
+    calls = torch.zeros(())
+    trainer = ORTTrainer(odd_model(), None, optim.SGDConfig(), lambda output, _: output.sum() / calls.add_(1))
     train(trainer, until=1)
     with pytest.warns(UserWarning, match="register_buffer"):
         trainer.state_dict()
