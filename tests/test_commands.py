@@ -1,4 +1,4 @@
-"""The demo and `info`, in real processes."""
+"""Commands, tools and the README's example, in real processes."""
 
 import re
 import subprocess
@@ -52,3 +52,12 @@ def test_the_readme_example(tmp_path, monkeypatch):
     exec(example, names)
     assert names["loss"] < 0.3
     assert checkpoint.load("run.ckpt")["train_step_info"] == {"step": 300, "optimization_step": 300}
+
+
+def test_operators_that_the_stock_export_gets_wrong():
+    names = (
+        r"^(linalg.norm|index_fill|scatter_reduce.mean|nn.functional.avg_pool3d|nn.functional.multilabel_margin_loss)$"
+    )
+    call = [sys.executable, ROOT / "tools" / "opinfo_coverage.py", names, "--jobs", "1"]
+    result = subprocess.run(call, capture_output=True, text=True, timeout=600)
+    assert re.search(r"^0 wrong, \d refused, [45] right, 0 not exported", result.stdout, re.MULTILINE), result

@@ -92,6 +92,21 @@ def test_one_and_three_dimensions():
     assert_follows_pytorch(around(volumes, nn.Conv3d(2, 4, 2)), [(torch.randn(n, 2, 9, 7, 8),) for n in (3, 2)])
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_every_padding_mode(rank):
+    kind = getattr(nn, f"Conv{rank}d")
+    modes = ("zeros", "reflect", "replicate", "circular")
+    layers = Gate(*(kind(4, 2, 2, stride=2, padding=2, dilation=2, groups=2, padding_mode=mode) for mode in modes))
+    assert_follows_pytorch(around(layers, kind(2, 4, 1)), [(torch.randn(n, 2, *[n + 3] * rank),) for n in (2, 3)])
+
+
+def test_pooling_over_the_whole_length_builds_once(caplog):
+    model = Lambda(lambda m, x: wave(F.max_pool1d(y := m.conv(x), y.size(2))), conv=nn.Conv1d(2, 3, 2))
+    with caplog.at_level("INFO", "ort_trainer"):
+        assert_follows_pytorch(model, [(torch.randn(2, 2, length),) for length in (5, 9, 7)])
+    assert caplog.text.count("Building") == 1
+
+
 def attend(m, x, keep):
     query, key, value = m.qkv(m.norm(x)).unflatten(2, (3, 4, 2)).permute(2, 0, 3, 1, 4)
     hidden = torch.zeros(keep.shape).masked_fill(~keep, -torch.inf)[:, None, None]

@@ -103,29 +103,34 @@ HUGGING_FACE = {
         ),
         pictures,
     ),
-    "mobilenet": (
-        lambda: hf.MobileNetV2ForImageClassification(
-            hf.MobileNetV2Config(depth_multiplier=0.1, finegrained_output=False, output_stride=8)
-        ),
-        pictures,
-    ),
 }
+
+
+def without_dropout(model):
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("drop" in name or name == "p"):
+                setattr(module, name, 0.0)
+    return model
 
 
 @pytest.mark.parametrize("name", HUGGING_FACE)
 def test_hugging_face(name, caplog):
-    """Dropout is on, so the comparison is the trainer's own: it runs once for each new trainer."""
     make_model, make_batches = HUGGING_FACE[name]
-    model, (first, second) = make_model(), make_batches()
-    trainer = ORTTrainer(model, optim_config=torch.optim.AdamW(model.parameters(), lr=1e-3))
     with caplog.at_level("INFO", "ort_trainer"):
-        trainer.train_step(**first)
-        for entry in trainer._programs._entries:  # compare the same graph again, at the other sizes
-            entry.is_checked = False
-        loss = trainer.train_step(**second).loss
+        assert_follows_pytorch(without_dropout(make_model()), make_batches())
     assert caplog.text.count("Building") == 1
-    assert caplog.text.count("agrees with PyTorch") == 2
-    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("name", ["convnext", "gpt2"])
+def test_stochastic_depth_and_dropout_pass_the_check(name, caplog):
+    make_model, make_batches = HUGGING_FACE[name]
+    model, (batch, _) = make_model(), make_batches()
+    trainer = ORTTrainer(model, optim_config=torch.optim.SGD(model.parameters(), lr=0.0))
+    with caplog.at_level("INFO", "ort_trainer"):
+        losses = {trainer.train_step(**batch).loss.item() for _ in range(10)}
+    assert "agrees with PyTorch" in caplog.text
+    assert len(losses) > 1
 
 
 class UNet(nn.Module):
@@ -146,6 +151,28 @@ def test_unet():
         (torch.randn(n, 2, side, side + 4), torch.randint(3, (n, side, side + 4))) for n, side in [(2, 12), (3, 9)]
     ]
     assert_follows_pytorch(UNet(), batches, F.cross_entropy)
+
+
+class InvertedResidual(nn.Sequential):
+    """MobileNetV2's block."""
+
+    def __init__(self, width, stride):
+        wide = 3 * width
+        super().__init__(
+            *(nn.Conv2d(width, wide, 1, bias=False), nn.BatchNorm2d(wide), nn.ReLU6()),
+            *(nn.Conv2d(wide, wide, 3, stride, 1, groups=wide, bias=False), nn.BatchNorm2d(wide), nn.ReLU6()),
+            *(nn.Conv2d(wide, width, 1, bias=False), nn.BatchNorm2d(width)),
+        )
+
+    def forward(self, x):
+        return super().forward(x) + x if self[3].stride == (1, 1) else super().forward(x)
+
+
+def test_mobilenet():
+    blocks = [InvertedResidual(4, stride) for stride in (1, 2, 1)]
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+    batches = [(torch.randn(n, 3, side, side), torch.randint(2, (n,))) for n, side in [(4, 16), (3, 21)]]
+    assert_follows_pytorch(model, batches, F.cross_entropy)
 
 
 def test_recommender():

@@ -54,6 +54,15 @@ def cases(rows, width):
     yield node("Drop", shape, threshold=9000, scale=1.5), [x, random.integers(1 << 16, size=shape, dtype=np.uint16)]
     yield node("SoftmaxGrad", shape, axis=-1), [grad, np.abs(x) / width]
     yield node("LayerNormGrad", shape, [width], [width], axis=1), [grad, x, scale, column, column + 1]
+    planes, vector = (rows, width, 3), [width]
+    images = random.standard_normal((2, *planes), np.float32)
+    if rows:  # an empty batch has no statistics
+        yield node("BatchNormTraining", planes, vector, vector, epsilon=0.1), [images[0] + 2, scale, -scale]
+        yield node("BatchNormGrad", planes, vector, vector, epsilon=0.1), [*images, scale, -scale, scale**2]
+    for mask_shape in (planes, (rows, 1, 3), (width, 1), ()):
+        mask = np.asarray(random.random(mask_shape) < 0.5)
+        yield node("Mask", planes), [images[0], mask]
+        yield node("Where", planes, domain=""), [mask, np.array(-7, np.float32), images[0]]
     yield node("SquaredNorm", []), [grad, scale, x]
     yield node("SoftmaxCrossEntropyLoss", [rows], domain="", **loss), [30 * x, labels]
     yield node("CrossEntropyGrad", shape, **loss), [30 * x, labels, column[:, 0].copy()]
@@ -88,6 +97,8 @@ ONE = np.ones(1, np.int64)
         ("CrossEntropyGrad", [zeros(1, 2), ONE, ONE, ONE, zeros(1), zeros()], "shapes"),
         ("AdamUpdate", [zeros(8), *[zeros(2)] * 4], "shapes"),
         ("AdamUpdate", [zeros(9), *[zeros(2)] * 3], "number of inputs"),
+        ("BatchNormTraining", [zeros(2, 3, 4), zeros(3), zeros(2), zeros()], "shapes"),
+        ("MaskedFill", [zeros(2, 3), np.ones(2, bool), zeros(), ONE], "shapes"),
         ("Accumulate", [zeros(2), zeros(3)], "shapes"),
     ],
 )

@@ -1,7 +1,9 @@
 """What a step takes, gives and refuses."""
 
 import gc
+import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -222,3 +224,20 @@ def test_mistakes_in_the_set_up(arguments, error, message):
     arguments = {"model": mlp(), "optim_config": optim.SGDConfig(), "loss_fn": "cross_entropy"} | arguments
     with pytest.raises(error, match=message):
         ORTTrainer(**arguments).train_step(*classification_batches(1)[0])
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads thread states from Linux's /proc")
+def test_our_threads_sleep_between_steps():
+    model, batch = mlp(20_000), classification_batches(1, size=64, inputs=20_000)[0]
+    model(batch[0]).sum().backward()  # PyTorch's own threads exist from here on
+    others = set(Path("/proc/self/task").iterdir())
+    trainer = ORTTrainer(model, None, optim.AdamConfig(), "cross_entropy", {"device": {"threads": 2}})
+    trainer.train_step(*batch)
+    ours = set(Path("/proc/self/task").iterdir()) - others
+    assert ours
+    asleep = []
+    for _ in range(50):
+        trainer.train_step(*batch)
+        time.sleep(0.002)
+        asleep.append(all((thread / "stat").read_text().rpartition(")")[2].split()[0] == "S" for thread in ours))
+    assert any(asleep)  # spinning ones never are, so soon after a step

@@ -26,7 +26,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for models/
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 OURS = "ort_trainer"
-CONTENDERS = (OURS, "eager", "fused", "compiled")
+RIVALS = ("eager", "fused", "compiled")
+CONTENDERS = (OURS, "standard", *RIVALS)  # "standard" is ort_trainer without its native kernels
 WORKLOAD_NAMES = ("tiny", "mlp", "cnn", "resnet20", "lstm", "gpt", "bert_full", "bert_padded")
 RATE = 1e-4
 
@@ -47,10 +48,11 @@ def make_step(contender: str, model: Any) -> Callable[..., Any]:
     import torch
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=contender in ("fused", "compiled") or None)
-    if contender == OURS:
+    if contender not in RIVALS:
         from ort_trainer import ORTTrainer
 
-        return ORTTrainer(model, optim_config=optimizer).train_step
+        options = {"utils": {"native_kernels": contender == OURS}}
+        return ORTTrainer(model, optim_config=optimizer, options=options).train_step
     forward = torch.compile(model) if contender == "compiled" else model
 
     def step(*batch: Any) -> None:
@@ -141,7 +143,7 @@ def measure(workload: str, contenders: tuple[str, ...], rounds: int, seconds: fl
 
 
 def speedup(results: dict[str, Measurement]) -> float:
-    rivals = [result.milliseconds for name, result in results.items() if name != OURS and result.error is None]
+    rivals = [result.milliseconds for name, result in results.items() if name in RIVALS and result.error is None]
     return min(rivals) / results[OURS].milliseconds if rivals and OURS in results else math.nan
 
 
@@ -165,7 +167,7 @@ def report(measured: dict[str, dict[str, Measurement]], contenders: tuple[str, .
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1, type=click.Choice(WORKLOAD_NAMES))
 @click.option("--contender", "contenders", multiple=True, type=click.Choice(CONTENDERS), default=CONTENDERS)
-@click.option("--rounds", type=click.IntRange(min=1), default=9, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
 @click.option("--seconds", type=click.FloatRange(min=0, min_open=True), default=1.0, help="Least length of a round.")
 @click.option(
     "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write every round here."

@@ -39,7 +39,7 @@ def differentiate(graph: ir.Graph, loss: ir.Value, weights: Sequence[ir.Value]) 
             # Stand-ins let the walk go on, so that one error can name every problem.
             contributions = [(value, value) for value in _read_by(node) if value in active]
         for value, grad in contributions:
-            grads[value] = op.Add(grads[value], grad) if value in grads else grad
+            grads[value] = op.Add(grads[value], grad) if value in grads and not problems else grad
     refuse(problems, _WAY_OUT)
     graph.sort()
     return {weight: grads[weight] for weight in weights if weight in grads}

@@ -164,12 +164,12 @@ def _explain(subject: Subject, error: BaseException) -> str:
         owner = frame.f_locals.get("self")
         if isinstance(owner, nn.Module) and owner in subject.inventory.modules:
             place = subject.inventory.label(owner)
-        if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+        if not frame.f_code.co_filename.startswith((*LIBRARY_FOLDERS, "<")):
             line = f" at {frame.f_code.co_filename}:{number}"
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "it branches or loops on the values in a tensor. Compute both sides and choose with torch.where."
     else:
         while error.__cause__ is not None:
             error = error.__cause__
-        reason = f"{str(error).strip().partition(chr(10))[0]}\nWrite that part so that torch.export can capture it."
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}\nWrite that part so that torch.export can capture it."
     return f"This model cannot be trained here:\n  - {place}{line}: {reason}"

@@ -93,6 +93,12 @@ def _over_all_axes_by_default(operator: Any, x: Tensor, dim: Sequence[int] = (),
     return NotImplemented if dim else operator(x, list(range(x.dim())), keepdim)
 
 
+def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if dim is not None and x.dim():
+        return NotImplemented  # the stock translation is right here, but without axes it forgets keepdim
+    return aten.linalg_vector_norm(x.reshape(-1), ord, [0], dtype=dtype).view([1] * x.dim() * keepdim)
+
+
 def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
     marker = markers.uniform_like if distribution == "uniform" else markers.normal_like
     draws: Tensor = marker(torch.zeros(shape, dtype=torch.float32))
@@ -107,6 +113,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _group_norm,
     aten._safe_softmax.default: _safe_softmax,
+    aten.linalg_vector_norm.default: _vector_norm,
     aten.cdist.default: _distances,
     aten.bilinear.default: _bilinear,
     aten.amax.default: functools.partial(_over_all_axes_by_default, aten.amax.default),
@@ -131,6 +138,7 @@ PREFER_DECOMPOSITION = (
     aten.einsum.default,
     aten.dropout.default,
     aten.roll.default,
+    aten.pixel_unshuffle.default,
     aten.grid_sampler.default,
     aten.grid_sampler_2d.default,
     # These would use running statistics in training mode.
@@ -138,7 +146,9 @@ PREFER_DECOMPOSITION = (
     aten._native_batch_norm_legit.default,
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
     aten.native_group_norm.default,
+    aten.special_erfcx.default,  # has none, and so is refused: the translation overflows
     *(overload for op in (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d) for overload in (op.default, op.Sequence)),
     aten.im2col.default,
     aten.col2im.default,

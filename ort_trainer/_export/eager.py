@@ -61,6 +61,8 @@ class _CallTracker(TorchFunctionMode):
 class Observer(PinnedRandomness):
     """Follows which inputs each tensor is computed from, finds tensors from outside, and refuses unsafe writes."""
 
+    supports_higher_order_operators = True  # so that it gets to refuse them
+
     def __init__(self, subject: Subject, state: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._subject = subject
@@ -89,6 +91,8 @@ class Observer(PinnedRandomness):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            self._refuse(f"torch.{func.name()} is not built. Compute both sides and choose with torch.where")
         operands = _tensors(args, kwargs)
         if func is not torch.ops.aten.lift_fresh.default:
             self._inspect(func, args, kwargs, operands)

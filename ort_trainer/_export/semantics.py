@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import traceback
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -147,6 +148,20 @@ def _instance_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
     return torch.group_norm(x, x.shape[1], scale, bias, epsilon)
 
 
+def _max_pool1d(
+    input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    x, kernel = input, kernel_size
+    # The idiom max_pool1d(x, x.size(2)) would otherwise fix the length.
+    if (
+        isinstance(kernel, torch.SymInt)
+        and statically_known_true(kernel == x.shape[-1])
+        and (padding, dilation) == (0, 1)
+    ):
+        return x.max(-1, keepdim=True).values
+    return torch.max_pool1d(x, kernel, stride, padding, dilation, ceil_mode)
+
+
 def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor:
     # Comparing the sizes here guards them. The export would assume that a dynamic size is never 1.
     dim = axis if dim is None else dim
@@ -168,6 +183,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.feature_dropout_: lambda x, *rest: x.copy_(_feature_dropout(x, *rest)),
     torch.batch_norm: _batch_norm,
     torch.instance_norm: _instance_norm,
+    torch.max_pool1d: _max_pool1d,
     torch.squeeze: _squeeze,
     Tensor.squeeze: _squeeze,
 }

@@ -99,7 +99,7 @@ class Subject:
         named = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", None)
         if named is not None and not _is_loss(named):
             raise ConfigError(f"The model's 'loss' must be a floating tensor of one element, not {_describe(named)}.")
-        candidates = [index for index, output in enumerate(outputs) if _is_loss(output) and output.dim() == 0]
+        candidates = [index for index, output in enumerate(outputs) if _is_loss(output, any_rank=False)]
         if named is not None:
             candidates = [index for index, output in enumerate(outputs) if output is named]
         elif len(outputs) == 1 and _is_loss(outputs[0]):
@@ -131,10 +131,11 @@ class _Substitution(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _is_loss(value: Any) -> bool:
+def _is_loss(value: Any, *, any_rank: bool = True) -> bool:
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return False
-    return all(size == 1 for size in value.shape)
+    # Looking at sizes guards them, so that is done only to a value that has to be the loss.
+    return all(size == 1 for size in value.shape) if any_rank else value.dim() == 0
 
 
 def _describe(value: Any) -> str:

@@ -101,6 +101,15 @@ def _recurrent(x: Any, from_input: Any, from_hidden: Any, bias: Any, state: Any,
     return [op.Squeeze(output, [1]), *(op.Squeeze(part, [0]) for part in final)]
 
 
+def _antialiased(operator: Any) -> Callable[..., Any]:
+    def translate(x: Any, size: Any, align_corners: bool, *scales: Any) -> Any:
+        if align_corners:
+            raise NotImplementedError("ONNX resizes differently with both antialias and align_corners. Turn one off")
+        return stock_translation(operator)(x, size, align_corners, *scales)
+
+    return translate
+
+
 def _attach(results: Any, cotangents: Any, arguments: Any, gradients: Any) -> Any:
     return emit(DOMAIN, "CustomGradient", [*results, *cotangents, *arguments, *gradients], outputs=len(results))
 
@@ -132,5 +141,6 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.softplus.default: _softplus,
     aten.clamp.Tensor: _clamp,
     aten.hardtanh.default: _hardtanh,
+    **{op: _antialiased(op) for op in (aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)},
     **{operator: _with_checked_indices(operator) for operator in _INDEXED},
 }

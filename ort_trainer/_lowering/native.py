@@ -36,6 +36,23 @@ def _softmax_grad(op: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
     return _same_node(op, node) if attribute(node, "axis") in (-1, op.rank(node.outputs[0]) - 1) else None
 
 
+def _batch_norm(op: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    has_planes = op.rank(node.outputs[0]) > 2  # without them, a channel's elements lie far apart
+    return _same_node(op, node, attribute(node, "epsilon")) if has_planes else None
+
+
+def _mask(op: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    return kernel(op, "MaskedFill", [*node.inputs, 0.0, [1]]) if op.rank(node.outputs[0]) else None
+
+
+def _where(op: Builder, node: ir.Node) -> Sequence[ir.Value] | None:
+    condition, if_true, if_false = operands(node)
+    for x, fill, kept in ((if_true, if_false, 1), (if_false, if_true, 0)):
+        if x.shape and x.shape == node.outputs[0].shape and fill.shape is not None and not fill.shape.rank():
+            return kernel(op, "MaskedFill", [x, condition, fill, [kept]])
+    return None
+
+
 def _loss_inputs(node: ir.Node) -> list[Any]:
     return [*operands(node, 2), [attribute(node, "ignore_index")], [_REDUCTIONS.index(attribute(node, "reduction"))]]
 
@@ -55,6 +72,9 @@ def _for_float32(rule: Rewrite) -> Rewrite:
 
 _RULES: dict[str, Rewrite] = {
     **dict.fromkeys(("SquaredNorm", "ReluGrad", "LayerNormGrad"), _same_node),
+    **dict.fromkeys(("BatchNormTraining", "BatchNormGrad"), _batch_norm),
+    "Mask": _mask,
+    "Where": _where,
     "GeluGrad": _gelu_grad,
     "Drop": _drop,
     "SoftmaxGrad": _softmax_grad,

@@ -41,7 +41,7 @@ typedef struct {
 /* Returns NULL, or what is wrong. */
 typedef const char *Kernel(Call *);
 Kernel accumulate, adam_update, sgd_update, squared_norm, relu_grad, gelu_grad, drop, softmax_grad, layer_norm_grad,
-    cross_entropy, cross_entropy_grad;
+    cross_entropy, cross_entropy_grad, batch_norm, batch_norm_grad, masked_fill;
 
 static const char *const BAD_SHAPES = "the shapes of its inputs do not fit together";
 static const char *const NO_MEMORY = "out of memory";

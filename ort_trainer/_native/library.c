@@ -8,7 +8,7 @@ typedef struct {
   Operator operator; /* first, so that the runtime's pointer to it leads back here */
   const char *name;
   Kernel *kernel;
-  /* A letter an input: f for float32, l for int64, h for uint16. A final + admits any number of further floats. */
+  /* A letter an input: f float32, l int64, h uint16, b bool. A final + admits any number of further floats. */
   const char *signature;
 } Entry;
 
@@ -22,6 +22,9 @@ static Entry entries[] = {
     {.name = "Drop", .kernel = drop, .signature = "fhlf"},
     {.name = "SoftmaxGrad", .kernel = softmax_grad, .signature = "ff"},
     {.name = "LayerNormGrad", .kernel = layer_norm_grad, .signature = "fffff"},
+    {.name = "BatchNormTraining", .kernel = batch_norm, .signature = "ffff"},
+    {.name = "BatchNormGrad", .kernel = batch_norm_grad, .signature = "ffffff"},
+    {.name = "MaskedFill", .kernel = masked_fill, .signature = "fbfl"},
     {.name = "CrossEntropy", .kernel = cross_entropy, .signature = "flll"},
     {.name = "CrossEntropyGrad", .kernel = cross_entropy_grad, .signature = "flllff"},
 };
@@ -74,7 +77,7 @@ static const char *read_input(Call *call, size_t index, char letter, Tensor *ten
   if (!is_read) return "an input has too many axes";
   tensor->size = 1;
   for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= tensor->dims[axis];
-  const int wanted = letter == 'l' ? TYPE_INT64 : letter == 'h' ? TYPE_UINT16 : TYPE_FLOAT;
+  const int wanted = letter == 'l' ? TYPE_INT64 : letter == 'h' ? TYPE_UINT16 : letter == 'b' ? TYPE_BOOL : TYPE_FLOAT;
   return type == wanted ? NULL : "an input has the wrong type";
 }
 

@@ -34,7 +34,7 @@ typedef struct {
 } ApiBase;
 
 enum { STATUS_INVALID_ARGUMENT = 2, ARGUMENT_VARIADIC = 2 };
-enum { TYPE_ANY = 0, TYPE_FLOAT = 1, TYPE_UINT16 = 4, TYPE_INT64 = 7 };
+enum { TYPE_ANY = 0, TYPE_FLOAT = 1, TYPE_UINT16 = 4, TYPE_INT64 = 7, TYPE_BOOL = 9 };
 
 /* OrtCustomOp */
 typedef struct Operator {

@@ -1,0 +1,99 @@
+/* Batch normalization in training mode and its gradient, a channel at a time while it is in cache. */
+#include "kernel.h"
+
+typedef struct {
+  const float *x, *scale, *bias, *grad;
+  float *mean, *variance, *result, *grad_scale, *grad_bias;
+  int64_t batch, channels, plane;
+  float epsilon;
+} Norm;
+
+/* The offset of each of a channel's planes. */
+#define FOR_PLANES(norm, channel, at)                                                             \
+  for (int64_t sample_ = 0, at = (channel) * (norm).plane; sample_ < (norm).batch; sample_++, \
+               at += (norm).channels * (norm).plane)
+
+static const char *read_sizes(Norm *norm, const Tensor *x, const Tensor *vectors, int count) {
+  if (x->rank < 2 || vectors[count].size != 1) return BAD_SHAPES;
+  *norm = (Norm){.x = x->data, .scale = vectors[0].data, .batch = x->dims[0], .channels = x->dims[1], .plane = 1};
+  for (size_t axis = 2; axis < x->rank; axis++) norm->plane *= x->dims[axis];
+  for (int index = 0; index < count; index++)
+    if (vectors[index].size != norm->channels) return BAD_SHAPES;
+  norm->epsilon = *(float *)vectors[count].data;
+  return NULL;
+}
+
+VECTORIZED static void normalize_channels(void *opaque, int64_t begin, int64_t end) {
+  const Norm norm = *(Norm *)opaque;
+  const double count = (double)(norm.batch * norm.plane);
+  for (int64_t channel = begin; channel < end; channel++) {
+    double total = 0, squares = 0;
+    float part;
+    FOR_PLANES(norm, channel, at) {
+      SUM(part, i, norm.plane, norm.x[at + i]);
+      total += part;
+    }
+    const float mean = norm.mean[channel] = (float)(total / count);
+    FOR_PLANES(norm, channel, at) {
+      SUM(part, i, norm.plane, (norm.x[at + i] - mean) * (norm.x[at + i] - mean));
+      squares += part;
+    }
+    norm.variance[channel] = (float)(squares / count);
+    const float gain = norm.scale[channel] / sqrtf(norm.variance[channel] + norm.epsilon), bias = norm.bias[channel];
+    FOR_PLANES(norm, channel, at) {
+      SIMD for (int64_t i = at; i < at + norm.plane; i++) norm.result[i] = (norm.x[i] - mean) * gain + bias;
+    }
+  }
+}
+
+/* x, scale, bias, epsilon -> y, mean, biased variance */
+const char *batch_norm(Call *call) {
+  const Tensor *in = call->inputs;
+  Norm norm;
+  if (read_sizes(&norm, in, in + 1, 2)) return BAD_SHAPES;
+  norm.bias = in[2].data;
+  if (!(norm.result = output_like(call, 0, in)) || !(norm.mean = output_like(call, 1, in + 1)) ||
+      !(norm.variance = output_like(call, 2, in + 1)))
+    return NO_MEMORY;
+  for_ranges(call, norm.channels, rows_per_task(norm.batch * norm.plane), normalize_channels, &norm);
+  return NULL;
+}
+
+VECTORIZED static void differentiate_channels(void *opaque, int64_t begin, int64_t end) {
+  const Norm norm = *(Norm *)opaque;
+  const double count = (double)(norm.batch * norm.plane);
+  for (int64_t channel = begin; channel < end; channel++) {
+    const float mean = norm.mean[channel], inverse = 1 / sqrtf(norm.variance[channel] + norm.epsilon);
+    double total = 0, weighted = 0;
+    float part;
+    FOR_PLANES(norm, channel, at) {
+      SUM(part, i, norm.plane, norm.grad[at + i]);
+      total += part;
+      SUM(part, i, norm.plane, norm.grad[at + i] * (norm.x[at + i] - mean));
+      weighted += part;
+    }
+    norm.grad_bias[channel] = (float)total;
+    norm.grad_scale[channel] = (float)(weighted * inverse);
+    const float offset = (float)(total / count), slope = (float)(weighted * inverse * inverse / count);
+    const float gain = norm.scale[channel] * inverse;
+    FOR_PLANES(norm, channel, at) {
+      SIMD for (int64_t i = at; i < at + norm.plane; i++)
+        norm.result[i] = (norm.grad[i] - offset - (norm.x[i] - mean) * slope) * gain;
+    }
+  }
+}
+
+/* gradient, x, scale, mean, variance, epsilon -> the gradients of x, scale and bias */
+const char *batch_norm_grad(Call *call) {
+  const Tensor *in = call->inputs;
+  Norm norm;
+  if (read_sizes(&norm, in + 1, in + 2, 3) || in[0].size != in[1].size) return BAD_SHAPES;
+  norm.grad = in[0].data;
+  norm.mean = in[3].data;
+  norm.variance = in[4].data;
+  if (!(norm.result = output_like(call, 0, in + 1)) || !(norm.grad_scale = output_like(call, 1, in + 2)) ||
+      !(norm.grad_bias = output_like(call, 2, in + 2)))
+    return NO_MEMORY;
+  for_ranges(call, norm.channels, rows_per_task(norm.batch * norm.plane), differentiate_channels, &norm);
+  return NULL;
+}
