@@ -74,7 +74,10 @@ IMAGE_LAYERS = {
         nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
     ),
     "resampling": lambda: Gate(
-        nn.Upsample(scale_factor=2), nn.Upsample(scale_factor=2, mode="bilinear"), nn.PixelShuffle(2)
+        nn.Upsample(scale_factor=2),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.PixelShuffle(2),
+        lambda x: F.interpolate(x, scale_factor=0.6, mode="bilinear", antialias=True),
     ),
 }
 

@@ -171,5 +171,6 @@ def _explain(subject: Subject, error: BaseException) -> str:
     else:
         while error.__cause__ is not None:
             error = error.__cause__
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}\nWrite that part so that torch.export can capture it."
+        summary = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {summary}\nWrite that part so that torch.export can capture it."
     return f"This model cannot be trained here:\n  - {place}{line}: {reason}"

@@ -94,9 +94,17 @@ def _over_all_axes_by_default(operator: Any, x: Tensor, dim: Sequence[int] = (),
 
 
 def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    if dim is not None and x.dim():
-        return NotImplemented  # the stock translation is right here, but without axes it forgets keepdim
-    return aten.linalg_vector_norm(x.reshape(-1), ord, [0], dtype=dtype).view([1] * x.dim() * keepdim)
+    if not dim or not x.dim():  # here the stock translation would forget keepdim
+        return aten.linalg_vector_norm(x.reshape(-1), ord, [0], dtype=dtype).view([1] * x.dim() * keepdim)
+    if ord in (0, 1, 2) or math.isinf(ord):
+        return NotImplemented
+    # Zeros are kept out of both powers, whose slopes there are infinite. PyTorch's gradient is 0.
+    size = x.to(dtype or x.dtype).abs()
+    total = torch.where(size == 0, 0.0 if ord > 0 else math.inf, size.masked_fill(size == 0, 1) ** ord).sum(
+        dim, keepdim
+    )
+    is_zero = (total == 0) if ord > 0 else total.isinf()
+    return (total.masked_fill(is_zero, 1) ** (1 / ord)).masked_fill(is_zero, 0)
 
 
 def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:

@@ -22,6 +22,10 @@ def _size(x: Any, axis: int) -> Any:
     return op.Gather(op.Shape(x), op.Constant(value_int=axis))
 
 
+def _as_vector(size: Any) -> Any:
+    return op.Constant(value_ints=[size]) if isinstance(size, int) else op.Reshape(size, [1])
+
+
 def _checked(indices: Any, x: Any, axis: int) -> Any:
     return emit(DOMAIN, "CheckRange", [indices, _size(x, axis)], like=indices)[0] if len(x.shape) else indices
 
@@ -63,8 +67,7 @@ def _dropout(x: Any, ratio: float) -> Any:
 
 
 def _split(x: Any, sizes: Sequence[Any], dim: int = 0) -> Any:
-    lengths = [op.Constant(value_ints=[n]) if isinstance(n, int) else op.Reshape(n, [1]) for n in sizes]
-    return emit("", "Split", [x, op.Concat(*lengths, axis=0)], {"axis": dim}, outputs=len(sizes))
+    return emit("", "Split", [x, op.Concat(*map(_as_vector, sizes), axis=0)], {"axis": dim}, outputs=len(sizes))
 
 
 def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
@@ -101,11 +104,15 @@ def _recurrent(x: Any, from_input: Any, from_hidden: Any, bias: Any, state: Any,
     return [op.Squeeze(output, [1]), *(op.Squeeze(part, [0]) for part in final)]
 
 
-def _antialiased(operator: Any) -> Callable[..., Any]:
-    def translate(x: Any, size: Any, align_corners: bool, *scales: Any) -> Any:
+def _antialiased(operator: Any, mode: str) -> Callable[..., Any]:
+    def translate(x: Any, size: Any, align_corners: bool, *scales: float | None) -> Any:
         if align_corners:
             raise NotImplementedError("ONNX resizes differently with both antialias and align_corners. Turn one off")
-        return stock_translation(operator)(x, size, align_corners, *scales)
+        if not any(scales):  # the stock translation would ignore them
+            return stock_translation(operator)(x, size, align_corners)
+        factors = op.Constant(value_floats=[1.0, 1.0, *scales])
+        resized = op.Resize(x, None, factors, mode=mode, antialias=1, exclude_outside=1, cubic_coeff_a=-0.5)
+        return op.Reshape(resized, op.Concat(op.Shape(x, end=2), *map(_as_vector, size), axis=0))
 
     return translate
 
@@ -141,6 +148,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.softplus.default: _softplus,
     aten.clamp.Tensor: _clamp,
     aten.hardtanh.default: _hardtanh,
-    **{op: _antialiased(op) for op in (aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)},
+    aten._upsample_bilinear2d_aa.default: _antialiased(aten._upsample_bilinear2d_aa.default, "linear"),
+    aten._upsample_bicubic2d_aa.default: _antialiased(aten._upsample_bicubic2d_aa.default, "cubic"),
     **{operator: _with_checked_indices(operator) for operator in _INDEXED},
 }
