@@ -14,6 +14,9 @@ from ort_trainer._graph.builder import Builder, Dim
 # Dropout compares 16 random bits an element, so its ratio is rounded to a multiple of 1/65536.
 MASK_LEVELS = 1 << 16
 
+# An input with each site's key, for kernels that make their own draws.
+NOISE_KEYS = "noise/keys"
+
 Distribution = Literal["bits", "uniform", "normal"]
 
 

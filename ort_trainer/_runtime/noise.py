@@ -1,31 +1,50 @@
-"""Where the noise inputs of a graph come from."""
+"""Where the noise inputs of a graph come from. Each site's draws depend on one 64-bit key, and on nothing else."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 
 from ort_trainer._graph.noise import MASK_LEVELS, Distribution
 
-# Gives the next site's draws, from its distribution and their number.
-NoiseSource = Callable[[Distribution, int], np.ndarray]
+_BLOCK = 1 << 15  # words that stay in cache from one pass to the next
 
 
-def seeded_noise(*key: int) -> NoiseSource:
-    """A stream that depends on the key alone, whatever else the process draws."""
+def site_keys(stream: tuple[int, ...] | None, counts: Sequence[int]) -> np.ndarray:
+    """A key for each site, given their numbers of draws.
+
+    Without a stream they are pinned: sites of one size draw alike, so two engines agree in whatever order they run.
+    """
+    if stream is None:
+        return np.concatenate([site_keys((count,), [count]) for count in counts])
+    return np.frombuffer(hashlib.shake_128(b"%d " * len(stream) % stream).digest(8 * len(counts)), "<u8")
+
+
+def draw(distribution: Distribution, key: int, count: int, *, pinned: bool = False) -> np.ndarray:
+    if distribution == "bits":
+        return _words(key, -(-count // 2)).view(np.uint16)[:count]
+    if distribution == "uniform" and pinned:
+        # Comparing these with a ratio decides as comparing the bits with the rounded ratio does.
+        return (draw("bits", key, count) + np.float32(0.5)) / np.float32(MASK_LEVELS)
     generator = np.random.Generator(np.random.SFC64(key))
-
-    def draw(distribution: Distribution, count: int) -> np.ndarray:
-        if distribution == "bits":
-            return generator.bit_generator.random_raw(-(-count // 4)).view(np.uint16)[:count]
-        sample = generator.random if distribution == "uniform" else generator.standard_normal
-        return sample(count, dtype=np.float32)
-
-    return draw
+    sample = generator.random if distribution == "uniform" else generator.standard_normal
+    return sample(count, dtype=np.float32)
 
 
 def pinned_noise(distribution: Distribution, count: int) -> np.ndarray:
-    """The same draws for every site of one size, so that two engines agree in whatever order they reach the sites."""
-    if distribution == "uniform":
-        # Comparing these with a ratio decides as comparing the bits with the rounded ratio does.
-        return (pinned_noise("bits", count) + np.float32(0.5)) / np.float32(MASK_LEVELS)
-    return seeded_noise(count)(distribution, count)
+    return draw(distribution, int(site_keys(None, [count])[0]), count, pinned=True)
+
+
+def _words(key: int, count: int) -> np.ndarray:
+    """Hashes each position with the key, as `random_word` of the native kernels does."""
+    words, low, high = np.arange(count, dtype=np.uint32), np.uint32(key & 0xFFFFFFFF), np.uint32(key >> 32)
+    for start in range(0, count, _BLOCK):
+        x = words[start : start + _BLOCK]
+        x += low
+        x ^= x >> 16
+        x *= np.uint32(0x7FEB352D)
+        x ^= high
+        x ^= x >> 15
+        x *= np.uint32(0x846CA68B)
+        x ^= x >> 16
+    return words

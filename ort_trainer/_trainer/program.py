@@ -1,7 +1,7 @@
 """One captured graph, ready to run on the module's own tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,11 +14,13 @@ from ort_trainer._errors import UnsupportedModelError
 from ort_trainer._export.capture import Capture
 from ort_trainer._export.subject import Subject
 from ort_trainer._graph import is_used
+from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.passes import refuse
 from ort_trainer._lowering import lower
 from ort_trainer._runtime.gradients import BUFFER_FAULTS, GRADIENT_NORM, exact_norm, step_graph
-from ort_trainer._runtime.noise import NoiseSource
+from ort_trainer._runtime.noise import draw, site_keys
 from ort_trainer._runtime.session import Session, SessionSettings
+from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._watch import MemoryWatch
 
 NoiseShapes = list[tuple[int, ...]]
@@ -26,6 +28,13 @@ NoiseShapes = list[tuple[int, ...]]
 
 class RunError(Exception):
     """The runtime failed, as it does on an index out of range. Nothing has changed."""
+
+
+class Conditions(NamedTuple):
+    """What a run depends on, besides the state and the batch."""
+
+    stream: tuple[int, ...] | None  # decides all randomness; None pins it, for the check against PyTorch
+    loss_scale: float = 1.0  # the backward pass is scaled by it, and the gradients come out unscaled
 
 
 @dataclass
@@ -49,7 +58,7 @@ class Program:
         subject: Subject,
         capture: Capture,
         settings: SessionSettings,
-        gradient_memory: Callable[[str, Tensor], Tensor],
+        gradient_memory: GradientMemory,
     ) -> None:
         self.subject, self.capture, self._settings = subject, capture, settings
         self.graph = step_graph(capture.model, capture.loss_index, subject.trainable)
@@ -58,12 +67,13 @@ class Program:
             for site in self.graph.noise
             if not capture.guards.is_known(site.dims)
         )
-        self.gradients = {name: gradient_memory(name, subject.state[name]) for name in self.graph.trained}
+        self.gradients = gradient_memory.allocate({name: subject.state[name] for name in self.graph.trained})
         state = subject.state
         self.buffers = {name: torch.empty(state[name].shape, dtype=state[name].dtype) for name in capture.written}
         outputs = {value.name for value in self.graph.model.graph.outputs}
         self._statuses = [name for name in (GRADIENT_NORM, BUFFER_FAULTS) if name in outputs]
         self._status = np.zeros(2, np.float32)
+        self._keys = np.zeros(len(self.graph.noise), np.uint64)
         self._output_names = [f"output/{index}" for index in range(capture.output_count)]
         self._input_names = [f"input/{index}" for index in range(len(subject.call.names))]
         self._kinds = self._state_kinds()
@@ -97,18 +107,15 @@ class Program:
             model.graph.inputs.remove(unused)
         return model, multiplies_masks
 
-    def run(self, inputs: Sequence[Tensor], noise_shapes: NoiseShapes, new_noise: Callable[[], NoiseSource]) -> Outcome:
-        noise = []
+    def run(self, inputs: Sequence[Tensor], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
         if noise_shapes:
-            draw = new_noise()
-            for site, shape in zip(self.graph.noise, noise_shapes, strict=True):
-                noise.append((site.name, draw(site.distribution, math.prod(shape)), shape))
+            self._keys[:] = site_keys(conditions.stream, list(map(math.prod, noise_shapes)))
         self._variant = self._variant or self._open(self._exact_masks)
-        outcome = self._run(self._variant, inputs, noise)
+        outcome = self._run(self._variant, inputs, noise_shapes, conditions)
         if not math.isfinite(outcome.gradient_norm) and self._variant.multiplies_masks:
             # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
             exact = self._open(exact_masks=True)
-            outcome = self._run(exact, inputs, noise)
+            outcome = self._run(exact, inputs, noise_shapes, conditions)
             if math.isfinite(outcome.gradient_norm):
                 self._variant, self._exact_masks = exact, True
         return outcome
@@ -138,6 +145,8 @@ class Program:
                 session.bind_output(f"{prefix}/{name}", tensor.data_ptr(), tensor.shape)
         for index, name in enumerate(self._statuses):
             session.bind_output(name, self._status[index:].ctypes.data, ())
+        if NOISE_KEYS in variant.used:
+            session.bind_input(NOISE_KEYS, self._keys.ctypes.data, self._keys.shape)
         self._bind_state(variant)
         return variant
 
@@ -146,14 +155,18 @@ class Program:
             if f"state/{name}" in variant.used:
                 variant.session.bind_input(f"state/{name}", tensor.data_ptr(), tensor.shape)
 
-    def _run(self, variant: _Variant, inputs: Sequence[Tensor], noise: list[tuple[str, np.ndarray, tuple]]) -> Outcome:
+    def _run(
+        self, variant: _Variant, inputs: Sequence[Tensor], noise_shapes: NoiseShapes, conditions: Conditions
+    ) -> Outcome:
         session, used, _ = variant
         for name, tensor in zip(self._input_names, inputs, strict=True):
             if name in used:
                 session.bind_input(name, tensor.data_ptr(), tensor.shape)
-        for name, draws, shape in noise:
-            if name in used:
-                session.bind_input(name, draws.ctypes.data, shape)
+        draws = []  # alive until the run ends
+        for site, key, shape in zip(self.graph.noise, self._keys.tolist(), noise_shapes, strict=True):
+            if site.name in used:
+                draws.append(draw(site.distribution, key, math.prod(shape), pinned=conditions.stream is None))
+                session.bind_input(site.name, draws[-1].ctypes.data, shape)
         try:
             session.run()
             outputs = list(map(torch.from_numpy, session.requested_outputs(len(self._output_names))))

@@ -2,12 +2,11 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
-import torch
 from torch import Tensor, nn
 
 from ort_trainer._errors import InputError, UnsupportedModelError
@@ -16,10 +15,10 @@ from ort_trainer._export.rehearsal import describe, rehearse
 from ort_trainer._export.subject import Call, Subject, plain_autograd
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
-from ort_trainer._runtime.noise import NoiseSource, pinned_noise
 from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._trainer.check import check_against_pytorch
-from ort_trainer._trainer.program import NoiseShapes, Outcome, Program, RunError
+from ort_trainer._trainer.gradient_memory import GradientMemory
+from ort_trainer._trainer.program import Conditions, NoiseShapes, Outcome, Program, RunError
 from ort_trainer._trainer.weights import Weights
 from ort_trainer._validation import warn
 
@@ -52,7 +51,7 @@ class Programs:
         self._inventory = weights.inventory
         self._entries: list[_Entry] = []  # the last one used comes last
         self._by_shapes: dict[tuple, tuple[_Entry, NoiseShapes]] = {}
-        self._gradient_memory: dict[str, Tensor] = {}
+        self._gradient_memory = GradientMemory()
         self._usual: dict[str, str] = {}
         self._builds = 0
         # The batch of the latest build for training, or else for evaluation.
@@ -63,7 +62,7 @@ class Programs:
         self._by_shapes.clear()
 
     def run(
-        self, call: Call, inputs: Sequence[Tensor], training: bool, new_noise: Callable[[], NoiseSource]
+        self, call: Call, inputs: Sequence[Tensor], training: bool, conditions: Conditions
     ) -> tuple[Program, Outcome]:
         weights = self._weights
         if weights.inventory is not self._inventory:
@@ -83,9 +82,9 @@ class Programs:
         program = entry.program
         try:
             if not entry.is_checked:
-                run_pinned = functools.partial(program.run, inputs, noise_shapes, lambda: pinned_noise)
+                run_pinned = functools.partial(program.run, inputs, noise_shapes, conditions._replace(stream=None))
                 entry.is_checked = check_against_pytorch(program, inputs, run_pinned)
-            return program, program.run(inputs, noise_shapes, new_noise)
+            return program, program.run(inputs, noise_shapes, conditions)
         except RunError as error:
             raise self._explain(program, inputs, error) from error
 
@@ -132,7 +131,7 @@ class Programs:
         paths = self._options.debug.graph_save_paths
         if training and paths.model_after_graph_transforms_path:
             ir.save(captured.model, paths.model_after_graph_transforms_path)
-        program = Program(subject, captured, self._settings, self._memory_for_gradient)
+        program = Program(subject, captured, self._settings, self._gradient_memory)
         if training:
             if not program.gradients:
                 raise self._weights.nothing_trains()
@@ -147,11 +146,6 @@ class Programs:
                 "as does each new size of an axis that the model fixes. Pass numbers as tensors, and pad such axes.",
             )
         return program
-
-    def _memory_for_gradient(self, name: str, weight: Tensor) -> Tensor:
-        if name not in self._gradient_memory or self._gradient_memory[name].shape != weight.shape:
-            self._gradient_memory[name] = torch.empty(weight.shape, dtype=weight.dtype)
-        return self._gradient_memory[name]
 
     def _explain(self, program: Program, inputs: Sequence[Tensor], error: RunError) -> Exception:
         """PyTorch has the better account of what is wrong with a batch."""

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_trainer._errors import ConfigError
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._options import ORTTrainerOptions
-from ort_trainer._runtime.noise import NoiseSource, seeded_noise
 from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._step_info import TrainStepInfo
-from ort_trainer._trainer.program import Outcome, Program
+from ort_trainer._trainer.program import Conditions, Outcome, Program
 from ort_trainer._update.optimizers import Optimizer
 from ort_trainer._update.schedule import Schedule
 from ort_trainer._update.updater import Updater
@@ -26,6 +26,12 @@ class Progress:
     def __init__(
         self, optim_config: Any, optimizer: Optimizer, options: ORTTrainerOptions, settings: SessionSettings
     ) -> None:
+        if (
+            torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+            and torch.distributed.get_world_size() > 1
+        ):
+            raise ConfigError("Training on several ranks is not built yet: each would go its own way. Use one process.")
         self.info = TrainStepInfo(optim_config)
         self.window = Window(settings)
         self.schedule = Schedule(optim_config, options, self.info)
@@ -34,6 +40,7 @@ class Progress:
         self.written: set[str] = set()  # the buffers that steps have changed
         self.unwritten: dict[str, Tensor] = {}  # what those that do not persist held before that
         self.evaluations = 0  # since the last training step
+        self.loop: dict[str, Any] | None = None  # where `fit` stands in its data
         self._optimizer, self._options = optimizer, options
         self._updater = Updater(optimizer, settings)
 
@@ -44,15 +51,15 @@ class Progress:
     def reset_steps(self) -> None:
         info = self.info
         info.step, info.optimization_step, info.all_finite, info.lr, info.grad_norm = 0, 0, True, None, None
-        self.seed, self.evaluations = self._first_seed, 0
+        self.seed, self.evaluations, self.loop = self._first_seed, 0, None
         self.window.clear()
 
-    def training_noise(self) -> NoiseSource:
-        return seeded_noise(self.seed, self.info.step, 0)
+    def training_conditions(self) -> Conditions:
+        return Conditions((self.seed, self.info.step, 0))
 
-    def evaluation_noise(self) -> NoiseSource:
+    def evaluation_conditions(self) -> Conditions:
         self.evaluations += 1
-        return seeded_noise(self.seed, self.info.step, self.evaluations)
+        return Conditions((self.seed, self.info.step, self.evaluations))
 
     def groups_at(self, step: int) -> Groups:
         """The optimizer's settings with the scheduled rates. Whatever is wrong with them raises here."""

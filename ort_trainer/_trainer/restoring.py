@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -200,11 +201,14 @@ class _Plan:
         for name, value in sums.items():
             _check_fits(f"the gradient of {name}", value, tensors[name])
 
+        loop = deepcopy(resume.get("loop"))
+
         def set_steps() -> None:
             progress.reset_steps()
             info, window = progress.info, progress.window
             progress.seed, info.step, info.optimization_step = seed, step, updates
             info.lr, info.grad_norm = resume.get("lr"), resume.get("grad_norm")
+            progress.loop = loop
             info.all_finite = resume.get("all_finite", True)
             window.count, window.spoiled = count, resume.get("spoiled", False)
             for name, value in sums.items():

@@ -72,6 +72,7 @@ def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
             "accumulated": window.count,
             "spoiled": window.spoiled,
             "gradients": {name: array(total) for name, total in window.sums.items()},
+            "loop": deepcopy(progress.loop) if copy else progress.loop,
             "schedule": progress.schedule.state(),
             "stateless": [name for name in weights.optimizer.weights if name not in optimizer],
             "other_tensors": {name: array(weights.tensors[name]) for name in others if name not in arrays},

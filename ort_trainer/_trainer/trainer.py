@@ -1,6 +1,5 @@
 """The public trainer."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,17 +9,17 @@ from torch import Tensor, nn
 from ort_trainer import _nesting
 from ort_trainer._errors import CheckpointError, ConfigError
 from ort_trainer._export.capture import Capture
-from ort_trainer._graph import OPSET
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._step_info import TrainStepInfo
-from ort_trainer._trainer import arguments, restoring, saving, snapshot
+from ort_trainer._trainer import arguments, devices, restoring, snapshot
 from ort_trainer._trainer.batches import BatchReader
+from ort_trainer._trainer.exports import Exports
 from ort_trainer._trainer.programs import Programs
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.weights import Weights
 from ort_trainer._update.optimizers import wrap_optimizer
-from ort_trainer._validation import suggestion, warn
+from ort_trainer._validation import suggestion
 from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._read import open_checkpoint
 from ort_trainer.checkpoint._write import write
@@ -52,12 +51,13 @@ class ORTTrainer:
         self._desc = None if model_desc is None else ModelDesc(model_desc)
         self._optim_config, self._loss_fn = optim_config, loss_fn
         self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
-        settings = arguments.session_settings(self._options)
+        settings = devices.session_settings(model, self._options)
         optimizer = wrap_optimizer(optim_config)
         self._weights = Weights(model, loss, optimizer, self._options)
         self._progress = Progress(optim_config, optimizer, self._options, settings)
         self._batches = BatchReader(model, loss, self._desc)
         self._programs = Programs(model, loss, self._desc, self._weights, self._options, settings)
+        self._exports = Exports(self._programs, self._weights, self._progress, self._options)
         optimizer.settings()  # refuses those that are not supported
 
     @property
@@ -92,7 +92,7 @@ class ORTTrainer:
         call, inputs = self._batches.read(args, kwargs, training=True)
         self._weights.refresh()
         self._weights.check_hooks()
-        program, outcome = self._programs.run(call, inputs, True, progress.training_noise)
+        program, outcome = self._programs.run(call, inputs, True, progress.training_conditions())
         results = _results(program.capture, outcome.outputs)
         if progress.info.fetches:
             results = self._fetch(results, outcome.outputs[program.capture.loss_index or 0])
@@ -103,7 +103,7 @@ class ORTTrainer:
         """Runs one batch as after `model.eval()`, and changes nothing. With no label, returns the outputs alone."""
         call, inputs = self._batches.read(args, kwargs, training=False)
         self._weights.refresh()
-        program, outcome = self._programs.run(call, inputs, False, self._progress.evaluation_noise)
+        program, outcome = self._programs.run(call, inputs, False, self._progress.evaluation_conditions())
         return _results(program.capture, outcome.outputs)
 
     def flush(self) -> None:
@@ -175,15 +175,7 @@ class ORTTrainer:
 
     def save_as_onnx(self, path: Path) -> None:
         """Writes the forward and loss with the current weights. Dropout is on if the input `training_mode` is true."""
-        if self._programs.example is None:
-            raise ConfigError("The model is exported from a batch. Call train_step or eval_step before save_as_onnx.")
-        self._weights.refresh()
-        if self._options._internal_use.onnx_opset_version not in (None, OPSET):
-            warn(f"Choosing the opset is not built yet. The file has opset {OPSET}.")
-        _, call, inputs = self._programs.example
-        subject = self._programs.subject_for(call, inputs, training=False)
-        # With the trainable weights marked, the file also records where gradients stop.
-        saving.save_forward(path, dataclasses.replace(subject, trainable=self._weights.trainable), inputs)
+        self._exports.save_as_onnx(path)
 
     def _fetch(self, results: Any, loss: Tensor) -> Any:
         named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}
