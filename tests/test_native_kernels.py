@@ -13,7 +13,7 @@ from ort_trainer._graph.builder import Builder
 from ort_trainer._lowering import lower
 from ort_trainer._lowering.native import kernel
 from ort_trainer._runtime.session import Session, SessionSettings
-from ort_trainer._trainer import arguments
+from ort_trainer._trainer import devices
 from tests.support import classification_batches, mlp
 
 pytestmark = pytest.mark.parametrize("native", ["native"], indirect=True)
@@ -109,7 +109,7 @@ def test_kernels_check_their_inputs(name, arrays, message, native):
 
 def test_without_the_library_it_trains_and_says_so_once(native, monkeypatch, caplog):
     monkeypatch.setattr(_native, "library_path", lambda: None)
-    arguments._mention_missing_kernels.cache_clear()
+    devices._mention_missing_kernels.cache_clear()
     with pytest.raises(DeviceError, match="C compiler"):
         ORTTrainer(mlp(), optim_config=optim.SGDConfig(), options={"utils": {"native_kernels": True}})
     with caplog.at_level(logging.WARNING):

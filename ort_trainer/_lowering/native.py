@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_trainer import _native
-from ort_trainer._graph import attribute, operands
+from ort_trainer._graph import attribute, operands, passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
 
@@ -82,3 +82,7 @@ _RULES: dict[str, Rewrite] = {
     "CrossEntropyGrad": _cross_entropy_grad,
 }
 RULES = {op_type: _for_float32(rule) for op_type, rule in _RULES.items()}
+
+
+def rewrite(model: ir.Model) -> None:
+    passes.rewrite(model, RULES)
