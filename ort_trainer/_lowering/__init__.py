@@ -21,7 +21,7 @@ def lower(model: ir.Model, *, native: bool = False, contrib: bool = False, exact
     """
     passes.prune(model)
     if native:
-        passes.rewrite(model, native_kernels.RULES)
+        native_kernels.rewrite(model)
     has_masks = any(node.op_type in elementwise.FAST_MASKS and node.domain == DOMAIN for node in model.graph)
     passes.rewrite(model, _STANDARD | (elementwise.EXACT_MASKS if exact_masks else elementwise.FAST_MASKS))
     products.tidy(model, contrib=contrib)
