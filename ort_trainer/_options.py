@@ -9,7 +9,7 @@ from os import PathLike
 from typing import Any
 
 from ort_trainer._errors import ConfigError
-from ort_trainer._validation import is_integer, is_number, suggestion, warn
+from ort_trainer._validation import is_integer, is_number, suggestion
 
 
 @dataclass(frozen=True)
@@ -17,18 +17,16 @@ class _Option:
     default: Any
     accepts: Callable[[Any], bool]
     wanted: str
-    # What any value but the default asks for, if that is not built. It is refused, or without effect on results.
-    unbuilt: str = ""
-    harmless: bool = False
+    unbuilt: str = ""  # what any value but the default asks for, if that is not built
 
 
-def _flag(default: bool = False, unbuilt: str = "", harmless: bool = False) -> _Option:
-    return _Option(default, lambda value: isinstance(value, bool), "True or False", unbuilt, harmless)
+def _flag(default: bool = False, unbuilt: str = "") -> _Option:
+    return _Option(default, lambda value: isinstance(value, bool), "True or False", unbuilt)
 
 
-def _count(default: int | None, least: int, unbuilt: str = "", harmless: bool = False) -> _Option:
+def _count(default: int | None, least: int, unbuilt: str = "") -> _Option:
     wanted = f"a whole number of {least} or more"
-    return _Option(default, lambda value: is_integer(value) and value >= least, wanted, unbuilt, harmless)
+    return _Option(default, lambda value: is_integer(value) and value >= least, wanted, unbuilt)
 
 
 def _instance(default: Any, kinds: Any, wanted: str, unbuilt: str = "") -> _Option:
@@ -56,8 +54,7 @@ def _is_scheduler(value: Any) -> bool:
     return isinstance(value, (ours, _loaded("torch.optim.lr_scheduler", "LRScheduler")))
 
 
-_RANKS, _PIPELINE, _MIXED = "Training on several ranks", "Pipeline parallelism", "Mixed precision"
-_RECOMPUTE = "Recomputing activations"
+_RANKS, _PIPELINE = "Training on several ranks", "Pipeline parallelism"
 _GRAPHS = (
     "after_graph_transforms",
     "with_gradient_graph",
@@ -86,14 +83,14 @@ _OPTIONS: dict[str, _Option] = {
     "distributed.pipeline_parallel.sliced_tensor_names": _names(_PIPELINE),
     "lr_scheduler": _Option(None, _is_scheduler, "a scheduler from ort_trainer.optim or torch.optim.lr_scheduler"),
     "lr_scheduler_interval": _choice("update", "epoch", "manual"),
-    "mixed_precision.enabled": _flag(unbuilt=_MIXED),
+    "mixed_precision.enabled": _flag(),
     "mixed_precision.dtype": _choice("float16", "bfloat16"),
     "mixed_precision.loss_scaler": _Option(
-        None, lambda value: isinstance(value, _loaded("ort_trainer.amp", "LossScaler")), "an amp.LossScaler", _MIXED
+        None, lambda value: isinstance(value, _loaded("ort_trainer.amp", "LossScaler")), "an amp.LossScaler"
     ),
-    "graph_transformer.attn_dropout_recompute": _flag(unbuilt=_RECOMPUTE, harmless=True),
-    "graph_transformer.gelu_recompute": _flag(unbuilt=_RECOMPUTE, harmless=True),
-    "graph_transformer.transformer_layer_recompute": _flag(unbuilt=_RECOMPUTE, harmless=True),
+    "graph_transformer.attn_dropout_recompute": _flag(),
+    "graph_transformer.gelu_recompute": _flag(),
+    "graph_transformer.transformer_layer_recompute": _flag(),
     "graph_transformer.number_recompute_layers": _count(0, 0),
     "graph_transformer.propagate_cast_ops_config.strategy": _instance("FLOOD_FILL", object, "a strategy"),
     "graph_transformer.propagate_cast_ops_config.level": _count(1, -1),
@@ -181,6 +178,4 @@ def _check(path: str, value: Any) -> None:
     if not option.accepts(value):
         raise ConfigError(f"The option {path!r} must be {option.wanted}, not {value!r}.")
     if option.unbuilt and value != option.default:
-        if not option.harmless:
-            raise ConfigError(f"{option.unbuilt} is not built yet. Remove the option {path!r}.")
-        warn(f"{option.unbuilt} is not built yet, so {path!r} saves no memory.")
+        raise ConfigError(f"{option.unbuilt} is not built yet. Remove the option {path!r}.")

@@ -1,4 +1,6 @@
-"""Loss scalers for float16 training. The trainer does not run in mixed precision yet, and refuses to use one."""
+"""Loss scalers, which keep small gradients from vanishing in float16."""
+
+import math
 
 from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._validation import is_integer, is_number, require
@@ -7,18 +9,32 @@ __all__ = ["DynamicLossScaler", "LossScaler"]
 
 
 class LossScaler:
-    """Base of custom scalers, which implement `update`."""
+    """A fixed scale, and the base of custom scalers, which implement `update`.
+
+    Checkpoints keep `loss_scale`, and those attributes of a subclass that hold plain data, arrays or tensors.
+    """
+
+    _is_default = False  # made by a trainer for itself
 
     def __init__(self, loss_scale: float) -> None:
-        require(is_number(loss_scale) and loss_scale > 0, "loss_scale", loss_scale, "a number above 0")
         self.input_name: str | None = None
-        self.loss_scale = self._initial_loss_scale = loss_scale
+        self.loss_scale = loss_scale
+        self._initial_loss_scale = self.loss_scale
+
+    @property
+    def loss_scale(self) -> float:
+        return self._loss_scale
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        require(is_number(scale) and 0 < scale < math.inf, "loss_scale", scale, "a finite number above 0")
+        self._loss_scale = float(scale)
 
     def reset(self) -> None:
         self.loss_scale = self._initial_loss_scale
 
     def update(self, train_step_info: TrainStepInfo) -> float:
-        """Returns the scale for the next update."""
+        """Sets `loss_scale` for the next update, and returns it. Called at the end of each accumulation window."""
         raise NotImplementedError
 
 
@@ -35,6 +51,9 @@ class DynamicLossScaler(LossScaler):
     ) -> None:
         super().__init__(loss_scale)
         require(is_integer(up_scale_window) and up_scale_window > 0, "up_scale_window", up_scale_window, "above 0")
+        require(is_number(min_loss_scale) and min_loss_scale >= 0, "min_loss_scale", min_loss_scale, "0 or more")
+        is_limit = is_number(max_loss_scale) and max_loss_scale >= min_loss_scale
+        require(is_limit, "max_loss_scale", max_loss_scale, "a number no less than min_loss_scale")
         self.automatic_update = automatic_update
         self.up_scale_window = up_scale_window
         self.min_loss_scale = min_loss_scale

@@ -14,6 +14,7 @@ from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._trainer.program import Conditions, Outcome, Program
 from ort_trainer._update.optimizers import Optimizer
+from ort_trainer._update.scaling import Scaling
 from ort_trainer._update.schedule import Schedule
 from ort_trainer._update.updater import Updater
 from ort_trainer._update.window import Window
@@ -35,6 +36,7 @@ class Progress:
         self.info = TrainStepInfo(optim_config)
         self.window = Window(settings)
         self.schedule = Schedule(optim_config, options, self.info)
+        self.scaling = Scaling(options, self.info)
         seed = options.utils.seed
         self.seed = self._first_seed = int(torch.randint(2**63 - 1, (), device="cpu") if seed is None else seed)
         self.written: set[str] = set()  # the buffers that steps have changed
@@ -55,7 +57,7 @@ class Progress:
         self.window.clear()
 
     def training_conditions(self) -> Conditions:
-        return Conditions((self.seed, self.info.step, 0))
+        return Conditions((self.seed, self.info.step, 0), self.scaling.scale)
 
     def evaluation_conditions(self) -> Conditions:
         self.evaluations += 1
@@ -72,11 +74,13 @@ class Progress:
         window, step = self.window, self.info.step + 1
         is_finite = math.isfinite(outcome.gradient_norm)
         if not is_finite:
-            _warn(f"Step {step} gave a non-finite gradient, so the update that it belongs to is skipped.")
+            scaled = "" if self.scaling.scaler is None else f" at loss scale {self.scaling.scale:g}"
+            _warn(f"Step {step} gave a non-finite gradient{scaled}, so the update that it belongs to is skipped.")
         elif not outcome.buffers_finite:
             _warn(f"Step {step} would make a buffer non-finite, so all buffers keep their values.")
         closes = window.count + 1 >= self.window_length
-        with self.schedule.advancing(closes and is_finite and not window.spoiled):
+        is_sound = is_finite and not window.spoiled
+        with self.schedule.advancing(closes and is_sound), self.scaling.updating(closes, step, is_sound):
             if closes and window.count == 0 and is_finite:
                 self._update(program.gradients, outcome.gradient_norm, 1, groups)
             else:
@@ -92,7 +96,8 @@ class Progress:
     def flush(self) -> None:
         if self.window.count:
             groups = self.groups_at(self.info.step)
-            with self.schedule.advancing(not self.window.spoiled):
+            is_sound = not self.window.spoiled
+            with self.schedule.advancing(is_sound), self.scaling.updating(True, self.info.step, is_sound):
                 self._close_window(groups)
 
     def note_writes(self, names: Collection[str], tensors: Mapping[str, Tensor], inventory: Inventory) -> None:

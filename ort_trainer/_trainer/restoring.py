@@ -120,7 +120,19 @@ class _Plan:
             if name not in saved and name in tensors and tensors[name].shape == value.shape:
                 self.actions.append(functools.partial(_fill, tensors[name], value))
 
+    def _add_loss_scale(self) -> None:
+        scaling = self._progress.scaling
+        if scaling.scaler is None:
+            return
+        if (state := (self._resume or {}).get("loss_scaler")) is None:
+            self.lacking.append("the loss scale")
+            return
+        scaling.check(state)
+        self.actions.append(functools.partial(scaling.restore, state))
+        self.restored.append("the loss scale")
+
     def add_optimizer(self) -> None:
+        self._add_loss_scale()
         optimizer = self._weights.optimizer
         if "optimizer" not in self._state:
             self.lacking.append("the optimizer's state")
@@ -180,6 +192,7 @@ class _Plan:
 
     def clear_optimizer(self) -> None:
         self._weights.optimizer.states.clear()
+        self._progress.scaling.reset()
 
     def _counters(self) -> tuple[int, int]:
         info = self._state["train_step_info"]

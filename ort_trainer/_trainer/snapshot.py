@@ -58,7 +58,7 @@ def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
         "model": {"full_precision": {key: arrays[name] for key, name in inventory.saved.items()}},
         "optimizer": optimizer,
         "trainer_options": {
-            "mixed_precision": False,
+            "mixed_precision": progress.scaling.is_mixed,
             "optimizer_name": weights.optimizer.name,
             **dict.fromkeys(("zero_stage", "world_rank"), 0),
             **dict.fromkeys(("world_size", "data_parallel_size", "horizontal_parallel_size"), 1),
@@ -74,6 +74,7 @@ def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
             "gradients": {name: array(total) for name, total in window.sums.items()},
             "loop": deepcopy(progress.loop) if copy else progress.loop,
             "schedule": progress.schedule.state(),
+            **({} if (scaler := progress.scaling.state()) is None else {"loss_scaler": scaler}),
             "stateless": [name for name in weights.optimizer.weights if name not in optimizer],
             "other_tensors": {name: array(weights.tensors[name]) for name in others if name not in arrays},
             "extra_state": _extra_state(weights),

@@ -181,8 +181,7 @@ def test_the_originals_options_have_their_defaults_and_accept_them():
         ("distributed.enable_adasum", True, "not built"),
         ("distributed.deepspeed_zero_optimization.stage", 1, "not built"),
         ("distributed.pipeline_parallel.pipeline_parallel_size", 2, "not built"),
-        ("mixed_precision.enabled", True, "not built"),
-        ("mixed_precision.loss_scaler", amp.DynamicLossScaler(), "not built"),
+        ("mixed_precision.loss_scaler", 1024.0, "amp.LossScaler"),
         ("_internal_use.extra_postprocess", print, "not built"),
     ],
 )
@@ -194,13 +193,7 @@ def test_a_bad_or_unbuilt_option_is_refused_by_name(path, value, message):
 
 def test_an_option_is_checked_when_it_is_set_later():
     with pytest.raises(ConfigError, match="not built"):
-        ORTTrainerOptions().mixed_precision.enabled = True
-
-
-def test_an_option_that_would_only_save_memory_warns():
-    with pytest.warns(UserWarning, match="saves no memory") as caught:
-        ORTTrainerOptions({"graph_transformer": {"gelu_recompute": True}})
-    assert caught[0].filename == __file__
+        ORTTrainerOptions().distributed.enable_adasum = True
 
 
 def test_session_options_and_graph_save_paths_take_effect(tmp_path):
