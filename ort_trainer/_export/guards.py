@@ -25,13 +25,13 @@ class ShapeGuards:
         placeholders = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"]
         inputs = placeholders[len(placeholders) - input_count :]
         self._example = [tuple(shape) for shape in example]
-        self._shapes = [[_expression(dim) for dim in tensor.shape] for tensor in inputs]
-        self._symbols = {dim for shape in self._shapes for dim in shape if dim.is_Symbol}
+        self.shapes = [[_expression(dim) for dim in tensor.shape] for tensor in inputs]
+        self._symbols = {dim for shape in self.shapes for dim in shape if dim.is_Symbol}
         values = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
         dims: list[Any] = [dim for value in values if isinstance(value, torch.Tensor) for dim in value.shape]
         symbolic = {dim.node.expr: dim for dim in dims if isinstance(dim, torch.SymInt)}
         self._dims = {str(dim.node): expression for expression, dim in symbolic.items()}
-        self._conditions: list[sympy.Basic] = []
+        self.conditions: list[sympy.Basic] = []
         self.branches: list[sympy.Basic] = []  # the conditions that the model's own code asked about
         if symbolic:
             self._read_conditions(next(iter(symbolic.values())).node.shape_env)
@@ -44,25 +44,25 @@ class ShapeGuards:
             conditions += [sympy.Ge(symbol, bounds.lower, evaluate=False)] if bounds.lower > 0 else []
             conditions += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
         # Sizes that depend on data cannot be judged before the run.
-        self._conditions = [
+        self.conditions = [
             condition
             for condition in dict.fromkeys(conditions)
             if condition is not sympy.true and all(s in environment.backed_var_to_val for s in condition.free_symbols)
         ]
         asked = {environment.replace(guard.expr) for guard in environment.guards if _is_from_model(guard)}
-        self.branches = [condition for condition in self._conditions if condition in asked]
+        self.branches = [condition for condition in self.conditions if condition in asked]
 
     def admit(self, shapes: Sequence[Sequence[int]]) -> Sizes | None:
         """The value of each size symbol, or None if the graph is not right for these shapes."""
         pairs = [
-            pair for dims, shape in zip(self._shapes, shapes, strict=True) for pair in zip(dims, shape, strict=True)
+            pair for dims, shape in zip(self.shapes, shapes, strict=True) for pair in zip(dims, shape, strict=True)
         ]
         sizes = {dim: sympy.Integer(size) for dim, size in pairs if dim.is_Symbol}
         if [tuple(shape) for shape in shapes] == self._example:
             return sizes
         try:
             fits = all(dim.xreplace(sizes) == size for dim, size in pairs)
-            return sizes if fits and all(c.xreplace(sizes) is sympy.true for c in self._conditions) else None
+            return sizes if fits and all(c.xreplace(sizes) is sympy.true for c in self.conditions) else None
         except ZeroDivisionError:
             return None
 

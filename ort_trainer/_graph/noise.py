@@ -3,6 +3,7 @@
 The runtime's own generators restart with each session or follow a process-wide seed, so neither can resume exactly.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,13 +31,18 @@ class NoiseSite:
     origin: str
 
 
-def feed_noise(model: ir.Model) -> list[NoiseSite]:
-    """Replaces every Dropout, which must be in training mode, and every random node."""
+def feed_noise(model: ir.Model, supply: Callable[[Builder, NoiseSite, int], ir.Value] | None = None) -> list[NoiseSite]:
+    """Replaces every Dropout, which must be in training mode, and every random node.
+
+    `supply(op, site, index)` computes a site's draws inside the graph, which then has no input for them.
+    """
     sites: list[NoiseSite] = []
 
     def draw(op: Builder, like: ir.Value, distribution: Distribution) -> ir.Value:
         site = NoiseSite(f"noise/{len(sites)}", distribution, tuple(op.dims(like)), op.origin or "")
         sites.append(site)
+        if supply is not None:
+            return supply(op, site, len(sites) - 1)
         dtype = ir.DataType.UINT16 if distribution == "bits" else ir.DataType.FLOAT
         return add_input(op.graph, site.name, dtype, site.dims)
 
