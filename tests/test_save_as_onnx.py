@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ort_trainer import ConfigError, ORTTrainer, optim
-from ort_trainer._trainer import saving
+from ort_trainer._graph import files
 from tests.support import Lambda, assert_identical, classification_batches, mlp
 
 
@@ -85,7 +85,7 @@ def test_the_file_refuses_sizes_on_the_other_side_of_a_branch(tmp_path, is_speci
 
 
 def test_heavy_weights_go_into_a_file_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_MAX_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(files, "_MAX_EMBEDDED_BYTES", 1000)
     model, (x, y) = mlp(100), classification_batches(1, inputs=100)[0]
     desc = {
         "inputs": [("input", ["batch", 100]), ("y", ["batch"])],

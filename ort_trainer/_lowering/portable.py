@@ -1,30 +1,33 @@
 """Turns a forward graph into standard operators, for a file that any runtime loads."""
 
-import functools
-from collections.abc import Sequence
-
 import onnx_ir as ir
-import sympy
 
 from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes
-from ort_trainer._graph.builder import INT64, Builder
+from ort_trainer._graph.builder import Builder
 from ort_trainer._lowering import elementwise, normalization
 
 TRAINING_MODE = "training_mode"
 
+# What a saved file says of its training. In the model's metadata: the initializers that train, as a JSON list; the
+# output that is the loss; and why the file cannot train as the model did, if so.
+TRAINABLE, LOSS, UNTRAINABLE = "ort_trainer.trainable", "ort_trainer.loss", "ort_trainer.untrainable"
+# In a node's: how its gradient differs from the operator's; and "frozen" on a BatchNorm that never sees batches.
+GRADIENT, STATISTICS = "ort_trainer.gradient", "ort_trainer.statistics"
 
-def make_portable(model: ir.Model) -> None:
-    """Where the standard node has another gradient than ours had, its metadata says so under `ort_trainer.gradient`."""
-    training_mode = add_input(model.graph, TRAINING_MODE, ir.DataType.BOOL, [])
+
+def make_portable(model: ir.Model, *, switched: bool) -> None:
+    """With `switched`, a new last input turns dropout on. Without, a dropout in the graph always drops."""
+    switch = add_input(model.graph, TRAINING_MODE, ir.DataType.BOOL, []) if switched else None
 
     def dropout(op: Builder, node: ir.Node) -> ir.Value:
-        dropped, mask = op.node("Dropout", [*operands(node, 2), training_mode], outputs=2)
+        flag = op.constant(True, ir.DataType.BOOL) if switch is None else switch
+        dropped, mask = op.node("Dropout", [*operands(node, 2), flag], outputs=2)
         # This changes nothing, but ONNX Runtime removes a Dropout whose mask is unused, even in training mode.
         return op.Where(mask, dropped, 0.0)
 
     rules: dict[str, passes.Rewrite] = {
         "Dropout": dropout,
-        "CheckRange": passes.first_input,
+        "CheckRange": lambda op, node: _noted(op.Identity(node.inputs[0]), "nonnegative"),
         "BatchNormTraining": normalization.RULES["BatchNormTraining"],
         "StopGradient": lambda op, node: _noted(op.Identity(node.inputs[0]), "none"),
         "CustomGradient": lambda op, node: [_noted(op.Identity(x), "custom") for x in node.inputs[: len(node.outputs)]],
@@ -35,54 +38,33 @@ def make_portable(model: ir.Model) -> None:
     }
     passes.rewrite(model, rules)
     model.opset_imports.pop(DOMAIN, None)
-    for unused in [
-        value for value in model.graph.inputs if str(value.name).startswith("state/") and not is_used(value)
-    ]:
-        model.graph.inputs.remove(unused)
+    remove_unused_inputs(model, "state/")
 
 
 def _noted(value: ir.Value, gradient: str) -> ir.Value:
     node = value.producer()
     assert node is not None
-    node.metadata_props["ort_trainer.gradient"] = gradient
+    node.metadata_props[GRADIENT] = gradient
     return value
 
 
-_SIZE_OPERATORS = {
-    **{name: name for name in ("Add", "Mul", "Pow", "Mod", "Min", "Max", "And", "Or")},
-    "PythonMod": "Mod",
-    "FloorDiv": "Div",
-    "CleanDiv": "Div",
-    "Equality": "Equal",
-    "StrictLessThan": "Less",
-    "LessThan": "LessOrEqual",
-    "StrictGreaterThan": "Greater",
-    "GreaterThan": "GreaterOrEqual",
-}
+def inputs_under(model: ir.Model, prefix: str) -> dict[str, ir.Value]:
+    """The graph inputs whose names start with `prefix`, by the rest of the name."""
+    named = ((str(value.name), value) for value in model.graph.inputs)
+    return {name.removeprefix(prefix): value for name, value in named if name.startswith(prefix)}
 
 
-def enforce_sizes(model: ir.Model, conditions: Sequence[sympy.Basic]) -> None:
-    """A file holds one side of each branch on a shape. This makes it fail on sizes that would take the other."""
-    if not conditions:
-        return
-    op = Builder(model.graph)
+def remove_unused_inputs(model: ir.Model, prefix: str) -> None:
+    for value in inputs_under(model, prefix).values():
+        if not is_used(value):
+            model.graph.inputs.remove(value)
 
-    def compute(term: sympy.Basic) -> ir.Value:
-        if term.is_Symbol or term.is_Integer:
-            return op.size(ir.SymbolicDim(str(term)) if term.is_Symbol else int(term))
-        kind = type(term).__name__
-        if kind in ("Not", "Unequality"):
-            return op.Not(compute(~term))
-        if kind not in _SIZE_OPERATORS:
-            passes.refuse([f"it branches on {term}, which a file cannot check. Compare whole sizes instead."])
-        return functools.reduce(getattr(op, _SIZE_OPERATORS[kind]), map(compute, term.args))
 
-    violated = op.cast(op.Not(functools.reduce(op.And, map(compute, conditions))), INT64)
-    zero = op.Gather([0], violated)  # fails on index 1, and the runtime's message has the node's name
-    failing = zero.producer()
-    assert failing is not None
-    failing.name = "the_model_branches_on_shapes_and_was_exported_for_other_sizes"
-    for index, output in enumerate(model.graph.outputs):
-        model.graph.outputs[index] = op.typed_as(
-            op.Reshape(output, op.Add(op.Shape(output), zero), allowzero=1), output
-        )
+def keep_outputs(model: ir.Model, outputs: list[ir.Value]) -> None:
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(outputs)
+    passes.prune(model)
+
+
+def is_random(model: ir.Model) -> bool:
+    return any(node.op_type == "Dropout" or node.op_type.startswith("Random") for node in model.graph)

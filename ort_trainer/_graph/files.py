@@ -1,0 +1,58 @@
+"""Writes a model as a file that is whole or absent, with heavy weights in a second file beside it."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ort_trainer._atomic import atomic_write
+
+# A protobuf holds less than 2 GiB.
+_MAX_EMBEDDED_BYTES = 1800 << 20
+# Shape inference cannot read external tensors, so the small ones, which shapes are among, stay inside.
+_MIN_EXTERNAL_BYTES = 1024
+# Runtimes map a tensor instead of copying it if it starts on a page. This is Windows's granularity.
+_ALIGNMENT = 1 << 16
+
+
+def write_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
+    """Raises OSError, and then leaves earlier files as they were. The model is used up: its tensors may be replaced."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors = {value: value.const_value for value in values if value.const_value is not None}
+    with contextlib.ExitStack() as stack:
+        temporary = stack.enter_context(atomic_write(path, overwrite=True))
+        heavy = []
+        if sum(tensor.nbytes for tensor in tensors.values()) > _MAX_EMBEDDED_BYTES:
+            heavy = [value for value, tensor in tensors.items() if _can_move_out(tensor)]
+            data = path.with_name(f"{path.name}.data")
+            _move_out(heavy, stack.enter_context(atomic_write(data, overwrite=True)), data.name)
+        for value in tensors.keys() - heavy:
+            if isinstance(tensor := tensors[value], ir.ExternalTensor):  # or the file would point into its source
+                value.const_value = ir.external_data.convert_tensors_from_external([tensor])[0]
+        temporary.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+
+
+def _can_move_out(tensor: ir.TensorProtocol) -> bool:
+    return tensor.nbytes >= _MIN_EXTERNAL_BYTES and tensor.dtype != ir.DataType.STRING
+
+
+def _move_out(values: Sequence[ir.Value], temporary: Path, location: str) -> None:
+    with temporary.open("wb") as file:
+        for value in values:
+            tensor = value.const_value
+            assert tensor is not None
+            if tensor.nbytes > _ALIGNMENT:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset = file.tell()
+            if hasattr(tensor, "tofile"):
+                tensor.tofile(file)  # without a copy
+            else:
+                file.write(tensor.tobytes())
+            shape = ir.Shape(tensor.shape)
+            value.const_value = ir.ExternalTensor(
+                location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
+            )
