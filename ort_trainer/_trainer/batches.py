@@ -171,6 +171,10 @@ class BatchReader:
         return tuple(path for name, layout in layouts for path in _nesting.leaf_paths(layout, name))
 
 
+def reader_for(model: nn.Module, loss_fn: Any, desc: ModelDesc | None) -> BatchReader:
+    return BatchReader(model, loss_fn, desc)
+
+
 def _is_bindable(tensor: Tensor) -> bool:
     is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and not tensor.requires_grad and tensor.is_contiguous() and not tensor.is_neg()

@@ -3,22 +3,21 @@
 import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from ort_trainer._errors import InputError, UnsupportedModelError
-from ort_trainer._export.capture import capture
-from ort_trainer._export.rehearsal import describe, rehearse
+from ort_trainer._export.capture import Capture
+from ort_trainer._export.rehearsal import describe
 from ort_trainer._export.subject import Call, Subject, plain_autograd
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
-from ort_trainer._trainer.check import check_against_pytorch
 from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._trainer.program import Conditions, NoiseShapes, Outcome, Program, RunError
+from ort_trainer._trainer.sources import ModuleSource
 from ort_trainer._trainer.weights import Weights
 from ort_trainer._validation import warn
 
@@ -46,13 +45,14 @@ class Programs:
         options: ORTTrainerOptions,
         settings: SessionSettings,
     ) -> None:
-        self._new_subject = functools.partial(Subject, model, loss_fn, desc)
         self._desc, self._weights, self._options, self._settings = desc, weights, options, settings
         self._inventory = weights.inventory
         self._entries: list[_Entry] = []  # the last one used comes last
         self._by_shapes: dict[tuple, tuple[_Entry, NoiseShapes]] = {}
-        self._gradient_memory = GradientMemory()
+        self.gradient_memory = GradientMemory()
         self._usual: dict[str, str] = {}
+        self._source = ModuleSource(model, loss_fn, desc, weights, self._usual)
+        self.file: Any = None  # the source, if it is an ONNX file
         self._builds = 0
         # The batch of the latest build for training, or else for evaluation.
         self.example: tuple[bool, Call, list[Tensor]] | None = None
@@ -83,19 +83,19 @@ class Programs:
         try:
             if not entry.is_checked:
                 run_pinned = functools.partial(program.run, inputs, noise_shapes, conditions._replace(stream=None))
-                entry.is_checked = check_against_pytorch(program, inputs, run_pinned)
+                entry.is_checked = self._source.check(program, inputs, run_pinned)
             return program, program.run(inputs, noise_shapes, conditions)
         except RunError as error:
-            raise self._explain(program, inputs, error) from error
+            raise self._source.explain(program, inputs, error) from error
 
     def subject_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> Subject:
         """Raises InputError if PyTorch cannot run the batch."""
-        weights = self._weights
-        weights.check_kinds()
-        trainable = weights.trainable if training else frozenset()
-        subject = self._new_subject(weights.inventory, call, training, weights.tensors, trainable)
-        outside = {f"outside.{index}": t for index, t in enumerate(rehearse(subject, inputs, self._usual))}
-        return replace(subject, state=subject.state | outside)
+        return self._source.subject_for(call, inputs, training)
+
+    def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
+        """A new forward graph, of a module or a file alike."""
+        with plain_autograd():
+            return self._source.forward(call, inputs, training)
 
     def _find(
         self, situation: tuple, call: Call, inputs: Sequence[Tensor], training: bool
@@ -124,14 +124,13 @@ class Programs:
             self._by_shapes.clear()
 
     def _build(self, call: Call, inputs: Sequence[Tensor], training: bool) -> Program:
-        subject = self.subject_for(call, inputs, training)
         described = dict(zip(call.names, map(describe, inputs), strict=True))
         _logger.info("Building for %s on %s", "training" if training else "evaluation", described)
-        captured = capture(subject, inputs)
+        subject, captured = self.forward(call, inputs, training)
         paths = self._options.debug.graph_save_paths
         if training and paths.model_after_graph_transforms_path:
             ir.save(captured.model, paths.model_after_graph_transforms_path)
-        program = Program(subject, captured, self._settings, self._gradient_memory)
+        program = Program(subject, captured, self._settings, self.gradient_memory)
         if training:
             if not program.gradients:
                 raise self._weights.nothing_trains()
@@ -146,14 +145,6 @@ class Programs:
                 "as does each new size of an axis that the model fixes. Pass numbers as tensors, and pad such axes.",
             )
         return program
-
-    def _explain(self, program: Program, inputs: Sequence[Tensor], error: RunError) -> Exception:
-        """PyTorch has the better account of what is wrong with a batch."""
-        try:
-            rehearse(program.subject, inputs, self._usual)
-        except InputError as diagnosis:
-            return diagnosis
-        return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")
 
 
 def _save_graphs(program: Program, paths: Any) -> None:
