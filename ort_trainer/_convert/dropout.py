@@ -1,0 +1,134 @@
+"""Puts every Dropout under one switch, or removes them all. The model is at opset 12 or later."""
+
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_trainer._convert.rewriter import Names, Rewriter, release
+from ort_trainer._convert.tensor_types import evaluate, rank_of
+from ort_trainer._graph import add_input, is_used, operands, produced_by
+
+TRAINING_MODE = "training_mode"
+DEFAULT_RATIO = 0.5
+_FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
+
+
+def drive_dropouts(model: ir.Model) -> Counter[str]:
+    """Afterwards each has a scalar ratio, and drops only when an input that defaults to false says so."""
+    changes, names = Counter[str](), Names(model)
+    for node in _dropouts(model):
+        op = Rewriter(node, names, model.opset_imports[""])
+        data, ratio, mode = operands(node, 3)
+        inputs = [data, _scalar_ratio(op, ratio), _switch(op, model.graph, mode)]
+        guarded = len(node.outputs) > 1 and is_used(node.outputs[1])
+        if _default_to_false(model.graph, inputs[2]) and inputs[2] is mode:
+            changes[f"Input {mode.name!r}: now defaults to false"] += 1
+        if inputs == list(node.inputs) and guarded:
+            continue
+        output, mask = op.like(inputs, outputs=2)
+        if not guarded:
+            # This changes nothing, but ONNX Runtime removes a Dropout whose mask is unused, even in training mode.
+            output = op.Where(mask, output, output if data.dtype is None else 0.0)
+        op.replace([output, mask])
+        changes[f"Dropout: now drops only while {_flag_of(inputs[2]).name!r} is true"] += 1
+    return changes
+
+
+def remove_guards(model: ir.Model) -> None:
+    """Leaves a mask unused unless the model itself needs it."""
+    names = Names(model)
+    for node in _dropouts(model):
+        for guard in _guards(node):
+            Rewriter(guard, names).replace(node.outputs[0])
+
+
+def switches_of(model: ir.Model) -> list[ir.Value]:
+    """The inputs that turn dropout on, in a converted model."""
+    flags = {_flag_of(operands(node, 3)[2]) for node in _dropouts(model)}
+    return [value for value in model.graph.inputs if value in flags]
+
+
+def remove_dropouts(model: ir.Model) -> Counter[str]:
+    changes, names = Counter[str](), Names(model)
+    dropouts = _dropouts(model)
+    data_inputs = {node.inputs[0] for node in dropouts}
+    used = [value for value in model.graph.inputs if is_used(value) and value not in data_inputs]
+    remove_guards(model)
+    for node in dropouts:
+        changes["Dropout: removed"] += 1
+        if node.graph is not None:
+            op, (data,) = Rewriter(node, names), operands(node, 1)
+            op.replace([data, op.ConstantOfShape(op.Shape(data), value=ir.tensor([True]))])
+    for value in used:
+        if not is_used(value):
+            model.graph.inputs.remove(value)
+            release([value])
+            changes[f"Input {value.name!r}: removed, as only Dropout read it"] += 1
+    return changes
+
+
+def _scalar_ratio(op: Rewriter, ratio: ir.Value | None) -> ir.Value:
+    if ratio is None:
+        return op.constant(DEFAULT_RATIO, _FLOAT)
+    allowed = ratio.dtype in (_FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, None)
+    if allowed and rank_of(ratio) == 0:
+        return ratio
+    if (known := evaluate(ratio)) is not None and known.size == 1:
+        return op.constant(float(known.item()), _FLOAT)
+    return op.Reshape(op.cast(ratio, _FLOAT), [])
+
+
+def _dropouts(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if (node.domain, node.op_type) == ("", "Dropout")]
+
+
+def _guards(dropout: ir.Node) -> list[ir.Node]:
+    """The nodes that apply the mask a second time."""
+    output = dropout.outputs[0]
+    return [
+        reader
+        for reader in output.consumers()
+        if reader.op_type == "Where"
+        and list(reader.inputs[:2]) == list(reversed(dropout.outputs))
+        and (reader.inputs[2] is output or rank_of(operands(reader)[2]) == 0)
+    ]
+
+
+def _switch(op: Rewriter, graph: ir.Graph, mode: ir.Value | None) -> ir.Value:
+    """An input of the model stays in charge. A constant gives way, and a computed mode gets the flag beside it."""
+    if mode is not None and (mode in graph.inputs or _flag_of(mode) is _find_flag(graph)):
+        return mode
+    flag = _find_flag(graph) or _add_flag(graph, op.names)
+    return flag if mode is None or evaluate(mode) is not None else op.And(mode, flag)
+
+
+def _flag_of(mode: ir.Value) -> ir.Value:
+    both = produced_by(mode, "And")
+    return mode if both is None else operands(both)[1]
+
+
+def _find_flag(graph: ir.Graph) -> ir.Value | None:
+    flags = (value for value in graph.inputs if value.dtype == _BOOL and rank_of(value) == 0)
+    return next((flag for flag in flags if str(flag.name).rstrip("_0123456789") == TRAINING_MODE), None)
+
+
+def _add_flag(graph: ir.Graph, names: Names) -> ir.Value:
+    """The name is only passed over if the model's inputs or outputs have it already."""
+    if any(value.name == TRAINING_MODE for value in (*graph.inputs, *graph.outputs)):
+        return add_input(graph, names.new(TRAINING_MODE), _BOOL, [])
+    for scope in (graph, *graph.subgraphs()):
+        for value in (*scope.inputs, *scope.initializers.values(), *(out for node in scope for out in node.outputs)):
+            if value.name == TRAINING_MODE:
+                value.name = names.new(f"former_{TRAINING_MODE}")
+    return add_input(graph, TRAINING_MODE, _BOOL, [])
+
+
+def _default_to_false(graph: ir.Graph, mode: ir.Value) -> bool:
+    """An input's initializer is its default. Returns whether that has changed."""
+    flag = _flag_of(mode)
+    if flag.const_value is not None and not flag.const_value.numpy().any():
+        return False
+    flag.const_value = ir.tensor(np.zeros([1] * (rank_of(flag) or 0), bool), name=flag.name)
+    graph.register_initializer(flag)
+    return True

@@ -1,0 +1,149 @@
+"""Opens an ONNX file or proto, and refuses early what no later stage could make sense of."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from ort_trainer._convert.errors import ModelNotFoundError
+from ort_trainer._errors import ConfigError
+
+MAX_PROTOBUF_BYTES = 2**31 - 1
+
+# How other files begin, or what they hold at byte 4 or 8.
+_SIGNATURES = (
+    (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the model with `git lfs pull`"),
+    (0, b"PK\x03\x04", "a zip archive, as PyTorch's and NumPy's files are. Unpack it, or export the model to ONNX"),
+    (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
+    (0, b"\x89HDF", "an HDF5 file, such as a checkpoint"),
+    (4, b"ORTM", "in ONNX Runtime's own format. Use the .onnx file that it was made from"),
+    (8, b'{"', "a safetensors file or a checkpoint, which holds weights but no graph"),
+)
+
+
+def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
+    """The result is sorted, and shares nothing with a given proto. External data is read when it is first used."""
+    if isinstance(source, onnx.ModelProto):
+        proto, label, folder = onnx.ModelProto(), "The model", Path()
+        proto.CopyFrom(source)
+    else:
+        proto, label, folder = read_proto(Path(source)), repr(os.fspath(source)), Path(source).parent
+    if not proto.HasField("graph") or not proto.graph.output:
+        raise ConfigError(f"{label} is not an ONNX model, or is cut short: it has no graph with outputs.")
+    if not proto.opset_import:
+        raise ConfigError(f"{label} names no opset: it is cut short, or older than opset 7.")
+    try:
+        _normalize(proto)
+        model = ir.serde.deserialize_model(proto)
+        model.graph.sort()
+        _check_wiring(model.graph)
+        for tensor in tensors_of(model):
+            _check_tensor(tensor, folder.absolute())
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        raise ConfigError(f"{label} is damaged: {str(_root_cause(error)).rstrip('.')}.") from error
+    return model
+
+
+def read_proto(path: Path) -> onnx.ModelProto:
+    """Without its external data."""
+    label = repr(str(path))
+    try:
+        if path.stat().st_size > MAX_PROTOBUF_BYTES:
+            raise ConfigError(f"{label} is not an ONNX model: those hold at most 2 GiB, and keep more in other files.")
+        content = path.read_bytes()
+    except FileNotFoundError:
+        raise ModelNotFoundError(f"There is no file {label}.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {label}: {error.strerror}.") from error
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        kinds = (kind for offset, start, kind in _SIGNATURES if content.startswith(start, offset))
+        raise ConfigError(f"{label} is {next(kinds, 'damaged, cut short or not an ONNX model')}.") from error
+
+
+def tensors_of(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Initializers and tensor attributes, in subgraphs and functions too."""
+    for top in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (top, *top.subgraphs()):
+            yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
+            for found in (found for node in graph for found in node.attributes.values()):
+                if found.type == ir.AttributeType.TENSOR and not found.is_ref():
+                    yield found.as_tensor()
+
+
+def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for found in (found for node in graph.node for found in node.attribute):
+        for subgraph in [found.g] if found.HasField("g") else found.graphs:
+            yield from proto_graphs(subgraph)
+
+
+def _normalize(proto: onnx.ModelProto) -> None:
+    """Rewrites the spellings that runtimes accept, and the checker or the IR does not."""
+    for imported in proto.opset_import:
+        imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
+    for graph in proto_graphs(proto.graph):
+        graph.name = graph.name or "graph"
+        graph.initializer.extend(_dense(sparse, sparse.values.name) for sparse in graph.sparse_initializer)
+        graph.ClearField("sparse_initializer")
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "sparse_value":
+                dense = _dense(node.attribute.pop().sparse_tensor, "")
+                node.attribute.append(onnx.helper.make_attribute("value", dense))
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            for dim in value.type.tensor_type.shape.dim:
+                if dim.dim_value < 0:
+                    dim.ClearField("dim_value")
+        if proto.ir_version < 4:  # which had to list all constants as inputs
+            constants = {tensor.name for tensor in graph.initializer}
+            inputs = [value for value in graph.input if value.name not in constants]
+            graph.ClearField("input")
+            graph.input.extend(inputs)
+    proto.ir_version = max(proto.ir_version, 4)
+
+
+def _dense(sparse: onnx.SparseTensorProto, name: str) -> onnx.TensorProto:
+    values, indices = onnx.numpy_helper.to_array(sparse.values), onnx.numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
+    return onnx.numpy_helper.from_array(dense, name)
+
+
+def _check_wiring(top: ir.Graph) -> None:
+    for graph in (top, *top.subgraphs()):
+        for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
+            if value is not None and not (
+                value.producer() is not None or value.is_graph_input() or value.is_initializer()
+            ):
+                raise ValueError(f"it uses {value.name!r}, which is no input, initializer or result of a node")
+
+
+def _check_tensor(tensor: ir.TensorProtocol, folder: Path) -> None:
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.base_dir = folder
+        _check_external(tensor, folder)
+    elif isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.dtype != ir.DataType.STRING:
+        try:
+            tensor.numpy()
+        except ValueError:
+            raise ValueError(f"the data of {tensor.name!r} does not fit its shape {tensor.shape}") from None
+
+
+def _check_external(tensor: ir.ExternalTensor, folder: Path) -> None:
+    location = os.fspath(tensor.location)
+    if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir:
+        raise ValueError(f"the data of {tensor.name!r} is said to lie outside the model's folder, in {location!r}")
+    path = folder / location
+    if not path.is_file():
+        raise ValueError(f"its weights are in {location!r}, and there is no such file in {str(folder)!r}")
+    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise ValueError(f"its weights file {location!r} is cut short")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
