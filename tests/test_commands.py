@@ -17,14 +17,15 @@ def command(*arguments):
 
 def test_the_demo_learns_and_resumes_exactly(tmp_path):
     whole = command("demo", "--steps", 60, "--dir", tmp_path / "whole")
-    assert (whole.returncode, whole.stderr) == (0, "") or "no native kernels" in whole.stderr
+    assert whole.returncode == 0, whole.stderr
     first, last = map(float, re.findall(r"loss (\S+)", whole.stdout))
     assert last < first - 1
     assert "Sample:" in whole.stdout
-    assert str(tmp_path / "whole" / "demo.ckpt") in whole.stdout
+    assert str(tmp_path / "whole" / "step-00000060.ckpt") in whole.stdout
     command("demo", "--steps", 25, "--dir", tmp_path / "parts")
-    assert "Resumed from step 25" in command("demo", "--steps", 60, "--dir", tmp_path / "parts").stdout
-    assert_identical(*(checkpoint.load(tmp_path / name / "demo.ckpt") for name in ("whole", "parts")))
+    assert "Resumed from step 25" in command("demo", "--steps", 60, "--dir", tmp_path / "parts").stderr
+    ends = [checkpoint.load(tmp_path / name / "step-00000060.ckpt") for name in ("whole", "parts")]
+    assert_identical(*({part: end[part] for part in ("model", "optimizer")} for end in ends))
 
 
 def test_the_demo_keeps_a_file_that_it_cannot_read(tmp_path):

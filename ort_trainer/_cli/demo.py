@@ -15,7 +15,7 @@ _MORE_STEPS = 600
     type=click.Path(file_okay=False, path_type=Path),
     default="ort-trainer-demo",
     show_default=True,
-    help="Folder for the checkpoint.",
+    help="Folder for checkpoints and metrics.",
 )
 def demo(steps: int | None, folder: Path) -> None:
     """Train a small character-level transformer on Python's own help text. A second run resumes."""

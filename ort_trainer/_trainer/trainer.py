@@ -1,7 +1,7 @@
 """The public trainer."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from ort_trainer import _nesting
 from ort_trainer._errors import CheckpointError, ConfigError
 from ort_trainer._export.capture import Capture
+from ort_trainer._loop.plan import Plan
+from ort_trainer._loop.resuming import Memory
+from ort_trainer._loop.run import fit
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._trainer import arguments, devices, restoring, snapshot
-from ort_trainer._trainer.batches import BatchReader
+from ort_trainer._trainer.batches import reader_for
 from ort_trainer._trainer.exports import Exports
 from ort_trainer._trainer.programs import Programs
 from ort_trainer._trainer.progress import Progress
@@ -55,9 +58,10 @@ class ORTTrainer:
         optimizer = wrap_optimizer(optim_config)
         self._weights = Weights(model, loss, optimizer, self._options)
         self._progress = Progress(optim_config, optimizer, self._options, settings)
-        self._batches = BatchReader(model, loss, self._desc)
+        self._batches = reader_for(model, loss, self._desc)
         self._programs = Programs(model, loss, self._desc, self._weights, self._options, settings)
         self._exports = Exports(self._programs, self._weights, self._progress, self._options)
+        self._fit_memory = Memory()
         optimizer.settings()  # refuses those that are not supported
 
     @property
@@ -105,6 +109,45 @@ class ORTTrainer:
         self._weights.refresh()
         program, outcome = self._programs.run(call, inputs, False, self._progress.evaluation_conditions())
         return _results(program.capture, outcome.outputs)
+
+    def fit(
+        self,
+        loader: Iterable[Any],
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        eval_loader: Iterable[Any] | None = None,
+        eval_every: int | None = None,
+        checkpoint_dir: Path | None = None,
+        checkpoint_every: int | None = None,
+        keep: int | None = 3,
+        resume: bool = True,
+        on_step: Callable[[TrainStepInfo, float], object] | None = None,
+        progress: bool = True,
+        tensorboard: bool | Path = False,
+    ) -> list[dict[str, Any]]:
+        """Trains on the loader's batches, and returns the history: a dict for each update. Steps count updates.
+
+        With `checkpoint_dir`, the same call in a new process goes on bit for bit. SIGTERM and Ctrl-C save first.
+
+        Args:
+            loader: A DataLoader or another iterable of batches, each as `train_step` takes one.
+            epochs: Passes to make, counted over all resumes.
+            max_steps: The step to stop at. With both, the first one reached ends the run.
+            eval_loader: Batches with labels, whose mean loss decides the best checkpoint.
+            eval_every: Steps between evaluations; by default an epoch. There is always one at the end.
+            checkpoint_dir: The run's folder, for checkpoints and `metrics.jsonl`.
+            checkpoint_every: Steps between saves; by default ten minutes. The end and each new best are saved too.
+            keep: How many of the newest checkpoints stay, besides the best. None keeps all.
+            resume: With False, a folder that already holds a run is refused.
+            on_step: Called with `train_step_info` and the loss after each micro-batch.
+            progress: Whether to show progress on stderr.
+            tensorboard: A folder for TensorBoard's events, or True for one inside `checkpoint_dir`.
+        """
+        goal, evaluation = (epochs, max_steps), (eval_loader, eval_every)
+        saving = (checkpoint_dir, checkpoint_every, keep, resume)
+        plan = Plan(loader, *goal, *evaluation, *saving, on_step, progress, tensorboard)
+        return fit(self, self._progress, self._fit_memory, plan)
 
     def flush(self) -> None:
         """Applies the mean gradient of an open accumulation window, and starts a new one."""

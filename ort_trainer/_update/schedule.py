@@ -81,13 +81,22 @@ class Schedule:
             return self._stepped_ahead()
         return _NOTHING
 
+    def end_epoch(self) -> None:
+        self.refresh()
+        is_ours_to_step = self._is_torch and self._options.lr_scheduler_interval == "epoch"
+        if is_ours_to_step and not isinstance(self._scheduler, ReduceLROnPlateau):
+            self._step_scheduler()
+
+    def _step_scheduler(self) -> None:
+        self._scheduler.optimizer._opt_called = True  # or it warns of the order
+        self._scheduler.step()
+
     @contextlib.contextmanager
     def _stepped_ahead(self) -> Iterator[None]:
         # A scheduler may raise, as OneCycleLR does past its end. Its step can be taken back; an update cannot.
-        undo, updates = _bookmark(self._scheduler), self._info.optimization_step
+        undo, updates = bookmark(self._scheduler), self._info.optimization_step
         try:
-            self._scheduler.optimizer._opt_called = True  # or it warns of the order
-            self._scheduler.step()
+            self._step_scheduler()
             yield
         finally:
             if self._info.optimization_step == updates:
@@ -137,7 +146,7 @@ class Schedule:
                 group.update({key: saved[key] for key in ("max_lr", "min_lr") if key in saved})
 
     def _load_scheduler(self, state: Any) -> None:
-        undo = _bookmark(self._scheduler)
+        undo = bookmark(self._scheduler)
         try:
             self._scheduler.load_state_dict(state)
         except Exception as error:
@@ -166,7 +175,7 @@ def _state_of(scheduler: Any) -> dict[str, Any]:
     return {key: value for key, value in state.items() if not inspect.isroutine(value)}
 
 
-def _bookmark(scheduler: Any) -> Callable[[], None]:
+def bookmark(scheduler: Any) -> Callable[[], None]:
     """A function that puts the scheduler and its optimizer's groups back. Shallow, as every update makes one."""
     groups, family = scheduler.optimizer.param_groups, [scheduler]
     for member in family:

@@ -1,0 +1,132 @@
+"""A run's folder: which checkpoint to go on from, and which to delete."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ort_trainer._errors import CheckpointError
+from ort_trainer._loop import catalog, metrics
+from ort_trainer._loop.catalog import Saved
+from ort_trainer._loop.lock import LOCK_NAME, locked
+from ort_trainer._loop.team import Team
+from ort_trainer._validation import warn
+from ort_trainer.checkpoint._read import open_file
+
+
+class RunFolder:
+    """All ranks know the same checkpoints. Each writes its own part; rank 0 alone locks, renames and deletes."""
+
+    def __init__(self, path: Path, keep: int | None, team: Team) -> None:
+        self.path, self._keep, self._team = path, keep, team
+        self._saved: list[Saved] = []  # oldest first
+        self._broken: list[Saved] = []  # newer than the one to go on from
+
+    @contextlib.contextmanager
+    def opened(self, resume: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self._saved = self._team.leader(lambda: self._claim(stack, resume))
+            self._team.each(self._check_shared)
+            yield
+
+    def _claim(self, stack: contextlib.ExitStack, resume: bool) -> list[Saved]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(self.path))
+            found = catalog.scan(self.path)
+            if not resume and (found or metrics.has_rows(self.path)):
+                reached = f" that has reached step {found[-1].order[1]}" if found else ""
+                raise CheckpointError(
+                    f"{self.path} already holds a run{reached}, and resume=False would mix a new one into it. "
+                    "Choose another folder, or pass resume=True to go on."
+                )
+        except CheckpointError:
+            raise
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
+            raise CheckpointError(f"Cannot keep checkpoints in {self.path}: {cause}. Choose another folder.") from error
+        return found
+
+    def _check_shared(self) -> None:
+        if not (self.path / LOCK_NAME).exists():
+            raise CheckpointError(f"{self.path} is not the folder that rank 0 uses. Choose one that all ranks share.")
+
+    def newest_whole(self) -> Saved | None:
+        """Changes nothing in the folder, and raises rather than start again over checkpoints that were whole once."""
+        flaws = []
+        while self._saved and (flaw := self._flaw(self._saved[-1])):
+            flaws.append(flaw)
+            self._broken.append(self._saved.pop())
+        if not self._saved and (len(self._broken) > 1 or any(saved.is_complete for saved in self._broken)):
+            raise CheckpointError(
+                f"No checkpoint in {self.path} is whole. {flaws[0]} To start afresh, choose another folder."
+            )
+        if flaws and self._team.leads:
+            instead = f"goes on from {self._saved[-1].parts[0].name}" if self._saved else "starts from the beginning"
+            warn(f"{' '.join(flaws)} The run {instead}.")
+        return self._saved[-1] if self._saved else None
+
+    def _flaw(self, saved: Saved) -> str | None:
+        if not saved.is_complete:
+            return f"{saved.parts[0]} is incomplete: only {len(saved.parts)} of its {saved.ranks} parts exist."
+        ours = saved.parts[self._team.rank :: self._team.size]
+        verdicts = self._team.each(lambda: [_damage(path, saved.order) for path in ours])
+        return next((flaw for flaws in verdicts for flaw in flaws if flaw), None)
+
+    def clear_leftovers(self) -> None:
+        """Call once the run is known to be this folder's."""
+        self._team.leader(self._clear_leftovers)
+
+    def _clear_leftovers(self) -> None:
+        for pattern in (".step-*.partial", f".{metrics.FILE_NAME}.*.partial"):
+            for path in self.path.glob(pattern):
+                _try(path.unlink, f"delete {path}")
+        for path in (part for saved in self._broken for part in saved.parts):
+            # Kept, since most of it may be of use; renamed, so that it is never taken for a part of a later save.
+            _try(lambda: os.replace(path, f"{path}.damaged"), f"rename {path}")  # noqa: B023
+
+    def improves(self, eval_loss: float | None) -> bool:
+        if eval_loss is None or not math.isfinite(eval_loss):
+            return False
+        best = catalog.best_of(self._saved)
+        return best is None or best.eval_loss is None or eval_loss < best.eval_loss
+
+    def add(self, order: tuple[int, int], eval_loss: float | None, write: Callable[[Path], None]) -> Saved:
+        """Has every rank write its part, and only then deletes what is no longer kept."""
+        parts = catalog.part_paths(self.path, order, self._team.size)
+        self._team.each(lambda: write(parts[self._team.rank]))
+        is_known = eval_loss is not None and math.isfinite(eval_loss)
+        new = Saved(parts, len(parts), order, eval_loss if is_known else None)
+        self._saved = [saved for saved in self._saved if saved.parts != parts] + [new]
+        self._prune()
+        return new
+
+    def _prune(self) -> None:
+        if self._keep is None:
+            return
+        kept = [*[saved for saved in self._saved if saved.is_complete][-self._keep :], catalog.best_of(self._saved)]
+        if self._team.leads:
+            for path in (part for saved in self._saved if saved not in kept for part in saved.parts):
+                _try(path.unlink, f"delete {path}")
+        self._saved = [saved for saved in self._saved if saved in kept]
+
+
+def _damage(path: Path, order: tuple[int, int]) -> str | None:
+    try:
+        with open_file(path) as file:
+            return None if catalog.stored_order(file.state) == order else f"{path} is from another step than its name."
+    except CheckpointError as error:
+        # A file that cannot be read today, or that a later release wrote, may be whole. Going back would lose work.
+        if isinstance(error.__cause__, OSError) or "has format version" in str(error):
+            raise
+        return str(error).partition(". Use an earlier")[0].rstrip(".") + "."
+
+
+def _try(action: Callable[[], None], what: str) -> None:
+    try:
+        action()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        warn(f"Cannot {what}: {error.strerror}.")
