@@ -1,6 +1,9 @@
 """Walks a graph backwards, applying rules, undoing broadcasts and adding up contributions."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import takewhile
+from operator import is_not
 
 import onnx_ir as ir
 
@@ -12,26 +15,31 @@ from ort_trainer._autodiff.rules import (
     gradient_rule,
     unbroadcast,
 )
-from ort_trainer._graph import ORIGIN, UnsupportedNodeError, operands, origin
+from ort_trainer._graph import UnsupportedNodeError, operands, origin
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import refuse
 
 _WAY_OUT = "Write that part with other operations, freeze the weights before it, or add a rule with register_gradient."
 
 
-def differentiate(graph: ir.Graph, loss: ir.Value, weights: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
-    """Appends the backward pass to a sorted graph. Returns the gradient of each weight that the loss depends on."""
+def differentiate(
+    graph: ir.Graph, loss: ir.Value, weights: Sequence[ir.Value], seed: ir.Value | None = None
+) -> dict[ir.Value, ir.Value]:
+    """Appends the backward pass to a sorted graph. Returns the gradient of each weight that the loss depends on.
+
+    The gradients are of the loss times the scalar `seed`. New nodes inherit the metadata of the node they undo.
+    """
     active = _depending_on(graph, weights)
     if loss not in active:
         return {}
     forward = list(graph)
     op = Builder(graph, avoid=_custom_backward_nodes(graph))
-    grads = {loss: op.expand(op.constant(1, loss.dtype), op.dims(loss))}
+    grads = {loss: op.expand(op.constant(1, loss.dtype) if seed is None else op.cast(seed, loss.dtype), op.dims(loss))}
     problems = []
     for node in reversed(forward):
         if not any(output in grads for output in node.outputs):
             continue
-        op.origin = node.metadata_props.get(ORIGIN)
+        last = graph[-1]
         try:
             contributions = _apply_rule(op, node, [grads.pop(output, None) for output in node.outputs], active)
         except UnsupportedNodeError as error:
@@ -40,6 +48,8 @@ def differentiate(graph: ir.Graph, loss: ir.Value, weights: Sequence[ir.Value]) 
             contributions = [(value, value) for value in _read_by(node) if value in active]
         for value, grad in contributions:
             grads[value] = op.Add(grads[value], grad) if value in grads and not problems else grad
+        for new in takewhile(partial(is_not, last), reversed(graph)):
+            new.metadata_props.update(node.metadata_props)
     refuse(problems, _WAY_OUT)
     graph.sort()
     return {weight: grads[weight] for weight in weights if weight in grads}

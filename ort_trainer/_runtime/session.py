@@ -1,13 +1,16 @@
 """An ONNX Runtime session whose inputs and outputs are bound by address."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
 from ort_trainer import _native
+from ort_trainer._lowering.recompute import Recompute
+from ort_trainer._runtime import cuda
 
 
 @dataclass(frozen=True)
@@ -17,39 +20,76 @@ class SessionSettings:
     native: bool = False
     contrib: bool = False
     user_options: ort.SessionOptions | None = None
+    device: str = "cpu"  # as PyTorch names it
+    gpu: cuda.Gpu | None = None
+    # For the graph of a step: the 16-bit type of its products, and the activations that it does not keep.
+    half: ir.DataType | None = None
+    recompute: Recompute = field(default_factory=Recompute)
+
+    def in_float32(self) -> "SessionSettings":
+        """The same without mixed precision or TF32."""
+        gpu = self.gpu and replace(self.gpu, provider_options={**self.gpu.provider_options, "use_tf32": "0"})
+        return replace(self, half=None, gpu=gpu)
 
 
 class Session:
-    """Whoever binds an address keeps its memory alive, and binds again when the memory moves."""
+    """Whoever binds an address keeps its memory alive, and binds again when the memory moves.
+
+    Addresses are on the session's device, unless `on_host`. A run follows PyTorch's work, and is over when it returns.
+    """
 
     def __init__(self, model: ir.Model, settings: SessionSettings) -> None:
-        serialized = ir.serde.serialize_model(model).SerializeToString()
-        self._session = ort.InferenceSession(serialized, _options(settings), providers=["CPUExecutionProvider"])
+        self._gpu = gpu = settings.gpu
+        if gpu is None:
+            serialized = ir.serde.serialize_model(model).SerializeToString()
+            self._session = ort.InferenceSession(serialized, _options(settings), providers=["CPUExecutionProvider"])
+        else:
+            self._session = cuda.open_session(model, _options(settings), gpu)
         self._binding = self._session.io_binding()
+        self._device = _HOST if gpu is None else ("cuda", gpu.index)
+        self._gpu_inputs: dict[str, tuple] = {}
         self._types = {
             value.name: value.dtype.numpy().type
             for value in (*model.graph.inputs, *model.graph.outputs)
             if value.dtype is not None
         }
 
-    def bind_input(self, name: str, address: int, shape: Sequence[int]) -> None:
-        self._binding.bind_input(name, "cpu", 0, self._types[name], shape, address or _NOWHERE)
+    def bind_input(self, name: str, address: int, shape: Sequence[int], *, on_host: bool = False) -> None:
+        if self._gpu is None:
+            self._binding.bind_input(name, "cpu", 0, self._types[name], shape, address or _NOWHERE)
+        else:
+            device = _HOST if on_host else self._device
+            self._gpu_inputs[name] = *device, self._types[name], shape, address or _NOWHERE
 
-    def bind_output(self, name: str, address: int, shape: Sequence[int]) -> None:
-        self._binding.bind_output(name, "cpu", 0, self._types[name], shape, address or _NOWHERE)
+    def bind_output(self, name: str, address: int, shape: Sequence[int], *, on_host: bool = False) -> None:
+        device = _HOST if on_host else self._device
+        self._binding.bind_output(name, *device, self._types[name], shape, address or _NOWHERE)
 
     def request_output(self, name: str) -> None:
         """Has the next run allocate this output. Outputs are numbered in the order of their first binding."""
-        self._binding.bind_output(name)
+        self._binding.bind_output(name, *self._device)
 
     def run(self) -> None:
-        self._session.run_with_iobinding(self._binding)  # passing RunOptions would add 40 microseconds
+        if self._gpu is None:
+            self._session.run_with_iobinding(self._binding)  # passing RunOptions would add 40 microseconds
+            return
+        with self._gpu.after_torch():
+            # An input whose readers are on another device is copied when it is bound, and would then go stale.
+            for name, place in self._gpu_inputs.items():
+                self._binding.bind_input(name, *place)
+            self._binding.synchronize_inputs()
+            self._session.run_with_iobinding(self._binding)
+            self._binding.synchronize_outputs()
 
-    def requested_outputs(self, count: int) -> list[np.ndarray]:
-        """The first outputs of the last run. The arrays own their memory."""
+    def requested_outputs(self, count: int) -> list[Any]:
+        """The first outputs of the last run, as NumPy arrays or, on a GPU, OrtValues. They own their memory."""
         values = self._binding.get_outputs_as_ortvaluevector()
-        return [values[index].numpy() for index in range(count)]
+        if self._gpu is None:
+            return [values[index].numpy() for index in range(count)]
+        return [values[index] for index in range(count)]
 
+
+_HOST = "cpu", 0
 
 # Errors reach the caller as exceptions, and need not be logged as well.
 _FATAL = 4

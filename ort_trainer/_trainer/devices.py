@@ -1,26 +1,66 @@
-"""Chooses the device, threads and kernels that sessions run with."""
+"""Chooses the device, threads, kernels and precision that sessions run with."""
 
 import functools
+import itertools
 import logging
 
+import onnx_ir as ir
 import torch
 from torch import nn
 
 from ort_trainer import _native
 from ort_trainer._errors import DeviceError
+from ort_trainer._lowering.recompute import Recompute
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._trainer import cuda
 
 _logger = logging.getLogger("ort_trainer")
 
 
 def session_settings(model: nn.Module, options: ORTTrainerOptions) -> SessionSettings:
-    if str(options.device.id).startswith("cuda"):
-        raise DeviceError("Training on CUDA is not built yet. Set the option device.id to 'cpu', or leave it out.")
+    device = training_device(model, options)
     given = options.session_options
     threads = options.device.threads or (given and given.intra_op_num_threads) or torch.get_num_threads()
-    native = _use_native_kernels(options.utils.native_kernels)
-    return SessionSettings(threads, native, options._internal_use.enable_onnx_contrib_ops, given)
+    gpu = cuda.gpu_settings(device.index, options) if device.type == "cuda" else None
+    if gpu and options.utils.native_kernels:
+        raise DeviceError("The native kernels are for the CPU. Leave the option utils.native_kernels out on a GPU.")
+    mixed, transformer = options.mixed_precision, options.graph_transformer
+    return SessionSettings(
+        threads,
+        native=gpu is None and _use_native_kernels(options.utils.native_kernels),
+        contrib=options._internal_use.enable_onnx_contrib_ops,
+        user_options=given,
+        device=str(device),
+        gpu=gpu,
+        half=ir.DataType[mixed.dtype.upper()] if mixed.enabled else None,
+        recompute=Recompute(
+            layers=transformer.transformer_layer_recompute,
+            layer_count=transformer.number_recompute_layers,
+            gelu=transformer.gelu_recompute,
+            attention_dropout=transformer.attn_dropout_recompute,
+        ),
+    )
+
+
+def training_device(model: nn.Module, options: ORTTrainerOptions) -> torch.device:
+    """The option device.id, or else where the model is. A GPU always has its index."""
+    places = list(dict.fromkeys(tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())))
+    if foreign := [place for place in places if place.type not in ("cpu", "cuda")]:
+        raise DeviceError(f"The model is on {foreign[0]}, but only the CPU and CUDA train. Move it to one of them.")
+    if options.device.id is None and len(places) > 1:
+        raise DeviceError(f"The model is spread over {', '.join(map(str, places))}. Set the option device.id to one.")
+    device = torch.device(options.device.id or next(iter(places), "cpu"))
+    if device.type == "cpu":
+        return torch.device("cpu")
+    cuda.require_cuda()
+    if device.index is None:
+        return next(
+            (place for place in places if place.type == "cuda"), torch.device("cuda", torch.cuda.current_device())
+        )
+    if not 0 <= device.index < (count := torch.cuda.device_count()):
+        raise DeviceError(f"There is no {options.device.id}: PyTorch sees {count} GPUs, numbered from 0.")
+    return device
 
 
 def _use_native_kernels(wanted: bool | None) -> bool:

@@ -3,24 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ort_trainer._errors import UnsupportedModelError
+from ort_trainer._errors import DeviceError, UnsupportedModelError
 from ort_trainer._export.capture import Capture
 from ort_trainer._export.subject import Subject
 from ort_trainer._graph import is_used
-from ort_trainer._graph.noise import NOISE_KEYS
+from ort_trainer._graph.noise import NOISE_KEYS, Distribution
 from ort_trainer._graph.passes import refuse
 from ort_trainer._lowering import lower
-from ort_trainer._runtime.gradients import BUFFER_FAULTS, GRADIENT_NORM, exact_norm, step_graph
+from ort_trainer._lowering.index_guards import INDEX_FAULTS, guard_indices
+from ort_trainer._lowering.precision import mark_products
+from ort_trainer._lowering.recompute import recompute
+from ort_trainer._runtime.gradients import BUFFER_FAULTS, GRADIENT_NORM, LOSS_SCALE, exact_norm, step_graph
 from ort_trainer._runtime.noise import draw, site_keys
 from ort_trainer._runtime.session import Session, SessionSettings
+from ort_trainer._trainer import cuda
 from ort_trainer._trainer.gradient_memory import GradientMemory
+from ort_trainer._validation import warn
 from ort_trainer._watch import MemoryWatch
 
 NoiseShapes = list[tuple[int, ...]]
@@ -60,8 +65,14 @@ class Program:
         settings: SessionSettings,
         gradient_memory: GradientMemory,
     ) -> None:
-        self.subject, self.capture, self._settings = subject, capture, settings
-        self.graph = step_graph(capture.model, capture.loss_index, subject.trainable)
+        self.subject, self.capture, self.settings = subject, capture, settings
+        self._on_gpu, self._is_mixed = settings.gpu is not None, settings.half is not None
+        if self._is_mixed:
+            mark_products(capture.model.graph, {f"state/{name}" for name in subject.inventory.parameters})
+        self._index_origins = guard_indices(capture.model) if self._on_gpu else []
+        self._index_faults = np.zeros(len(self._index_origins), np.float32)
+        self._loss_scale = np.ones((), np.float32)
+        self.graph = step_graph(capture.model, capture.loss_index, subject.trainable, scaled=self._is_mixed)
         refuse(
             f"{site.origin}: it samples for a tensor whose size depends on the data. Sample before selecting."
             for site in self.graph.noise
@@ -69,7 +80,10 @@ class Program:
         )
         self.gradients = gradient_memory.allocate({name: subject.state[name] for name in self.graph.trained})
         state = subject.state
-        self.buffers = {name: torch.empty(state[name].shape, dtype=state[name].dtype) for name in capture.written}
+        self.buffers = {
+            name: torch.empty(state[name].shape, dtype=state[name].dtype, device=settings.device)
+            for name in capture.written
+        }
         outputs = {value.name for value in self.graph.model.graph.outputs}
         self._statuses = [name for name in (GRADIENT_NORM, BUFFER_FAULTS) if name in outputs]
         self._status = np.zeros(2, np.float32)
@@ -78,7 +92,8 @@ class Program:
         self._input_names = [f"input/{index}" for index in range(len(subject.call.names))]
         self._kinds = self._state_kinds()
         self._memory = MemoryWatch(state.values())
-        self._exact_masks = False
+        # A GPU selects as fast as it multiplies, and in mixed precision a non-finite gradient is routine.
+        self._exact_masks = self._on_gpu or self._is_mixed
         self._variant: _Variant | None = None
 
     def noise_shapes(self, shapes: Sequence[Sequence[int]]) -> NoiseShapes | None:
@@ -100,9 +115,19 @@ class Program:
         """Frees the session's memory. The next run makes a new one."""
         self._variant = None
 
-    def lowered(self, *, exact_masks: bool = False) -> tuple[ir.Model, bool]:
-        model, settings = self.graph.model.clone(), self._settings
-        multiplies_masks = lower(model, native=settings.native, contrib=settings.contrib, exact_masks=exact_masks)
+    def lowered(self, settings: SessionSettings | None = None, *, exact_masks: bool = False) -> tuple[ir.Model, bool]:
+        model, settings = self.graph.model.clone(), settings or self.settings
+        multiplies_masks = lower(
+            model,
+            native=settings.native,
+            contrib=settings.contrib,
+            exact_masks=exact_masks or self._exact_masks,
+            half=settings.half,
+            cuda=self._on_gpu,
+        )
+        if settings.recompute and self.gradients:
+            for part in recompute(model, settings.recompute, self._output_names):
+                warn(f"The option graph_transformer asks to recompute {part}, but the model has none.")
         for unused in [value for value in model.graph.inputs if not is_used(value)]:
             model.graph.inputs.remove(unused)
         return model, multiplies_masks
@@ -110,11 +135,17 @@ class Program:
     def run(self, inputs: Sequence[Tensor], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
         if noise_shapes:
             self._keys[:] = site_keys(conditions.stream, list(map(math.prod, noise_shapes)))
-        self._variant = self._variant or self._open(self._exact_masks)
+        if self._is_mixed or self._on_gpu:
+            if conditions.stream is None and (plain := self.settings.in_float32()) != self.settings:
+                # Rounding would hide a wrong export from the check.
+                self._loss_scale[()] = 1
+                return self._run(self._open(plain), inputs, noise_shapes, conditions)
+            self._loss_scale[()] = conditions.loss_scale
+        self._variant = self._variant or self._open(self.settings)
         outcome = self._run(self._variant, inputs, noise_shapes, conditions)
         if not math.isfinite(outcome.gradient_norm) and self._variant.multiplies_masks:
             # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
-            exact = self._open(exact_masks=True)
+            exact = self._open(self.settings, exact_masks=True)
             outcome = self._run(exact, inputs, noise_shapes, conditions)
             if math.isfinite(outcome.gradient_norm):
                 self._variant, self._exact_masks = exact, True
@@ -129,13 +160,15 @@ class Program:
     def _state_kinds(self) -> list[tuple]:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in self.subject.state.values()]
 
-    def _open(self, exact_masks: bool) -> _Variant:
-        model, multiplies_masks = self.lowered(exact_masks=exact_masks)
+    def _open(self, settings: SessionSettings, *, exact_masks: bool = False) -> _Variant:
+        model, multiplies_masks = self.lowered(settings, exact_masks=exact_masks)
         try:
-            session = Session(model, self._settings)
+            session = Session(model, settings)
+        except (DeviceError, Warning):
+            raise
         except Exception as error:
             raise UnsupportedModelError(
-                f"ONNX Runtime cannot load this model: {error}\nIts CPU kernels cover float32 best: keep to that type."
+                f"ONNX Runtime cannot load this model: {error}\nIts kernels cover float32 best: keep to that type."
             ) from error
         variant = _Variant(session, frozenset(str(value.name) for value in model.graph.inputs), multiplies_masks)
         for name in self._output_names:
@@ -144,32 +177,39 @@ class Program:
             for name, tensor in tensors.items():
                 session.bind_output(f"{prefix}/{name}", tensor.data_ptr(), tensor.shape)
         for index, name in enumerate(self._statuses):
-            session.bind_output(name, self._status[index:].ctypes.data, ())
-        if NOISE_KEYS in variant.used:
-            session.bind_input(NOISE_KEYS, self._keys.ctypes.data, self._keys.shape)
+            session.bind_output(name, self._status[index:].ctypes.data, (), on_host=True)
+        if self._index_origins:
+            session.bind_output(INDEX_FAULTS, self._index_faults.ctypes.data, self._index_faults.shape, on_host=True)
+        for name, array in ((NOISE_KEYS, self._keys), (LOSS_SCALE, self._loss_scale)):
+            if name in variant.used:
+                session.bind_input(name, array.ctypes.data, array.shape, on_host=True)
         self._bind_state(variant)
         return variant
 
     def _bind_state(self, variant: _Variant) -> None:
         for name, tensor in self.subject.state.items():
             if f"state/{name}" in variant.used:
-                variant.session.bind_input(f"state/{name}", tensor.data_ptr(), tensor.shape)
+                on_host = str(tensor.device) != self.settings.device  # as a plain attribute may be
+                variant.session.bind_input(f"state/{name}", tensor.data_ptr(), tensor.shape, on_host=on_host)
 
     def _run(
         self, variant: _Variant, inputs: Sequence[Tensor], noise_shapes: NoiseShapes, conditions: Conditions
     ) -> Outcome:
         session, used, _ = variant
+        if self._on_gpu:
+            inputs = [tensor.to(self.settings.device) for tensor in inputs]
         for name, tensor in zip(self._input_names, inputs, strict=True):
             if name in used:
                 session.bind_input(name, tensor.data_ptr(), tensor.shape)
         draws = []  # alive until the run ends
         for site, key, shape in zip(self.graph.noise, self._keys.tolist(), noise_shapes, strict=True):
             if site.name in used:
-                draws.append(draw(site.distribution, key, math.prod(shape), pinned=conditions.stream is None))
-                session.bind_input(site.name, draws[-1].ctypes.data, shape)
+                draws.append(self._draw(site.distribution, key, math.prod(shape), conditions.stream is None))
+                session.bind_input(site.name, draws[-1].data_ptr(), shape)
         try:
             session.run()
-            outputs = list(map(torch.from_numpy, session.requested_outputs(len(self._output_names))))
+            values = session.requested_outputs(len(self._output_names))
+            outputs = self._gpu_outputs(values) if self._on_gpu else list(map(torch.from_numpy, values))
         except Exception as error:
             raise RunError(error) from error
         finally:
@@ -178,3 +218,13 @@ class Program:
         squared_norm, buffer_faults = self._status.tolist()
         norm = math.sqrt(squared_norm) if squared_norm != math.inf else exact_norm(self.gradients.values())
         return Outcome(outputs, norm, buffer_faults == 0)
+
+    def _draw(self, distribution: Distribution, key: int, count: int, pinned: bool) -> Tensor:
+        if self._on_gpu:
+            return cuda.draw_noise(distribution, key, count, self.settings.device, pinned=pinned)
+        return torch.from_numpy(draw(distribution, key, count, pinned=pinned))
+
+    def _gpu_outputs(self, values: list[Any]) -> list[Tensor]:
+        if self._index_faults.any():
+            raise IndexError(f"an index is out of range in {self._index_origins[self._index_faults.argmax()]}")
+        return cuda.copy_outputs(values, self.settings.device)

@@ -1,0 +1,144 @@
+"""Trades time for memory: the backward pass computes activations again, instead of keeping them from the forward.
+
+It is the last change to a lowered graph. So the copies are the same kernels on the same inputs, give the same bits,
+and are never merged with their originals. The runtime runs nodes in the order written, and so runs them late.
+"""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ort_trainer._graph import operands
+
+_SIZES = ("Shape", "Size")
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "HardSigmoid", "IsNaN", "Where", "MaskedFill", "Cast")
+_VIEWS = ("Reshape", "Flatten", "Identity")
+
+
+@dataclass(frozen=True)
+class Recompute:
+    layers: bool = False
+    layer_count: int = 0  # from the first on; 0 is all but the last, whose activations are needed at once
+    gelu: bool = False
+    attention_dropout: bool = False
+
+    def __bool__(self) -> bool:
+        return self.layers or self.gelu or self.attention_dropout
+
+
+def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> list[str]:
+    """`results` names the forward's outputs. Returns what was asked for that the model does not have."""
+    nodes = list(model.graph)
+    end = 1 + max(index for index, node in enumerate(nodes) if any(value.name in results for value in node.outputs))
+    forward, backward = nodes[:end], nodes[end:]
+    attentions = [index for index, node in enumerate(forward) if _is_attention(node)]
+    chains = _chains(forward)
+    gelus = [chain for chain in chains.values() if _is_gelu(chain)]
+    dropped: set[ir.Value] = set()
+    if wanted.layers:
+        layers = list(itertools.pairwise(_layer_starts(forward, attentions)))
+        for start, stop in layers[: wanted.layer_count or None]:
+            read_later = {value for node in forward[stop:] for value in node.inputs}
+            dropped.update(value for value in _results(forward[start:stop]) if value not in read_later)
+    if wanted.gelu:
+        dropped.update(_results(itertools.chain(*gelus)))
+    if wanted.attention_dropout:
+        for chain in (chains.get(forward[index].outputs[0], []) for index in attentions):
+            dropped.update(_results(chain), _results(_ancestors(chain, within=set(_results(chains[None])))))
+    _copy_for(backward, dropped, {node: index for index, node in enumerate(forward)})
+    asked = {
+        "attention layer before the last": wanted.layers and len(attentions) < 2,
+        "GELU": wanted.gelu and not gelus,
+        "attention": wanted.attention_dropout and not attentions,
+    }
+    return [part for part, is_missing in asked.items() if is_missing]
+
+
+def _is_attention(node: ir.Node) -> bool:
+    shape = node.outputs[0].shape
+    return "Attention" in node.op_type or (node.op_type == "Softmax" and (shape is None or shape.rank() > 2))
+
+
+def _is_gelu(chain: Sequence[ir.Node]) -> bool:
+    """One node, or written out with erf or tanh."""
+    kinds = {node.op_type for node in chain}
+    return any("Gelu" in kind for kind in kinds) or "Erf" in kinds or {"Tanh", "Add", "Mul"} <= kinds
+
+
+def _results(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
+    """Those that may be dropped. Sizes stay, since a copy of their node would keep the tensor that they measure."""
+    for node in nodes:
+        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+        if node.op_type not in _SIZES and not has_body:
+            yield from (value for value in node.outputs if not value.is_graph_output())
+
+
+def _chains(forward: Sequence[ir.Node]) -> dict[ir.Value | None, list[ir.Node]]:
+    """Groups cheap nodes by the one tensor that they follow from. Under None are those of noise and sizes alone."""
+    roots: dict[ir.Value, ir.Value | None] = {}
+
+    def root_of(value: ir.Value | None) -> ir.Value | None:
+        if value is None or value.is_initializer() or str(value.name).startswith("noise/"):
+            return None
+        return roots.get(value, value)
+
+    chains = defaultdict(list)
+    for node in forward:
+        found = set() if node.op_type in _SIZES else set(map(root_of, node.inputs)) - {None}
+        is_cheap = node.op_type in _ELEMENTWISE + _VIEWS or "Gelu" in node.op_type or "Drop" in node.op_type
+        if not found or (len(found) == 1 and is_cheap):
+            root = found.pop() if found else None
+            roots.update(dict.fromkeys(node.outputs, root))
+            chains[root].append(node)
+    return chains
+
+
+def _layer_starts(forward: Sequence[ir.Node], attentions: Sequence[int]) -> list[int]:
+    """For each attention, the last place before it at which the fewest tensors are in flight: the residual stream."""
+    last_read = {value: index for index, node in enumerate(forward) for value in node.inputs}
+    ends: list[int] = []  # sorted: where each floating tensor in flight is read for the last time
+    in_flight = []
+    for index, node in enumerate(forward):
+        del ends[: bisect.bisect_left(ends, index)]
+        in_flight.append(len(ends))
+        for value in node.outputs:
+            if value in last_read and (value.dtype is None or value.dtype.is_floating_point()):
+                bisect.insort(ends, last_read[value])
+    spans = itertools.pairwise([-1, *attentions])
+    return [min(range(attention, previous, -1), key=lambda at: max(in_flight[at], 1)) for previous, attention in spans]
+
+
+def _ancestors(nodes: Iterable[ir.Node], within: Collection[ir.Value]) -> set[ir.Node]:
+    """The nodes that lead to these by way of the given values."""
+    found: set[ir.Node] = set()
+    pending = list(nodes)
+    while pending:
+        for value in operands(pending.pop()):
+            if value in within and (producer := value.producer()) not in found:
+                found.add(producer)
+                pending.append(producer)
+    return found
+
+
+def _copy_for(backward: Sequence[ir.Node], dropped: set[ir.Value], places: dict[ir.Node, int]) -> None:
+    """Puts a copy of whatever computes a dropped value right before its first reader in the backward pass."""
+    copies: dict[ir.Value | None, ir.Value] = {}
+    for reader in backward:
+        if reader.op_type in _SIZES:  # the runtime runs these as early as it can
+            continue
+        for node in sorted(_ancestors([reader], within=dropped), key=places.__getitem__):
+            outputs = [ir.Value(name=v.name and f"{v.name}/again", type=v.type, shape=v.shape) for v in node.outputs]
+            inputs = [copies.get(value, value) for value in node.inputs]
+            name = node.name and f"{node.name}/again"
+            copy = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name)
+            copy.metadata_props.update(node.metadata_props)
+            reader.prepend(copy)
+            copies.update((old, new) for old, new in zip(node.outputs, outputs, strict=True) if old in dropped)
+            dropped.difference_update(node.outputs)
+        for index, value in enumerate(reader.inputs):
+            if value in copies:
+                reader.replace_input_with(index, copies[value])
