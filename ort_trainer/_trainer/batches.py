@@ -48,7 +48,8 @@ def _sort_input(value: Any) -> Constant | None:
 
 
 class BatchReader:
-    def __init__(self, model: nn.Module, loss_fn: Any, desc: ModelDesc | None) -> None:
+    def __init__(self, model: nn.Module, loss_fn: Any, desc: ModelDesc | None, device: str = "cpu") -> None:
+        self._device = device
         self._signature = inspect.signature(model.forward)
         self._title = f"{type(model).__name__}.forward({', '.join(self._signature.parameters)})"
         self._has_loss_fn = loss_fn is not None
@@ -72,7 +73,7 @@ class BatchReader:
         tensors = [leaves[index] for index in order]
         for index, tensor in enumerate(tensors):
             if type(tensor) is not Tensor or not _is_bindable(tensor):
-                tensors[index] = _bindable(tensor, call.names[index], training)
+                tensors[index] = _bindable(tensor, call.names[index], training, self._device)
         return call, tensors
 
     def _learn(self, layout: Any, training: bool) -> tuple[Call, list[int]]:
@@ -171,8 +172,8 @@ class BatchReader:
         return tuple(path for name, layout in layouts for path in _nesting.leaf_paths(layout, name))
 
 
-def reader_for(model: nn.Module, loss_fn: Any, desc: ModelDesc | None) -> BatchReader:
-    return BatchReader(model, loss_fn, desc)
+def reader_for(model: nn.Module, loss_fn: Any, desc: ModelDesc | None, device: str) -> BatchReader:
+    return BatchReader(model, loss_fn, desc, device)
 
 
 def _is_bindable(tensor: Tensor) -> bool:
@@ -180,18 +181,18 @@ def _is_bindable(tensor: Tensor) -> bool:
     return is_dense and not tensor.requires_grad and tensor.is_contiguous() and not tensor.is_neg()
 
 
-def _bindable(value: Any, name: str, training: bool) -> Tensor:
+def _bindable(value: Any, name: str, training: bool, device: str) -> Tensor:
     if not isinstance(value, Tensor):
         array = np.asarray(value)
         try:
             return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
         except TypeError:
             raise InputError(f"Input {name!r} has the dtype {array.dtype}, which PyTorch has no tensors of.") from None
-    if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
-        raise InputError(f"Input {name!r} is a {value.layout} tensor on {value.device}. Pass a dense one on the CPU.")
+    if not (value.is_cpu or value.is_cuda) or value.layout is not torch.strided or value.is_nested:
+        raise InputError(f"Input {name!r} is a {value.layout} tensor on {value.device}. Pass a dense one on {device}.")
     if training and value.grad_fn is not None:
         warn(
             f"Input {name!r} was computed with gradients, but none flows back into it. To train what computed it, "
             "make that part of the model; otherwise detach it."
         )
-    return value.detach().as_subclass(Tensor).resolve_neg().contiguous()
+    return value.detach().as_subclass(Tensor).resolve_neg().to(device).contiguous()

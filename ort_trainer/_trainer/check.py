@@ -1,5 +1,6 @@
 """Compares a new program with PyTorch on the user's batch: the net under every trap of the export."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,9 @@ from ort_trainer._errors import ExportMismatchError
 from ort_trainer._export.attributes import AttributeSnapshot
 from ort_trainer._export.eager import PinnedRandomness
 from ort_trainer._export.subject import Subject, plain_autograd
+from ort_trainer._trainer.host import on_host
 from ort_trainer._trainer.program import Outcome, Program
+from ort_trainer._trainer.spilling import spilled_activations
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -35,15 +38,16 @@ def check_against_pytorch(program: Program, inputs: Sequence[Tensor], run_pinned
     """Returns False if PyTorch's own results are not finite, so that this batch proves nothing."""
     subject = program.subject
     # PyTorch goes first, so that its activations are gone before the runtime's are made.
-    theirs = _reference(subject, inputs)
+    theirs = _reference_for(program, inputs)
     loss = theirs.values.get("the loss", torch.zeros(()))
     if not all(math.isfinite(_norm(tensor)) for tensor in (loss, *theirs.gradients.values())):
         return False
     buffers = {name: program.buffers.get(name, tensor) for name, tensor in subject.state.items()}
-    ours = _Results(_label(subject, run_pinned().outputs, program.capture.loss_index, buffers), program.gradients)
+    values = _label(subject, run_pinned().outputs, program.capture.loss_index, buffers)
+    ours = _Results(values, {name: gradient.cpu() for name, gradient in program.gradients.items()})
     nudged: list[_Results] = []
     if any(_mismatches(ours, theirs, nudged)):
-        nudged += [_reference(subject, inputs, nudge) for nudge in (_NUDGE, -_NUDGE)]
+        nudged += [_reference_for(program, inputs, nudge) for nudge in (_NUDGE, -_NUDGE)]
     if lines := [f"  - {mismatch}" for mismatch in _mismatches(ours, theirs, nudged)]:
         more = [f"  - and {len(lines) - 20} more"] if len(lines) > 20 else []
         advice = (
@@ -66,7 +70,17 @@ def _label(subject: Subject, outputs: Sequence[Tensor], loss: int | None, state:
     values = {"the loss" if index == loss else f"output {index}": value for index, value in enumerate(outputs)}
     if subject.training:
         values |= {f"the buffer {name!r}": tensor for name, tensor in state.items() if subject.may_write(name)}
-    return {name: torch.as_tensor(value).detach() for name, value in values.items()}
+    return {name: torch.as_tensor(value).detach().cpu() for name, value in values.items()}
+
+
+def _reference_for(program: Program, inputs: Sequence[Tensor], nudge: float = 0.0) -> _Results:
+    inputs, state = [tensor.cpu() for tensor in inputs], program.subject.state.values()
+    with contextlib.ExitStack() as stack:
+        if program.settings.gpu is not None:
+            stack.enter_context(on_host(state))
+        if program.settings.recompute:
+            stack.enter_context(spilled_activations(state))
+        return _reference(program.subject, inputs, nudge)
 
 
 def _reference(subject: Subject, inputs: Sequence[Tensor], nudge: float = 0.0) -> _Results:

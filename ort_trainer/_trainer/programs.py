@@ -86,16 +86,18 @@ class Programs:
                 entry.is_checked = self._source.check(program, inputs, run_pinned)
             return program, program.run(inputs, noise_shapes, conditions)
         except RunError as error:
-            raise self._source.explain(program, inputs, error) from error
+            with weights.on_host():
+                raise self._source.explain(program, _on_cpu(inputs), error) from error
 
     def subject_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> Subject:
         """Raises InputError if PyTorch cannot run the batch."""
-        return self._source.subject_for(call, inputs, training)
+        with self._weights.on_host():
+            return self._source.subject_for(call, _on_cpu(inputs), training)
 
     def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
         """A new forward graph, of a module or a file alike."""
-        with plain_autograd():
-            return self._source.forward(call, inputs, training)
+        with plain_autograd(), self._weights.on_host():
+            return self._source.forward(call, _on_cpu(inputs), training)
 
     def _find(
         self, situation: tuple, call: Call, inputs: Sequence[Tensor], training: bool
@@ -136,7 +138,7 @@ class Programs:
                 raise self._weights.nothing_trains()
             _save_graphs(program, paths)
         if self.example is None or training or not self.example[0]:
-            self.example = training, call, [tensor.clone() for tensor in inputs]
+            self.example = training, call, [tensor.clone() for tensor in _on_cpu(inputs)]
         self._usual |= described
         self._builds += 1
         if self._builds == _SUSPICIOUS_BUILDS:
@@ -145,6 +147,10 @@ class Programs:
                 "as does each new size of an axis that the model fixes. Pass numbers as tensors, and pad such axes.",
             )
         return program
+
+
+def _on_cpu(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.cpu() for tensor in inputs]
 
 
 def _save_graphs(program: Program, paths: Any) -> None:

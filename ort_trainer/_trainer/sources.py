@@ -39,7 +39,8 @@ class ModuleSource:
     def explain(self, program: Program, inputs: Sequence[Tensor], error: RunError) -> Exception:
         """PyTorch has the better account of what is wrong with a batch."""
         try:
-            rehearse(program.subject, inputs, self.usual)
+            with self.weights.sparing_memory():
+                rehearse(program.subject, inputs, self.usual)
         except InputError as diagnosis:
             return diagnosis
         return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")
@@ -53,5 +54,6 @@ class ModuleSource:
         )
 
     def _rehearsed(self, subject: Subject, inputs: Sequence[Tensor]) -> Subject:
-        outside = {f"outside.{index}": t for index, t in enumerate(rehearse(subject, inputs, self.usual))}
+        with self.weights.sparing_memory():
+            outside = {f"outside.{index}": t for index, t in enumerate(rehearse(subject, inputs, self.usual))}
         return replace(subject, state=subject.state | outside)

@@ -1,6 +1,8 @@
 """Which tensors there are and which of them train. Users may change either between steps."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +13,9 @@ from ort_trainer._errors import ConfigError, DeviceError
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._graph.passes import refuse
 from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._trainer import host
+from ort_trainer._trainer.spilling import spilled_activations
 from ort_trainer._update.optimizers import Optimizer, known_weights
 
 _requires_grad = attrgetter("requires_grad")
@@ -18,12 +23,25 @@ _HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"
 
 
 class Weights:
-    def __init__(self, model: nn.Module, loss_fn: Any, optimizer: Optimizer, options: ORTTrainerOptions) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        optimizer: Optimizer,
+        options: ORTTrainerOptions,
+        settings: SessionSettings,
+    ) -> None:
         self._model, self._loss_fn, self._options = model, loss_fn, options
         self.optimizer = optimizer
+        self.device, self._settings = torch.device(settings.device), settings
+        self._is_on_host = False
+        for module in (model, loss_fn):
+            if isinstance(module, nn.Module) and _lies_outside(module, self.device):
+                module.to(self.device)
         self.inventory = Inventory(model, loss_fn)
         self._flags: Any = None  # what `trainable` was derived from
         self._attach()
+        self._move_optimizer()
         self.refresh()
         self.check_kinds()
 
@@ -49,6 +67,33 @@ class Weights:
         self._flags = None
         self._attached = self.inventory
 
+    def _move_optimizer(self) -> None:
+        for name, weight in self.optimizer.weights.items():
+            if weight.device != self.device:  # one that no module holds
+                weight.data = weight.data.to(self.device)
+            state = self.optimizer.states.get(self.optimizer.state_key(name), {})
+            for slot, tensor in state.items():
+                if slot != "step" and isinstance(tensor, Tensor):
+                    state[slot] = tensor.to(self.device)
+
+    @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Surrounds whatever runs or exports the model in PyTorch, which always happens on the CPU."""
+        if self._settings.gpu is None or self._is_on_host:
+            yield
+            return
+        self._check_devices()
+        try:
+            self._is_on_host = True
+            with host.on_host(self.tensors.values()):
+                yield
+        finally:
+            self._is_on_host = False
+
+    def sparing_memory(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a run of the model in PyTorch, which must fit wherever a step with recompute does."""
+        return spilled_activations(self.tensors.values()) if self._settings.recompute else contextlib.nullcontext()
+
     def check_hooks(self) -> None:
         if any(any(map(hooks, self._trained)) for hooks in _HOOKS):
             hooked = [name for name in sorted(self.trainable) if any(hooks(self.tensors[name]) for hooks in _HOOKS)]
@@ -56,9 +101,8 @@ class Weights:
 
     def check_kinds(self) -> None:
         """Refuses tensors that cannot be bound, or trained in place."""
-        for name, tensor in self.tensors.items():
-            if not tensor.is_cpu:
-                raise DeviceError(f"{name!r} is on {tensor.device}, but only the CPU is built yet. Call model.cpu().")
+        if not self._is_on_host:
+            self._check_devices()
         trained = {name: tensor for name, tensor in self.tensors.items() if name in self.trainable}
         others = [name for name, tensor in trained.items() if tensor.dtype != torch.float32]
         refuse(
@@ -73,7 +117,19 @@ class Weights:
             if following < start + size and (a in trained or b in trained)
         )
 
+    def _check_devices(self) -> None:
+        for name, tensor in self.tensors.items():
+            if tensor.device != self.device:
+                raise DeviceError(
+                    f"{name!r} is on {tensor.device}, but this trainer runs on {self.device}. "
+                    f"Call model.to('{self.device}'), or make a new trainer."
+                )
+
     def nothing_trains(self) -> ConfigError:
         if not any(name in self.inventory.tensors for name in self.optimizer.weights):
             return ConfigError("The optimizer holds no parameter of this model. Make it from model.parameters().")
         return ConfigError("The loss depends on no trainable weight. Unfreeze one, or look for a detach or no_grad.")
+
+
+def _lies_outside(module: nn.Module, device: torch.device) -> bool:
+    return any(tensor.device != device for tensor in itertools.chain(module.parameters(), module.buffers()))
