@@ -15,7 +15,7 @@ from tests.support import Lambda, assert_identical, classification_batches, mlp
 def exported(trainer, folder, **options):
     """A function from named tensors to named outputs, and the file's operators."""
     path = folder / "inference.onnx"
-    trainer._exports.export_for_inference(path, **options)
+    trainer.export_for_inference(path, **options)
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
@@ -87,7 +87,7 @@ def test_a_required_label_goes_with_all_that_is_computed_from_it(tmp_path):
     torch.testing.assert_close(run(x=x[:2]), {"scores": model.layers(x[:2])})
 
 
-def test_names_come_from_the_description_and_the_opset_can_be_chosen(tmp_path):
+def test_names_come_from_the_description(tmp_path):
     model, (x, y) = mlp(), classification_batches(1)[0]
     desc = {"inputs": [("x", ["n", 6]), ("y", ["n"])], "outputs": [("cost", [], True), ("scores", ["n", 3])]}
     trainer = ORTTrainer(model, desc, optim.SGDConfig(), F.cross_entropy)
@@ -111,5 +111,16 @@ def test_a_model_that_returns_only_its_loss_is_refused(tmp_path):
     trainer = ORTTrainer(model, optim_config=optim.SGDConfig())
     trainer.eval_step(*classification_batches(1)[0])
     with pytest.raises(ConfigError, match="only its loss"):
-        trainer._exports.export_for_inference(tmp_path / "model.onnx")
+        trainer.export_for_inference(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_sizes_for_which_an_operator_would_be_traced_otherwise_are_refused(tmp_path):
+    model = Lambda(lambda m, x: sum(part.mean(1) for part in (x * m.gain).chunk(3, 1)), gain=torch.ones(1))
+    trainer = ORTTrainer(model, optim_config=optim.SGDConfig(), loss_fn="mse")
+    trainer.eval_step(torch.randn(2, 6))
+    run, _ = exported(trainer, tmp_path)
+    x = torch.randn(1, 9)
+    torch.testing.assert_close(run(input_0=x), {"output": model(x)})
+    with pytest.raises(Exception, match="exported_for"):
+        run(input_0=torch.randn(2, 4))  # which gives two chunks

@@ -34,6 +34,8 @@ def write_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
             if isinstance(tensor := tensors[value], ir.ExternalTensor):  # or the file would point into its source
                 value.const_value = ir.external_data.convert_tensors_from_external([tensor])[0]
         temporary.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+        if heavy and data.exists():
+            path.unlink(missing_ok=True)  # or a kill between the two renames would leave it with another's weights
 
 
 def _can_move_out(tensor: ir.TensorProtocol) -> bool:
@@ -56,3 +58,5 @@ def _move_out(values: Sequence[ir.Value], temporary: Path, location: str) -> Non
             value.const_value = ir.ExternalTensor(
                 location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
             )
+        file.flush()
+        os.fsync(file.fileno())  # so that the renames follow each other at once

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes
+from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes, scalar_of
 from ort_trainer._graph.builder import Builder
 from ort_trainer._lowering import elementwise, normalization
 
@@ -67,4 +67,20 @@ def keep_outputs(model: ir.Model, outputs: list[ir.Value]) -> None:
 
 
 def is_random(model: ir.Model) -> bool:
-    return any(node.op_type == "Dropout" or node.op_type.startswith("Random") for node in model.graph)
+    """Whether it samples even when `training_mode` is false."""
+    return any(
+        node.op_type.startswith("Random") or (node.op_type == "Dropout" and _always_drops(node)) for node in model.graph
+    )
+
+
+def _always_drops(dropout: ir.Node) -> bool:
+    return bool(scalar_of(operands(dropout, 3)[2]))
+
+
+def remove_traces(model: ir.Model) -> None:
+    """PyTorch's exporter notes source lines and file paths, which a published model should not carry."""
+    nodes = list(model.graph.all_nodes())
+    values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
+    for notes in (owner.metadata_props for owner in (model, model.graph, *nodes, *values)):
+        for key in [key for key in notes if key.startswith("pkg.") or key == "namespace"]:
+            del notes[key]

@@ -5,21 +5,41 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 import sympy
+from sympy import preorder_traversal
 
 from ort_trainer._graph import passes
 from ort_trainer._graph.builder import INT64, Builder
 
 _OPERATORS = {
-    **{name: name for name in ("Add", "Mul", "Pow", "Mod", "Min", "Max", "And", "Or")},
-    "PythonMod": "Mod",
-    "FloorDiv": "Div",
-    "CleanDiv": "Div",
+    **{name: name for name in ("Add", "Mul", "Pow", "Min", "Max", "And", "Or")},
     "Equality": "Equal",
     "StrictLessThan": "Less",
     "LessThan": "LessOrEqual",
     "StrictGreaterThan": "Greater",
     "GreaterThan": "GreaterOrEqual",
 }
+_REMAINDERS, _QUOTIENTS = ("Mod", "PythonMod"), ("FloorDiv", "CleanDiv")
+_NEGATIONS = ("Not", "Unequality")
+
+
+def deciding(conditions: Sequence[sympy.Basic], branches: Sequence[sympy.Basic]) -> list[sympy.Basic]:
+    """The model's own branches, and those inside PyTorch's operators that shape the graph, as in `chunk`."""
+    return [term for term in conditions if term in branches or (not _concerns_layout(term) and _is_computable(term))]
+
+
+def _concerns_layout(term: sympy.Basic) -> bool:
+    """PyTorch asks whether a size is 0 or 1 to choose strides, which ONNX does not have."""
+    if isinstance(term, sympy.And | sympy.Or):
+        return (all if isinstance(term, sympy.And) else any)(map(_concerns_layout, term.args))
+    if isinstance(term, sympy.Ge | sympy.Gt | sympy.Le | sympy.Lt):
+        least = term.lts + 1 if isinstance(term, sympy.Gt | sympy.Lt) else term.lts
+        return bool(least.is_Integer and least <= 2 and (term.gts.is_Symbol or least <= 1))
+    return isinstance(term, sympy.Ne)
+
+
+def _is_computable(term: sympy.Basic) -> bool:
+    known = (*_OPERATORS, *_REMAINDERS, *_QUOTIENTS, *_NEGATIONS)
+    return all(part.is_Symbol or part.is_Integer or type(part).__name__ in known for part in preorder_traversal(term))
 
 
 def enforce_sizes(model: ir.Model, conditions: Sequence[sympy.Basic]) -> None:
@@ -35,8 +55,13 @@ def compute_size(op: Builder, term: sympy.Basic) -> ir.Value:
     if term.is_Symbol or term.is_Integer:
         return op.size(ir.SymbolicDim(str(term)) if term.is_Symbol else int(term))
     kind = type(term).__name__
-    if kind in ("Not", "Unequality"):
+    if kind in _NEGATIONS:
         return op.Not(compute_size(op, ~term))
+    if kind in _REMAINDERS + _QUOTIENTS:
+        dividend, divisor = (compute_size(op, part) for part in term.args)
+        divisor = op.Where(op.Equal(divisor, 0), 1, divisor)  # dividing integers by zero can kill the process
+        remainder = op.Mod(dividend, divisor)
+        return remainder if kind in _REMAINDERS else op.Div(op.Sub(dividend, remainder), divisor)
     if kind not in _OPERATORS:
         passes.refuse([f"it branches on {term}, which a file cannot check. Compare whole sizes instead."])
     return functools.reduce(getattr(op, _OPERATORS[kind]), [compute_size(op, part) for part in term.args])

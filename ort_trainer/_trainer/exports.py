@@ -5,6 +5,7 @@ import os
 
 from torch import Tensor
 
+from ort_trainer._convert import check_opset
 from ort_trainer._errors import ConfigError
 from ort_trainer._export.subject import Call
 from ort_trainer._graph import OPSET
@@ -13,7 +14,6 @@ from ort_trainer._trainer import inference, saving
 from ort_trainer._trainer.programs import Programs
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.weights import Weights
-from ort_trainer._validation import warn
 
 Path = str | os.PathLike[str]
 
@@ -37,9 +37,9 @@ class Exports:
         inference.export(path, subject, inputs, opset, self._options.debug.check_model_export)
 
     def _opset(self, given: int | None) -> int:
-        if (self._options._internal_use.onnx_opset_version if given is None else given) not in (None, OPSET):
-            warn(f"Choosing the opset is not built yet. The file has opset {OPSET}.")
-        return OPSET
+        opset: int = (self._options._internal_use.onnx_opset_version or OPSET) if given is None else given
+        check_opset(opset)
+        return opset
 
     def _example(self, method: str) -> tuple[Call, list[Tensor]]:
         if self._programs.example is None:

@@ -16,11 +16,11 @@ from ort_trainer._export.subject import Call, Result, Subject
 from ort_trainer._graph import attribute, is_floating, passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._lowering import portable
-from ort_trainer._lowering.sizes import enforce_sizes
+from ort_trainer._lowering.sizes import deciding, enforce_sizes
 from ort_trainer._nesting import Constant, Container
 from ort_trainer._trainer.check import matches_pytorch
 from ort_trainer._trainer.interface import has_label, name_interface, output_names, parts_of, with_parts
-from ort_trainer._trainer.standalone import evaluate, write_with_weights
+from ort_trainer._trainer.standalone import evaluate, move_to_opset, write_with_weights
 from ort_trainer._validation import warn
 
 _Batch = tuple[Call, list[Tensor]]
@@ -58,9 +58,11 @@ def export(path: str | os.PathLike[str], subject: Subject, inputs: Sequence[Tens
     portable.keep_outputs(model, list(outputs))
     _remove_idle_inputs(model)
     dims = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
-    enforce_sizes(model, [term for term in captured.guards.branches if dims.issuperset(map(str, term.free_symbols))])
+    conditions = deciding(captured.guards.conditions, captured.guards.branches)
+    enforce_sizes(model, [term for term in conditions if dims.issuperset(map(str, term.free_symbols))])
+    move_to_opset(model, opset, subject, inputs)
     name_interface(model, subject, dict(zip(model.graph.outputs, outputs.values(), strict=True)))
-    write_with_weights(model, subject, path, opset)
+    write_with_weights(model, subject, path)
 
 
 def _check(model: ir.Model, subject: Subject, inputs: Sequence[Tensor]) -> None:

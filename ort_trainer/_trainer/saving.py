@@ -14,10 +14,10 @@ from ort_trainer._export.capture import Capture, capture
 from ort_trainer._export.subject import Subject
 from ort_trainer._graph import operands, origin
 from ort_trainer._lowering import portable
-from ort_trainer._lowering.sizes import enforce_sizes
+from ort_trainer._lowering.sizes import deciding, enforce_sizes
 from ort_trainer._trainer.check import matches_pytorch
 from ort_trainer._trainer.interface import name_interface, output_names
-from ort_trainer._trainer.standalone import evaluate, write_with_weights
+from ort_trainer._trainer.standalone import evaluate, move_to_opset, write_with_weights
 from ort_trainer._validation import warn
 
 
@@ -28,12 +28,13 @@ def save_trainable(path: str | os.PathLike[str], subject: Subject, inputs: Seque
     if obstacles := obstacles or list(_note_statistics(captured, subject)):
         notes[portable.UNTRAINABLE] = f"It cannot train as the model that it was saved from did: {obstacles[0]}."
     notes[portable.TRAINABLE] = json.dumps(sorted(subject.trainable & portable.inputs_under(model, "state/").keys()))
-    enforce_sizes(model, captured.guards.branches)
+    enforce_sizes(model, deciding(captured.guards.conditions, captured.guards.branches))
+    move_to_opset(model, opset, subject, inputs)
     names = output_names(subject, captured.layout, captured.loss_index)
     name_interface(model, subject, dict(zip(model.graph.outputs, names, strict=True)))
     if captured.loss_index is not None:
         notes[portable.LOSS] = str(model.graph.outputs[captured.loss_index].name)
-    write_with_weights(model, subject, path, opset)
+    write_with_weights(model, subject, path)
 
 
 def _capture_both_modes(subject: Subject, inputs: Sequence[Tensor]) -> tuple[Capture, list[str]]:

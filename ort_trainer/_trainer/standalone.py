@@ -1,39 +1,79 @@
 """From a portable graph whose state is an input to a file that holds its weights."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
 from onnx_ir.passes import common
 from torch import Tensor
 
-from ort_trainer._errors import CheckpointError
+from ort_trainer._convert import set_opset
+from ort_trainer._convert.runtime import newest_opset
+from ort_trainer._errors import CheckpointError, ExportMismatchError, UnsupportedModelError
 from ort_trainer._export.subject import Subject
 from ort_trainer._graph.files import write_model
+from ort_trainer._lowering import portable
 from ort_trainer._lowering.portable import TRAINING_MODE, inputs_under
 from ort_trainer._trainer.snapshot import as_array
+
+# As a share of an output's norm. Another opset's operators differ in rounding only.
+_OPSET_TOLERANCE = 1e-3
 
 
 def host_array(tensor: Tensor) -> np.ndarray:
     return as_array(tensor.detach().cpu().contiguous())
 
 
-def evaluate(model: ir.Model, subject: Subject, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Runs the graph with dropout off, in a session such as its user would make."""
+def run_plainly(model: ir.Model, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Runs the graph in a session such as its user would make, on those of the arrays that it asks for."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     serialized = ir.serde.serialize_model(model).SerializeToString()
-    session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+    feeds = {value.name: arrays[str(value.name)] for value in model.graph.inputs}
+    try:
+        session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+        results = session.run(None, feeds)
+    except Exception as error:
+        raise UnsupportedModelError(
+            f"ONNX Runtime cannot run this model in standard operators of opset {model.opset_imports['']}, "
+            f"so nothing was written: {error}"
+        ) from error
+    return {str(value.name): result for value, result in zip(model.graph.outputs, results, strict=True)}
+
+
+def evaluate(model: ir.Model, subject: Subject, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """With dropout off."""
     tensors = {f"state/{name}": tensor for name, tensor in subject.state.items()}
     tensors |= {f"input/{index}": tensor for index, tensor in enumerate(inputs)} | {TRAINING_MODE: torch.tensor(False)}
-    feeds = {value.name: host_array(tensors[str(value.name)]) for value in model.graph.inputs}
-    return list(map(torch.from_numpy, session.run(None, feeds)))
+    arrays = {name: host_array(tensor) for name, tensor in tensors.items()}
+    return list(map(torch.from_numpy, run_plainly(model, arrays).values()))
 
 
-def write_with_weights(model: ir.Model, subject: Subject, path: str | os.PathLike[str], opset: int) -> None:
+def move_to_opset(model: ir.Model, opset: int, subject: Subject, inputs: Sequence[Tensor]) -> None:
+    """Checks the result against the graph as it was, where the two can be compared."""
+    if opset == model.opset_imports[""]:
+        return
+    is_comparable = opset <= newest_opset() and not portable.is_random(model)
+    before = evaluate(model, subject, inputs) if is_comparable else None
+    set_opset(model, opset)
+    if before is not None and not all(map(_are_close, evaluate(model, subject, inputs), before)):
+        raise ExportMismatchError(
+            f"In opset {opset} the model gives other results, so nothing was written. Choose a later opset."
+        )
+
+
+def _are_close(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    return bool((actual - expected).norm() <= _OPSET_TOLERANCE * expected.norm() + 1e-5)
+
+
+def write_with_weights(model: ir.Model, subject: Subject, path: str | os.PathLike[str]) -> None:
     """Afterwards the initializers are the model's tensors, under their own names, and the switch for dropout."""
     graph = model.graph
     _inline_constants(graph)
@@ -43,6 +83,14 @@ def write_with_weights(model: ir.Model, subject: Subject, path: str | os.PathLik
     if graph.inputs and graph.inputs[-1].name == TRAINING_MODE:  # an input's initializer is its default
         _initialize(graph, graph.inputs[-1], TRAINING_MODE, np.array(False))
     common.NameFixPass()(model)
+    portable.remove_traces(model)
+    # Whoever asks for an old opset has an old runtime, which also refuses a later IR version.
+    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
+    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
+    write_file(model, path)
+
+
+def write_file(model: ir.Model, path: str | os.PathLike[str]) -> None:
     try:
         write_model(model, path)
     except OSError as error:

@@ -216,9 +216,13 @@ class ORTTrainer:
             self.load_state_dict(state, strict, **flags)
             return state.get("user_dict", {})
 
-    def save_as_onnx(self, path: Path) -> None:
+    def save_as_onnx(self, path: Path, *, opset: int | None = None) -> None:
         """Writes the forward and loss with the current weights. Dropout is on if the input `training_mode` is true."""
-        self._exports.save_as_onnx(path)
+        self._exports.save_as_onnx(path, opset)
+
+    def export_for_inference(self, path: Path, *, opset: int | None = None) -> None:
+        """Writes what `model.eval()` computes, without label, loss or dropout. `opset` is 12 or later."""
+        self._exports.export_for_inference(path, opset)
 
     def _fetch(self, results: Any, loss: Tensor) -> Any:
         named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}
