@@ -1,7 +1,7 @@
 """Trades time for memory: the backward pass computes activations again, instead of keeping them from the forward.
 
 It is the last change to a lowered graph. So the copies are the same kernels on the same inputs, give the same bits,
-and are never merged with their originals. The runtime runs nodes in the order written, and so runs them late.
+and are never merged with their originals.
 """
 
 import bisect
@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_trainer._graph import operands
+from ort_trainer._graph import is_used, operands
+from ort_trainer._graph.builder import Builder
 
 _SIZES = ("Shape", "Size")
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "HardSigmoid", "IsNaN", "Where", "MaskedFill", "Cast")
@@ -49,11 +50,11 @@ def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> l
     if wanted.attention_dropout:
         for chain in (chains.get(forward[index].outputs[0], []) for index in attentions):
             dropped.update(_results(chain), _results(_ancestors(chain, within=set(_results(chains[None])))))
-    _copy_for(backward, dropped, {node: index for index, node in enumerate(forward)})
+    _copy_for(model.graph, forward, backward, dropped)
     asked = {
-        "attention layer before the last": wanted.layers and len(attentions) < 2,
-        "GELU": wanted.gelu and not gelus,
-        "attention": wanted.attention_dropout and not attentions,
+        "transformer layers before the last": wanted.layers and len(attentions) < 2,
+        "GELUs": wanted.gelu and not gelus,
+        "attention dropout": wanted.attention_dropout and not attentions,
     }
     return [part for part, is_missing in asked.items() if is_missing]
 
@@ -124,21 +125,58 @@ def _ancestors(nodes: Iterable[ir.Node], within: Collection[ir.Value]) -> set[ir
     return found
 
 
-def _copy_for(backward: Sequence[ir.Node], dropped: set[ir.Value], places: dict[ir.Node, int]) -> None:
+def _copy_for(graph: ir.Graph, forward: Sequence[ir.Node], backward: Sequence[ir.Node], dropped: set[ir.Value]) -> None:
     """Puts a copy of whatever computes a dropped value right before its first reader in the backward pass."""
+    op, places = Builder(graph), {node: index for index, node in enumerate(forward)}
     copies: dict[ir.Value | None, ir.Value] = {}
-    for reader in backward:
+    for reader, front in zip(backward, _fronts(forward, backward), strict=True):
         if reader.op_type in _SIZES:  # the runtime runs these as early as it can
             continue
-        for node in sorted(_ancestors([reader], within=dropped), key=places.__getitem__):
-            outputs = [ir.Value(name=v.name and f"{v.name}/again", type=v.type, shape=v.shape) for v in node.outputs]
+        op.cursor = reader
+        ancestors = sorted(_ancestors([reader], within=dropped), key=places.__getitem__)
+        made: set[ir.Value] = set()
+        for node in ancestors:
             inputs = [copies.get(value, value) for value in node.inputs]
-            name = node.name and f"{node.name}/again"
-            copy = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name)
-            copy.metadata_props.update(node.metadata_props)
+            if inputs and made.isdisjoint(inputs):
+                inputs[0] = _after(op, inputs[0], front)
+            copy = _copied(node, inputs)
             reader.prepend(copy)
-            copies.update((old, new) for old, new in zip(node.outputs, outputs, strict=True) if old in dropped)
+            made.update(copy.outputs)
+            copies.update((old, new) for old, new in zip(node.outputs, copy.outputs, strict=True) if old in dropped)
             dropped.difference_update(node.outputs)
         for index, value in enumerate(reader.inputs):
             if value in copies:
                 reader.replace_input_with(index, copies[value])
+
+
+def _copied(node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+    outputs = [ir.Value(name=v.name and f"{v.name}/again", type=v.type, shape=v.shape) for v in node.outputs]
+    name = node.name and f"{node.name}/again"
+    copy = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name)
+    copy.metadata_props.update(node.metadata_props)
+    return copy
+
+
+def _fronts(forward: Sequence[ir.Node], backward: Sequence[ir.Node]) -> list[ir.Value]:
+    """For each backward node, how far the pass has come: the earlier value with the longest chain behind it."""
+    depths: dict[ir.Value | None, int] = defaultdict(int)
+    front, fronts = forward[0].outputs[0], []
+    for node in (*forward, *backward):
+        fronts.append(front)
+        depth = 0 if node.op_type in _SIZES else 1 + max(map(depths.__getitem__, node.inputs), default=0)
+        for value in filter(is_used, node.outputs):
+            depths[value] = depth
+            if depth > depths[front] and isinstance(value.type, ir.TensorType):
+                front = value
+    return fronts[len(forward) :]
+
+
+def _after(op: Builder, value: ir.Value | None, event: ir.Value) -> ir.Value | None:
+    """A view of the value that exists only once `event` does.
+
+    Order alone would not hold a copy back: while a GPU waits for a transfer, the runtime runs any node that is ready.
+    """
+    if value is None or value.is_initializer() or not isinstance(value.type, ir.TensorType):
+        return value
+    shape = op.Add(op.Shape(value), op.Mul(op.Size(event), 0))
+    return op.typed_as(op.Reshape(value, shape, allowzero=1), value)

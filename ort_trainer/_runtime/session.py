@@ -108,6 +108,10 @@ def _options(settings: SessionSettings) -> ort.SessionOptions:
     if settings.user_options is not None:
         for name in _COPIED_OPTIONS:
             setattr(options, name, getattr(settings.user_options, name))
+    if settings.recompute or settings.gpu:
+        options.enable_mem_pattern = False  # its block would come on top of the first run's memory, doubling it
+    if settings.recompute:
+        options.enable_mem_reuse = False  # or a dropped activation's buffer is held for the next tensor of its size
     if settings.native:
         options.register_custom_ops_library(str(_native.library_path()))
     # Lowering has chosen every kernel. The runtime's rewrites assume inference, and could undo the order that

@@ -126,7 +126,8 @@ class Program:
             cuda=self._on_gpu,
         )
         if settings.recompute and self.gradients:
-            for part in recompute(model, settings.recompute, self._output_names):
+            results = [*self._output_names, *(f"next/{name}" for name in self.buffers), INDEX_FAULTS]
+            for part in recompute(model, settings.recompute, results):
                 warn(f"The option graph_transformer asks to recompute {part}, but the model has none.")
         for unused in [value for value in model.graph.inputs if not is_used(value)]:
             model.graph.inputs.remove(unused)
