@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from ort_trainer._cli.convert import convert
 from ort_trainer._cli.demo import demo
 from ort_trainer._cli.info import info
 from ort_trainer._cli.inspector import diff, extract, inspect, verify
@@ -32,7 +33,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[demo, diff, extract, info, inspect, verify],
+    commands=[convert, demo, diff, extract, info, inspect, verify],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="ort-trainer", prog_name="ort-trainer")

@@ -116,20 +116,24 @@ def rule_for(schema: OpSchema) -> Rule | None:
 
 def _expand_definition(op: Rewriter, node: ir.Node, schema: OpSchema) -> Result:
     """For all other operators that the standard defines as a function of simpler ones."""
-    function = ir.serde.deserialize_function(_definition(node, schema))
+    definition = _definition(node, schema)
+    # The body leaves out the optional outputs that the node does not have.
+    formals, made = list(definition.output), {name for inner in definition.node for name in inner.output}
+    definition.output[:] = [name for name in formals if name in made]
+    function = ir.serde.deserialize_function(definition)
     function.domain, version = "definition", function.opset_imports[""]
     defaults = [spec.default_value for spec in schema.attributes.values() if spec.default_value.type]
     attributes = {default.name: ir.serde.deserialize_attribute(default) for default in defaults} | {**node.attributes}
     call = ir.Node(function.domain, function.name, node.inputs, attributes, num_outputs=len(function.outputs))
     scratch = ir.Graph([], call.outputs, nodes=[call])
     common.InlinePass()(ir.Model(scratch, ir_version=onnx.IR_VERSION, functions=[function]))
-    results, body = list(scratch.outputs), list(scratch)
+    results, body = dict(zip(definition.output, scratch.outputs, strict=True)), list(scratch)
     scratch.outputs.clear()
     scratch.remove(body)
     for inner in body:
         _adopt(op, inner, version)
         op.add(inner)
-    return results
+    return [results.get(name) for name in formals]
 
 
 def _adopt(op: Rewriter, node: ir.Node, version: int) -> None:

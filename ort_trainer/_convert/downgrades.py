@@ -131,12 +131,6 @@ def _resize_required_inputs(op: Rewriter, node: ir.Node) -> Result:
     return op.like([data, roi or op.constant([], FLOAT), scales or op.constant([], FLOAT), sizes])
 
 
-def _resize_coordinates(op: Rewriter, node: ir.Node) -> Result:
-    if attribute(node, "coordinate_transformation_mode") == "half_pixel_symmetric":
-        raise UnsupportedNodeError("it has the coordinates `half_pixel_symmetric`")
-    return None
-
-
 def _batch_norm(op: Rewriter, node: ir.Node) -> Result:
     """The number of outputs tells the mode."""
     return op.like(node.inputs, outputs=5, training_mode=None) if attribute(node, "training_mode") else None
@@ -162,10 +156,15 @@ def _quantization_axis(op: Rewriter, node: ir.Node) -> Result:
     return op.like(node.inputs, axis=None)
 
 
-def _scatter_reduction(op: Rewriter, node: ir.Node) -> Result:
-    if attribute(node, "reduction") in ("max", "min"):
-        raise UnsupportedNodeError(f"it has the reduction `{attribute(node, 'reduction')}`")
-    return None
+def _unless(name: str, *values: str, then: Rule = lambda op, node: None) -> Rule:
+    """For an attribute that gained values."""
+
+    def rule(op: Rewriter, node: ir.Node) -> Result:
+        if attribute(node, name) in values:
+            raise UnsupportedNodeError(f"it has {name}={attribute(node, name)!r}")
+        return then(op, node)
+
+    return rule
 
 
 def _int64_indices(op: Rewriter, node: ir.Node) -> Result:
@@ -219,15 +218,17 @@ RULES: dict[tuple[str, int], Rule] = {
     ("Shape", 15): _shape,
     ("RoiAlign", 16): _roi_align,
     **{(name, 18): _reduction for name in REDUCTIONS},
-    **{(name, 18): _scatter_reduction for name in ("ScatterElements", "ScatterND")},
+    **{(name, 18): _unless("reduction", "max", "min") for name in ("ScatterElements", "ScatterND")},
     ("Pad", 18): _pad_axes,
     ("Resize", 18): _resize_axes,
     ("Split", 18): _split_count,
     ("Pad", 19): _pad_wrap,
-    ("Resize", 19): _resize_coordinates,
+    ("Resize", 19): _unless("coordinate_transformation_mode", "half_pixel_symmetric"),
     ("DFT", 20): _dft,
     ("GridSample", 20): _grid_sample,
     ("Mod", 28): _mod,
-    **{(name, 29): _int64_indices for name in ("GatherND", "ScatterND")},
+    ("GatherND", 29): _int64_indices,
+    ("ScatterElements", 29): _unless("reduction", "mean"),
+    ("ScatterND", 29): _unless("reduction", "mean", then=_int64_indices),
     ("Gemm", 29): _gemm,
 }

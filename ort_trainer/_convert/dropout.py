@@ -31,7 +31,7 @@ def drive_dropouts(model: ir.Model) -> Counter[str]:
             # This changes nothing, but ONNX Runtime removes a Dropout whose mask is unused, even in training mode.
             output = op.Where(mask, output, output if data.dtype is None else 0.0)
         op.replace([output, mask])
-        changes[f"Dropout: now drops only while {_flag_of(inputs[2]).name!r} is true"] += 1
+        changes[f"Dropout: now switched by the input {_flag_of(inputs[2]).name!r}"] += 1
     return changes
 
 
@@ -91,8 +91,13 @@ def _guards(dropout: ir.Node) -> list[ir.Node]:
         for reader in output.consumers()
         if reader.op_type == "Where"
         and list(reader.inputs[:2]) == list(reversed(dropout.outputs))
-        and (reader.inputs[2] is output or rank_of(operands(reader)[2]) == 0)
+        and (reader.inputs[2] is output or _is_zero(operands(reader)[2]))
     ]
+
+
+def _is_zero(value: ir.Value) -> bool:
+    known = evaluate(value)
+    return known is not None and known.ndim == 0 and not known
 
 
 def _switch(op: Rewriter, graph: ir.Graph, mode: ir.Value | None) -> ir.Value:

@@ -103,7 +103,8 @@ class _Mover:
             stays = self._exists(node) and schema_at(node.op_type, node.version or 1) is not None
             try:
                 if self._move(node):
-                    self.changes[f"{name}: {'rewritten' if stays else 'replaced by standard operators'}"] += 1
+                    action = "rewritten for" if stays else "replaced by standard operators of"
+                    self.changes[f"{name}: {action} opset {self._target}"] += 1
             except UnsupportedNodeError as error:
                 self._problems[name, str(error)].append(place)
 
@@ -175,7 +176,13 @@ class _Mover:
     def _apply(self, rule: Rule, node: ir.Node, version: int, then: Rule | None = None) -> bool:
         """Moves the new nodes to the target in their turn. `then` is for the one that succeeds `node`."""
         op = Rewriter(node, self._names, version)
-        if (result := rule(op, node)) is None:
+        try:
+            result = rule(op, node)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:  # rules take a node to be well formed
+            raise UnsupportedNodeError(
+                f"its inputs or attributes are not what this operator takes ({error})"
+            ) from error
+        if result is None:
             return False
         for new in op.replace(result):
             if not (then is not None and new is op.successor and self._apply(then, new, version)):

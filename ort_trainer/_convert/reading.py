@@ -1,5 +1,6 @@
 """Opens an ONNX file or proto, and refuses early what no later stage could make sense of."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ort_trainer._convert.errors import ModelNotFoundError
+from ort_trainer._convert.external import all_graphs, link_external_data
 from ort_trainer._errors import ConfigError
 
 MAX_PROTOBUF_BYTES = 2**31 - 1
@@ -28,10 +30,10 @@ _SIGNATURES = (
 def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
     """The result is sorted, and shares nothing with a given proto. External data is read when it is first used."""
     if isinstance(source, onnx.ModelProto):
-        proto, label, folder = onnx.ModelProto(), "The model", Path()
+        proto, label, path = onnx.ModelProto(), "The model", None
         proto.CopyFrom(source)
     else:
-        proto, label, folder = read_proto(Path(source)), repr(os.fspath(source)), Path(source).parent
+        proto, label, path = read_proto(Path(source)), repr(os.fspath(source)), Path(source)
     if not proto.HasField("graph") or not proto.graph.output:
         raise ConfigError(f"{label} is not an ONNX model, or is cut short: it has no graph with outputs.")
     if not proto.opset_import:
@@ -41,10 +43,14 @@ def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
         _check_wiring(model.graph)
-        for tensor in tensors_of(model):
-            _check_tensor(tensor, folder.absolute())
+        for graph in all_graphs(model):
+            _check_tensors(graph)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise ConfigError(f"{label} is damaged: {str(_root_cause(error)).rstrip('.')}.") from error
+    try:
+        link_external_data(model, path)
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"{label} cannot be read: {error}.") from error
     return model
 
 
@@ -66,16 +72,6 @@ def read_proto(path: Path) -> onnx.ModelProto:
         raise ConfigError(f"{label} is {next(kinds, 'damaged, cut short or not an ONNX model')}.") from error
 
 
-def tensors_of(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """Initializers and tensor attributes, in subgraphs and functions too."""
-    for top in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in (top, *top.subgraphs()):
-            yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
-            for found in (found for node in graph for found in node.attributes.values()):
-                if found.type == ir.AttributeType.TENSOR and not found.is_ref():
-                    yield found.as_tensor()
-
-
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for found in (found for node in graph.node for found in node.attribute):
@@ -91,6 +87,7 @@ def _normalize(proto: onnx.ModelProto) -> None:
         graph.name = graph.name or "graph"
         graph.initializer.extend(_dense(sparse, sparse.values.name) for sparse in graph.sparse_initializer)
         graph.ClearField("sparse_initializer")
+        _rename_namesakes(graph)
         for node in graph.node:
             if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "sparse_value":
                 dense = _dense(node.attribute.pop().sparse_tensor, "")
@@ -105,6 +102,17 @@ def _normalize(proto: onnx.ModelProto) -> None:
             graph.ClearField("input")
             graph.input.extend(inputs)
     proto.ir_version = max(proto.ir_version, 4)
+
+
+def _rename_namesakes(graph: onnx.GraphProto) -> None:
+    """Early runtimes did not mind two nodes of one name."""
+    taken, seen = {node.name for node in graph.node}, set()
+    for node in graph.node:
+        if node.name in seen:
+            node.name = next(name for count in itertools.count(1) if (name := f"{node.name}_{count}") not in taken)
+            taken.add(node.name)
+        if node.name:
+            seen.add(node.name)
 
 
 def _dense(sparse: onnx.SparseTensorProto, name: str) -> onnx.TensorProto:
@@ -123,26 +131,14 @@ def _check_wiring(top: ir.Graph) -> None:
                 raise ValueError(f"it uses {value.name!r}, which is no input, initializer or result of a node")
 
 
-def _check_tensor(tensor: ir.TensorProtocol, folder: Path) -> None:
-    if isinstance(tensor, ir.ExternalTensor):
-        tensor.base_dir = folder
-        _check_external(tensor, folder)
-    elif isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.dtype != ir.DataType.STRING:
-        try:
-            tensor.numpy()
-        except ValueError:
-            raise ValueError(f"the data of {tensor.name!r} does not fit its shape {tensor.shape}") from None
-
-
-def _check_external(tensor: ir.ExternalTensor, folder: Path) -> None:
-    location = os.fspath(tensor.location)
-    if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir:
-        raise ValueError(f"the data of {tensor.name!r} is said to lie outside the model's folder, in {location!r}")
-    path = folder / location
-    if not path.is_file():
-        raise ValueError(f"its weights are in {location!r}, and there is no such file in {str(folder)!r}")
-    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise ValueError(f"its weights file {location!r} is cut short")
+def _check_tensors(graph: ir.Graph) -> None:
+    attributes = [found.value for node in graph for found in node.attributes.values()]
+    for tensor in (*(value.const_value for value in graph.initializers.values()), *attributes):
+        if isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.dtype != ir.DataType.STRING:
+            try:
+                tensor.numpy()
+            except (ValueError, AssertionError):
+                raise ValueError(f"the data of {tensor.name!r} does not fit its shape {tensor.shape}") from None
 
 
 def _root_cause(error: BaseException) -> BaseException:

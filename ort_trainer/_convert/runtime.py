@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+import textwrap
 from typing import Any
 
 import onnx
@@ -17,7 +19,14 @@ def open_session(model: str | os.PathLike[str] | bytes, *, optimize: bool = True
     options.log_severity_level = 4  # its errors are raised too, and its warnings are not the user's concern
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+
+def reason_of(error: Exception) -> str:
+    """An error of the runtime or the checker on one line, without codes and places in their C++ sources."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error))
+    text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    return textwrap.shorten(text, 400, placeholder=" ...").rstrip(".")
 
 
 @functools.cache

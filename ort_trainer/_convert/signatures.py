@@ -49,7 +49,10 @@ def _widen(op: Rewriter, node: ir.Node, kind: ir.TypeProtocol) -> ir.Value:
     if node.op_type not in _WIDENABLE or kind.dtype not in _WIDER:
         raise UnsupportedNodeError(f"it works on {_spelling(kind)}")
     wide = [op.cast(v, _WIDER[kind.dtype]) if v is not None and v.type == kind else v for v in operands(node)]
-    return op.cast_like(op.like(wide)[0], node.outputs[0])
+    result = op.like(wide)[0]
+    if kind.dtype == ir.DataType.BOOL:  # the largest of no integers is negative
+        return op.Greater(result, 0)
+    return op.cast_like(result, node.outputs[0])
 
 
 def _spelling(kind: ir.TypeProtocol) -> str:

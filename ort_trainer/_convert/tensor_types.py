@@ -74,6 +74,10 @@ def typed_parameters(node: ir.Node, schema: OpSchema) -> Iterator[tuple[ir.Value
                 yield value, formals[min(index, len(formals) - 1)]
 
 
+def is_random(node: ir.Node) -> bool:
+    return node.op_type.startswith(_RANDOM)
+
+
 def rank_of(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 
@@ -83,7 +87,7 @@ def evaluate(value: ir.Value | None, depth: int = _MAX_DEPTH) -> np.ndarray | No
     if value is None or (known := _small_constant(value)) is not None:
         return None if value is None else known
     node = value.producer()
-    if node is None or not depth or node.domain or node.op_type.startswith(_RANDOM) or subgraphs_of(node):
+    if node is None or not depth or node.domain or is_random(node) or subgraphs_of(node):
         return None
     if node.op_type == "Shape" and (shape := node.inputs[0] and node.inputs[0].shape) is not None:
         dims = list(shape)[attribute(node, "start") : attribute(node, "end")]
@@ -163,7 +167,7 @@ def _infer_from_subgraphs(node: ir.Node) -> None:
 
 
 def _merge(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> None:
-    """A declared dimension stays, for its name may say more than inference can."""
+    """A declared name of a dimension stays, for it may say more than inference can."""
     if kind is not None and kind.dtype != ir.DataType.UNDEFINED:
         value.type = kind
     if shape is None:
@@ -174,6 +178,6 @@ def _merge(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None
 
 
 def _merge_dim(declared: int | ir.SymbolicDim, inferred: int | ir.SymbolicDim) -> int | ir.SymbolicDim:
-    if isinstance(declared, int):
-        return inferred if isinstance(inferred, int) else declared
+    if isinstance(declared, int):  # stale, where the batch axis was made free on the inputs only
+        return inferred if isinstance(inferred, int) or inferred.value is not None else declared
     return inferred if declared.value is None else declared

@@ -134,6 +134,11 @@ def _softmax(op: Rewriter, node: ir.Node) -> Result:
     return op.Reshape(op.like([op.Flatten(data, axis=axis)], axis=-1)[0], op.Shape(data))
 
 
+def _explicit_axes(op: Rewriter, node: ir.Node) -> Result:
+    """From opset 18, the checker fails on the default."""
+    return None if "axes" in node.attributes else op.like(node.inputs, axes=[0, 2, 3])
+
+
 def _roi_align(op: Rewriter, node: ir.Node) -> Result:
     return op.like(node.inputs, coordinate_transformation_mode="output_half_pixel")
 
@@ -171,6 +176,7 @@ RULES: dict[tuple[str, int], Rule] = {
     ("BatchNormalization", 14): _batch_norm_mode,
     ("RoiAlign", 16): _roi_align,
     **{(name, 18): _to_inputs("axes") for name in REDUCTIONS},
+    ("MeanVarianceNormalization", 18): _explicit_axes,
     ("Split", 18): _split,
     ("DFT", 20): _dft,
     ("GridSample", 20): _grid_sample,
