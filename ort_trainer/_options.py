@@ -33,8 +33,8 @@ def _instance(default: Any, kinds: Any, wanted: str, unbuilt: str = "") -> _Opti
     return _Option(default, lambda value: isinstance(value, kinds), wanted, unbuilt)
 
 
-def _choice(*choices: Any, unbuilt: str = "") -> _Option:
-    return _Option(choices[0], lambda value: value in choices, " or ".join(map(repr, choices)), unbuilt)
+def _choice(*choices: Any) -> _Option:
+    return _Option(choices[0], lambda value: value in choices, " or ".join(map(repr, choices)))
 
 
 def _names(unbuilt: str = "") -> _Option:
@@ -54,7 +54,7 @@ def _is_scheduler(value: Any) -> bool:
     return isinstance(value, (ours, _loaded("torch.optim.lr_scheduler", "LRScheduler")))
 
 
-_RANKS, _PIPELINE = "Training on several ranks", "Pipeline parallelism"
+_PIPELINE = "Pipeline parallelism"
 _GRAPHS = (
     "after_graph_transforms",
     "with_gradient_graph",
@@ -67,14 +67,14 @@ _OPTIONS: dict[str, _Option] = {
     "device.id": _Option(None, lambda v: bool(re.fullmatch(r"(cpu|cuda)(:\d+)?", str(v))), "'cpu', 'cuda' or 'cuda:N'"),
     "device.mem_limit": _count(0, 0),
     "device.threads": _count(None, 1),
-    "distributed.world_rank": _count(0, 0, _RANKS),
+    "distributed.world_rank": _count(0, 0),
     "distributed.local_rank": _count(0, -1),
-    "distributed.world_size": _count(1, 1, _RANKS),
-    "distributed.data_parallel_size": _count(1, 1, _RANKS),
+    "distributed.world_size": _count(1, 1),
+    "distributed.data_parallel_size": _count(1, 1),
     "distributed.horizontal_parallel_size": _count(1, 1, "Tensor parallelism"),
     "distributed.allreduce_post_accumulation": _flag(),
     "distributed.enable_adasum": _flag(unbuilt="Adasum"),
-    "distributed.deepspeed_zero_optimization.stage": _choice(0, 1, unbuilt="ZeRO"),
+    "distributed.deepspeed_zero_optimization.stage": _choice(0, 1),
     "distributed.pipeline_parallel.pipeline_parallel_size": _count(1, 1, _PIPELINE),
     "distributed.pipeline_parallel.num_pipeline_micro_batches": _count(1, 1, _PIPELINE),
     "distributed.pipeline_parallel.pipeline_cut_info_string": _instance("", str, "a string", _PIPELINE),

@@ -1,6 +1,6 @@
 """Where programs write their gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,8 +11,12 @@ class GradientMemory:
 
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
+        # On several ranks, gives the places in the buckets that travel between them.
+        self.places: Callable[[], Mapping[str, Tensor]] | None = None
 
     def allocate(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self.places is not None and weights:
+            self._tensors = dict(self.places())
         for name, weight in weights.items():
             known = self._tensors.get(name)
             if known is None or (known.shape, known.device) != (weight.shape, weight.device):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ort_trainer._errors import ConfigError
+from ort_trainer._distributed.ranks import Ranks
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
@@ -27,12 +27,8 @@ class Progress:
     def __init__(
         self, optim_config: Any, optimizer: Optimizer, options: ORTTrainerOptions, settings: SessionSettings
     ) -> None:
-        if (
-            torch.distributed.is_available()
-            and torch.distributed.is_initialized()
-            and torch.distributed.get_world_size() > 1
-        ):
-            raise ConfigError("Training on several ranks is not built yet: each would go its own way. Use one process.")
+        self.ranks = Ranks()
+        self._rank_key: tuple[int, ...] = ()  # sets this rank's random stream apart from that of rank 0
         self.info = TrainStepInfo(optim_config)
         self.window = Window(settings)
         self.schedule = Schedule(optim_config, options, self.info)
@@ -57,11 +53,11 @@ class Progress:
         self.window.clear()
 
     def training_conditions(self) -> Conditions:
-        return Conditions((self.seed, self.info.step, 0), self.scaling.scale)
+        return Conditions((self.seed, self.info.step, 0, *self._rank_key), self.scaling.scale)
 
     def evaluation_conditions(self) -> Conditions:
         self.evaluations += 1
-        return Conditions((self.seed, self.info.step, self.evaluations))
+        return Conditions((self.seed, self.info.step, self.evaluations, *self._rank_key))
 
     def groups_at(self, step: int) -> Groups:
         """The optimizer's settings with the scheduled rates. Whatever is wrong with them raises here."""
@@ -73,11 +69,8 @@ class Progress:
         """Takes in one micro-batch. Warnings come first, since a filter may turn them into errors."""
         window, step = self.window, self.info.step + 1
         is_finite = math.isfinite(outcome.gradient_norm)
-        if not is_finite:
-            scaled = "" if self.scaling.scaler is None else f" at loss scale {self.scaling.scale:g}"
-            _warn(f"Step {step} gave a non-finite gradient{scaled}, so the update that it belongs to is skipped.")
-        elif not outcome.buffers_finite:
-            _warn(f"Step {step} would make a buffer non-finite, so all buffers keep their values.")
+        if not (is_finite and outcome.buffers_finite):
+            self._warn_of_faults(step, is_finite, outcome.buffers_finite)
         closes = window.count + 1 >= self.window_length
         is_sound = is_finite and not window.spoiled
         with self.schedule.advancing(closes and is_sound), self.scaling.updating(closes, step, is_sound):
@@ -108,6 +101,19 @@ class Progress:
             self.unwritten[name] = tensors[name].detach().clone()
         self.written.update(names)
 
+    def note_load(self) -> None:
+        """Called after a state has been loaded."""
+
+    def _warn_of_faults(self, step: int, is_finite: bool, buffers_finite: bool) -> None:
+        if not is_finite:
+            scaled = "" if self.scaling.scaler is None else f" at loss scale {self.scaling.scale:g}"
+            _warn(f"Step {step} gave a non-finite gradient{scaled}, so the update that it belongs to is skipped.")
+        elif not buffers_finite:
+            _warn(f"Step {step} would make a buffer non-finite, so all buffers keep their values.")
+
+    def _warn_of_sum(self) -> None:
+        _warn("The sum of the accumulated gradients is non-finite, so this update is skipped.")
+
     def _accumulate(self, gradients: Mapping[str, Tensor], is_finite: bool) -> None:
         window = self.window
         window.spoiled |= not is_finite
@@ -118,12 +124,12 @@ class Progress:
 
     def _close_window(self, groups: Groups) -> None:
         window = self.window
-        norm = math.nan if window.spoiled else window.norm()
+        norm = math.nan if window.spoiled else window.norm_of(window.sums)
         if math.isfinite(norm):
             self._update(window.sums, norm, window.count, groups)
         else:
             if not window.spoiled:
-                _warn("The sum of the accumulated gradients is non-finite, so this update is skipped.")
+                self._warn_of_sum()
             self.info.all_finite = False
         window.clear()
 

@@ -16,6 +16,7 @@ from ort_trainer._trainer.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAME
 from ort_trainer._trainer.weights import Weights
 from ort_trainer._validation import is_integer, warn
 from ort_trainer.checkpoint._load import to_torch
+from ort_trainer.checkpoint._shards import is_shard, place_of, resume_for
 from ort_trainer.checkpoint._stored import StoredArray
 
 _logger = logging.getLogger("ort_trainer")
@@ -59,6 +60,7 @@ def restore(weights: Weights, progress: Progress, state: Any, strict: bool, part
         for action in plan.actions:
             action()
     progress.schedule.position = plan.position if parts.lr else 0
+    progress.note_load()
     _logger.info("Restored %s. Reset %s.", ", ".join(plan.restored) or "nothing", ", ".join(plan.resets) or "nothing")
 
 
@@ -143,6 +145,15 @@ class _Plan:
                 f"The state is that of {saved_name}, but the trainer has {optimizer.name}. "
                 "Pass restore_optimizer=False to load the rest."
             )
+        ranks = self._progress.ranks
+        is_ours = optimizer.partition.is_sharded and self._resume and place_of(self._state) == (ranks.rank, ranks.size)
+        if is_shard(self._state) and not is_ours:
+            raise CheckpointError(
+                "The state is the shard of rank {} of {}, and lacks the other ranks' optimizer state. Pass all the "
+                "files to load_checkpoint, or merge them with checkpoint.aggregate_checkpoints.".format(
+                    *place_of(self._state)
+                )
+            )
         entries = {
             self._weights.inventory.saved.get(key, key): entry for key, entry in self._state["optimizer"].items()
         }
@@ -165,8 +176,10 @@ class _Plan:
     def _read_entry(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
         slot_of = {saved: slot for slot, saved in SLOT_NAMES.items()}
         count = entry.pop(COUNT)
+        weight = self._weights.tensors[name]
+        like = self._weights.optimizer.own_part(name, weight) if is_shard(self._state) else weight
         for key, value in entry.items():
-            _check_fits(f"{name}/{key}", value, self._weights.tensors[name])
+            _check_fits(f"{name}/{key}", value, like)
         state = {slot_of.get(key, key): value for key, value in entry.items()}
         if count is not None:
             counts = (count.read() if isinstance(count, StoredArray) else np.asarray(count)).reshape(-1).tolist()
@@ -180,14 +193,15 @@ class _Plan:
         for name in (stateless | states.keys()) & optimizer.weights.keys():
             optimizer.states.pop(optimizer.state_key(name), None)
         for name, state in states.items():
-            weight, entry = optimizer.weights[name], {}
+            part, entry = optimizer.own_part(name, optimizer.weights[name]), {}
             for key, value in state.items():
                 if key == "step":
                     entry[key] = optimizer.new_counter(()).fill_(value)
                     continue
-                reusable = isinstance(known := old[name].get(key), Tensor) and known.shape == weight.shape
-                entry[key] = old[name][key] if reusable else torch.empty(weight.shape, dtype=weight.dtype)
-                _fill(entry[key], value)
+                reusable = isinstance(known := old[name].get(key), Tensor) and _kind(known) == _kind(part)
+                entry[key] = old[name][key] if reusable else part.new_empty(part.shape)
+                is_cut = tuple(value.shape) == part.shape
+                _fill(entry[key], value if is_cut else optimizer.own_part(name, _as_tensor(value)))
             optimizer.states[optimizer.state_key(name)] = entry
 
     def clear_optimizer(self) -> None:
@@ -203,7 +217,9 @@ class _Plan:
             self.lacking.append("the step counters")
             return
         progress, tensors, (step, updates) = self._progress, self._weights.tensors, self._counters()
-        resume = self._resume or {"seed": progress.seed, "accumulated": step % progress.window_length, "gradients": {}}
+        resume = {"seed": progress.seed, "accumulated": step % progress.window_length, "gradients": {}}
+        if self._resume:
+            resume = resume_for(self._state, progress.ranks.rank, progress.ranks.size)
         if not self._resume and resume["accumulated"]:
             self.cautions.append(
                 "The original ORTTrainer saved this inside an accumulation window, without the gradients so far. "
@@ -250,6 +266,10 @@ class _Plan:
             raise CheckpointError(
                 f"The saved {kind} do not match this trainer's. {' '.join(lists)} Pass strict=False to load the rest."
             )
+
+
+def _kind(tensor: Tensor) -> tuple:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _some(names: Collection[str]) -> str:
@@ -303,7 +323,8 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 def _fill(target: Tensor, value: Any) -> None:
-    if isinstance(value, StoredArray) and target.is_contiguous() and (view := as_array(target)).dtype == value.dtype:
+    is_direct = isinstance(value, StoredArray) and target.is_cpu and target.is_contiguous()
+    if is_direct and (view := as_array(target)).dtype == value.dtype:
         value.read_into(view)
         torch.autograd.graph.increment_version(target)
     else:

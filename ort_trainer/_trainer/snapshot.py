@@ -21,8 +21,8 @@ LAMB = "LambOptimizer"
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """A view of the tensor's memory."""
-    tensor, name = tensor.detach(), str(tensor.dtype).removeprefix("torch.")
+    """A view of the tensor's memory, or a copy if that is on a GPU."""
+    tensor, name = tensor.detach().cpu(), str(tensor.dtype).removeprefix("torch.")
     if name.startswith(("bfloat", "float8")):  # NumPy has these only from ml_dtypes
         return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(from_name(name))
     return tensor.numpy()
@@ -39,10 +39,10 @@ def _extra_state(weights: Weights) -> dict[str, Any]:
 
 
 def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
-    """Without `copy`, the arrays are views of the live tensors."""
+    """Without `copy`, the arrays may be views of the live tensors."""
 
     def array(tensor: Tensor) -> np.ndarray:
-        return as_array(tensor).copy() if copy else as_array(tensor)
+        return as_array(tensor).copy() if copy and tensor.is_cpu else as_array(tensor)
 
     if any(name.startswith("outside.") and name not in weights.tensors for name in progress.written):
         warn(
@@ -60,9 +60,12 @@ def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
         "trainer_options": {
             "mixed_precision": progress.scaling.is_mixed,
             "optimizer_name": weights.optimizer.name,
-            **dict.fromkeys(("zero_stage", "world_rank"), 0),
-            **dict.fromkeys(("world_size", "data_parallel_size", "horizontal_parallel_size"), 1),
+            "zero_stage": int(weights.optimizer.partition.is_sharded),
+            "world_rank": progress.ranks.rank,
+            **dict.fromkeys(("world_size", "data_parallel_size"), progress.ranks.size),
+            "horizontal_parallel_size": 1,
         },
+        **({"partition_info": _partition_info(weights)} if weights.optimizer.partition.is_sharded else {}),
         "train_step_info": {"step": int(info.step), "optimization_step": int(info.optimization_step)},
         "resume": {
             "seed": progress.seed,
@@ -84,15 +87,22 @@ def take(weights: Weights, progress: Progress, *, copy: bool) -> dict[str, Any]:
     }
 
 
+def _partition_info(weights: Weights) -> dict[str, Any]:
+    shapes = {name: list(weight.shape) for name, weight in weights.optimizer.weights.items()}
+    return {name: {"original_dim": shape, "megatron_row_partition": [-1]} for name, shape in shapes.items()}
+
+
 def _optimizer_state(weights: Weights, array: Callable[[Tensor], np.ndarray]) -> dict[str, Any]:
     optimizer, entries = weights.optimizer, {}
     for names, group in zip(optimizer.members, optimizer.settings(), strict=True):
         algorithm = optimizer.algorithm(group)
         for name in names:
             state = optimizer.states.get(optimizer.state_key(name), {})
-            entry = {SLOT_NAMES.get(key, key): array(t) for key, t in state.items() if key != "step" and t is not None}
+            slots = {key: optimizer.own_part(name, t) for key, t in state.items() if key != "step" and t is not None}
+            entry = {SLOT_NAMES.get(key, key): array(tensor) for key, tensor in slots.items()}
             if not entry and algorithm.counts_steps and name in weights.trainable:
-                shape, start = weights.tensors[name].shape, group.get("initial_accumulator_value", 0)
+                shape = optimizer.own_part(name, weights.tensors[name]).shape
+                start = group.get("initial_accumulator_value", 0)
                 for slot in algorithm.slots:
                     # np.zeros takes no memory until it is written to.
                     fresh = np.full(shape, start, np.float32) if start else np.zeros(shape, np.float32)

@@ -18,8 +18,8 @@ from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._trainer import arguments, devices, restoring, snapshot
 from ort_trainer._trainer.batches import reader_for
 from ort_trainer._trainer.exports import Exports
+from ort_trainer._trainer.joint_progress import start_progress
 from ort_trainer._trainer.programs import Programs
-from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.weights import Weights
 from ort_trainer._update.optimizers import wrap_optimizer
 from ort_trainer._validation import suggestion
@@ -57,9 +57,10 @@ class ORTTrainer:
         settings = devices.session_settings(model, self._options)
         optimizer = wrap_optimizer(optim_config)
         self._weights = Weights(model, loss, optimizer, self._options, settings)
-        self._progress = Progress(optim_config, optimizer, self._options, settings)
         self._batches = reader_for(model, loss, self._desc, settings.device)
         self._programs = Programs(model, loss, self._desc, self._weights, self._options, settings)
+        memory = self._programs.gradient_memory
+        self._progress = start_progress(optim_config, self._weights, memory, self._options, settings)
         self._exports = Exports(self._programs, self._weights, self._progress, self._options)
         self._fit_memory = Memory()
         optimizer.settings()  # refuses those that are not supported
@@ -93,14 +94,18 @@ class ORTTrainer:
         model returns, all from before the update. A step that raises changes nothing.
         """
         progress = self._progress
-        call, inputs = self._batches.read(args, kwargs, training=True)
-        self._weights.refresh()
-        self._weights.check_hooks()
-        program, outcome = self._programs.run(call, inputs, True, progress.training_conditions())
-        results = _results(program.capture, outcome.outputs)
-        if progress.info.fetches:
-            results = self._fetch(results, outcome.outputs[program.capture.loss_index or 0])
-        progress.commit(program, outcome, progress.groups_at(progress.info.step + 1))
+        try:
+            call, inputs = self._batches.read(args, kwargs, training=True)
+            self._weights.refresh()
+            self._weights.check_hooks()
+            program, outcome = self._programs.run(call, inputs, True, progress.training_conditions())
+            results = _results(program.capture, outcome.outputs)
+            if progress.info.fetches:
+                results = self._fetch(results, outcome.outputs[program.capture.loss_index or 0])
+            progress.commit(program, outcome, progress.groups_at(progress.info.step + 1))
+        except Exception as error:
+            progress.ranks.abandon(error)
+            raise
         return results
 
     def eval_step(self, /, *args: Any, **kwargs: Any) -> Any:

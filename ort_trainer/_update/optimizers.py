@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_trainer._distributed.partition import Partition
 from ort_trainer._errors import ConfigError, UnknownWeightError
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._update import algorithms
@@ -25,6 +26,7 @@ class Optimizer:
     weights: dict[str, Tensor]
     members: list[list[str]]  # of each group
     states: dict[Any, dict[str, Any]]
+    partition = Partition()
 
     def attach(self, inventory: Inventory) -> None:
         """Finds the weights' names. Called again when the model or the groups have changed."""
@@ -44,9 +46,18 @@ class Optimizer:
         """The weight's key in `states`."""
         raise NotImplementedError
 
+    def fits(self, name: str, slot: Tensor) -> bool:
+        """Whether a tensor of the state has the weight's shape, or under ZeRO that of this rank's part."""
+        weight = self.weights[name]
+        return slot.shape == weight.shape or slot.shape == self.partition.part(name, weight).shape
+
+    def own_part(self, name: str, slot: Tensor) -> Tensor:
+        """This rank's part of a tensor of the state, which may have been cut already."""
+        return self.partition.part(name, slot) if slot.shape == self.weights[name].shape else slot
+
     def new_counter(self, pending: Iterable[dict[str, Any]]) -> Tensor:
         """The step tensor for a weight without state. `pending` has entries that are about to join `states`."""
-        return torch.zeros((), dtype=torch.float32)
+        return torch.zeros((), dtype=torch.float32, device="cpu")
 
     def mark_stepped(self) -> None:
         """Called after each update."""
@@ -145,7 +156,7 @@ class _ConfigOptimizer(Optimizer):
         self.members = [[name for name in self.weights if group_of[name] == i] for i in range(len(self._names) + 1)]
         # The state of a layer that was replaced by one of another size goes with it.
         for name, state in list(self.states.items()):
-            if name not in self.weights or any(t.dim() and t.shape != self.weights[name].shape for t in state.values()):
+            if name not in self.weights or any(t.dim() and not self.fits(name, t) for t in state.values()):
                 del self.states[name]
 
     def regrouped(self) -> bool:
@@ -168,7 +179,7 @@ class _ConfigOptimizer(Optimizer):
                 if "step" in state:
                     shared: Tensor = state["step"]
                     return shared
-        return torch.zeros((), dtype=torch.int64)
+        return torch.zeros((), dtype=torch.int64, device="cpu")
 
 
 def _in_torch_terms(settings: dict[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,8 @@ from ort_trainer._runtime.session import Session, SessionSettings
 _BLOCK = 1 << 16
 # Below this many elements, copying a tensor twice costs less than nodes of its own.
 _SMALL = 1 << 13
+# On a GPU each node costs a launch, so blocks serve only to bound the memory that intermediate values take.
+_GPU_BLOCK, _GPU_SMALL = 1 << 24, 1 << 18
 _FLOAT = ir.DataType.FLOAT
 
 
@@ -77,17 +79,18 @@ class Sweep:
         self._scalars: list[tuple[int, str, float]] = []  # job, key, default
         self._scalar_inputs: list[tuple[str, int, int]] = []  # name, first position in `_scalars`, length
         self._ports: list[tuple[str, bool, int, int, _Piece]] = []  # name, is an output, job, operand, piece
+        sizes = (_BLOCK * settings.threads, _SMALL) if settings.device == "cpu" else (_GPU_BLOCK, _GPU_SMALL)
         for index, job in enumerate(jobs):
             if settings.native and job.kernel.native:
                 self._emit_native(op, index, job, job.kernel.native)
                 continue
             scalars = Scalars(functools.partial(self._add_scalar, op, index))
-            for block in _blocks(job, _BLOCK * settings.threads):
+            for block in _blocks(job, *sizes):
                 self._emit_block(op, index, job, block, scalars)
         self._session = Session(model, settings)
         self._values = np.zeros(len(self._scalars), np.float32)
         for name, position, length in self._scalar_inputs:
-            self._session.bind_input(name, self._values[position:].ctypes.data, (length,))
+            self._session.bind_input(name, self._values[position:].ctypes.data, (length,), on_host=True)
 
     def bind(self, addresses: Sequence[Sequence[Sequence[int]]]) -> None:
         """Takes the address of each operand of each row of each job."""
@@ -136,12 +139,12 @@ class Sweep:
                 op.output(self._port(True, index, operand, piece), result)
 
 
-def _blocks(job: Job, size: int) -> Iterator[list[_Piece]]:
+def _blocks(job: Job, size: int, least_alone: int) -> Iterator[list[_Piece]]:
     small: list[_Piece] = []
     for row, count in enumerate(job.sizes):
         if not job.kernel.elementwise:
             yield [_Piece(row, 0, count)]
-        elif count >= _SMALL:
+        elif count >= least_alone:
             length = -(-count // max(1, round(count / size)))
             yield from ([_Piece(row, start, min(length, count - start))] for start in range(0, count, length))
         else:

@@ -23,16 +23,12 @@ class _Cohort:
 
     group: int
     updates: int
-    rows: list[list[Tensor]] = field(default_factory=list)  # gradient, weight and slots
+    rows: list[list[Tensor]] = field(default_factory=list)  # this rank's part of a gradient, its weight and its slots
     counters: list[np.ndarray] = field(default_factory=list)  # views of `optimizer.state`'s step tensors
 
     def is_in_step(self) -> bool:
         """False once someone else has stepped the optimizer for any of these weights."""
         return set(map(np.ndarray.item, self.counters)) <= {self.updates}
-
-
-def _kind(tensor: Tensor) -> tuple:
-    return tensor.shape, tensor.dtype, tensor.device
 
 
 class Updater:
@@ -45,9 +41,12 @@ class Updater:
         """Raises if `apply` could not use the optimizer's state, which the user may have replaced."""
         if self._plan is not None and self._plan.has_current_state():
             return
-        for name, weight in self._optimizer.weights.items():
-            for slot, tensor in self._optimizer.states.get(self._optimizer.state_key(name), {}).items():
-                if slot != "step" and tensor is not None and _kind(tensor) != _kind(weight):
+        optimizer = self._optimizer
+        for name, weight in optimizer.weights.items():
+            for slot, value in optimizer.states.get(optimizer.state_key(name), {}).items():
+                if slot == "step" or value is None:
+                    continue
+                if value.dtype != weight.dtype or not optimizer.fits(name, value):
                     raise ConfigError(f"The optimizer's {slot!r} for {name!r} does not fit the weight. Make a new one.")
 
     def apply(self, gradients: Mapping[str, Tensor], groups: Sequence[Group], scales: Sequence[float]) -> None:
@@ -74,7 +73,10 @@ class _Plan:
         sweep_for: Any,
     ) -> None:
         self._optimizer, self._members, self._algorithms = optimizer, optimizer.members, algorithms
-        self._gradient_ids = list(map(id, gradients.values()))
+        self._gradients = list(gradients.values())  # held, so that no id is used again
+        self._gradient_ids = list(map(id, self._gradients))
+        self._weights = [optimizer.weights[name] for names in self._members for name in names if name in gradients]
+        MemoryWatch(self._weights)  # makes them contiguous, so that their parts are views
         self._starts_momentum = False
         cohorts: dict[tuple[int, int], _Cohort] = {}
         states: dict[str, dict[str, Any]] = {}
@@ -83,19 +85,19 @@ class _Plan:
                 if name in gradients and gradients[name].numel():
                     states[name], updates = self._completed_state(name, algorithm, groups[group], states)
                     cohort = cohorts.setdefault((group, updates), _Cohort(group, updates))
-                    slots = [states[name][slot] for slot in algorithm.slots]
-                    cohort.rows.append([gradients[name], optimizer.weights[name], *slots])
+                    row = [optimizer.partition.part(name, t) for t in (gradients[name], optimizer.weights[name])]
+                    if row[0].numel():  # a rank with no part of the weight still counts its updates
+                        cohort.rows.append(row + [states[name][slot] for slot in algorithm.slots])
                     if algorithm.counts_steps:
                         cohort.counters.append(states[name]["step"].numpy())
         self._cohorts = list(cohorts.values())
-        rows = [row for cohort in self._cohorts for row in cohort.rows]
-        self._weights = [row[1] for row in rows]
-        self._gradients = [row[0] for row in rows]
-        self._memory = MemoryWatch(tensor for row in rows for tensor in row[1:])
+        self._swept = [cohort for cohort in self._cohorts if cohort.rows]
+        slots = [slot for cohort in self._swept for row in cohort.rows for slot in row[2:]]
+        self._memory = MemoryWatch(self._weights + slots)
         self._sweep: Sweep | None = None
-        if rows:
-            self._sweep = sweep_for(tuple(map(self._job, self._cohorts)))
-            self._sweep.bind([[[tensor.data_ptr() for tensor in row] for row in c.rows] for c in self._cohorts])
+        if self._swept:
+            self._sweep = sweep_for(tuple(map(self._job, self._swept)))
+            self._sweep.bind([[[tensor.data_ptr() for tensor in row] for row in c.rows] for c in self._swept])
         # Nothing can fail from here on, so the optimizer may have its new entries.
         shared = [optimizer.states.setdefault(optimizer.state_key(name), {}) for name in states if states[name]]
         for entry, state in zip(shared, filter(None, states.values()), strict=True):
@@ -106,18 +108,21 @@ class _Plan:
         self, name: str, algorithm: Algorithm, group: Group, earlier: Mapping[str, dict[str, Any]]
     ) -> tuple[dict[str, Any], int]:
         """The weight's state with whatever it lacks added, and the number of its updates so far."""
-        weight = self._optimizer.weights[name]
+        part = self._optimizer.partition.part(name, self._optimizer.weights[name])
         state = dict(self._optimizer.states.get(self._optimizer.state_key(name), {}))
         updates = 1
         for slot in algorithm.slots:
             if state.get(slot) is None:
-                state[slot] = torch.full(weight.shape, group.get("initial_accumulator_value", 0), dtype=weight.dtype)
+                state[slot] = part.new_full(part.shape, group.get("initial_accumulator_value", 0))
                 updates = 0
+            elif (state[slot].shape, state[slot].device) != (part.shape, part.device):
+                state[slot] = self._optimizer.own_part(name, state[slot]).to(part.device, copy=True)
         if not algorithm.counts_steps:
             self._starts_momentum |= not updates
             return state, updates
         if "step" not in state:
             state["step"] = self._optimizer.new_counter(earlier.values())
+        state["step"] = state["step"].cpu()  # a fused optimizer counts on the GPU, where every look would wait
         return state, int(state["step"])
 
     def _job(self, cohort: _Cohort) -> Job:
@@ -137,7 +142,7 @@ class _Plan:
 
     def run(self, groups: Sequence[Group], scales: Sequence[float]) -> None:
         scalars = []
-        for cohort in self._cohorts:
+        for cohort in self._swept:
             group, scale = groups[cohort.group], scales[cohort.group]
             scale = -scale if group.get("maximize") else scale
             scalars.append(self._algorithms[cohort.group].all_scalars(group, cohort.updates + 1, scale))

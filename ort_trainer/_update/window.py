@@ -34,11 +34,18 @@ class Window:
         self.spoiled = False  # by a non-finite gradient
         self.sums: dict[str, Tensor] = {}
         self._memory: dict[str, Tensor] = {}  # kept from one window to the next
+        self._device = settings.device
         self._adder_for = functools.lru_cache(maxsize=4)(functools.partial(_Adder, settings))
         self._meter_for = functools.lru_cache(maxsize=4)(functools.partial(_NormMeter, settings))
 
     def add(self, gradients: Mapping[str, Tensor]) -> None:
-        pairs = [(self.sum_for(name, grad.shape), grad) for name, grad in gradients.items() if grad.numel()]
+        self._add([(self.sum_for(name, grad.shape), grad) for name, grad in gradients.items() if grad.numel()])
+
+    def add_to(self, totals: Mapping[str, Tensor]) -> None:
+        """Adds the running sums of these weights to the given tensors."""
+        self._add([(total, self.sums[name]) for name, total in totals.items() if total.numel()])
+
+    def _add(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         if pairs:
             self._adder_for(tuple(grad.numel() for _, grad in pairs)).add(pairs)
 
@@ -47,14 +54,17 @@ class Window:
         if name not in self.sums or self.sums[name].shape != shape:
             if name not in self._memory or self._memory[name].shape != shape:
                 with torch.inference_mode(False):
-                    self._memory[name] = torch.empty(tuple(shape), dtype=torch.float32)
-            self.sums[name] = self._memory[name]
-            self.sums[name].numpy().fill(0)  # PyTorch's threads would go on spinning after this
+                    self._memory[name] = torch.empty(tuple(shape), dtype=torch.float32, device=self._device)
+            self.sums[name] = total = self._memory[name]
+            if total.is_cpu:
+                total.numpy().fill(0)  # PyTorch's threads would go on spinning after this
+            else:
+                total.zero_()
         return self.sums[name]
 
-    def norm(self) -> float:
+    def norm_of(self, gradients: Mapping[str, Tensor]) -> float:
         # In the order of the names, so that the rounding does not depend on how the window came to be.
-        sums = [self.sums[name] for name in sorted(self.sums)]
+        sums = [gradients[name] for name in sorted(gradients)]
         norm = self._meter_for(tuple(map(Tensor.numel, sums))).measure(sums) if sums else 0.0
         return norm if math.isfinite(norm) else exact_norm(sums)
 
@@ -83,10 +93,13 @@ class _NormMeter:
         lower(model, native=settings.native, contrib=settings.contrib)
         self._session = Session(model, settings)
         self._squared_norm = np.zeros((), np.float32)
-        self._session.bind_output("squared_norm", self._squared_norm.ctypes.data, ())
+        self._session.bind_output("squared_norm", self._squared_norm.ctypes.data, (), on_host=True)
+        self._addresses: list[int] = []
 
     def measure(self, tensors: Sequence[Tensor]) -> float:
-        for index, tensor in enumerate(tensors):
-            self._session.bind_input(str(index), tensor.data_ptr(), (tensor.numel(),))
+        if (addresses := list(map(Tensor.data_ptr, tensors))) != self._addresses:
+            for index, tensor in enumerate(tensors):
+                self._session.bind_input(str(index), tensor.data_ptr(), (tensor.numel(),))
+            self._addresses = addresses
         self._session.run()
         return math.sqrt(self._squared_norm)

@@ -1,7 +1,7 @@
 """Merges the files that the ranks of a ZeRO or Megatron run saved into the state of a single rank."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,41 @@ Join = Callable[[list[AnyArray], State, str], AnyArray]
 
 _ONE_RANK = {"zero_stage": 0, "world_rank": 0, "world_size": 1, "data_parallel_size": 1, "horizontal_parallel_size": 1}
 _MUST_AGREE = ("mixed_precision", "world_size", "zero_stage", "optimizer_name", "horizontal_parallel_size")
+_OWN_RESUME = ("gradients", "loop")  # what each rank has for itself
 _COUNTER_SLOTS = ("Update_Count", "Step")
 _WAY_OUT = "Pass each rank's file from one save, once."
 
 
-def is_shard(state: State) -> bool:
+def is_shard(state: Mapping[str, Any]) -> bool:
     return _option(state, "world_size") > 1 and (
         _option(state, "zero_stage") > 0 or _option(state, "horizontal_parallel_size") > 1
     )
+
+
+def place_of(state: Mapping[str, Any]) -> tuple[int, int]:
+    """The rank that saved it, and the world size."""
+    return _option(state, "world_rank"), _option(state, "world_size")
+
+
+def resume_for(state: Mapping[str, Any], rank: int, size: int) -> State:
+    """`resume` as this rank takes it. An open window holds one rank's gradients, and is of no use to another."""
+    resume: State = state["resume"]
+    saved_rank, saved_size = place_of(state)
+    if "ranks" in resume:
+        saved_size = len(resume["ranks"])
+        saved_rank = rank if saved_size == size else 0
+        resume = resume | resume["ranks"][str(saved_rank)]
+    if resume["accumulated"] and saved_size != size:
+        raise CheckpointError(
+            f"The state was saved inside an accumulation window at world size {saved_size}, and this run's is {size}. "
+            "Pass restore_steps=False to load the rest, or call flush() before saving."
+        )
+    if resume["accumulated"] and saved_rank != rank:
+        raise CheckpointError(
+            f"The state holds the open accumulation window of rank {saved_rank}, and this is rank {rank}. "
+            "Load this rank's own file, or call flush() before saving."
+        )
+    return resume
 
 
 def merge(files: list[tuple[str, State]]) -> State:
@@ -35,10 +62,19 @@ def merge(files: list[tuple[str, State]]) -> State:
     merged = _combine(slices, _join_megatron)
     del merged["partition_info"]
     merged["trainer_options"] = merged["trainer_options"] | _ONE_RANK
+    if all("resume" in state for state in states):
+        merged["resume"] = _merge_resumes([state["resume"] for state in states])
     return merged
 
 
-def _option(state: State, name: str) -> int:
+def _merge_resumes(resumes: list[State]) -> State:
+    for key in ("seed", "accumulated"):
+        _common([resume.get(key) for resume in resumes], f"resume/{key}")
+    own = {str(rank): {key: resume.get(key) for key in _OWN_RESUME} for rank, resume in enumerate(resumes)}
+    return resumes[0] | {"gradients": {}, "ranks": own}
+
+
+def _option(state: Mapping[str, Any], name: str) -> int:
     value = state.get("trainer_options", {}).get(name, _ONE_RANK[name])
     if not isinstance(value, int | np.integer):
         raise CheckpointError(f"The checkpoint is damaged: trainer_options/{name} is not an integer. Use another one.")
@@ -90,6 +126,8 @@ def _combine(states: list[State], join: Join) -> State:
         return join(values, partitions[weight], path) if weight in partitions else _common(values, path)
 
     weights = _gather([state["model"]["full_precision"] for state in states])
+    for name in merged.get("resume", {}).get("buffers", ()):  # they follow rank 0
+        del weights.get(name, [])[1:]
     merged["model"] = {"full_precision": {name: combine(values, name, name) for name, values in weights.items()}}
     if len({"optimizer" in state for state in states}) > 1:
         raise CheckpointError(f"Only some of the shards have optimizer state. {_WAY_OUT}")

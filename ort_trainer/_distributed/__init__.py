@@ -1,0 +1,1 @@
+"""Data parallelism on torch.distributed: the ranks, their messages, gradient buckets and ZeRO."""
