@@ -23,6 +23,7 @@ _PUBLIC_ERRORS = (
     "ConfigError", "InputError", "UnsupportedModelError", "ExportMismatchError", "CheckpointError", "DeviceError",
 )  # fmt: skip
 _MESSAGE_LENGTH = 16
+_ONE_HOP_BYTES = 2**20  # the most that a rank receives in a sum that takes one hop
 _SHARED = "_ort_trainer_all_ranks_know"  # marks an error that needs no announcing
 
 
@@ -100,7 +101,15 @@ class Ranks:
             raise
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """Replaces each tensor by its sum over the ranks."""
+        """Replaces each flat tensor by its sum over the ranks."""
+        if len(tensors) == 1 and tensors[0].is_cpu and tensors[0].nbytes * (self.size - 1) <= _ONE_HOP_BYTES:
+            # Waiting costs more than sending here, and gloo's ring would pass pieces on twice.
+            first, second, *others = self._tell_all(tensors[0].numpy())
+            with np.errstate(all="ignore"):
+                total = np.add(first, second, out=tensors[0].numpy())
+                for other in others:
+                    total += other
+            return
         with self._talking():
             for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()

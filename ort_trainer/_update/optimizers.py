@@ -93,6 +93,11 @@ class _TorchOptimizer(Optimizer):
         # Going by the step function admits subclasses that keep it, and no others.
         step = inspect.unwrap(type(optimizer).step)
         kinds = [kind for kind in _TORCH_ALGORITHMS if inspect.unwrap(getattr(torch.optim, kind).step) is step]
+        if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+            raise ConfigError(
+                "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and set the option "
+                "distributed.deepspeed_zero_optimization.stage to 1."
+            )
         if not kinds:
             raise ConfigError(
                 f"The optimizer {type(optimizer).__name__} is not supported. Use SGD, Adam, AdamW, RMSprop, Adagrad "
