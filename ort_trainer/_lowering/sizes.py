@@ -42,12 +42,23 @@ def _is_computable(term: sympy.Basic) -> bool:
     return all(part.is_Symbol or part.is_Integer or type(part).__name__ in known for part in preorder_traversal(term))
 
 
-def enforce_sizes(model: ir.Model, conditions: Sequence[sympy.Basic]) -> None:
-    """Makes the graph fail on sizes for which a condition does not hold."""
-    if conditions:
-        op = Builder(model.graph)
-        holds = functools.reduce(op.And, [compute_size(op, condition) for condition in conditions])
-        fail_unless(op, holds, "the_model_branches_on_shapes_and_was_exported_for_other_sizes")
+def enforce_sizes(
+    model: ir.Model, conditions: Sequence[sympy.Basic], shapes: Sequence[Sequence[sympy.Basic]] = ()
+) -> None:
+    """Makes the graph fail on sizes for which a condition does not hold, or where `input/<i>` lacks `shapes[i]`."""
+    op = Builder(model.graph)
+    tests = [compute_size(op, condition) for condition in conditions]
+    batch, seen = {value.name: value for value in model.graph.inputs}, set()
+    for index, shape in enumerate(shapes):
+        for axis, dim in enumerate(shape):
+            if not dim.is_Integer and (dim in seen or not dim.is_Symbol) and _is_computable(dim):
+                size = op.Gather(op.Shape(batch[f"input/{index}"]), op.constant(axis))
+                tests.append(op.Equal(size, compute_size(op, dim)))
+            seen.add(dim)
+    if tests:
+        fail_unless(
+            op, functools.reduce(op.And, tests), "the_model_branches_on_shapes_and_was_exported_for_other_sizes"
+        )
 
 
 def compute_size(op: Builder, term: sympy.Basic) -> ir.Value:

@@ -1,5 +1,6 @@
 """Where the noise inputs of a graph come from. Each site's draws depend on one 64-bit key, and on nothing else."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 
@@ -9,15 +10,28 @@ from ort_trainer._graph.noise import MASK_LEVELS, Distribution
 
 _BLOCK = 1 << 15  # words that stay in cache from one pass to the next
 
+# A training bundle repeats all of this in standard operators, and so it is plain arithmetic on the step.
+KEY_STRIDES = 0x9E3779B1, 0x632BE5AB  # what each step adds to the two halves of a key
+MULTIPLIERS = 0x7FEB352D, 0x846CA68B
+UNIFORM_BITS = 24
+
 
 def site_keys(stream: tuple[int, ...] | None, counts: Sequence[int]) -> np.ndarray:
-    """A key for each site, given their numbers of draws.
+    """A key for each site, given their numbers of draws. The stream's second number is the step.
 
     Without a stream they are pinned: sites of one size draw alike, so two engines agree in whatever order they run.
     """
     if stream is None:
-        return np.concatenate([site_keys((count,), [count]) for count in counts])
-    return np.frombuffer(hashlib.shake_128(b"%d " * len(stream) % stream).digest(8 * len(counts)), "<u8")
+        return np.concatenate([_first_keys((count,), 1) for count in counts]).view("<u8")[:, 0]
+    seed, step, *rest = stream
+    moved = np.array([step * KEY_STRIDES[0] & 0xFFFFFFFF, step * KEY_STRIDES[1] & 0xFFFFFFFF], "<u4")
+    keys: np.ndarray = (_first_keys((seed, *rest), len(counts)) + moved).view("<u8")[:, 0]
+    return keys
+
+
+@functools.lru_cache(maxsize=16)
+def _first_keys(numbers: tuple[int, ...], count: int) -> np.ndarray:
+    return np.frombuffer(hashlib.shake_128(b"%d " * len(numbers) % numbers).digest(8 * count), "<u4").reshape(-1, 2)
 
 
 def draw(distribution: Distribution, key: int, count: int, *, pinned: bool = False) -> np.ndarray:
@@ -26,9 +40,11 @@ def draw(distribution: Distribution, key: int, count: int, *, pinned: bool = Fal
     if distribution == "uniform" and pinned:
         # Comparing these with a ratio decides as comparing the bits with the rounded ratio does.
         return (draw("bits", key, count) + np.float32(0.5)) / np.float32(MASK_LEVELS)
-    generator = np.random.Generator(np.random.SFC64(key))
-    sample = generator.random if distribution == "uniform" else generator.standard_normal
-    return sample(count, dtype=np.float32)
+    if distribution == "uniform":
+        return (_words(key, count) >> 32 - UNIFORM_BITS).astype(np.float32) * np.float32(2.0**-UNIFORM_BITS)
+    first, second = draw("uniform", key, 2 * count).reshape(-1, 2).T
+    normal: np.ndarray = np.sqrt(-2 * np.log(1 - first)) * np.cos(np.float32(2 * np.pi) * second)  # Box-Muller
+    return normal
 
 
 def pinned_noise(distribution: Distribution, count: int) -> np.ndarray:
@@ -42,9 +58,9 @@ def _words(key: int, count: int) -> np.ndarray:
         x = words[start : start + _BLOCK]
         x += low
         x ^= x >> 16
-        x *= np.uint32(0x7FEB352D)
+        x *= np.uint32(MULTIPLIERS[0])
         x ^= high
         x ^= x >> 15
-        x *= np.uint32(0x846CA68B)
+        x *= np.uint32(MULTIPLIERS[1])
         x ^= x >> 16
     return words

@@ -1,7 +1,11 @@
-"""The ways out of the trainer."""
+"""The ways out of the trainer, and the way back from a bundle."""
 
 import dataclasses
 import os
+import pathlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import Tensor
 
@@ -11,9 +15,13 @@ from ort_trainer._export.subject import Call
 from ort_trainer._graph import OPSET
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._trainer import inference, saving
+from ort_trainer._trainer.bundle.exporting import BundleExport
+from ort_trainer._trainer.bundle.loading import find_bundle, open_bundle
+from ort_trainer._trainer.bundle.writing import require_free
 from ort_trainer._trainer.programs import Programs
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.weights import Weights
+from ort_trainer._validation import is_integer, require
 
 Path = str | os.PathLike[str]
 
@@ -25,16 +33,34 @@ class Exports:
     def save_as_onnx(self, path: Path, opset: int | None = None) -> None:
         opset = self._opset(opset)
         call, inputs = self._example("save_as_onnx")
-        subject = self._programs.subject_for(call, inputs, training=False)
-        # With the trainable weights marked, the file also records where gradients stop.
-        saving.save_trainable(path, dataclasses.replace(subject, trainable=self._weights.trainable), inputs, opset)
+        with self._weights.on_host():
+            subject = self._programs.subject_for(call, inputs, training=False)
+            # With the trainable weights marked, the file also records where gradients stop.
+            saving.save_trainable(path, dataclasses.replace(subject, trainable=self._weights.trainable), inputs, opset)
 
     def export_for_inference(self, path: Path, opset: int | None = None) -> None:
         opset = self._opset(opset)
         call, inputs = self._example("export_for_inference")
-        call, inputs = inference.without_labels(self._programs.subject_for(call, inputs, training=False), inputs)
-        subject = self._programs.subject_for(call, inputs, training=False)
-        inference.export(path, subject, inputs, opset, self._options.debug.check_model_export)
+        with self._weights.on_host():
+            call, inputs = inference.without_labels(self._programs.subject_for(call, inputs, training=False), inputs)
+            subject = self._programs.subject_for(call, inputs, training=False)
+            inference.export(path, subject, inputs, opset, self._options.debug.check_model_export)
+
+    def export_training_bundle(self, folder: Path, updates: int | None, overwrite: bool) -> None:
+        require(updates is None or (is_integer(updates) and updates > 0), "updates", updates, "a whole number above 0")
+        if not overwrite:
+            require_free(pathlib.Path(folder))
+        call, inputs = self._example("export_training_bundle")
+        self._weights.check_hooks()
+        with self._weights.on_host():
+            export = BundleExport(self._programs, self._weights, self._progress, self._options)
+            export.write(pathlib.Path(folder), call, inputs, updates)
+
+    def open_bundle(self, paths: Sequence[Path], restore_lr: bool) -> AbstractContextManager[dict[str, Any]] | None:
+        """The bundle as a state dict, or None if the paths are not those of one."""
+        if len(paths) != 1 or (folder := find_bundle(paths[0])) is None:
+            return None
+        return open_bundle(folder, self._progress, self._options, restore_lr=restore_lr)
 
     def _opset(self, given: int | None) -> int:
         opset: int = (self._options._internal_use.onnx_opset_version or OPSET) if given is None else given

@@ -215,9 +215,12 @@ class ORTTrainer:
         restore_steps: bool = True,
         restore_lr: bool = True,
     ) -> Any:
-        """Loads a file of ours or of the original ORTTrainer, as `load_state_dict` does. Returns its `user_dict`."""
+        """Loads a file of ours or of the original ORTTrainer, as `load_state_dict` does. Returns its `user_dict`.
+
+        Given the folder of a training bundle, it loads the state that has been trained there.
+        """
         flags = {"restore_optimizer": restore_optimizer, "restore_steps": restore_steps, "restore_lr": restore_lr}
-        with open_checkpoint(*paths, to_tensor=to_torch) as state:
+        with self._exports.open_bundle(paths, restore_lr) or open_checkpoint(*paths, to_tensor=to_torch) as state:
             self.load_state_dict(state, strict, **flags)
             return state.get("user_dict", {})
 
@@ -228,6 +231,13 @@ class ORTTrainer:
     def export_for_inference(self, path: Path, *, opset: int | None = None) -> None:
         """Writes what `model.eval()` computes, without label, loss or dropout. `opset` is 12 or later."""
         self._exports.export_for_inference(path, opset)
+
+    def export_training_bundle(self, folder: Path, *, updates: int | None = None, overwrite: bool = False) -> None:
+        """Writes graphs and state with which any ONNX Runtime binding goes on training. `load_checkpoint` reads it.
+
+        A scheduler's rates are stored for the next `updates`: by default to its stated end, and at least 10,000.
+        """
+        self._exports.export_training_bundle(folder, updates, overwrite)
 
     def _fetch(self, results: Any, loss: Tensor) -> Any:
         named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}

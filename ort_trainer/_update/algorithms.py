@@ -30,7 +30,10 @@ class Algorithm(Kernel):
         raise NotImplementedError
 
     def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        """`step` numbers this weight's updates from 1."""
+        """`step` numbers this weight's updates from 1.
+
+        A bundle traces this. So `step`, `scale` and what schedulers move may meet only arithmetic and `>`.
+        """
         raise NotImplementedError
 
     def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
@@ -81,7 +84,7 @@ class SGD(Algorithm):
     def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
         if not self.momentum:
             return {"rate": group["lr"] * scale}
-        undamped = 1.0 if step == 1 else 1 - group["dampening"]
+        undamped = 1 - group["dampening"] * (step > 1)
         return {"rate": group["lr"], "momentum": group["momentum"], "share": scale * undamped, "scale": scale}
 
     def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
@@ -96,11 +99,11 @@ class SGD(Algorithm):
 
 def _moment_scalars(group: Group, step: int, scale: float) -> tuple[dict[str, float], float, float]:
     """The scalars of `_moments`, the first moment's bias correction, and the root of the second's."""
-    beta1, beta2 = map(float, group["betas"])
-    scalars = {"beta1": beta1, "beta2": beta2, "share1": (1 - beta1) * scale, "share2": math.sqrt(1 - beta2) * scale}
+    beta1, beta2 = (beta.item() if hasattr(beta, "item") else beta for beta in group["betas"])
+    scalars = {"beta1": beta1, "beta2": beta2, "share1": (1 - beta1) * scale, "share2": (1 - beta2) ** 0.5 * scale}
     if not group.get("bias_correction", True):
         return scalars, 1.0, 1.0
-    return scalars, 1 - beta1**step, math.sqrt(1 - beta2**step)
+    return scalars, 1 - beta1**step, (1 - beta2**step) ** 0.5
 
 
 def _moments(op: Builder, k: Scalars, grad: ir.Value, first: ir.Value, second: ir.Value) -> list[ir.Value]:

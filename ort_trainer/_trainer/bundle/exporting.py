@@ -1,0 +1,158 @@
+"""Builds a bundle from the trainer's parts, and tries it before it is written."""
+
+import copy
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+from ort_trainer._errors import ConfigError, ExportMismatchError
+from ort_trainer._export.subject import Call
+from ort_trainer._graph import OPSET
+from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._trainer.bundle import layout, schedule
+from ort_trainer._trainer.bundle.graphs import BatchGraph, batch_graph
+from ort_trainer._trainer.bundle.state import State
+from ort_trainer._trainer.bundle.update import TrainedGroup, update_graph
+from ort_trainer._trainer.bundle.writing import write_bundle
+from ort_trainer._trainer.interface import has_label, output_names
+from ort_trainer._trainer.programs import Programs
+from ort_trainer._trainer.progress import Groups, Progress
+from ort_trainer._trainer.standalone import host_array, run_plainly
+from ort_trainer._trainer.weights import Weights
+from ort_trainer._validation import warn
+
+# As a share of the gradients' norm. Rounding that tips a ReLU can move them by 3e-3.
+_TOLERANCE = 2e-2
+
+
+class BundleExport:
+    def __init__(self, programs: Programs, weights: Weights, progress: Progress, options: ORTTrainerOptions) -> None:
+        self._programs, self._weights, self._progress, self._options = programs, weights, progress, options
+        self._state = State(weights, progress)
+
+    def write(self, folder: Path, call: Call, inputs: Sequence[Tensor], updates: int | None) -> None:
+        state = self._state
+        self._warn_of_differences()
+        gradient, evaluation, loss_index = self._batch_graphs(call, inputs)
+        if not gradient.trained:
+            raise self._weights.nothing_trains()
+        groups = self._groups(set(gradient.trained), updates)
+        state.add_window(gradient.trained)
+        update = update_graph(groups, gradient.written, state)
+        graphs = {"gradient": gradient.model, "update": update, "evaluation": evaluation.model}
+        if self._options.debug.check_model_export:
+            self._check(graphs, gradient, call, inputs)
+        manifest = {
+            "format": layout.FORMAT,
+            "format_version": layout.FORMAT_VERSION,
+            "opset": OPSET,
+            "graphs": layout.GRAPHS,
+            "state": layout.STATE,
+            "inputs": list(map(_describe, gradient.inputs)),
+            "outputs": list(map(_describe, gradient.outputs)),
+            "evaluation_outputs": list(map(_describe, evaluation.outputs)),
+            "loss": gradient.outputs[loss_index].name,
+            "optimizer": self._weights.optimizer.name,
+            "trainable": gradient.trained,
+        }
+        notes = {"places": state.places, "steps_scheduler": schedule.steps_itself(self._options)}
+        notes["tensors"] = {name: [array.dtype.name, array.shape] for name, array in state.tensors.items()}
+        write_bundle(folder, manifest, graphs, state.tensors, state.rest | {"user_dict": notes})
+
+    def _warn_of_differences(self) -> None:
+        if self._progress.scaling.is_mixed:
+            warn("The bundle trains in float32, without mixed precision or a loss scale.")
+        if self._options.lr_scheduler is not None and not schedule.steps_itself(self._options):
+            warn(
+                "The scheduler is not stepped at each update, so the bundle keeps today's learning rates. "
+                f"Its runner can change them, in the state tensor {layout.setting(0, 'lr')!r} and its like."
+            )
+
+    def _batch_graphs(self, call: Call, inputs: Sequence[Tensor]) -> tuple[BatchGraph, BatchGraph, int]:
+        """For gradients and for evaluation, and which of the former's outputs is the loss."""
+        evaluating, evaluation = self._programs.forward(call, inputs, training=False)
+        if evaluating.loss_fn is not None and not has_label(call):
+            raise ConfigError("A bundle needs the loss, but no batch so far had a label. Call train_step first.")
+        training, gradient = self._programs.forward(call, inputs, training=True)
+        assert gradient.loss_index is not None
+        if self._programs.file is not None:
+            names = evaluation_names = self._programs.file.output_names(call)
+        else:
+            names = evaluation_names = output_names(training, gradient.layout, gradient.loss_index)
+            if evaluation.layout != gradient.layout:
+                evaluation_names = output_names(evaluating, evaluation.layout, evaluation.loss_index)
+        progress = copy.copy(self._progress)
+        progress.evaluations = 0
+        return (
+            batch_graph(training, gradient, names, progress.training_conditions(), self._state),
+            batch_graph(evaluating, evaluation, evaluation_names, progress.evaluation_conditions(), self._state),
+            gradient.loss_index,
+        )
+
+    def _groups(self, trained: set[str], updates: int | None) -> list[TrainedGroup]:
+        optimizer, state, utils = self._weights.optimizer, self._state, self._options.utils
+        first, rows = self._coming_settings(updates)
+        groups = []
+        for index, (names, settings) in enumerate(zip(optimizer.members, first, strict=True)):
+            columns = schedule.columns([row[index] for row in rows])
+            state.tensors |= {layout.setting(index, key): column for key, column in columns.items()}
+            algorithm = optimizer.algorithm(settings)
+            members = {name: state.add_moments(name, algorithm, settings) for name in names if name in trained}
+            if utils.max_grad_norm is not None:
+                limit, margin = utils.max_grad_norm, 1e-6
+            else:
+                limit, margin = settings.get("max_norm_clip", math.inf) if utils.grad_norm_clip else math.inf, 0.0
+            groups.append(TrainedGroup(algorithm, settings, list(columns), members, float(limit), margin))
+        return groups
+
+    def _coming_settings(self, updates: int | None) -> tuple[Groups, list[list[dict[str, float]]]]:
+        """The groups at the next update, and their numbers at each update that the bundle's schedule covers."""
+        optimizer, progress, options = self._weights.optimizer, self._progress, self._options
+        self._state.tensors[layout.POSITION] = np.array(0, np.int64)
+        settings = optimizer.settings()
+        if not schedule.steps_itself(options):
+            return settings, [list(map(schedule.numbers_of, settings))]
+        count = updates or schedule.usual_length(progress, options)
+        rows: list[list[dict[str, float]]] = []
+        for groups in schedule.coming_settings(progress, options, settings, count):
+            if not rows:
+                settings, algorithms = groups, list(map(optimizer.algorithm, groups))
+            elif list(map(optimizer.algorithm, groups)) != algorithms:  # as when a momentum leaves zero
+                break
+            rows.append(list(map(schedule.numbers_of, groups)))
+        if updates is not None and len(rows) < updates:
+            warn(f"The scheduler cannot be followed for {updates} updates. The bundle ends after {len(rows)}.")
+        self._state.tensors[layout.LIMIT] = np.array(len(rows), np.int64)
+        return settings, rows
+
+    def _check(self, graphs: dict[str, ir.Model], gradient: BatchGraph, call: Call, inputs: Sequence[Tensor]) -> None:
+        """Runs all three, and holds the gradients against the trainer's, which are held against PyTorch's."""
+        arrays = self._state.tensors | dict(zip(call.names, map(host_array, inputs), strict=True))
+        arrays |= run_plainly(graphs["gradient"], arrays)
+        run_plainly(graphs["update"], arrays)
+        run_plainly(graphs["evaluation"], arrays)
+        if self._progress.scaling.is_mixed or self._weights.device.type != "cpu" or self._progress.ranks.size > 1:
+            return
+        program, outcome = self._programs.run(call, inputs, True, self._progress.training_conditions())
+        gaps = {
+            name: float(np.linalg.norm(arrays[f"gradient/{name}"] - host_array(program.gradients[name])))
+            for name in gradient.trained
+        }
+        if math.isfinite(outcome.gradient_norm) and not math.hypot(*gaps.values()) <= (
+            _TOLERANCE * outcome.gradient_norm + 1e-6
+        ):
+            raise ExportMismatchError(
+                f"The bundle's gradient of {max(gaps, key=gaps.__getitem__)!r} differs from the trainer's, so nothing "
+                "was written. If the difference is one you accept, set the option debug.check_model_export to False."
+            )
+
+
+def _describe(value: ir.Value) -> dict[str, Any]:
+    assert value.dtype is not None
+    shape = None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+    return {"name": value.name, "dtype": value.dtype.numpy().name, "shape": shape}
