@@ -20,6 +20,8 @@ Sizes = dict[sympy.Symbol, sympy.Integer]
 
 
 class ShapeGuards:
+    follows_shapes = True  # what holds for one batch holds for all of the same shapes
+
     def __init__(self, program: ExportedProgram, input_count: int, example: Sequence[Sequence[int]]) -> None:
         """The batch's tensors are the program's last `input_count` inputs."""
         placeholders = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"]

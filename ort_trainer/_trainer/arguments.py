@@ -1,14 +1,17 @@
 """Checks and normalizes the arguments of `ORTTrainer`."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ort_trainer._errors import ConfigError
+from ort_trainer._import.file import FileModule
 from ort_trainer._validation import suggestion
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -19,13 +22,17 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def unwrap_model(model: Any) -> nn.Module:
+def unwrap_model(model: Any, loss_fn: Any) -> nn.Module:
+    if isinstance(model, str | os.PathLike | onnx.ModelProto):
+        return FileModule(model, without_loss=loss_fn is not None)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ConfigError(
-            f"model must be a plain torch.nn.Module, not {type(model).__name__}. ONNX and TorchScript models "
-            "cannot be trained yet."
+            "model must be a plain torch.nn.Module, an onnx.ModelProto or the path of an ONNX file, "
+            f"not {type(model).__name__}."
         )
     while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            _check_process_group(model)
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
         elif isinstance(compiled := model._modules.get("_orig_mod"), nn.Module):
@@ -33,6 +40,14 @@ def unwrap_model(model: Any) -> nn.Module:
         else:
             unwrapped: nn.Module = model
             return unwrapped
+
+
+def _check_process_group(model: nn.parallel.DistributedDataParallel) -> None:
+    if (size := model.process_group.size()) != (ranks := torch.distributed.get_world_size()):
+        raise ConfigError(
+            f"The model's DistributedDataParallel averages over {size} of {ranks} ranks, but the trainer averages over "
+            "all. Start each group as a job of its own."
+        )
 
 
 def resolve_loss(loss_fn: Any) -> Callable[[Any, Any], Tensor] | None:

@@ -1,50 +1,29 @@
 """From the arguments of a step to the model's call and a flat list of tensors."""
 
-import enum
 import inspect
 import itertools
-import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ort_trainer import _nesting
 from ort_trainer._errors import InputError
 from ort_trainer._export.subject import Call
+from ort_trainer._import.file import FileModule
 from ort_trainer._model_desc import ModelDesc
-from ort_trainer._nesting import Constant, Layout
-from ort_trainer._validation import warn
+from ort_trainer._nesting import Layout
+from ort_trainer._trainer.file_batches import FileBatchReader
+from ort_trainer._trainer.tensors import Leaf, bindable, is_bindable, sort_input
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType)
 _ONLY_TENSORS = {Tensor}
 _MAX_FORMS = 1024
-
-
-class _Leaf:
-    """Stands for one tensor while the arguments are sorted out."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
 
 
 class _Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     label: tuple[Any, ...]  # empty or one item
-
-
-def _sort_input(value: Any) -> Constant | None:
-    if isinstance(value, Tensor | np.ndarray | np.number | np.bool_ | _Leaf):
-        return None
-    if not isinstance(value, _PLAIN):
-        raise InputError(
-            f"A batch cannot hold a {type(value).__name__}. Pass tensors, NumPy arrays and plain constants, "
-            "nested in lists, tuples, dicts or dataclasses if you like."
-        )
-    return Constant(type(value), value)
 
 
 class BatchReader:
@@ -64,7 +43,7 @@ class BatchReader:
         leaves: Any = args
         if kwargs or set(map(type, args)) != _ONLY_TENSORS:
             leaves = []
-            layout: Any = _nesting.split((args, kwargs), leaves, _sort_input)
+            layout: Any = _nesting.split((args, kwargs), leaves, sort_input)
         else:
             layout = len(args)
         if (form := self._forms.get((training, layout))) is None:
@@ -72,24 +51,24 @@ class BatchReader:
         call, order = form
         tensors = [leaves[index] for index in order]
         for index, tensor in enumerate(tensors):
-            if type(tensor) is not Tensor or not _is_bindable(tensor):
-                tensors[index] = _bindable(tensor, call.names[index], training, self._device)
+            if type(tensor) is not Tensor or not is_bindable(tensor):
+                tensors[index] = bindable(tensor, call.names[index], training, self._device)
         return call, tensors
 
     def _learn(self, layout: Any, training: bool) -> tuple[Call, list[int]]:
         if len(self._forms) >= _MAX_FORMS:
             self._forms.clear()
             self._calls.clear()
-        leaves = map(_Leaf, itertools.count())
+        leaves = map(Leaf, itertools.count())
         args, kwargs = (
-            (tuple(map(_Leaf, range(layout))), {}) if isinstance(layout, int) else _nesting.join(layout, leaves)
+            (tuple(map(Leaf, range(layout))), {}) if isinstance(layout, int) else _nesting.join(layout, leaves)
         )
         arguments = self._unpack(args, kwargs, training)
         if training:
             self._training_count = len(arguments.args) + len(arguments.kwargs) + len(arguments.label)
-            self._training_inputs = _nesting.split((arguments.args, arguments.kwargs), [], _sort_input)
-        ordered: list[_Leaf] = []
-        call_layout = _nesting.split((arguments.args, arguments.kwargs, *arguments.label), ordered, _sort_input)
+            self._training_inputs = _nesting.split((arguments.args, arguments.kwargs), [], sort_input)
+        ordered: list[Leaf] = []
+        call_layout = _nesting.split((arguments.args, arguments.kwargs, *arguments.label), ordered, sort_input)
         call = self._calls.setdefault(call_layout, Call(call_layout, self._names(arguments)))
         self._forms[training, layout] = call, [leaf.index for leaf in ordered]
         return self._forms[training, layout]
@@ -98,7 +77,7 @@ class BatchReader:
         """One list, tuple or mapping is the whole batch, unless only the model's single argument fits."""
         if len(args) != 1 or kwargs or not isinstance(args[0], list | tuple | Mapping):
             return self._resolve(args, kwargs, training)
-        if not training and _nesting.split((args, kwargs), [], _sort_input) == self._training_inputs:
+        if not training and _nesting.split((args, kwargs), [], sort_input) == self._training_inputs:
             return self._resolve(args, kwargs, training)
         inner = ((), dict(args[0])) if isinstance(args[0], Mapping) else (tuple(args[0]), {})
         try:
@@ -168,31 +147,11 @@ class BatchReader:
         positional += [f"input_{index}" for index in range(len(positional), len(arguments.args))]
         named = [*zip(positional, arguments.args, strict=False), *arguments.kwargs.items()]
         named += [(label, value) for value in arguments.label]
-        layouts = [(name, _nesting.split(value, [], _sort_input)) for name, value in named]
+        layouts = [(name, _nesting.split(value, [], sort_input)) for name, value in named]
         return tuple(path for name, layout in layouts for path in _nesting.leaf_paths(layout, name))
 
 
-def reader_for(model: nn.Module, loss_fn: Any, desc: ModelDesc | None, device: str) -> BatchReader:
+def reader_for(model: nn.Module, loss_fn: Any, desc: ModelDesc | None, device: str) -> BatchReader | FileBatchReader:
+    if isinstance(model, FileModule):
+        return FileBatchReader(model, loss_fn, desc, device)
     return BatchReader(model, loss_fn, desc, device)
-
-
-def _is_bindable(tensor: Tensor) -> bool:
-    is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and not tensor.requires_grad and tensor.is_contiguous() and not tensor.is_neg()
-
-
-def _bindable(value: Any, name: str, training: bool, device: str) -> Tensor:
-    if not isinstance(value, Tensor):
-        array = np.asarray(value)
-        try:
-            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
-        except TypeError:
-            raise InputError(f"Input {name!r} has the dtype {array.dtype}, which PyTorch has no tensors of.") from None
-    if not (value.is_cpu or value.is_cuda) or value.layout is not torch.strided or value.is_nested:
-        raise InputError(f"Input {name!r} is a {value.layout} tensor on {value.device}. Pass a dense one on {device}.")
-    if training and value.grad_fn is not None:
-        warn(
-            f"Input {name!r} was computed with gradients, but none flows back into it. To train what computed it, "
-            "make that part of the model; otherwise detach it."
-        )
-    return value.detach().as_subclass(Tensor).resolve_neg().to(device).contiguous()

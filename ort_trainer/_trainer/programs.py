@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from ort_trainer._export.capture import Capture
 from ort_trainer._export.rehearsal import describe
 from ort_trainer._export.subject import Call, Subject, plain_autograd
+from ort_trainer._import.file import FileModule
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._trainer.file_source import FileSource
 from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._trainer.program import Conditions, NoiseShapes, Outcome, Program, RunError
 from ort_trainer._trainer.sources import ModuleSource
@@ -51,8 +53,8 @@ class Programs:
         self._by_shapes: dict[tuple, tuple[_Entry, NoiseShapes]] = {}
         self.gradient_memory = GradientMemory()
         self._usual: dict[str, str] = {}
-        self._source = ModuleSource(model, loss_fn, desc, weights, self._usual)
-        self.file: Any = None  # the source, if it is an ONNX file
+        self.file = FileSource(model, loss_fn, desc, weights) if isinstance(model, FileModule) else None
+        self._source = self.file or ModuleSource(model, loss_fn, desc, weights, self._usual)
         self._builds = 0
         # The batch of the latest build for training, or else for evaluation.
         self.example: tuple[bool, Call, list[Tensor]] | None = None
@@ -75,7 +77,8 @@ class Programs:
             found = self._find(situation, call, inputs, training)
             if len(self._by_shapes) >= _MAX_SHAPES:
                 self._by_shapes.clear()
-            self._by_shapes[key] = found
+            if found[0].program.capture.guards.follows_shapes:
+                self._by_shapes[key] = found
         entry, noise_shapes = found
         if entry is not self._entries[-1]:
             self._make_current(entry)
@@ -109,13 +112,13 @@ class Programs:
             self.clear()
         situation = *situation, *[(tensor.dtype, tensor.dim()) for tensor in inputs]
         for entry in reversed(self._entries):
-            if entry.situation == situation and (noise_shapes := entry.program.noise_shapes(shapes)) is not None:
-                return entry, noise_shapes
+            if entry.situation == situation and (noise := self._source.noise_shapes(entry.program, inputs)) is not None:
+                return entry, noise
         with plain_autograd():
             program = self._build(call, inputs, training)
         self._entries.append(_Entry(program, situation, not self._options.debug.check_model_export))
         self._make_current(self._entries[-1])
-        return self._entries[-1], program.noise_shapes(shapes) or []
+        return self._entries[-1], self._source.noise_shapes(program, inputs) or []
 
     def _make_current(self, entry: _Entry) -> None:
         self._entries = [other for other in self._entries if other is not entry] + [entry]

@@ -12,7 +12,7 @@ from ort_trainer._export.rehearsal import rehearse
 from ort_trainer._export.subject import Call, Subject
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._trainer.check import check_against_pytorch
-from ort_trainer._trainer.program import Outcome, Program, RunError
+from ort_trainer._trainer.program import NoiseShapes, Outcome, Program, RunError
 from ort_trainer._trainer.weights import Weights
 
 
@@ -31,6 +31,10 @@ class ModuleSource:
     def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
         subject = self.subject_for(call, inputs, training)
         return subject, capture(subject, inputs)
+
+    def noise_shapes(self, program: Program, inputs: Sequence[Tensor]) -> NoiseShapes | None:
+        """None if the program is not right for this batch."""
+        return program.noise_shapes([tensor.shape for tensor in inputs])
 
     def check(self, program: Program, inputs: Sequence[Tensor], run_pinned: Callable[[], Outcome]) -> bool:
         """Raises ExportMismatchError. Returns False if this batch proves nothing."""

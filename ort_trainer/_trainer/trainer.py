@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import onnx
 from torch import Tensor, nn
 
 from ort_trainer import _nesting
@@ -34,7 +35,7 @@ class ORTTrainer:
     """Trains a PyTorch module in ONNX Runtime, in place: after each step the module holds the new weights.
 
     Args:
-        model: The module. It is exported at the first step.
+        model: The module, which is exported at the first step. Or an ONNX model, of which the trainer makes a copy.
         model_desc: Names and shapes of inputs and outputs, as the original ORTTrainer took them. Optional.
         optim_config: A `torch.optim` optimizer, or a config from `ort_trainer.optim`.
         loss_fn: A function or module of (the model's output, label), or "cross_entropy", "mse", "bce_with_logits" or
@@ -44,13 +45,13 @@ class ORTTrainer:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | onnx.ModelProto | Path,
         model_desc: Mapping[str, Any] | None = None,
         optim_config: Any = None,
         loss_fn: Callable[[Any, Any], Tensor] | str | None = None,
         options: ORTTrainerOptions | Mapping[str, Any] | None = None,
     ) -> None:
-        model, loss = arguments.unwrap_model(model), arguments.resolve_loss(loss_fn)
+        model, loss = arguments.unwrap_model(model, loss_fn), arguments.resolve_loss(loss_fn)
         self._desc = None if model_desc is None else ModelDesc(model_desc)
         self._optim_config, self._loss_fn = optim_config, loss_fn
         self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)

@@ -1,0 +1,1 @@
+"""From an ONNX file to the same kind of forward graph that `_export` makes of a module."""

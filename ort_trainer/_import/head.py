@@ -1,0 +1,119 @@
+"""A loss_fn on top of a file. It is exported from PyTorch alone, as a function of the file's outputs and the label."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import onnx_ir as ir
+from torch import Tensor, nn
+
+from ort_trainer._export.capture import Capture
+from ort_trainer._export.inventory import Inventory
+from ort_trainer._export.rehearsal import rehearse
+from ort_trainer._export.subject import Call, Subject
+from ort_trainer._import.file import STATE
+from ort_trainer._nesting import Container
+
+
+class Outputs(tuple):
+    """What loss_fn gets of a model with several outputs: they answer to their places and to their names."""
+
+    _names: Sequence[str] = ()
+
+    @classmethod
+    def named(cls, names: Sequence[str], values: Sequence[Tensor]) -> Self:
+        outputs = cls(values)
+        outputs._names = names
+        return outputs
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self._names:
+            raise KeyError(f"the model's outputs are {list(self._names)}, not {key!r}")
+        return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._names:
+            raise AttributeError(f"the model has the outputs {list(self._names)}, and no {name!r}. Take one of them")
+        return self[name]
+
+
+class OnnxOutputs(nn.Module):
+    """Stands in for the file: returns its arguments, or else its parameters."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def forward(self, *given: Tensor) -> Tensor | Outputs:
+        values: Any = given or tuple(self._parameters.values())
+        return values[0] if len(values) == 1 else Outputs.named(self.names, values)
+
+
+@dataclass
+class Head:
+    loss_fn: Callable[[Any, Any], Tensor]
+    outputs: list[str]  # those of the file that it takes
+    label: Call  # the label alone, as a call without arguments
+
+    def subject(self, examples: Sequence[Tensor], file: Subject) -> Subject:
+        """`examples` are the outputs, then the label's tensors. Raises InputError if PyTorch cannot run them."""
+        assert isinstance(self.label.layout, Container)
+        _, keywords, label = self.label.layout.children
+        layout = self.label.layout._replace(
+            children=(Container(tuple, None, (None,) * len(self.outputs)), keywords, label)
+        )
+        return self._rehearsed(
+            OnnxOutputs(self.outputs), Call(layout, (*self.outputs, *self.label.names)), examples, file
+        )
+
+    def subject_to_check(self, examples: Sequence[Tensor], file: Subject) -> Subject:
+        """Has the outputs for weights, so that a check against PyTorch covers their gradients."""
+        model = OnnxOutputs(self.outputs)
+        for name, example in zip(self.outputs, examples, strict=False):
+            model._parameters[name] = nn.Parameter(example.detach(), requires_grad=example.is_floating_point())
+        trainable = file.trainable | {name for name, weight in model.named_parameters() if weight.requires_grad}
+        return self._rehearsed(model, self.label, examples[len(self.outputs) :], replace(file, trainable=trainable))
+
+    def _rehearsed(self, model: nn.Module, call: Call, inputs: Sequence[Tensor], file: Subject) -> Subject:
+        inventory, own = Inventory(model, self.loss_fn), {*file.model._parameters, *file.model._buffers}
+        state = {name: tensor for name, tensor in file.state.items() if name not in own} | inventory.tensors
+        state = {name: tensor for name, tensor in state.items() if not name.startswith("outside.")}
+        trainable = file.trainable.intersection(state)
+        subject = Subject(model, self.loss_fn, None, inventory, call, file.training, state, trainable)
+        outside = {f"outside.{index}": tensor for index, tensor in enumerate(rehearse(subject, inputs))}
+        return replace(subject, state=state | outside)
+
+
+def attach(graph: ir.Graph, head: Capture, outputs: Sequence[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
+    """Moves the head into the file's graph, its inputs and written buffers too. Returns the loss and the label."""
+    source, known = head.model.graph, {value.name: value for value in graph.inputs}
+    inputs, (loss, *results), nodes = list(source.inputs), list(source.outputs), list(source)
+    source.inputs.clear()
+    source.outputs.clear()
+    source.remove(nodes)
+    arguments = [value for value in inputs if str(value.name).startswith("input/")]
+    for argument, output in zip(arguments, outputs, strict=False):
+        # Each side keeps its own names for sizes.
+        seam = ir.Value(name=f"loss_fn/{argument.name}", type=argument.type, shape=argument.shape)
+        graph.append(ir.node("Identity", [output], outputs=[seam]))
+        argument.replace_all_uses_with(seam)
+    for value in inputs:
+        if value.name in known and value not in arguments:
+            value.replace_all_uses_with(known[value.name])
+        elif value in arguments[len(outputs) :] or (str(value.name).startswith(STATE) and value.uses()):
+            graph.inputs.append(value)
+    _move_constants(source.initializers, graph)
+    for value in (value for node in nodes for value in node.outputs):
+        value.name = value.name if not value.name or value.name.startswith("next/") else f"loss_fn/{value.name}"
+    graph.extend(nodes)
+    graph.outputs.extend(value for value in results if str(value.name).startswith("next/"))
+    graph.opset_imports.update(source.opset_imports)
+    return loss, arguments[len(outputs) :]
+
+
+def _move_constants(initializers: Mapping[str, ir.Value], graph: ir.Graph) -> None:
+    """As nodes, so that in a saved file none is taken for a weight."""
+    for name, value in initializers.items():
+        result = ir.Value(name=f"loss_fn/{name}", type=value.type, shape=value.shape)
+        graph.append(ir.node("Constant", [], {"value": value.const_value}, outputs=[result]))
+        value.replace_all_uses_with(result)

@@ -1,0 +1,134 @@
+"""What a file takes and gives, seen together with the trainer's `model_desc` and `loss_fn`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch.nn.functional as F
+from torch import Tensor
+
+from ort_trainer._errors import ConfigError, InputError
+from ort_trainer._export.rehearsal import describe
+from ort_trainer._graph import is_floating, operands, produced_by
+from ort_trainer._import.file import batch_inputs, is_numeric
+from ort_trainer._import.named_losses import is_named
+from ort_trainer._lowering.portable import LOSS
+from ort_trainer._model_desc import ModelDesc
+from ort_trainer._validation import suggestion, warn
+
+_SQUASHING = {F.cross_entropy: "Softmax", F.binary_cross_entropy_with_logits: "Sigmoid"}
+
+
+class Interface:
+    def __init__(self, model: ir.Model, loss_fn: Any, desc: ModelDesc | None) -> None:
+        graph = model.graph
+        self._values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+        self._desc, self._noted_loss = desc, model.metadata_props.get(LOSS)
+        self.inputs = [str(value.name) for value in batch_inputs(graph)]
+        self.label = None if loss_fn is None else "label" if "label" not in self.inputs else "target"
+        self.order = self.inputs  # of positional arguments
+        # Strings and sequences, such as scikit-learn's class names and maps of probabilities, are left out.
+        self.outputs = list(dict.fromkeys(str(value.name) for value in graph.outputs if is_numeric(value)))
+        self.outputs += [name for name in map(_mapped_scores, graph.outputs) if name and name not in self.outputs]
+        self.returned = self.outputs  # by a step, besides the loss of loss_fn
+        if desc is not None:
+            self._follow(desc)
+        if not self.outputs:
+            raise ConfigError("The model has no output that is a tensor of numbers.")
+        self.scored = [] if loss_fn is None else [self._prediction(loss_fn)] if is_named(loss_fn) else self.outputs
+
+    def own_loss(self, examples: Mapping[str, Tensor]) -> int:
+        """Without loss_fn: the place of the loss among the returned outputs."""
+        values = [examples[name] for name in self.returned]
+        single = [index for index, value in enumerate(values) if value.is_floating_point() and value.numel() == 1]
+        if self._desc is not None:
+            if self._desc.loss_index not in single:
+                given = describe(values[self._desc.loss_index])
+                raise ConfigError(f"The is_loss output of model_desc must be a floating scalar, not {given}.")
+            return self._desc.loss_index
+        named = [index for index in single if self.returned[index] in (self._noted_loss, "loss")]
+        # One number that the file has for each sample is a prediction, even in a batch of one.
+        fixed = [index for index in single if not values[index].dim() or self._is_one_for_any_batch(index)]
+        if not (candidates := named or sorted(fixed, key=lambda index: values[index].dim())):
+            outputs = ", ".join(f"{name!r} ({describe(examples[name])})" for name in self.returned)
+            raise ConfigError(
+                f"The model has no loss among its outputs: {outputs}. Pass loss_fn, and a label with each batch."
+            )
+        return candidates[0]
+
+    def _is_one_for_any_batch(self, index: int) -> bool:
+        shape, first = self._values[self.returned[index]].shape, self._values[self.inputs[0]].shape
+        return shape is not None and shape.is_static() and (first is None or list(first[:1]) != [1])
+
+    def _follow(self, desc: ModelDesc) -> None:
+        self.order = [entry.name for entry in desc.inputs]
+        if self.label is not None:
+            *self.order, self.label = self.order
+        if sorted(self.order) != sorted(self.inputs):
+            label = "" if self.label is None else ", then the label for loss_fn"
+            raise ConfigError(
+                f"model_desc lists the inputs {[entry.name for entry in desc.inputs]}, but must list the model's, "
+                f"which are {self.inputs}{label}."
+            )
+        names = [entry.name for entry in desc.outputs if self.label is None or not entry.is_loss]
+        if unknown := [name for name in names if name not in self._values or not is_numeric(self._values[name])]:
+            raise ConfigError(
+                f"model_desc lists the output {unknown[0]!r}, but the model's are {self.outputs}."
+                + suggestion(unknown[0], self.outputs)
+            )
+        self.returned = names
+
+    def _prediction(self, loss_fn: Any) -> str:
+        """The output that a named loss is for."""
+        floating = [self._values[name] for name in (*self.returned, *self.outputs) if is_floating(self._values[name])]
+        if not (candidates := [value for value in floating if value.shape is None or len(value.shape)] or floating):
+            raise ConfigError(
+                f"None of the model's outputs {self.outputs} is floating. Name one in model_desc that is."
+            )
+        return str(candidates[0].name)
+
+    def mention_probabilities(self, loss_fn: Any) -> None:
+        if not is_named(loss_fn):
+            return
+        source = self._values[self.scored[0]]
+        while copy := produced_by(source, "Identity"):
+            source = operands(copy)[0]
+        if squash := produced_by(source, _SQUASHING.get(loss_fn, "")):
+            warn(
+                f"The loss takes logits, but {self.scored[0]!r} comes out of a {squash.op_type}, and so will train "
+                f"poorly. Train on {operands(squash)[0].name!r} instead: name it in model_desc, or with --output."
+            )
+
+
+def _mapped_scores(value: ir.Value) -> str | None:
+    return operands(node)[0].name if (node := produced_by(value, "ZipMap")) else None
+
+
+def other_batch_size(graph: ir.Graph, inputs: Sequence[Tensor]) -> list[int]:
+    """The inputs whose first axis has another size than the file fixes. Raises InputError for any other misfit."""
+    differing, first_axes = [], {}
+    for index, (value, tensor) in enumerate(zip(batch_inputs(graph), inputs, strict=True)):
+        if value.shape is None:
+            continue
+        pairs = list(zip(value.shape, tensor.shape, strict=False))
+        if len(value.shape) != tensor.dim() or any(isinstance(dim, int) and dim != size for dim, size in pairs[1:]):
+            raise misfit(value, tensor)
+        if not pairs:
+            continue
+        dim, size = pairs[0]
+        if isinstance(dim, int) and dim != size:
+            differing.append(index)
+        elif isinstance(dim, int) or dim.value is None:
+            continue
+        other, known = first_axes.setdefault(str(dim), (value, size))
+        if size != known:
+            raise InputError(f"Input {value.name!r} has {size} samples, but {other.name!r} has {known}.")
+        if isinstance(dim, int) and (not math.prod(tensor.shape) or batch_inputs(graph)[differing[0]] is not other):
+            raise misfit(value, tensor)
+    return differing
+
+
+def misfit(value: ir.Value, tensor: Tensor, remark: str = "") -> InputError:
+    declared = ", ".join(str(dim) if isinstance(dim, int) else dim.value or "?" for dim in value.shape or ())
+    return InputError(f"Input {value.name!r} has shape {list(tensor.shape)}, but the model takes [{declared}].{remark}")
