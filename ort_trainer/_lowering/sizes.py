@@ -20,6 +20,7 @@ _OPERATORS = {
 }
 _REMAINDERS, _QUOTIENTS = ("Mod", "PythonMod"), ("FloorDiv", "CleanDiv")
 _NEGATIONS = ("Not", "Unequality")
+_ADDABLE = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, INT64)
 
 
 def deciding(conditions: Sequence[sympy.Basic], branches: Sequence[sympy.Basic]) -> list[sympy.Basic]:
@@ -82,7 +83,11 @@ def fail_unless(op: Builder, holds: ir.Value, message: str) -> None:
     """Puts the check before every output of the graph."""
     zero = named(op.Gather([0], op.cast(op.Not(holds), INT64)), message)  # fails on index 1
     for index, output in enumerate(op.graph.outputs):
-        checked = op.typed_as(op.Reshape(output, op.Add(op.Shape(output), zero)), output)
+        if output.dtype in _ADDABLE:
+            checked = op.Add(output, op.cast(zero, output.dtype))
+        else:  # the second choice, since lowering removes a Reshape that keeps the shape
+            checked = op.Reshape(output, op.Add(op.Shape(output), zero))
+        op.typed_as(checked, output)
         name, output.name = output.name, f"unchecked/{checked.name}"
         checked.name = name
         op.graph.outputs[index] = checked

@@ -51,6 +51,8 @@ def open_bundle(
         _drop_unstarted_momenta(state, tensors, notes["places"])
         _follow_steps(state, tensors)
         saved, updates = state["resume"]["schedule"], _number(tensors, layout.POSITION)
+        if updates < 0:
+            raise CheckpointError(f"The saved {layout.POSITION!r} must be a whole number of 0 or more, not {updates}.")
         position = saved["position"] + updates
         if restore_lr and notes["steps_scheduler"] and "scheduler" in saved and options.lr_scheduler is not None:
             saved = schedule.advanced(progress, options, saved, updates)
