@@ -133,7 +133,7 @@ def test_sizes_that_the_graph_is_not_right_for_are_refused(tmp_path):
     trainer.export_training_bundle(tmp_path)
     runner, a = Runner(tmp_path), torch.randn(6, 3)
     assert runner.evaluate(a[:2], a[:2]) == pytest.approx(model(a[:2], a[:2]).item())
-    for batch in [(a, a), (a[:1], a[:2])]:
+    for batch in [(a, a), (a[:2], a[:1])]:
         with pytest.raises(Exception, match="exported_for_other_sizes"):
             runner.step(*batch)
 
