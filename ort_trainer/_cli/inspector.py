@@ -35,7 +35,10 @@ def inspect(path: Path, as_json: bool, tensors: bool) -> None:
     summaries = summarize_folder(path)
     if not summaries:
         raise click.ClickException(printable(f"{path} holds no checkpoints."))
-    click.echo(json.dumps({"checkpoints": summaries}, indent=2) if as_json else render_folder(summaries))
+    losses = {summary["path"]: summary["eval_loss"] for summary in summaries if summary.get("eval_loss") is not None}
+    best = min(losses, key=losses.__getitem__, default=None)
+    listing = {"checkpoints": summaries, "best": best}
+    click.echo(json.dumps(listing, indent=2) if as_json else render_folder(summaries, best))
 
 
 @click.command()

@@ -15,17 +15,18 @@ def render_summary(summary: dict[str, Any]) -> str:
     return f"{text}\n\n{_render_tensors(summary['tensors'])}" if "tensors" in summary else text
 
 
-def render_folder(summaries: list[dict[str, Any]]) -> str:
-    header = ["checkpoint", "step", "optimization_step", "lr", "size"]
-    rows = [_folder_row(summary) for summary in summaries if "error" not in summary]
-    lines = [table([header, *rows], right_aligned=range(1, 5))] if rows else []
+def render_folder(summaries: list[dict[str, Any]], best: str | None) -> str:
+    readable = [summary for summary in summaries if "error" not in summary]
+    optional = [key for key in ("epoch", "eval_loss") if any(summary[key] is not None for summary in readable)]
+    keys = ["step", "optimization_step", "lr", *optional]
+    rows = [[*_folder_row(summary, keys), "best" if summary["path"] == best else ""] for summary in readable]
+    lines = [table([["checkpoint", *keys, "size", ""], *rows], right_aligned=range(1, len(keys) + 2))] if rows else []
     return "\n".join(lines + [printable(summary["error"]) for summary in summaries if "error" in summary])
 
 
-def _folder_row(summary: dict[str, Any]) -> list[str]:
-    counters = summary["train_step_info"] or {}
-    figures = [counters.get("step"), counters.get("optimization_step"), summary["lr"]]
-    return [Path(summary["path"]).name, *map(_number, figures), size(summary["file_bytes"])]
+def _folder_row(summary: dict[str, Any], keys: list[str]) -> list[str]:
+    figures = summary | (summary["train_step_info"] or {})
+    return [Path(summary["path"]).name, *(_number(figures.get(key)) for key in keys), size(summary["file_bytes"])]
 
 
 def _run_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -40,6 +41,10 @@ def _run_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "train_step_info", ", ".join(f"{key} {n}" for key, n in counters.items()) if counters else "not saved"
     if summary["accumulated"]:
         yield "open window", f"{summary['accumulated']} accumulated, not yet applied"
+    if summary["epoch"] is not None:
+        yield "position in data", f"epochs finished {summary['epoch']}, batches of the next {summary['batch']}"
+    if summary["eval_loss"] is not None:
+        yield "evaluation loss", _number(summary["eval_loss"])
     yield "optimizer", str(summary["optimizer"] or "not saved")
     if summary["lr"] is not None:
         yield "learning rate", _number(summary["lr"])

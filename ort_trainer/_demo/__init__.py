@@ -1,5 +1,6 @@
 """Trains a character-level transformer on the help text that ships with Python."""
 
+import random
 import re
 import statistics
 from collections.abc import Iterator
@@ -26,7 +27,8 @@ _OLD_NAME = "demo.ckpt"  # of the one checkpoint that the first release kept
 
 def run_demo(last_step: int | None, more_steps: int, folder: Path) -> None:
     """Trains up to `last_step`, or without one for `more_steps`."""
-    torch.manual_seed(0)
+    for seed in (torch.manual_seed, np.random.seed, random.seed):  # checkpoints hold all three
+        seed(0)
     model = CharacterModel(len(_ALPHABET), _CONTEXT)
     optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3, betas=(0.9, 0.98))
     warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=30)

@@ -1,5 +1,6 @@
 """What the loop needs to know of a batch and of a step's results, whatever their structure."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,20 @@ def leaves(value: Any) -> list[Any]:
 
 def sample_count(batch: Any) -> int:
     return next((int(leaf.shape[0]) for leaf in leaves(batch) if leaf.ndim), 1)
+
+
+def fingerprint(batch: Any) -> int:
+    """Of the shapes and a spread of the values, which is cheap enough for every step."""
+    checksum = 0
+    for leaf in leaves(batch):
+        checksum = zlib.crc32(str(tuple(leaf.shape)).encode(), checksum)
+        try:
+            values = leaf.numpy() if isinstance(leaf, Tensor) else leaf
+        except (TypeError, RuntimeError):  # on a GPU, or of a type that NumPy lacks
+            continue
+        if not values.dtype.hasobject:
+            checksum = zlib.crc32(np.asarray(values).flat[:: values.size // 256 | 1].tobytes(), checksum)
+    return checksum
 
 
 def loss_of(results: Any, desc: ModelDesc | None, has_loss_fn: bool) -> float:

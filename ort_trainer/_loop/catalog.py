@@ -8,6 +8,7 @@ from typing import Any
 
 from ort_trainer._errors import CheckpointError
 from ort_trainer.checkpoint._read import open_file
+from ort_trainer.checkpoint._summary import loop_summary
 
 _NAME = re.compile(r"(step-(\d{8,})(?:-batch-(\d{8,}))?)(?:\.rank(\d+)-of-([1-9]\d*))?\.ckpt")
 
@@ -24,6 +25,15 @@ class Saved:
     @property
     def is_complete(self) -> bool:
         return len(self.parts) == self.ranks
+
+    def as_message(self) -> list[Any]:
+        """For another rank, which may know the folder by another path."""
+        return [[part.name for part in self.parts], self.ranks, *self.order, self.eval_loss]
+
+    @classmethod
+    def from_message(cls, folder: Path, message: list[Any]) -> "Saved":
+        names, ranks, batches, updates, eval_loss = message
+        return cls(tuple(folder / name for name in names), ranks, (batches, updates), eval_loss)
 
 
 def part_paths(folder: Path, order: tuple[int, int], ranks: int) -> tuple[Path, ...]:
@@ -49,7 +59,7 @@ def scan(folder: Path) -> list[Saved]:
 def _describe(parts: tuple[Path, ...], ranks: int, name: re.Match[str]) -> Saved:
     try:
         with open_file(parts[0], verify=False) as file:
-            return Saved(parts, ranks, stored_order(file.state), _eval_loss(file.state))
+            return Saved(parts, ranks, stored_order(file.state), loop_summary(file.state)["eval_loss"])
     except CheckpointError:
         return Saved(parts, ranks, (int(name[3] or name[2]), int(name[2])))
 
@@ -57,12 +67,6 @@ def _describe(parts: tuple[Path, ...], ranks: int, name: re.Match[str]) -> Saved
 def stored_order(state: dict[str, Any]) -> tuple[int, int]:
     counters = state.get("train_step_info", {})
     return counters.get("step", 0), counters.get("optimization_step", 0)
-
-
-def _eval_loss(state: dict[str, Any]) -> float | None:
-    loop = state.get("resume", {}).get("loop")
-    loss = loop.get("eval_loss") if isinstance(loop, dict) else None
-    return loss if isinstance(loss, float) and abs(loss) < float("inf") else None
 
 
 def best_of(checkpoints: Iterable[Saved]) -> Saved | None:

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and otherwise a plain line now and then."""
 
+import os
 import sys
 import time
 from typing import Any
@@ -9,6 +10,8 @@ from tqdm import tqdm
 from ort_trainer._loop.metrics import Row
 
 _SECONDS_BETWEEN_LINES = 30.0
+_SECONDS_BETWEEN_DRAWS = 0.1
+_SMOOTHING = 0.02
 
 
 class Display:
@@ -17,7 +20,7 @@ class Display:
         self._bar: Any = None
         self._total: int | None = None
         self._row: Row | None = None  # the latest, unless a line has shown it
-        self._pace: float | None = None  # seconds for an update, smoothed
+        self._seconds = self._samples = 0.0  # of an update, smoothed
         self._updates = 0
         self._line_due = 0.0
 
@@ -25,7 +28,7 @@ class Display:
         self._total = total
         if self._shows and sys.stderr is not None and sys.stderr.isatty():
             layout = "{desc} |{bar}| {elapsed}" if total else "{desc}  {elapsed}"
-            self._bar = tqdm(total=total, initial=step, desc="starting", bar_format=layout, dynamic_ncols=True)
+            self._bar = tqdm(total=total, initial=step, desc="starting", bar_format=layout, **_bar_size())
 
     def say(self, text: str) -> None:
         if self._shows and sys.stderr is not None:
@@ -35,19 +38,21 @@ class Display:
             except OSError:  # Ctrl-C has also ended the `tee` that we write to, and the save must still happen
                 self._shows = False
 
-    def updated(self, row: Row, seconds: float) -> None:
+    def updated(self, row: Row, samples: float, seconds: float) -> None:
         if not self._shows:
             return
         self._row, self._updates = row, self._updates + 1
         if self._updates > 1:  # the first includes the export
-            self._pace = seconds + ((self._pace or seconds) - seconds) * min(0.98, 1 - 1 / (self._updates - 1))
+            weight = max(_SMOOTHING, 1 / (self._updates - 1))
+            self._seconds += (seconds - self._seconds) * weight
+            self._samples += (samples - self._samples) * weight
         if time.monotonic() < self._line_due:
             return
         if self._bar is None:
             self._print_row()
         else:
             self._draw_row()
-        self._line_due = time.monotonic() + (_SECONDS_BETWEEN_LINES if self._bar is None else 0.1)
+        self._line_due = time.monotonic() + (_SECONDS_BETWEEN_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS)
 
     def _print_row(self) -> None:
         if self._row is not None:
@@ -63,11 +68,11 @@ class Display:
         words = [f"step {row['step']}" + (f"/{self._total}" if self._total else "")]
         words.append("loss nan" if row["loss"] is None else f"loss {row['loss']:.4g}")
         words.append(f"lr {row['lr']:.3g}")
-        if self._pace is not None:
-            rate = row["samples_per_second"]
+        if self._seconds:
+            rate = self._samples / self._seconds
             words.append(f"{rate:,.{0 if rate >= 100 else 1}f} samples/s")
             if self._total:
-                words.append(f"{tqdm.format_interval(max(0, self._total - row['step']) * self._pace)} left")
+                words.append(f"{tqdm.format_interval(max(0, self._total - row['step']) * self._seconds)} left")
         return "  ".join(words)
 
     def close(self) -> None:
@@ -77,3 +82,12 @@ class Display:
             self._draw_row()
             self._bar.close()
         self._bar = self._row = None
+
+
+def _bar_size() -> dict[str, Any]:
+    """On a terminal that reports no size, as those of containers may, tqdm would draw nothing."""
+    try:
+        is_known = all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError):
+        is_known = False
+    return {"dynamic_ncols": True} if is_known else {"ncols": 100, "nrows": 24}

@@ -34,6 +34,7 @@ def _tally(loader: Any, loss_on: Callable[[Any], float], stop: StopSignals) -> t
     total, count = 0.0, 0
     try:
         iterator = stop.load(iter, loader)
+        stop.shield_from_workers()
         while (batch := stop.load(next, iterator, END)) is not END:
             stop.shield_from_workers()
             samples = sample_count(batch)

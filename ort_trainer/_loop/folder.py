@@ -13,6 +13,7 @@ from ort_trainer._loop.lock import LOCK_NAME, locked
 from ort_trainer._loop.team import Team
 from ort_trainer._validation import warn
 from ort_trainer.checkpoint._read import open_file
+from ort_trainer.checkpoint._summary import loop_summary
 
 
 class RunFolder:
@@ -26,7 +27,8 @@ class RunFolder:
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            self._saved = self._team.leader(lambda: self._claim(stack, resume))
+            found = self._team.leader(lambda: [saved.as_message() for saved in self._claim(stack, resume)])
+            self._saved = [Saved.from_message(self.path, message) for message in found]
             self._team.each(self._check_shared)
             yield
 
@@ -71,8 +73,11 @@ class RunFolder:
         if not saved.is_complete:
             return f"{saved.parts[0]} is incomplete: only {len(saved.parts)} of its {saved.ranks} parts exist."
         ours = saved.parts[self._team.rank :: self._team.size]
-        verdicts = self._team.each(lambda: [_damage(path, saved.order) for path in ours])
-        return next((flaw for flaws in verdicts for flaw in flaws if flaw), None)
+        verdicts = [verdict for share in self._team.each(lambda: list(map(_examine, ours))) for verdict in share]
+        if flaw := next((flaw for flaw, _ in verdicts if flaw), None):
+            return flaw
+        is_mixed = len({moment for _, moment in verdicts}) > 1  # a kill came while the ranks were replacing them
+        return f"The parts of {saved.parts[0]} are from different saves." if is_mixed else None
 
     def clear_leftovers(self) -> None:
         """Call once the run is known to be this folder's."""
@@ -112,15 +117,16 @@ class RunFolder:
         self._saved = [saved for saved in self._saved if saved in kept]
 
 
-def _damage(path: Path, order: tuple[int, int]) -> str | None:
+def _examine(path: Path) -> tuple[str | None, str]:
+    """What is wrong with the file, and the moment of the run that it is from."""
     try:
         with open_file(path) as file:
-            return None if catalog.stored_order(file.state) == order else f"{path} is from another step than its name."
+            return None, repr((catalog.stored_order(file.state), loop_summary(file.state)))
     except CheckpointError as error:
         # A file that cannot be read today, or that a later release wrote, may be whole. Going back would lose work.
         if isinstance(error.__cause__, OSError) or "has format version" in str(error):
             raise
-        return str(error).partition(". Use an earlier")[0].rstrip(".") + "."
+        return str(error).partition(". Use an earlier")[0].rstrip(".") + ".", ""
 
 
 def _try(action: Callable[[], None], what: str) -> None:

@@ -1,14 +1,17 @@
 """The arguments of `fit`, checked before any slow work."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from ort_trainer._errors import ConfigError
+from ort_trainer._loop.loaders import is_one_shot
 from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._validation import is_integer
 
@@ -74,18 +77,11 @@ class Plan:
             raise ConfigError(f"on_step must be a function of (info, loss), not {self.on_step!r}.")
 
 
-def is_one_shot(loader: Any) -> bool:
-    """A generator, or a built-in or PyTorch iterator. One that the user wrote may start again in `__iter__`."""
-    return isinstance(loader, Iterator) and (
-        not hasattr(type(loader).__iter__, "__code__") or type(loader).__module__.startswith(("torch.", "torchdata."))
-    )
-
-
 def _check_loader(name: str, loader: Any, passes: int) -> None:
     if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset | Iterable):
         raise ConfigError(f"{name} is a dataset of single samples. Wrap it: DataLoader(dataset, batch_size=...).")
     is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
-    if not is_iterable or isinstance(loader, str | bytes | Mapping):
+    if not is_iterable or isinstance(loader, str | bytes | Mapping | Tensor | np.ndarray):
         raise ConfigError(f"{name} must be a DataLoader or another iterable of batches, not {type(loader).__name__}.")
     if passes > 1 and is_one_shot(loader):
         raise ConfigError(

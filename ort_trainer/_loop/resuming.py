@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from ort_trainer._errors import CheckpointError
 from ort_trainer._loop.catalog import Saved
-from ort_trainer._loop.feed import Mark, Place
+from ort_trainer._loop.feed import Feed, Mark, Place, place_at
 from ort_trainer._loop.generators import Generators
 from ort_trainer._loop.team import Team
 from ort_trainer._validation import warn
-from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._read import open_file
 from ort_trainer.checkpoint._shards import is_shard
 
@@ -18,11 +17,12 @@ if TYPE_CHECKING:
 
 
 class LoopState(TypedDict):
-    """What a checkpoint holds as `resume.loop`."""
+    """What a checkpoint holds as `resume.loop`. Later releases must read it: add keys, and change none."""
 
     place: Place
     rank: int
     ranks: int
+    counters: tuple[int, int]  # micro-batches and updates; steps outside `fit` outdate all below
     losses: list[float]  # of the open accumulation window
     eval_loss: float | None  # of these very weights
     owes_evaluation: bool
@@ -32,18 +32,18 @@ class LoopState(TypedDict):
 class Memory:
     """What one call of `fit` leaves for the next on the same trainer."""
 
-    team: Team | None = None
     state: LoopState | None = None  # a load replaces this object
-    ended_at: Saved | None = None  # if that was its goal: whatever the script did afterwards is newer than the file
-    iterator: Any = None  # a loader that can be read only once
+    feed: Feed | None = None
+    newest: Saved | None = None  # of the folder, if the trainer has grown from it and so need not load it
+    was_cut_short: bool = False
 
 
-def load(trainer: "ORTTrainer", saved: Saved, team: Team) -> LoopState | None:
-    """Returns this rank's own loop state, which merged shards would not."""
+def load(trainer: "ORTTrainer", saved: Saved, team: Team) -> None:
     own = saved.parts[team.rank % saved.ranks]
-    with open_file(own, _read_loop_only, verify=False) as file:
+    with open_file(own, verify=False) as file:
         paths = saved.parts if is_shard(file.state) else (own,)
-        state: LoopState | None = file.state.get("resume", {}).get("loop")
+    if (ahead := trainer.train_step_info.optimization_step) > saved.order[1]:
+        warn(f"The trainer was at step {ahead}, and goes back to {own}. To keep its state, choose another folder.")
     try:
         trainer.load_checkpoint(*paths)
     except CheckpointError as error:
@@ -51,20 +51,13 @@ def load(trainer: "ORTTrainer", saved: Saved, team: Team) -> LoopState | None:
             f"Cannot resume from {own}: {str(error).partition(' Pass ')[0]} "
             "Make the trainer as it was, or to start a new run, choose another folder."
         ) from error
-    return state
 
 
-def _read_loop_only(stored: Any, tag: str, path: tuple[object, ...]) -> Any:
-    if path[:2] != ("resume", "loop"):
-        return stored
-    return stored.read() if tag == "array" else to_torch(stored.read())
-
-
-def place_for(state: LoopState, generators: Generators, team: Team) -> Place:
+def place_for(state: Any, generators: Generators, team: Team) -> Place:
     """The state's place, or the nearest to it if the state is another rank's."""
-    if not isinstance(state, dict) or not state.keys() >= LoopState.__required_keys__:
+    if not _has_keys(state, LoopState) or not _has_keys(state["place"], Place):
         raise CheckpointError("The position in the data is not as fit saves it. Load with restore_steps=False.")
-    place = state["place"]
+    place: Place = state["place"]
     if (state["rank"], state["ranks"]) == (team.rank, team.size):
         return place
     batch = place["batch"] * state["ranks"] // team.size
@@ -74,5 +67,8 @@ def place_for(state: LoopState, generators: Generators, team: Team) -> Place:
             f"{team.rank} of {team.size}. The epoch goes on after batch {batch}, so some samples may be repeated or "
             "skipped in it."
         )
-    mark = Mark(generators=generators.state(), loader=None)
-    return Place(epoch=place["epoch"], batch=batch, start=mark, before=None, fingerprint=None, now=mark)
+    return place_at(place["epoch"], batch, Mark(generators=generators.state(), loader=None))
+
+
+def _has_keys(value: Any, schema: Any) -> bool:
+    return isinstance(value, dict) and value.keys() >= schema.__required_keys__

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ort_trainer._errors import ConfigError, ORTTrainerError
@@ -11,30 +12,34 @@ from ort_trainer._loop.batches import loss_of, sample_count
 from ort_trainer._loop.catalog import Saved
 from ort_trainer._loop.display import Display
 from ort_trainer._loop.evaluation import evaluate
-from ort_trainer._loop.feed import END, Feed, generators_for, length_of
+from ort_trainer._loop.feed import END, Feed
 from ort_trainer._loop.folder import RunFolder
+from ort_trainer._loop.loaders import generators_for, length_of
 from ort_trainer._loop.metrics import Metrics, Row
-from ort_trainer._loop.plan import Plan, is_one_shot
+from ort_trainer._loop.plan import Plan
 from ort_trainer._loop.resuming import LoopState, Memory
 from ort_trainer._loop.signals import Interrupted, StopSignals
 from ort_trainer._loop.team import Team
-from ort_trainer._trainer.progress import Progress
+from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._validation import warn
 
 if TYPE_CHECKING:
+    from ort_trainer._trainer.progress import Progress
     from ort_trainer._trainer.trainer import ORTTrainer
 
 _SECONDS_BETWEEN_SAVES = 600.0  # without `checkpoint_every`
 _MAX_SKIPPED_UPDATES = 100
 
 
-def fit(trainer: "ORTTrainer", progress: Progress, memory: Memory, plan: Plan) -> list[Row]:
-    memory.team = team = memory.team or Team()
-    folder = RunFolder(plan.folder, plan.keep, team) if plan.folder else None
+def fit(trainer: "ORTTrainer", progress: "Progress", memory: Memory, plan: Plan) -> list[Row]:
+    team = Team(progress.ranks)
     with StopSignals() as stop, contextlib.ExitStack() as stack:
-        if folder is not None:
-            stack.enter_context(folder.opened(plan.resume))
-        history = _Run(trainer, progress, memory, plan, team, folder, stop, stack).run()
+        try:
+            run = _Run(trainer, progress, memory, plan, team, stop, stack)
+        except Exception as error:
+            team.abandon(error)
+            raise
+        history = run.run()
     stop.end_as_asked()
     return history
 
@@ -43,56 +48,56 @@ class _Run:
     def __init__(
         self,
         trainer: "ORTTrainer",
-        progress: Progress,
+        progress: "Progress",
         memory: Memory,
         plan: Plan,
         team: Team,
-        folder: RunFolder | None,
         stop: StopSignals,
         stack: contextlib.ExitStack,
     ) -> None:
         self._trainer, self._progress, self._info, self._memory = trainer, progress, progress.info, memory
-        self._plan, self._team, self._folder, self._stop = plan, team, folder, stop
+        self._plan, self._team, self._stop = plan, team, stop
         self._display = stack.enter_context(contextlib.closing(Display(plan.progress and team.leads)))
-        self._generators = generators_for(plan.loader, plan.eval_loader)
-        self._newest = self._load_newest()
+        self._folder = RunFolder(plan.folder, plan.keep, team) if plan.folder else None
+        self._newest = None if self._folder is None else self._resume_from(self._folder, stack)
         self._take_position()
-        stack.callback(self._feed.release)
+        stack.callback(self._feed.pause)
         team.each(lambda: self._open_metrics(stack))
-        shortest = -team.maxima(-(length_of(plan.loader) or 0))[0]
-        self._length = int(shortest) or None
-        self._is_saved, self._save_is_due, self._saved_at = self._newest is not None, False, time.monotonic()
+        self._length = int(-team.maxima(-(length_of(plan.loader) or 0))[0]) or None  # the shortest
+        self._first_counters = self._counters
+        self._is_saved = self._newest is not None and self._newest.order == self._counters
+        self._save_is_due, self._saved_at = False, time.monotonic()
+        self._is_savable = True  # false while a step is half noted, and after a failed save
         self._samples, self._clock, self._skipped = 0, time.perf_counter(), 0
 
-    def _load_newest(self) -> Saved | None:
-        if self._folder is None:
-            return None
-        newest, ended_at = self._folder.newest_whole(), self._memory.ended_at
-        is_ours = newest == ended_at and self._progress.loop is self._memory.state
-        if newest is not None and not is_ours:
-            loaded = self._team.each(lambda: self._load(newest))
-            self._display.say(f"Resumed from step {loaded[0]} ({newest.parts[0]}).")
-        self._folder.clear_leftovers()
+    @property
+    def _counters(self) -> tuple[int, int]:
+        return int(self._info.step), int(self._info.optimization_step)
+
+    def _resume_from(self, folder: RunFolder, stack: contextlib.ExitStack) -> Saved | None:
+        stack.enter_context(folder.opened(self._plan.resume))
+        newest, memory = folder.newest_whole(), self._memory
+        must_load = newest != memory.newest or self._progress.loop is not memory.state
+        if newest is not None and self._team.maxima(must_load)[0]:
+            self._team.each(lambda: resuming.load(self._trainer, newest, self._team))
+            self._display.say(f"Resumed from step {self._info.optimization_step} ({newest.parts[0]}).")
+        folder.clear_leftovers()
         return newest
 
-    def _load(self, saved: Saved) -> int:
-        self._progress.loop = resuming.load(self._trainer, saved, self._team)  # type: ignore[assignment]
-        return self._info.optimization_step
-
     def _take_position(self) -> None:
-        state: LoopState | None = self._progress.loop  # type: ignore[assignment]
-        memory, loader = self._memory, self._plan.loader
-        place = None if state is None else resuming.place_for(state, self._generators, self._team)
-        self._feed = feed = Feed(loader, self._generators, self._stop, place)
-        self._losses = list(state["losses"]) if state and self._progress.window.count else []
-        self._eval_loss = state["eval_loss"] if state else None
-        self._owes_evaluation = bool(state and state["owes_evaluation"]) and self._plan.eval_loader is not None
-        if state is not None and state is memory.state:
-            feed.note_draws()  # no load since the last call, so what the script has drawn meanwhile stays drawn
-            feed.carry_on(is_same_iterator=loader is memory.iterator)
+        state, memory, plan = self._progress.loop, self._memory, self._plan
+        generators = generators_for(plan.loader, plan.eval_loader)
+        place = None if state is None else resuming.place_for(state, generators, self._team)
+        self._feed = Feed(plan.loader, generators, self._stop, place)
+        if memory.feed is not None and state is memory.state:
+            self._feed.succeed(memory.feed, rewinds=memory.was_cut_short)
         else:
-            self._generators.restore(feed.place["now"]["generators"])
-        memory.ended_at, memory.iterator = None, loader if is_one_shot(loader) else None
+            generators.restore(self._feed.place["now"]["generators"])
+        current = state if state and state["counters"] == self._counters else {}
+        self._losses: list[float] = current.get("losses", [])
+        self._eval_loss: float | None = current.get("eval_loss")
+        self._owes_evaluation = current.get("owes_evaluation", False) and plan.eval_loader is not None
+        memory.feed, memory.newest, memory.was_cut_short = self._feed, None, True
         self._publish()
 
     def _open_metrics(self, stack: contextlib.ExitStack) -> None:
@@ -106,24 +111,35 @@ class _Run:
             place=self._feed.place,
             rank=self._team.rank,
             ranks=self._team.size,
+            counters=self._counters,
             losses=self._losses,
             eval_loss=self._eval_loss,
             owes_evaluation=self._owes_evaluation,
         )
 
     def run(self) -> list[Row]:
-        if self._is_done() and not self._owes_evaluation and not self._seems_last():
-            self._display.say(f"Nothing to do: step {self._info.optimization_step} is at or past the end of the run.")
-        else:
-            self._feed.warn_if_inexact(is_saved=self._folder is not None)
-            self._display.start(self._info.optimization_step, self._total_steps())
         try:
+            self._begin()
             self._train()
+            self._stop.request(int(self._team.maxima(self._stop.number)[0]))  # all ranks end alike
         except Interrupted:
             self._end_early()
-        if self._is_done(exactly=True):
-            self._memory.ended_at = self._newest
+        except (Exception, SystemExit) as error:
+            self._end_in_error(error)
+            raise
+        else:
+            self._memory.was_cut_short = False
+        # A script with several calls passes the earlier ones on its way back. What it does between those is old.
+        self._memory.newest = None if self._is_past_goal() else self._newest
         return self._metrics.rows
+
+    def _begin(self) -> None:
+        step = self._info.optimization_step
+        if self._is_done() and not self._owes_evaluation and not self._seems_last():
+            self._display.say(f"Nothing to do at step {step}: epochs and max_steps count from the start of the run.")
+        else:
+            self._feed.warn_if_inexact(is_saved=self._folder is not None)
+            self._display.start(step, self._total_steps())
 
     def _train(self) -> None:
         while True:
@@ -146,7 +162,7 @@ class _Run:
         """The ranks take a step only if all have a batch for it."""
         batch, number = END, 0
         try:
-            self._feed.open_epoch(lambda count: self._display.say(f"Reading past {count:,} batches of the epoch."))
+            self._feed.open_epoch(lambda count: self._display.say(f"Reading up to batch {count:,} of the epoch again."))
             batch = self._feed.read()
         except Interrupted:
             number = self._stop.number
@@ -167,19 +183,30 @@ class _Run:
             loss = self._loss(self._trainer.train_step(batch))
         finally:
             info.fetches = fetches
+        self._is_savable = False
         self._feed.advance(batch)
         self._losses, self._samples = [*self._losses, loss], self._samples + sample_count(batch)
         self._eval_loss, self._is_saved = None, False
         if info.optimization_step > updates:
             self._note_update()
         elif not self._progress.window.count:
-            self._note_skipped_update()
+            self._losses, self._skipped = [], self._skipped + 1
         self._publish()
+        self._is_savable = True
         if plan.on_step is not None:
-            try:
-                plan.on_step(info, loss)
-            except KeyboardInterrupt:
-                self._stop.request(signal.SIGINT)
+            self._call_back(plan.on_step, loss)
+        if self._skipped >= _MAX_SKIPPED_UPDATES and plan.epochs is None:
+            raise ORTTrainerError(
+                f"{self._skipped} updates in a row were skipped for non-finite gradients, so max_steps is out of "
+                "reach. Look for NaN in the data, or lower the learning rate."
+            )
+
+    def _call_back(self, on_step: Callable[[TrainStepInfo, float], object], loss: float) -> None:
+        try:
+            on_step(self._info, loss)
+        except KeyboardInterrupt:
+            self._stop.request(signal.SIGINT)
+        finally:
             self._feed.note_draws()
             self._publish()
 
@@ -192,40 +219,37 @@ class _Run:
         seconds = max(time.perf_counter() - self._clock, 1e-9)
         figures = {"loss": total / count, "epoch": self._feed.place["epoch"], "lr": info.lr}
         self._metrics.record(step, figures | {"grad_norm": info.grad_norm, "samples_per_second": samples / seconds})
-        self._display.updated(self._metrics.rows[-1], seconds)
+        self._display.updated(self._metrics.rows[-1], samples, seconds)
         self._losses, self._samples, self._clock, self._skipped = [], 0, self._clock + seconds, 0
         self._save_is_due |= plan.checkpoint_every is not None and step % plan.checkpoint_every == 0
         self._ask_for_evaluation(plan.eval_every is not None and step % plan.eval_every == 0)
 
-    def _note_skipped_update(self) -> None:
-        self._losses, self._skipped = [], self._skipped + 1
-        if self._skipped >= _MAX_SKIPPED_UPDATES and self._plan.epochs is None:
-            raise ORTTrainerError(
-                f"{self._skipped} updates in a row were skipped for non-finite gradients, so max_steps is out of "
-                "reach. Look for NaN in the data, or lower the learning rate."
-            )
-
     def _end_epoch(self) -> None:
         if not self._feed.place["batch"]:
-            self._save()
             epoch = self._feed.place["epoch"] + 1
             raise ConfigError(f"loader gave no batches in epoch {epoch}. It must give them each time it is iterated.")
+        self._is_savable = False
         self._progress.schedule.end_epoch()
         self._feed.close_epoch()
-        self._is_saved = False
         self._ask_for_evaluation(self._plan.eval_every is None)
         self._publish()
+        self._is_saved, self._is_savable = False, True
 
     def _ask_for_evaluation(self, is_due: bool) -> None:
         if self._plan.eval_loader is not None and self._eval_loss is None:
             self._owes_evaluation |= is_due or self._is_done()
 
-    def _is_done(self, *, exactly: bool = False) -> bool:
+    def _goals(self) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+        """Where the run is and where it ends, for each limit: in whole steps or epochs, and batches beyond."""
         place, plan = self._feed.place, self._plan
         steps, epochs = (self._info.optimization_step, self._progress.window.count), (place["epoch"], place["batch"])
-        goals = [(steps, plan.max_steps), (epochs, plan.epochs)]
-        reached = [at == (goal, 0) for at, goal in goals if goal is not None and at >= (goal, 0)]
-        return bool(reached) and (all(reached) or not exactly)
+        return [(at, (goal, 0)) for at, goal in ((steps, plan.max_steps), (epochs, plan.epochs)) if goal is not None]
+
+    def _is_done(self) -> bool:
+        return any(at >= goal for at, goal in self._goals())
+
+    def _is_past_goal(self) -> bool:
+        return any(at > goal for at, goal in self._goals())
 
     def _settle(self) -> bool:
         """Evaluates and saves as is due. Returns whether the run has reached its goal."""
@@ -241,11 +265,7 @@ class _Run:
             return self._loss(self._trainer.eval_step(batch))
 
         started, step = time.perf_counter(), self._info.optimization_step
-        try:
-            loss = evaluate(self._plan.eval_loader, loss_on, self._generators, self._stop, self._team)
-        except Exception:
-            self._save()  # a fault in the evaluation must not cost the training before it
-            raise
+        loss = evaluate(self._plan.eval_loader, loss_on, self._feed.generators, self._stop, self._team)
         if loss is None:
             raise Interrupted
         self._eval_loss, self._owes_evaluation, self._is_saved = loss, False, False
@@ -259,21 +279,34 @@ class _Run:
     def _save(self) -> None:
         started = time.perf_counter()
         if self._folder is not None and not self._is_saved:
+            self._team.wait()
+            self._is_savable = False
             self._metrics.sync()
-            order = int(self._info.step), int(self._info.optimization_step)
             self._newest = self._folder.add(
-                order, self._eval_loss, lambda path: self._trainer.save_checkpoint(path, overwrite=True)
+                self._counters, self._eval_loss, lambda path: self._trainer.save_checkpoint(path, overwrite=True)
             )
-            self._is_saved = True
+            self._is_saved = self._is_savable = True
         self._save_is_due, self._saved_at = False, time.monotonic()
         self._clock += time.perf_counter() - started
 
     def _end_early(self) -> None:
         self._save()
-        self._generators.restore(self._feed.place["now"]["generators"])  # a batch may have been read in vain
         self._display.close()
         saved = f" Saved {self._newest.parts[0]}; run again to go on." if self._newest else ""
         self._display.say(f"Interrupted at step {self._info.optimization_step}.{saved}")
+
+    def _end_in_error(self, error: BaseException) -> None:
+        """A bad batch, or a fault in the loader or in `on_step`, must not cost the training before it."""
+        self._team.abandon(error)
+        try:
+            has_work = self._counters != self._first_counters
+            if self._folder is not None and not self._team.maxima(not (has_work and self._is_savable))[0]:
+                self._save()
+                error.add_note(f"The run was saved at step {self._info.optimization_step}, in {self._folder.path}.")
+        except ORTTrainerError as failure:
+            error.add_note(f"The run could not be saved: {failure}")
+        if self._progress.loop is not None and self._progress.loop["counters"] == self._counters:
+            self._memory.newest = self._newest
 
     def _total_steps(self) -> int | None:
         plan, place, progress = self._plan, self._feed.place, self._progress

@@ -94,7 +94,7 @@ class Schedule:
     @contextlib.contextmanager
     def _stepped_ahead(self) -> Iterator[None]:
         # A scheduler may raise, as OneCycleLR does past its end. Its step can be taken back; an update cannot.
-        undo, updates = bookmark(self._scheduler), self._info.optimization_step
+        undo, updates = _bookmark(self._scheduler), self._info.optimization_step
         try:
             self._step_scheduler()
             yield
@@ -146,7 +146,7 @@ class Schedule:
                 group.update({key: saved[key] for key in ("max_lr", "min_lr") if key in saved})
 
     def _load_scheduler(self, state: Any) -> None:
-        undo = bookmark(self._scheduler)
+        undo = _bookmark(self._scheduler)
         try:
             self._scheduler.load_state_dict(state)
         except Exception as error:
@@ -175,7 +175,7 @@ def _state_of(scheduler: Any) -> dict[str, Any]:
     return {key: value for key, value in state.items() if not inspect.isroutine(value)}
 
 
-def bookmark(scheduler: Any) -> Callable[[], None]:
+def _bookmark(scheduler: Any) -> Callable[[], None]:
     """A function that puts the scheduler and its optimizer's groups back. Shallow, as every update makes one."""
     groups, family = scheduler.optimizer.param_groups, [scheduler]
     for member in family:

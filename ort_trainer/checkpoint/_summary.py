@@ -82,6 +82,7 @@ def _describe(file: CheckpointFile) -> Summary:
         "has_optimizer_state": "optimizer" in state,
         "lr": _plain(resume.get("lr")),
         "accumulated": _plain(resume.get("accumulated")),
+        **loop_summary(state),
         "parameters": _totals(parameters),
         "buffers": _totals(buffers),
         "optimizer_state": _totals(array for _, array in _arrays(state.get("optimizer"), ())),
@@ -91,6 +92,20 @@ def _describe(file: CheckpointFile) -> Summary:
         "user_dict": {join_path((key,)): _plain(value) for key, value in user_dict.items()}
         if isinstance(user_dict, dict)
         else {},
+    }
+
+
+def loop_summary(state: State) -> Summary:
+    """Where `fit` stood in its data, and the evaluation loss if that is of these very weights."""
+    loop, counters = state.get("resume", {}).get("loop"), state.get("train_step_info", {})
+    if not isinstance(loop, dict) or not isinstance(place := loop.get("place"), dict):
+        return dict.fromkeys(("epoch", "batch", "eval_loss"))
+    loss, at = loop.get("eval_loss"), loop.get("counters")
+    is_current = isinstance(at, tuple) and [*map(_plain, at)] == [*map(counters.get, ("step", "optimization_step"))]
+    return {
+        "epoch": _plain(place.get("epoch")),
+        "batch": _plain(place.get("batch")),
+        "eval_loss": loss if is_current and type(loss) is float and math.isfinite(loss) else None,
     }
 
 

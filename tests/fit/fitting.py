@@ -1,0 +1,89 @@
+"""A small run with every source of randomness, for the tests of `fit`."""
+
+import functools
+import json
+import random
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from ort_trainer import ORTTrainer, checkpoint
+
+_DATA = torch.Generator().manual_seed(1)
+INPUTS, LABELS = torch.randn(18, 6, generator=_DATA), torch.randint(3, (18,), generator=_DATA)
+BATCHES = list(zip(INPUTS.split(6), LABELS.split(6), strict=True))
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return len(INPUTS)
+
+    def __getitem__(self, index):
+        return INPUTS[index] + 0.1 * (torch.randn(6) + np.random.normal() + random.random()), LABELS[index]
+
+
+def shuffled(workers=0, kind=DataLoader, **settings):
+    """Five batches, of which the last is short."""
+    settings = {"shuffle": "sampler" not in settings, **settings}
+    return kind(Augmented(), 4, num_workers=workers, multiprocessing_context="fork" if workers else None, **settings)
+
+
+def seed_all(seed):
+    for set_seed in (torch.manual_seed, np.random.seed, random.seed):
+        set_seed(seed)
+
+
+@functools.cache
+def _trainer():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 3))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    options = {
+        "lr_scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=6),
+        "debug": {"check_model_export": False},
+        "device": {"threads": 1},
+    }
+    trainer = ORTTrainer(model, optim_config=optimizer, loss_fn="cross_entropy", options=options)
+    return trainer, trainer.state_dict()
+
+
+def restart(accumulation=1, seed=0):
+    """The trainer and the generators as a new process has them. One export serves all tests."""
+    trainer, first_state = _trainer()
+    trainer.load_state_dict(first_state)
+    trainer.options.batch.gradient_accumulation_steps = accumulation
+    seed_all(seed)
+    return trainer
+
+
+def trained_state(trainer):
+    state = trainer.state_dict()
+    return [state["model"], state["optimizer"], state["train_step_info"], state["resume"]["gradients"]]
+
+
+def untimed(rows):
+    return [{key: value for key, value in row.items() if key != "samples_per_second"} for row in rows]
+
+
+def logged(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def saved_steps(folder):
+    return sorted(checkpoint.load(path)["train_step_info"]["optimization_step"] for path in folder.glob("*.ckpt"))
+
+
+def contents(folder):
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
+
+
+def interrupt_after(micro_batch, then=None):
+    def on_step(info, loss):
+        if then is not None:
+            then(info, loss)
+        if info.step == micro_batch:
+            raise KeyboardInterrupt
+
+    return on_step

@@ -1,0 +1,72 @@
+"""What the processes of the signal tests run. Their parent imports this once, so that each starts in no time."""
+
+import os
+import signal
+import time
+
+from ort_trainer._loop import folder as run_folder
+from tests.fit.fitting import BATCHES, restart, shuffled
+
+SETTINGS = {"epochs": 3, "checkpoint_every": 2, "keep": 2, "progress": False}
+
+
+def train(folder, pipe, workers=0, pause=None, seed=0):
+    """Reports where it pauses, and there waits for a word from the test."""
+
+    def wait(place):
+        if place == pause:
+            pipe.send(place)
+            pipe.recv()
+
+    class Evaluation:
+        def __iter__(self):
+            yield BATCHES[0]
+            wait("evaluation")
+            yield BATCHES[1]
+
+    def before(function, place):
+        def wrapper(*args):
+            wait(place(*args))
+            return function(*args)
+
+        return wrapper
+
+    os.setpgid(0, 0)
+    os.replace = before(os.replace, lambda source, target: f"renaming {target.name}")
+    run_folder.RunFolder._prune = before(run_folder.RunFolder._prune, lambda _: f"pruning at {info.step}")
+    trainer = restart(accumulation=2, seed=seed)
+    info = trainer.train_step_info
+    trainer._progress.commit = before(trainer._progress.commit, lambda *_: f"inside {info.step + 1}")
+    try:
+        trainer.fit(
+            shuffled(workers),
+            eval_loader=Evaluation(),
+            checkpoint_dir=folder,
+            on_step=lambda info, loss: wait(f"after {info.step}"),
+            **SETTINGS,
+        )
+    except KeyboardInterrupt:
+        pipe.send("KeyboardInterrupt")
+
+
+def train_on_a_stalled_loader(folder, pipe):
+    def batches():
+        yield from BATCHES
+        pipe.send("stalled")
+        time.sleep(600)
+
+    os.setpgid(0, 0)
+    restart().fit(batches(), max_steps=9, checkpoint_dir=folder, progress=False)
+
+
+def train_with_a_handler(folder, pipe):
+    def on_step(info, loss):
+        signal.raise_signal(signal.SIGTERM)
+
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: pipe.send(sorted(os.listdir(folder))))
+    restart().fit(BATCHES, epochs=1, checkpoint_dir=folder, on_step=on_step, progress=False)
+
+
+if os.environ.get("FIT_TESTS_PRELOAD"):
+    restart().fit(BATCHES, epochs=1, eval_loader=BATCHES, progress=False)  # the exports
