@@ -65,8 +65,9 @@ def samples(weights: Mapping[str, Tensor]) -> dict[str, list[float]]:
 def check_samples(sampled: Sequence[Mapping[str, list[float]]], after_load: bool) -> None:
     for rank, other in enumerate(sampled):
         for name, values in sampled[0].items():
-            # Not exactly, since ranks on unlike processors round their updates differently.
-            if not np.allclose(values, other[name], rtol=1e-4, atol=1e-6, equal_nan=True):
+            # Ranks on unlike processors round their updates differently, which adds up over a long run.
+            drift = 1e-5 + 1e-3 * max(filter(math.isfinite, map(abs, values)), default=0)
+            if not np.allclose(values, other[name], rtol=0, atol=drift, equal_nan=True):
                 raise _parting(rank, f"the values of {name!r}", after_load)
 
 

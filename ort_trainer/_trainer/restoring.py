@@ -217,9 +217,10 @@ class _Plan:
             self.lacking.append("the step counters")
             return
         progress, tensors, (step, updates) = self._progress, self._weights.tensors, self._counters()
-        resume = {"seed": progress.seed, "accumulated": step % progress.window_length, "gradients": {}}
         if self._resume:
             resume = resume_for(self._state, progress.ranks.rank, progress.ranks.size)
+        else:
+            resume = {"seed": progress.seed, "accumulated": step % progress.window_length, "gradients": {}}
         if not self._resume and resume["accumulated"]:
             self.cautions.append(
                 "The original ORTTrainer saved this inside an accumulation window, without the gradients so far. "
