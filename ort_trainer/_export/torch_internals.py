@@ -62,6 +62,7 @@ def exporting(*, size_one_is_dynamic: bool) -> Iterator[None]:
             # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),
+            torch.fx.traceback.preserve_node_meta(),  # or nodes forget the module that they come from
             contextlib.redirect_stderr(io.StringIO()),
         ):
             yield
