@@ -1,6 +1,6 @@
 """Which nodes ONNX Runtime's CUDA provider has a kernel for.
 
-The facts are from its published list, docs/OperatorKernels.md at commit 008eeb96. Later releases only add to them.
+The facts are from its published list, docs/OperatorKernels.md at commit 008eeb96.
 """
 
 import onnx
@@ -68,6 +68,16 @@ def has_kernel(op_type: str, dtype: ir.DataType | None) -> bool:
 
 def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if not _runs_on_gpu(node, model.opset_imports[""])]
+
+
+def computing_from_data(model: ir.Model, nodes: list[ir.Node]) -> list[ir.Node]:
+    """Leaves out the nodes that compute from sizes alone, which the runtime keeps on the CPU on purpose."""
+    from_data = set(model.graph.inputs)
+    for node in model.graph.all_nodes():
+        reads_data = node.graph is not model.graph or not from_data.isdisjoint(node.inputs)
+        if reads_data and node.op_type not in ("Shape", "Size"):
+            from_data.update(node.outputs)
+    return [node for node in nodes if not from_data.isdisjoint(node.outputs)]
 
 
 def _runs_on_gpu(node: ir.Node, opset: int) -> bool:

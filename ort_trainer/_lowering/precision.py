@@ -46,7 +46,9 @@ def round_products(model: ir.Model, half: ir.DataType, has_kernel: Callable[[str
         if _MAY_ROUND not in node.metadata_props or result.dtype != _FLOAT:
             return None
         dtype = half if has_kernel("Conv" if node.op_type in _GRADIENTS else node.op_type, half) else _FLOAT
-        inputs = [op.cast(_narrowed(op, x, half), dtype) if x and is_floating(x) else x for x in operands(node)]
+        # On the CPU, the runtime would drop the casts around a 16-bit Transpose.
+        narrowed = _narrowed if dtype == half else Builder.cast
+        inputs = [op.cast(narrowed(op, x, half), dtype) if x and is_floating(x) else x for x in operands(node)]
         return op.cast(op.cast(_repeated(op, node, inputs, dtype), half), _FLOAT)
 
     passes.rewrite(model, dict.fromkeys(_PRODUCTS + _GRADIENTS, rewrite))

@@ -11,8 +11,8 @@ import onnxruntime as ort
 
 from ort_trainer._errors import DeviceError
 from ort_trainer._graph import ORIGIN
-from ort_trainer._lowering.cuda import use_older_opset
-from ort_trainer._lowering.cuda_kernels import nodes_without_kernel
+from ort_trainer._lowering.cuda import finish
+from ort_trainer._lowering.cuda_kernels import computing_from_data, nodes_without_kernel
 from ort_trainer._validation import warn
 
 PROVIDER = "CUDAExecutionProvider"
@@ -29,8 +29,8 @@ class Gpu:
 
 
 def open_session(model: ir.Model, options: ort.SessionOptions, gpu: Gpu) -> ort.InferenceSession:
-    """Changes the model's opset. Warns of the nodes that run on the CPU, and raises if all would."""
-    use_older_opset(model)
+    """Changes the model. Warns of the nodes that run on the CPU, and raises if all would."""
+    finish(model)
     options.use_deterministic_compute = gpu.deterministic
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers = [(PROVIDER, {**gpu.provider_options, "device_id": str(gpu.index)}), "CPUExecutionProvider"]
@@ -46,18 +46,13 @@ def open_session(model: ir.Model, options: ort.SessionOptions, gpu: Gpu) -> ort.
 
 
 def _nodes_on_cpu(model: ir.Model, session: ort.InferenceSession) -> list[ir.Node]:
-    """Without those that compute from sizes alone, which the runtime keeps there on purpose."""
     if hasattr(session, "get_provider_graph_assignment_info"):
         parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDER]
         names = {node.name for part in parts for node in part.get_nodes()}
         nodes = [node for node in model.graph.all_nodes() if node.name in names]
     else:
         nodes = nodes_without_kernel(model)
-    from_data = set(model.graph.inputs)
-    for node in model.graph.all_nodes():
-        if node.op_type not in ("Shape", "Size") and (node.graph is not model.graph or from_data & set(node.inputs)):
-            from_data.update(node.outputs)
-    return [node for node in nodes if node.outputs[0] in from_data]
+    return computing_from_data(model, nodes)
 
 
 def _report(nodes: list[ir.Node]) -> None:

@@ -101,6 +101,11 @@ class Weights:
 
     def check_kinds(self) -> None:
         """Refuses tensors that cannot be bound, or trained in place."""
+        sharded = [name for name, tensor in self.tensors.items() if _is_sharded(tensor)]
+        refuse(
+            (f"{name!r} is sharded by FSDP or tensor parallelism, which is not built." for name in sharded[:3]),
+            "Pass the plain model. The option distributed.deepspeed_zero_optimization.stage shards the optimizer state.",
+        )
         if not self._is_on_host:
             self._check_devices()
         trained = {name: tensor for name, tensor in self.tensors.items() if name in self.trainable}
@@ -129,6 +134,10 @@ class Weights:
         if not any(name in self.inventory.tensors for name in self.optimizer.weights):
             return ConfigError("The optimizer holds no parameter of this model. Make it from model.parameters().")
         return ConfigError("The loss depends on no trainable weight. Unfreeze one, or look for a detach or no_grad.")
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor" or hasattr(tensor, "_is_flat_param")
 
 
 def _lies_outside(module: nn.Module, device: torch.device) -> bool:

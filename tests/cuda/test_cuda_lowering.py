@@ -1,0 +1,135 @@
+"""The graphs for a GPU: their nodes against the provider's published kernels, and their numbers on the CPU."""
+
+import dataclasses
+import re
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+
+from models.workloads import WORKLOADS
+from ort_trainer import ORTTrainer
+from ort_trainer._autodiff import differentiate
+from ort_trainer._graph.builder import Builder
+from ort_trainer._lowering import lower
+from ort_trainer._lowering.cuda import finish
+from ort_trainer._lowering.cuda_kernels import computing_from_data, nodes_without_kernel
+from tests import test_gradient_rules as rules
+
+# As docs/cuda.md lists them.
+LEFT_TO_THE_CPU = re.compile(r'\b(Asinh?|Acosh?|Atanh?|Sinh|Cosh)\(|"wrap"|RNN<.*"Relu"')
+
+
+def lacking(model):
+    return {(node.op_type, node.inputs[0].dtype) for node in nodes_without_kernel(model)}
+
+
+def parsed(text, opset=20):
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> test {text}')
+    return ir.from_proto(onnx.shape_inference.infer_shapes(proto))
+
+
+def run_on_cpu(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    named = {value.name: tensor.numpy() for value, tensor in zip(model.graph.inputs, feeds, strict=True)}
+    return list(map(torch.from_numpy, session.run(None, named)))
+
+
+@pytest.mark.parametrize(
+    ("name", "whole"),
+    [(name, not name.startswith("bert")) for name in WORKLOADS]
+    + [pytest.param(name, True, marks=pytest.mark.slow) for name in WORKLOADS if name.startswith("bert")],
+)
+def test_workload(name, whole, stand_in):
+    """The trainer's own check compares the float32 graph with PyTorch. The step itself is in float16."""
+    model, batches = WORKLOADS[name]()
+    if not whole:  # the other layers have the same nodes, and only lengthen the export
+        del model.model.bert.encoder.layer[1:]
+    options = {"mixed_precision": {"enabled": True}}
+    trainer = ORTTrainer(model, optim_config=torch.optim.AdamW(model.parameters()), options=options)
+    trainer.options.mixed_precision.loss_scaler.loss_scale = 256
+    assert trainer.train_step(*(tensor[:2] for tensor in batches[0])).isfinite()
+    assert trainer.train_step_info.optimization_step == 1
+    (entry,) = trainer._programs._entries
+    assert entry.is_checked
+    bfloat16, _ = entry.program.lowered(dataclasses.replace(entry.program.settings, half=ir.DataType.BFLOAT16))
+    finish(bfloat16)
+    float32, float16, update = (session.model for session in stand_in.sessions)
+    for graph in (float32, float16, bfloat16, update):
+        assert lacking(graph) == set()
+    for graph, dtype in ((float32, "FLOAT"), (float16, "FLOAT16"), (bfloat16, "BFLOAT16")):
+        assert dtype in {node.outputs[0].dtype.name for node in graph.graph if node.op_type in ("Gemm", "MatMul")}
+
+
+@pytest.mark.parametrize("case", rules.ROWS, ids=lambda case: case.rule)
+def test_gradient_rule(case):
+    inputs = [tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in case.inputs]
+    result = case.reference(*inputs)
+    seed = torch.randn(result.shape)
+    expected = torch.autograd.grad(result, [tensor for tensor in inputs if tensor.requires_grad], seed)
+    model = rules.build(case.code, case.inputs, result, dynamic=True)
+    op, (*values, seed_value) = Builder(model.graph), model.graph.inputs
+    weights = [value for value, tensor in zip(values, inputs, strict=True) if tensor.requires_grad]
+    found = differentiate(model.graph, op.ReduceSum(op.Mul(model.graph.outputs[0], seed_value), keepdims=0), weights)
+    op = Builder(model.graph)
+    for weight in weights:
+        op.output(f"gradient/{weight.name}", found[weight])
+    lower(model, contrib=True, exact_masks=True, cuda=True)
+    finish(model)
+    actual = run_on_cpu(model, [*case.inputs, seed])
+    torch.testing.assert_close(actual, [result.detach(), *expected], rtol=2e-5, atol=2e-5)
+    on_cpu = computing_from_data(model, nodes_without_kernel(model))
+    assert bool(on_cpu) == bool(LEFT_TO_THE_CPU.search(case.code))
+
+
+@pytest.mark.parametrize(
+    ("text", "opset"),
+    [
+        ("(float[2] x) => (float[2] y) { y = Atan(x) }", 18),
+        ("(int64[2] x) => (int64[2] y) { y = Relu(x) }", 18),
+        ("(float[2] x) => (bool[2] y) { y = Equal(x, x) }", 19),
+        ("(float[1,1,4] x, float[1,1,2] w) => (float[1,1,4] y) { y = ConvTranspose<pads=[1,0]>(x, w) }", 18),
+    ],
+    ids=["operator", "type", "opset", "attribute"],
+)
+def test_the_table_notices_a_missing_kernel(text, opset):
+    assert len(nodes_without_kernel(parsed(text, opset))) == 1
+
+
+def test_an_operator_that_needs_opset_20_keeps_it():
+    model = parsed('(float[2] x, int64[2] pads) => (float[N] y) { y = Pad<mode="wrap">(x, pads) }')
+    finish(model)
+    assert model.opset_imports[""] == 20
+
+
+BIG, FLAGS = torch.tensor([2**40 + 1, -3]), torch.tensor([True, False])
+
+
+@pytest.mark.parametrize(
+    ("text", "feeds", "expected"),
+    [
+        ("(int64[2] x) => (int64[1] y) { y = ReduceSum(x) }", [BIG], [2**40 - 2]),
+        (
+            '(int64[2] x, int64[2] i) => (int64[2] y) { y = ScatterElements<reduction="add">(x, i, x) }',
+            [BIG, torch.tensor([1, 1])],
+            [2**40 + 1, 2**40 - 5],
+        ),
+        ("(bool[2] x) => (bool[1] y) { y = ReduceMax(x) }", [FLAGS], [True]),
+        ("(bool[2] x) => (bool[1] y) { y = ReduceMin(x) }", [FLAGS], [False]),
+        ("(bool[2] c, bool[2] x) => (bool[2] y) { y = Where(c, x, c) }", [FLAGS, ~FLAGS], [False, False]),
+        ("(float[1] x) => (float[1] y) { y = ReduceL2(x) }", [torch.tensor([-3.0])], [3]),
+        ("(float[1] x) => (float[1] y) { y = ReduceL1(x) }", [torch.tensor([-3.0])], [3]),
+    ],
+)
+def test_forms_that_the_provider_gets_wrong_are_avoided(text, feeds, expected):
+    model = parsed(text)
+    (before,) = [(node.op_type, node.inputs[0].dtype) for node in model.graph]
+    lower(model, cuda=True)
+    finish(model)
+    assert before not in [(node.op_type, node.inputs[0].dtype) for node in model.graph]
+    assert lacking(model) == set()
+    assert run_on_cpu(model, feeds)[0].tolist() == expected

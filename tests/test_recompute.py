@@ -1,0 +1,134 @@
+"""Recompute gives the same bits, from less memory."""
+
+import copy
+import dataclasses
+import errno
+import io
+import math
+import tempfile
+
+import pytest
+import torch
+from torch import nn
+
+from ort_trainer import ORTTrainer, optim
+from ort_trainer._lowering.recompute import Recompute
+from ort_trainer._trainer import spilling
+from ort_trainer._trainer.program import Conditions, Program
+from tests.support import assert_identical, classification_batches, mlp
+
+EVERYTHING = dict.fromkeys(("transformer_layer_recompute", "gelu_recompute", "attn_dropout_recompute"), True)
+
+
+class Block(nn.Module):
+    """Attention and GELU as older models write them out."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.wide, self.narrow = nn.Linear(8, 24), nn.Linear(8, 32), nn.Linear(32, 8)
+        self.dropout = nn.Dropout(0.3)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        x = x + self.dropout((q @ k.mT).softmax(-1)) @ v
+        wide = self.wide(x)
+        return x + self.dropout(self.narrow(wide * 0.5 * (1 + torch.erf(wide / math.sqrt(2)))))
+
+
+@pytest.fixture(scope="module")
+def program():
+    """Built with every option, and checked against PyTorch. The tests lower it again with others."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 32, activation="gelu", batch_first=True), Block(), Block())
+    options = {"graph_transformer": EVERYTHING, "mixed_precision": {"enabled": True, "dtype": "bfloat16"}}
+    trainer = ORTTrainer(model, None, optim.AdamConfig(), "mse", options)
+    trainer.train_step(*torch.randn(2, 3, 5, 8))
+    program = trainer._programs._entries[0].program
+    assert program.settings.recompute == Recompute(layers=True, gelu=True, attention_dropout=True)
+    return program
+
+
+def run_with(program, batch, **settings):
+    """The outputs and gradients, and the graph that gave them."""
+    variant, graphs = copy.copy(program), []
+    variant.settings = dataclasses.replace(program.settings, **settings)
+    variant.lowered = lambda *args, **kwargs: graphs.append(Program.lowered(variant, *args, **kwargs)) or graphs[-1]
+    variant.release()
+    outcome = variant.run(batch, program.noise_shapes([x.shape for x in batch]), Conditions((1, 2, 0)))
+    return [outcome.outputs, copy.deepcopy(program.gradients)], graphs[0][0]
+
+
+def kept_for_backward(model):
+    """The kinds of the forward nodes whose results the backward pass reads."""
+    nodes = list(model.graph)
+    end = nodes.index(model.graph.outputs[0].producer()) + 1
+    read = {value for node in nodes[end:] if node.op_type not in ("Shape", "Size") for value in node.inputs}
+    return [
+        node.op_type
+        for node in nodes[:end]
+        for value in node.outputs
+        if value in read and value.dtype.is_floating_point()
+    ]
+
+
+def test_each_option_keeps_fewer_activations_and_gives_the_same_bits(program):
+    batch, kept, results = torch.randn(2, 4, 7, 8).unbind(), {}, {}
+    options = {
+        "none": Recompute(),
+        "gelu": Recompute(gelu=True),
+        "attention": Recompute(attention_dropout=True),
+        "one layer": Recompute(layers=True, layer_count=1),
+        "layers": Recompute(layers=True),
+    }
+    for name, recompute in options.items():
+        results[name], graph = run_with(program, batch, half=None, recompute=recompute)
+        kept[name] = len(kept_for_backward(graph))
+    assert_identical(results, dict.fromkeys(options, results["none"]))
+    assert kept["layers"] < kept["one layer"] < kept["none"] > max(kept["gelu"], kept["attention"])
+    assert kept["layers"] < 0.5 * kept["none"]
+
+
+def test_all_options_together_in_mixed_precision_on_standard_operators(program):
+    batch = torch.randn(2, 2, 3, 8).unbind()
+    plain, _ = run_with(program, batch, native=False, recompute=Recompute())
+    assert_identical(run_with(program, batch, native=False)[0], plain)
+
+
+def test_copies_cannot_run_before_the_backward_pass_in_any_order(program):
+    model, _ = program.lowered(dataclasses.replace(program.settings, recompute=Recompute(layers=True)))
+    late = {model.graph.outputs[1]}  # the model's output
+    for node in model.graph:
+        if not late.isdisjoint(node.inputs):
+            late.update(node.outputs)
+    copies = [node for node in model.graph if str(node.name).endswith("/again")]
+    assert copies
+    assert [node.name for node in copies if late.isdisjoint(node.outputs)] == []
+
+
+def test_a_model_with_nothing_to_recompute_warns():
+    options = {"graph_transformer": {"gelu_recompute": True}}
+    with pytest.warns(UserWarning, match="recompute GELUs, but the model has none"):
+        ORTTrainer(mlp(), None, optim.SGDConfig(), "cross_entropy", options).train_step(*classification_batches(1))
+
+
+@pytest.mark.parametrize("disk", ["free", "full"])
+def test_pytorchs_activations_wait_in_a_file(disk, monkeypatch):
+    weight = torch.randn(200, 200, requires_grad=True)
+
+    def forward():
+        hidden = (weight @ weight).tanh()
+        return hidden[3:, ::2].T.square().sum(), torch.multiprocessing.reductions.StorageWeakRef(
+            hidden.untyped_storage()
+        )
+
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    if disk == "full":
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda buffering: Full())
+    expected = torch.autograd.grad(forward()[0], weight)
+    with spilling.spilled_activations([weight]):
+        loss, memory = forward()
+        assert memory.expired() == (disk == "free")
+        assert_identical(torch.autograd.grad(loss, weight), expected)
