@@ -92,6 +92,14 @@ class Feed:
         if not (is_idle or loaders.is_one_shot(self.loader)):
             self._iterator = None
 
+    def sample(self) -> Any:
+        """Some batch or END, for use between calls of `fit`."""
+        before, self._iterator, self._is_ahead = self.generators.state(), None, True
+        try:
+            return next(iter(self.loader), END)
+        finally:
+            self.generators.restore(before)
+
     def open_epoch(self, on_replay: Callable[[int], None]) -> None:
         """Leaves the loader before the next batch, and the generators as `place` has them."""
         if self._iterator is not None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ort_trainer import _nesting
 from ort_trainer._errors import CheckpointError, ConfigError
 from ort_trainer._export.capture import Capture
+from ort_trainer._loop.feed import END
 from ort_trainer._loop.plan import Plan
 from ort_trainer._loop.resuming import Memory
 from ort_trainer._loop.run import fit
@@ -227,10 +228,12 @@ class ORTTrainer:
 
     def save_as_onnx(self, path: Path, *, opset: int | None = None) -> None:
         """Writes the forward and loss with the current weights. Dropout is on if the input `training_mode` is true."""
+        self._recall_batch()
         self._exports.save_as_onnx(path, opset)
 
     def export_for_inference(self, path: Path, *, opset: int | None = None) -> None:
         """Writes what `model.eval()` computes, without label, loss or dropout. `opset` is 12 or later."""
+        self._recall_batch()
         self._exports.export_for_inference(path, opset)
 
     def export_training_bundle(self, folder: Path, *, updates: int | None = None, overwrite: bool = False) -> None:
@@ -238,7 +241,14 @@ class ORTTrainer:
 
         A scheduler's rates are stored for the next `updates`: by default to its stated end, and at least 10,000.
         """
+        self._recall_batch()
         self._exports.export_training_bundle(folder, updates, overwrite)
+
+    def _recall_batch(self) -> None:
+        """Exports are made from a batch, and a `fit` that found its run finished has read none."""
+        feed = self._fit_memory.feed
+        if self._programs.example is None and feed is not None and (batch := feed.sample()) is not END:
+            self.eval_step(batch)
 
     def _fetch(self, results: Any, loss: Tensor) -> Any:
         named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}

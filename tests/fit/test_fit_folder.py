@@ -3,6 +3,7 @@
 import errno
 import os
 
+import onnxruntime
 import pytest
 import torch
 
@@ -148,8 +149,8 @@ def test_order_comes_from_the_stored_step(tmp_path):
     assert saved_steps(tmp_path) == [10, 11, 12]
 
 
-def other_model():
-    model = mlp(classes=4)
+def other_model(model=None):
+    model = model or mlp(classes=4)
     return ORTTrainer(model, optim_config=torch.optim.AdamW(model.parameters()), loss_fn="cross_entropy")
 
 
@@ -182,6 +183,14 @@ def test_a_finished_run_does_nothing_more(limits, tmp_path):
     assert restart(accumulation=2).fit(shuffled(), on_step=pytest.fail, **settings) == history
     assert_identical(trained_state(trainer), state)
     assert contents(tmp_path) == before
+
+
+def test_a_finished_run_can_be_exported_by_a_new_trainer(tmp_path):
+    for model in (first := mlp(), mlp()):
+        (trainer := other_model(model)).fit(BATCHES, epochs=1, checkpoint_dir=tmp_path)
+    trainer.export_for_inference(tmp_path / "model.onnx")
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": BATCHES[1][0].numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), first(BATCHES[1][0]))
 
 
 def test_only_its_own_files_are_deleted(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import random
 import signal
 import time
 
@@ -84,7 +85,7 @@ def assert_ends_as_unbroken(start, tmp_path_factory):
 
 
 def newest_batch(folder):
-    return max(checkpoint.load(path)["train_step_info"]["step"] for path in folder.glob("*.ckpt"))
+    return max((checkpoint.load(path)["train_step_info"]["step"] for path in folder.glob("*.ckpt")), default=0)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
@@ -119,6 +120,29 @@ def test_sigkill(pause, start, assert_ends_as_unbroken, tmp_path):
     os.kill(run.pid, signal.SIGKILL)
     assert run.status() == -signal.SIGKILL
     assert bool(list(tmp_path.glob(".*.partial"))) == pause.startswith("renaming")
+    assert_ends_as_unbroken(tmp_path)
+
+
+def test_sigkill_at_any_moment(start, assert_ends_as_unbroken, tmp_path):
+    delays = random.Random(0)
+    for pause in ("after 1", "after 6", "after 11"):
+        if newest_batch(tmp_path) >= int(pause.split()[1]):
+            continue
+        run = start(tmp_path, pause=pause)
+        run.go_on()
+        time.sleep(delays.uniform(0, 0.02))
+        run.process.kill()
+        assert run.status() in (0, -signal.SIGKILL)
+    assert_ends_as_unbroken(tmp_path)
+
+
+def test_a_second_ctrl_c_does_not_wait_and_saves_no_half_step(start, assert_ends_as_unbroken, tmp_path):
+    run = start(tmp_path, pause="inside 7")
+    while not run.pipe.poll(0.4):
+        os.kill(run.pid, signal.SIGINT)
+    assert run.word() == "KeyboardInterrupt"
+    assert run.status() is not None
+    assert newest_batch(tmp_path) == 5
     assert_ends_as_unbroken(tmp_path)
 
 
