@@ -315,6 +315,85 @@ for ours, theirs in [("max", "amax"), ("min", "amin"), ("mul", "prod")]:
     )
 
 
+def gru_that_resets_first(reverse, x, from_input, from_hidden, bias, state):
+    """The formulas of ONNX's operator page."""
+    (w_z, w_r, w_h), (r_z, r_r, r_h), b = from_input[0].chunk(3), from_hidden[0].chunk(3), bias[0].view(2, 3, -1).sum(0)
+    h, outputs = state[0], []
+    for row in x.flip(0) if reverse else x:
+        z, r = (row @ w_z.T + h @ r_z.T + b[0]).sigmoid(), (row @ w_r.T + h @ r_r.T + b[1]).sigmoid()
+        h = (1 - z) * (row @ w_h.T + (r * h) @ r_h.T + b[2]).tanh() + z * h
+        outputs.append(h)
+    return torch.stack(outputs[::-1] if reverse else outputs)[:, None] + h
+
+
+for direction in ("forward", "reverse"):
+    row(
+        f"t, h = GRU{attributes(hidden_size=3, direction=direction)}(a, b, c, d, , e) y = Add(t, h)",
+        functools.partial(gru_that_resets_first, direction == "reverse"),
+        *(normal(5, 2, 4), unit(1, 9, 4), unit(1, 9, 3), unit(1, 18), normal(1, 2, 3)),
+        rule="GRU",
+    )
+
+# Operators and forms that only files from other exporters have.
+row("Softsign(a)", F.softsign, tied(5, 7))
+row("ThresholdedRelu<alpha=1.0>(a)", lambda x: F.threshold(x, 1, 0), tied(5, 7))
+row("Shrink<lambd=1.0,bias=1.0>(a)", lambda x: F.softshrink(x, 1), tied(5, 7))
+row("Sum(a, b, c)", lambda a, b, c: a + b + c, normal(4, 3), normal(3), normal(4, 1))
+row("Mean(a, b, a)", lambda a, b: (2 * a + b) / 3, normal(4, 3), normal(3))
+row(constant("axes", 1) + "y = ReduceSumSquare<keepdims=0>(a, axes)", lambda x: x.square().sum(1), normal(3, 4, 2))
+row(constant("axes", 1) + "y = ReduceLogSum<keepdims=0>(a, axes)", lambda x: x.sum(1).log(), positive(3, 4, 2))
+row("GlobalAveragePool(a)", lambda x: F.adaptive_avg_pool2d(x, 1), normal(2, 3, 4, 5))
+row("GlobalMaxPool(a)", lambda x: F.max_pool2d(x, (4, 5)), tied(2, 3, 4, 5))
+row(
+    "InstanceNormalization(a, b, c)",
+    lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
+    normal(2, 3, 4, 5),
+    normal(3),
+    normal(3),
+)
+row("MeanVarianceNormalization(a)", lambda x: F.batch_norm(x, None, None, training=True, eps=1e-18), normal(2, 3, 4, 5))
+for p in (1, 2):
+    row(f"LpNormalization<axis=1,p={p}>(a)", lambda x, p=p: F.normalize(x, p), normal(3, 4, 2))
+row(
+    "LRN<size=3,alpha=0.5,beta=0.6,bias=2.0>(a)", lambda x: F.local_response_norm(x, 3, 0.5, 0.6, 2), normal(2, 5, 3, 2)
+)
+row(
+    "BatchNormalization(a, b, c, d, e)",
+    lambda x, scale, bias, mean, variance: (x - mean) / (variance + 1e-5).sqrt() * scale + bias,
+    *(normal(4, 3), normal(3), normal(3), normal(3), positive(3)),
+)
+row(
+    "SpaceToDepth<blocksize=2>(a)",
+    lambda x: F.pixel_unshuffle(x, 2).unflatten(1, (3, 4)).transpose(1, 2).flatten(1, 2),
+    normal(2, 3, 4, 6),
+)
+row(
+    "ReverseSequence(a, b)",
+    lambda x, _: torch.stack([x[[1, 0, 2], 0], x[[2, 1, 0], 1]], 1),
+    *(normal(3, 2, 4), ints(2, 3)),
+)
+row("Compress<axis=-1>(a, b)", lambda x, keep: x[:, keep], normal(2, 4), ints(1, 0, 1, 1).bool())
+row("Compress(a, b)", lambda x, keep: x.flatten()[keep], normal(2, 2), ints(1, 0, 1, 1).bool())
+row(
+    "GatherND<batch_dims=1>(a, b)",
+    lambda x, at: x[torch.arange(2)[:, None], at[..., 0]],
+    *(normal(2, 4, 3), ints([[0], [0], [3]], [[1], [-1], [2]])),
+)
+row(
+    constant("pads", 1, 0, 0, 2) + "y = Pad(a, pads, b)",
+    lambda x, fill: F.pad(x - fill, (0, 2, 1, 0)) + fill,
+    normal(2, 3),
+    normal(),
+)
+for equation, *shapes in [
+    ("bhqd,bhkd->bhqk", (2, 3, 4, 5), (2, 3, 6, 5)), ("ij,jk", (2, 3), (3, 4)), ("ijk->ki", (2, 3, 4)),
+    ("...ij, ...jk -> ...ik", (2, 1, 3, 4), (2, 5, 4, 2)), ("bi,oij,bj->bo", (2, 3), (4, 3, 5), (2, 5)),
+    ("ab,cb->c", (2, 3), (4, 3)), ("i,i->", (3,), (3,)),
+]:  # fmt: skip
+    code = f'Einsum<equation="{equation}">({", ".join("abc"[: len(shapes)])})'
+    row(code, functools.partial(torch.einsum, equation), *(normal(*shape) for shape in shapes))
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x.exp())
     backward = staticmethod(lambda context, grad: -grad)
@@ -402,6 +481,6 @@ def test_exact_masks_stop_an_infinite_gradient():
 
 
 def test_all_missing_rules_are_reported_together():
-    x = torch.ones(2, 2)
-    with pytest.raises(UnsupportedModelError, match=r"(?s)rule for Hardmax.*rule for Softsign"):
-        gradients("t = Softsign(a) y = Hardmax(t)", [x], x, x)
+    x = torch.ones(2, 2, 2)
+    with pytest.raises(UnsupportedModelError, match=r"(?s)rule for Hardmax.*rule for GlobalLpPool"):
+        gradients("t = GlobalLpPool(a) y = Hardmax(t)", [x], x[..., :1], x[..., :1])

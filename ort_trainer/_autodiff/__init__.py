@@ -4,6 +4,7 @@ from ort_trainer._autodiff import (  # noqa: F401  (importing a family registers
     activations,
     arithmetic,
     convolution,
+    einsum,
     indexing,
     layout,
     losses,

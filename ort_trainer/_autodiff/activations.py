@@ -8,6 +8,7 @@ from ort_trainer._graph.builder import Builder
 
 derivative("Sigmoid", lambda op, x, y: op.Mul(y, op.Sub(1.0, y)))
 derivative("Tanh", lambda op, x, y: op.Sub(1.0, op.Mul(y, y)))
+derivative("Softsign", lambda op, x, y: op.Pow(op.Sub(1.0, op.Abs(y)), 2.0))
 derivative("Softplus", lambda op, x, y: op.Sigmoid(x))
 
 
@@ -90,6 +91,16 @@ def _mish(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     gate = op.Tanh(op.Softplus(x))
     gate_slope = op.Mul(op.Sub(1.0, op.Mul(gate, gate)), op.Sigmoid(x))
     return [op.Mul(grad, op.Add(gate, op.Mul(x, gate_slope)))]
+
+
+@gradient_rule("ThresholdedRelu")
+def _thresholded_relu(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [masked(op, grad, op.Greater(node.inputs[0], attribute(node, "alpha", 1.0)))]
+
+
+@gradient_rule("Shrink")
+def _shrink(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [masked(op, grad, op.Greater(op.Abs(node.inputs[0]), attribute(node, "lambd", 0.5)))]
 
 
 @gradient_rule("Drop")

@@ -57,9 +57,14 @@ def _sqrt(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     return [op.Div(grad, op.Mul(node.outputs[0], 2.0))]
 
 
-@gradient_rule("Add", broadcasts=True)
+@gradient_rule("Add", "Sum", broadcasts=True)
 def _add(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    return [grad, grad]
+    return [grad] * len(node.inputs)
+
+
+@gradient_rule("Mean", broadcasts=True)
+def _mean(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return _add(op, node, op.Div(grad, float(len(node.inputs))))
 
 
 @gradient_rule("Sub", broadcasts=True)

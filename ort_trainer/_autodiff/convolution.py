@@ -93,3 +93,19 @@ def _resize(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
         weights = op.swap(op.reshape(resized, [before, after]), 0, 1)
         grad = op.swap(op.MatMul(op.swap(grad, axis, -1), weights), axis, -1)
     return [grad]
+
+
+@gradient_rule("GlobalAveragePool")
+def _global_average_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    dims = op.dims(operands(node)[0])
+    return [op.expand(op.Div(grad, op.size(op.product(dims[2:]), grad.dtype)), dims)]
+
+
+@gradient_rule("GlobalMaxPool")
+def _global_max_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    # Of tied elements the first wins, as in MaxPool.
+    x = operands(node)[0]
+    dims = op.dims(x)
+    planes = op.reshape(x, [*dims[:2], op.product(dims[2:])])
+    winners, grad = op.ArgMax(planes, axis=2), op.reshape(grad, [*dims[:2], 1])
+    return [op.reshape(op.ScatterElements(op.zeros_like(planes), winners, grad, axis=2), dims)]

@@ -43,9 +43,26 @@ def _top_k(op: Builder, node: ir.Node, grad: ir.Value, _: None = None) -> Gradie
 @gradient_rule("GatherND")
 def _gather_nd(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     data, indices = operands(node)
-    if attribute(node, "batch_dims", 0):
-        raise UnsupportedNodeError("the gradient of GatherND with batch_dims is not built")
+    *places, depth = op.dims(indices)
+    if (batch_axes := attribute(node, "batch_dims", 0)) and isinstance(depth, int):  # spell out the batch's indices
+        columns = [
+            op.expand(op.reshape(op.positions(size), [size] + [1] * (len(places) - axis)), [*places, 1])
+            for axis, size in enumerate(places[:batch_axes])
+        ]
+        indices = op.reshape(op.Concat(*columns, indices, axis=-1), [*places, batch_axes + depth])
+    elif not isinstance(depth, int):
+        raise UnsupportedNodeError("the depth of its indices changes with the batch")
     return [op.ScatterND(op.zeros_like(data), indices, grad, reduction="add")]
+
+
+@gradient_rule("Compress")
+def _compress(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    data, condition = operands(node)
+    dims, axis = op.dims(data), attribute(node, "axis")
+    indices = op.reshape(op.NonZero(condition), [op.dims(grad)[axis or 0]])
+    if axis is None:
+        return [op.reshape(op.ScatterElements(op.zeros([op.product(dims)], data.dtype), indices, grad), dims)]
+    return [_gather_grad(op, grad, data, indices, axis % len(dims))]
 
 
 def _overwrites(node: ir.Node) -> bool:

@@ -52,6 +52,16 @@ def _depth_to_space(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     return [op.reshape(op.transpose(cells, order), dims)]
 
 
+@gradient_rule("SpaceToDepth")
+def _space_to_depth(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [op.DepthToSpace(grad, blocksize=attribute(node, "blocksize"), mode="DCR")]
+
+
+@gradient_rule("ReverseSequence")
+def _reverse_sequence(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [op.ReverseSequence(grad, node.inputs[1], **node.attributes)]
+
+
 def _sent_back(op: Builder, grad: ir.Value, sources: ir.Value, axis: int, size: Dim) -> ir.Value:
     """The gradient of taking the positions `sources` along an axis of length `size`."""
     dims = op.dims(grad)
@@ -82,10 +92,12 @@ def _slice(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("Pad")
 def _pad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    x, pads, _, given_axes = operands(node, 4)
+    x, pads, fill, given_axes = operands(node, 4)
     dims, mode = op.dims(x), attribute(node, "mode", "constant")
     if mode == "constant":
-        return [op.Pad(grad, op.Neg(pads), None, given_axes)]
+        inside = op.Pad(grad, op.Neg(pads), None, given_axes)
+        outside = op.Sub(grad, op.Pad(inside, pads, None, given_axes))
+        return [inside, None, fill and op.reshape(op.ReduceSum(outside, keepdims=0), op.dims(fill))]
     axes = list(range(len(dims))) if given_axes is None else constant_axes(op, given_axes, x)
     known_pads = constant_of(pads)
     for index, axis in enumerate(axes):

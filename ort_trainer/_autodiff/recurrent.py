@@ -49,14 +49,14 @@ class _Layer:
         )
         return op.typed_as(op.Concat(*parts, axis=0), states)
 
-    def _rows(self, sequence: ir.Value) -> ir.Value:
+    def rows(self, sequence: ir.Value) -> ir.Value:
         return self.op.reshape(sequence, [self.op.product([self.length, self.batch]), self.op.dims(sequence)[-1]])
 
     def projections(self) -> list[ir.Value]:
         """What the input and the previous state add to the gates."""
         op, sides = self.op, zip((self.x, self.previous), (self.from_input, self.from_hidden), self.biases, strict=True)
         dims = [self.length, self.batch, op.dims(self.from_hidden)[0]]
-        return [op.reshape(op.Gemm(self._rows(x), weight, bias, transB=1), dims) for x, weight, bias in sides]
+        return [op.reshape(op.Gemm(self.rows(x), weight, bias, transB=1), dims) for x, weight, bias in sides]
 
     def gates(self, joined: ir.Value, count: int) -> Sequence[ir.Value]:
         return self.op.node("Split", [joined], {"axis": 2, "num_outputs": count}, outputs=count)
@@ -81,11 +81,11 @@ class _Layer:
 
     def gradients(self, input_side: ir.Value, hidden_side: ir.Value, initial_grads: Sequence[ir.Value]) -> Gradients:
         """From the gradients of the two projections."""
-        op, (input_side, hidden_side) = self.op, map(self._rows, (input_side, hidden_side))
+        op, (input_side, hidden_side) = self.op, map(self.rows, (input_side, hidden_side))
         grads = [
             op.Gemm(input_side, self.from_input),
-            op.Gemm(input_side, self._rows(self.x), transA=1),
-            op.Gemm(hidden_side, self._rows(self.previous), transA=1),
+            op.Gemm(input_side, self.rows(self.x), transA=1),
+            op.Gemm(hidden_side, self.rows(self.previous), transA=1),
             op.Concat(op.sum(input_side, [0]), op.sum(hidden_side, [0]), axis=0),
             None,
             *initial_grads,
@@ -120,9 +120,9 @@ def _rnn(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
 @gradient_rule("GRU")
 def _gru(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
     # h = (1 - update) * new + update * previous, with new = tanh(from_input + reset * from_hidden).
-    if not attribute(node, "linear_before_reset", 0):
-        raise UnsupportedNodeError("the gradient of a GRU without linear_before_reset is not built")
     layer = _Layer(op, node, grads)
+    if not attribute(node, "linear_before_reset", 0):
+        return _gru_that_resets_first(op, layer)
     from_input, from_hidden = (layer.gates(side, 3) for side in layer.projections())
     update, reset = (op.Sigmoid(op.Add(from_input[gate], from_hidden[gate])) for gate in (0, 1))
     new = op.Tanh(op.Add(from_input[2], op.Mul(reset, from_hidden[2])))
@@ -140,6 +140,37 @@ def _gru(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
         step, layer.final_grads, [layer.output_grad, slopes[1], update], backward=True
     )
     return layer.gradients(op.Mul(repeated, slopes[0]), op.Mul(repeated, slopes[1]), initial_grads)
+
+
+def _gru_that_resets_first(op: Builder, layer: _Layer) -> Gradients:
+    # ONNX's default, which PyTorch lacks: new = tanh(from_input + projection(reset * previous)).
+    from_input, from_hidden = (layer.gates(side, 3) for side in layer.projections())
+    update, reset = (op.Sigmoid(op.Add(from_input[gate], from_hidden[gate])) for gate in (0, 1))
+    sizes = [2 * layer.width, layer.width]
+    to_gates, to_new = op.node("Split", [layer.from_hidden, sizes], outputs=2)
+    remembered, new_bias = op.Mul(reset, layer.previous), op.node("Split", [layer.biases[1], sizes], outputs=2)[1]
+    new = op.Tanh(op.Add(op.Add(from_input[2], op.MatMul(remembered, op.swap(to_new, 0, 1))), new_bias))
+    slopes = [
+        op.Mul(op.Sub(layer.previous, new), _sigmoid_slope(op, update)),
+        op.Mul(layer.previous, _sigmoid_slope(op, reset)),
+        op.Mul(op.Sub(1.0, update), _tanh_slope(op, new)),
+    ]
+
+    def step(op: Builder, carried: ir.Value, grad: ir.Value, *slices: ir.Value) -> list[ir.Value]:
+        update, reset, update_slope, reset_slope, new_slope = slices
+        grad = op.Add(carried, grad)
+        new_grad = op.Mul(grad, new_slope)
+        remembered_grad = op.MatMul(new_grad, to_new)
+        gate_grads = op.Concat(op.Mul(grad, update_slope), op.Mul(remembered_grad, reset_slope), axis=1)
+        direct = op.Add(op.Mul(grad, update), op.Mul(remembered_grad, reset))
+        return [op.Add(op.MatMul(gate_grads, to_gates), direct), op.Concat(gate_grads, new_grad, axis=1)]
+
+    sequences = [layer.output_grad, update, reset, *slopes]
+    *initial_grads, gate_grads = layer.scan(step, layer.final_grads, sequences, backward=True)
+    grads = list(layer.gradients(gate_grads, gate_grads, initial_grads))
+    for_new = op.Gemm(layer.rows(layer.gates(gate_grads, 3)[2]), layer.rows(remembered), transA=1)
+    grads[2] = op.Concat(op.Slice(grads[2], [0], sizes[:1], [1]), op.Unsqueeze(for_new, [0]), axis=1)
+    return grads
 
 
 @gradient_rule("LSTM")

@@ -53,6 +53,16 @@ def _l1(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     return [op.Mul(_aligned(op, node, grad), op.Sign(node.inputs[0]))]
 
 
+@gradient_rule("ReduceSumSquare")
+def _sum_of_squares(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [op.Mul(node.inputs[0], _aligned(op, node, op.Mul(grad, 2.0)))]
+
+
+@gradient_rule("ReduceLogSum")
+def _log_sum(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return _sum(op, node, op.Div(grad, op.Exp(node.outputs[0])))
+
+
 @gradient_rule("ReduceL2")
 def _l2(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     # PyTorch's subgradient at the zero vector is 0.

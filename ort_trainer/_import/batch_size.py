@@ -12,14 +12,28 @@ from torch import Tensor
 from ort_trainer._graph import attribute, operands
 from ort_trainer._graph.builder import Builder
 from ort_trainer._import.dependence import read_by
-from ort_trainer._import.file import batch_inputs, is_numeric
+from ort_trainer._import.draft import bad_batch
+from ort_trainer._import.file import FileModule, batch_inputs, is_numeric
+from ort_trainer._import.interface import other_batch_size
 from ort_trainer._import.probe import Probe, ProbeError, Shapes, forget_shapes
 from ort_trainer._import.sizes import SizeInference, Term
 
 BATCH = "batch"
 
 
-def with_free_batch(
+def fit_batch_size(module: FileModule, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> bool:
+    """Frees the module's batch size if this batch needs that. Returns False if it cannot be. Raises InputError."""
+    if not (freed := other_batch_size(module.model.graph, inputs)):
+        return True
+    try:
+        free = _with_free_batch(module.model, freed, inputs, state)
+    except ProbeError as error:
+        raise bad_batch(module.model.graph, inputs, error) from error
+    module.model = free or module.model
+    return free is not None
+
+
+def _with_free_batch(
     model: ir.Model, freed: Sequence[int], inputs: Sequence[Tensor], state: Mapping[str, Tensor]
 ) -> ir.Model | None:
     """A copy in which the first axis of the inputs `freed` may have any size. Raises ProbeError for a bad batch.

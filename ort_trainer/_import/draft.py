@@ -64,7 +64,7 @@ class Draft:
         return shapes, dict(zip(self.wanted, map(torch.from_numpy, values), strict=False))
 
     def sizes_for(self, inputs: Sequence[Tensor]) -> tuple[Sizes, dict[str, tuple[int, ...]]] | None:
-        """What each name of a size stands for, and the outputs' shapes. None if the graph is not right for the batch."""
+        """The value of each size's name, and the outputs' shapes. None if the graph is not right for the batch."""
         try:
             shapes, values = self._measure(inputs)
         except InputError:

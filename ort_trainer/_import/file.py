@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ort_trainer._convert import working_model
 from ort_trainer._errors import UnsupportedModelError
-from ort_trainer._graph import OPSET, ORIGIN, attribute, is_used, operands, passes
+from ort_trainer._graph import ORIGIN, attribute, is_used, operands, passes
 from ort_trainer._import.tensors import assign_roles
 from ort_trainer._lowering.portable import LOSS, UNTRAINABLE, keep_outputs
 
@@ -34,7 +34,6 @@ class FileModule(nn.Module):
         """`without_loss` takes off the loss that `save_as_onnx` has put on."""
         super().__init__()
         self.model = model = working_model(source)
-        self.opset = model.meta.get("source_opset", OPSET)
         self.title = "the ONNX model" if isinstance(source, onnx.ModelProto) else repr(os.fspath(source))
         if reason := model.metadata_props.get(UNTRAINABLE):
             raise UnsupportedModelError(f"Cannot train {self.title}. {reason} Train the PyTorch model instead.")

@@ -88,7 +88,7 @@ class FileBatchReader:
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Only to another width: floats as token ids, or integers as features, are more likely inputs in the wrong order."""
+    """Only to another width: floats for token ids, or integers for features, suggest inputs in the wrong order."""
     if tensor.is_floating_point() == dtype.is_floating_point and not tensor.is_complex():
         cast = tensor.to(dtype)
         if dtype.is_floating_point or torch.equal(cast.long(), tensor.long()):

@@ -17,16 +17,16 @@ from ort_trainer._export.subject import Call, Subject, plain_autograd
 from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._import import named_losses, standalone
-from ort_trainer._import.batch_size import with_free_batch
+from ort_trainer._import.batch_size import fit_batch_size
 from ort_trainer._import.dependence import upstream
 from ort_trainer._import.draft import Draft, bad_batch, is_about_indices
 from ort_trainer._import.file import STATE, FileModule, batch_inputs
 from ort_trainer._import.forms import to_usual_forms
+from ort_trainer._import.fusions import fuse_layers
 from ort_trainer._import.guards import FileGuards
 from ort_trainer._import.head import Head, attach
 from ort_trainer._import.interface import Interface, misfit, other_batch_size
-from ort_trainer._import.modes import apply_mode
-from ort_trainer._import.probe import ProbeError
+from ort_trainer._import.modes import apply_mode, refuse_lost_gradients
 from ort_trainer._lowering import portable
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Container
@@ -47,7 +47,6 @@ class FileSource:
     def __init__(self, module: FileModule, loss_fn: Any, desc: ModelDesc | None, weights: Weights) -> None:
         self._module, self._loss_fn, self._desc, self._weights = module, loss_fn, desc, weights
         self._interface = Interface(module.model, loss_fn, desc)
-        self.opset = module.opset
         if module._parameters and weights.optimizer.weights.keys().isdisjoint(module._parameters):
             raise ConfigError(
                 "An ONNX model has no parameters to make a torch.optim optimizer from. "
@@ -56,20 +55,26 @@ class FileSource:
         self._interface.mention_probabilities(loss_fn)
         _logger.info("%s", self.plan())
 
-    def plan(self) -> str:
-        """Says what will train."""
+    def plan(self, limit: int | None = None) -> str:
+        """Says what will train, with at most `limit` names on a line."""
         module, interface, tensors = self._module, self._interface, self._weights.tensors
         values = ir.convenience.create_value_mapping(module.model.graph)
         read = {value.name for value in upstream(values[name] for name in interface.scored or interface.returned)}
         weights = [name for name in module._parameters if f"{STATE}{name}" in read]
         trained = [name for name in weights if name in self._weights.trainable]
+        size = sum(tensors[name].numel() for name in trained)
         groups = {
-            f"Training {len(trained)} weights of {module.title}, {sum(tensors[n].numel() for n in trained):,} numbers": trained,
+            f"Training {len(trained)} weights ({size:,} numbers) of {module.title}": trained,
             "Frozen": [name for name in weights if name not in trained],
             "Not reaching the loss": [name for name in module._parameters if name not in weights],
             "Running statistics": module.statistics,
         }
-        return "\n".join(f"{title}: {', '.join(names)}" for title, names in groups.items() if names)
+        return "\n".join(
+            f"{title}: {', '.join(names[:limit])}"
+            + (f" and {len(names) - limit} more" if limit and names[limit:] else "")
+            for title, names in groups.items()
+            if names
+        )
 
     def subject_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> Subject:
         """It describes the state and the batch, but cannot run in PyTorch."""
@@ -83,6 +88,7 @@ class FileSource:
     def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
         subject, count = self.subject_for(call, inputs, training), len(self._interface.inputs)
         draft = self._draft(inputs[:count], training)
+        refuse_lost_gradients(draft.model.graph, subject.trainable)
         head, captured, loss_index = self._head(call, draft), None, None
         if head is not None:
             examples = _examples(head, draft.examples, inputs[count:])
@@ -194,15 +200,10 @@ class FileSource:
 
     def _draft(self, inputs: Sequence[Tensor], training: bool) -> Draft:
         module, state, interface = self._module, self._weights.tensors, self._interface
-        if freed := other_batch_size(module.model.graph, inputs):
-            try:
-                free = with_free_batch(module.model, freed, inputs, state)
-            except ProbeError as error:
-                raise bad_batch(module.model.graph, inputs, error) from error
-            if free is None:
-                remark = " That batch size is built into its graph. Keep to it, or export with a dynamic batch axis."
-                raise misfit(batch_inputs(module.model.graph)[freed[0]], inputs[freed[0]], remark)
-            module.model = free
+        if not fit_batch_size(module, inputs, state):
+            index = other_batch_size(module.model.graph, inputs)[0]
+            remark = " That batch size is built into its graph. Keep to it, or export with a dynamic batch axis."
+            raise misfit(batch_inputs(module.model.graph)[index], inputs[index], remark)
         wanted = list(dict.fromkeys([*(interface.returned or interface.outputs), *interface.scored]))
         return Draft(module.model, wanted, inputs, state, module.statistics, training)
 
@@ -224,6 +225,7 @@ class FileSource:
         written = apply_mode(model, self._module.statistics, training)
         passes.simplify(model)
         to_usual_forms(model)
+        fuse_layers(model)
         count = len(draft.wanted)
         values: dict[str | None, ir.Value] = dict(zip(draft.wanted, graph.outputs, strict=False))
         conditions = graph.outputs[count : count + len(draft.conditions)]
