@@ -14,6 +14,7 @@ from ort_trainer._cli.info import info
 from ort_trainer._cli.inspector import diff, extract, inspect, verify
 from ort_trainer._cli.plot import plot
 from ort_trainer._cli.text import printable_lines
+from ort_trainer._cli.train import train
 from ort_trainer._errors import ORTTrainerError
 
 
@@ -34,7 +35,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[convert, demo, diff, extract, info, inspect, plot, verify],
+    commands=[convert, demo, diff, extract, info, inspect, plot, train, verify],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="ort-trainer", prog_name="ort-trainer")

@@ -1,0 +1,61 @@
+"""The `train` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_COUNT = click.IntRange(min=1)
+_OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop", "adagrad", "adadelta", "lamb")
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model", type=_FILE)
+@click.argument("data", type=_FILE)
+@click.option(
+    "--loss",
+    type=click.Choice(["cross_entropy", "mse", "bce_with_logits", "l1"]),
+    help="Compares the model's first floating output with the array `label`. Leave it out if the model gives its loss.",
+)
+@click.option("--output", metavar="NAME", help="The tensor that --loss takes instead; without --loss, the loss.")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    required=True,
+    help="Folder for checkpoints, metrics.jsonl and the trained model.onnx.",
+)
+@click.option("--epochs", type=_COUNT, help="Passes over the data, counted over all resumes.  [default: 1]")
+@click.option("--steps", "--max-steps", type=_COUNT, help="The update to stop at.")
+@click.option("--batch-size", type=_COUNT, default=32, help="Samples in a batch.")
+@click.option("--accumulate", type=_COUNT, default=1, help="Batches in an update.")
+@click.option("--optimizer", type=click.Choice(_OPTIMIZERS, case_sensitive=False), default="adamw")
+@click.option("--lr", type=click.FloatRange(min=0, min_open=True), default=1e-3, help="Learning rate.")
+@click.option("--weight-decay", type=click.FloatRange(min=0), default=0.0)
+@click.option("--momentum", type=click.FloatRange(0, 1, max_open=True), default=0.0, help="For sgd and rmsprop.")
+@click.option("--max-grad-norm", type=click.FloatRange(min=0, min_open=True), help="Clip gradients to this norm.")
+@click.option(
+    "--schedule",
+    type=click.Choice(["constant", "linear", "cosine"]),
+    default="constant",
+    help="How the rate goes on after the warm-up. The last two end at 0.",
+)
+@click.option("--warmup", type=click.FloatRange(0, 1, max_open=True), default=0.0, help="As a share of all updates.")
+@click.option("--freeze", metavar="NAME", multiple=True, help="Weights to keep: a name, a layer or a pattern with *.")
+@click.option("--eval-data", type=_FILE, help="An .npz file to evaluate on after each epoch.")
+@click.option("--checkpoint-every", type=_COUNT, help="Updates between saves.  [default: ten minutes]")
+@click.option("--keep", type=_COUNT, default=3, help="How many of the newest checkpoints stay.")
+@click.option("--shuffle/--no-shuffle", default=True, help="A new order of samples in each epoch.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Decides that order, and dropout.")
+@click.option("--device", default="cpu", help="cpu, cuda or cuda:N.")
+@click.option("--threads", type=_COUNT, help="[default: PyTorch's number]")
+@click.option("--progress/--no-progress", default=True, help="Show progress on stderr.")
+def train(**settings: Any) -> None:
+    """Train the ONNX file MODEL on DATA, an .npz file with an array for each input, and `label`.
+
+    The same command again resumes, and a higher --epochs trains on.
+    """
+    from ort_trainer._shell import Job, run_job  # loads PyTorch, which the other commands do without
+
+    run_job(Job(**settings))
