@@ -21,12 +21,11 @@ def write_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
     """Raises OSError, and then leaves earlier files as they were. The model is used up: its tensors may be replaced."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    values = [value for graph in model.graphs() for value in graph.initializers.values()]
-    tensors = {value: value.const_value for value in values if value.const_value is not None}
+    tensors = _initializers(model)
     with contextlib.ExitStack() as stack:
         temporary = stack.enter_context(atomic_write(path, overwrite=True))
         heavy = []
-        if sum(tensor.nbytes for tensor in tensors.values()) > _MAX_EMBEDDED_BYTES:
+        if is_heavy(model):
             heavy = [value for value, tensor in tensors.items() if _can_move_out(tensor)]
             data = path.with_name(f"{path.name}.data")
             _move_out(heavy, stack.enter_context(atomic_write(data, overwrite=True)), data.name)
@@ -36,6 +35,15 @@ def write_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
         temporary.write_bytes(ir.serde.serialize_model(model).SerializeToString())
         if heavy and data.exists():
             path.unlink(missing_ok=True)  # or a kill between the two renames would leave it with another's weights
+
+
+def is_heavy(model: ir.Model) -> bool:
+    return sum(tensor.nbytes for tensor in _initializers(model).values()) > _MAX_EMBEDDED_BYTES
+
+
+def _initializers(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    return {value: value.const_value for value in values if value.const_value is not None}
 
 
 def _can_move_out(tensor: ir.TensorProtocol) -> bool:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import sympy
 from sympy import preorder_traversal
 
-from ort_trainer._graph import passes
+from ort_trainer._graph import is_used, passes
 from ort_trainer._graph.builder import INT64, Builder
 
 _OPERATORS = {
@@ -20,6 +20,7 @@ _OPERATORS = {
 }
 _REMAINDERS, _QUOTIENTS = ("Mod", "PythonMod"), ("FloorDiv", "CleanDiv")
 _NEGATIONS = ("Not", "Unequality")
+_OTHER_SIZES = "the_model_depends_on_shapes_and_was_exported_for_other_sizes"
 _ADDABLE = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, INT64)
 
 
@@ -57,9 +58,18 @@ def enforce_sizes(
                 tests.append(op.Equal(size, compute_size(op, dim)))
             seen.add(dim)
     if tests:
-        fail_unless(
-            op, functools.reduce(op.And, tests), "the_model_branches_on_shapes_and_was_exported_for_other_sizes"
-        )
+        fail_unless(op, functools.reduce(op.And, tests), _OTHER_SIZES)
+
+
+def enforce_named_sizes(model: ir.Model) -> None:
+    """Makes the graph fail wherever two axes with one name differ. For names that only an example run vouches for."""
+    graph, op = model.graph, Builder(model.graph)
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    if sized := [v for v in values if is_used(v) and v.shape is not None and not v.shape.is_static()]:
+        actual = op.Concat(*map(op.Shape, sized), axis=0)
+        expected = op.Concat(*(op.shape(op.dims(value)) for value in sized), axis=0)
+        distance = op.ReduceSum(op.Abs(op.Sub(actual, expected)), keepdims=0)
+        fail_unless(op, op.Equal(distance, 0), _OTHER_SIZES)
 
 
 def compute_size(op: Builder, term: sympy.Basic) -> ir.Value:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import onnx_ir as ir
 from torch import Tensor
 
 from ort_trainer._convert import check_opset
@@ -14,7 +15,7 @@ from ort_trainer._errors import ConfigError
 from ort_trainer._export.subject import Call
 from ort_trainer._graph import OPSET
 from ort_trainer._options import ORTTrainerOptions
-from ort_trainer._trainer import inference, saving
+from ort_trainer._trainer import inference, saving, standalone
 from ort_trainer._trainer.bundle.exporting import BundleExport
 from ort_trainer._trainer.bundle.loading import find_bundle, open_bundle
 from ort_trainer._trainer.bundle.writing import require_free
@@ -25,6 +26,8 @@ from ort_trainer._validation import is_integer, require
 
 Path = str | os.PathLike[str]
 
+_NO_CALL = Call(None, ())
+
 
 class Exports:
     def __init__(self, programs: Programs, weights: Weights, progress: Progress, options: ORTTrainerOptions) -> None:
@@ -32,6 +35,11 @@ class Exports:
 
     def save_as_onnx(self, path: Path, opset: int | None = None) -> None:
         opset = self._opset(opset)
+        if (file := self._programs.file) is not None:
+            self._weights.refresh()
+            needs_batch = file.subject_for(_NO_CALL, [], training=False).loss_fn is not None
+            batch = self._example("save_as_onnx") if needs_batch else (_NO_CALL, [])
+            return self._write_file(file.trainable_model(*batch), path, opset)
         call, inputs = self._example("save_as_onnx")
         with self._weights.on_host():
             subject = self._programs.subject_for(call, inputs, training=False)
@@ -40,6 +48,9 @@ class Exports:
 
     def export_for_inference(self, path: Path, opset: int | None = None) -> None:
         opset = self._opset(opset)
+        if self._programs.file is not None:
+            self._weights.refresh()
+            return self._write_file(self._programs.file.inference_model(), path, opset)
         call, inputs = self._example("export_for_inference")
         with self._weights.on_host():
             call, inputs = inference.without_labels(self._programs.subject_for(call, inputs, training=False), inputs)
@@ -61,6 +72,12 @@ class Exports:
         if len(paths) != 1 or (folder := find_bundle(paths[0])) is None:
             return None
         return open_bundle(folder, self._progress, self._options, restore_lr=restore_lr)
+
+    def _write_file(self, model: ir.Model, path: Path, opset: int) -> None:
+        """For a trainer of an ONNX file."""
+        _, call, inputs = self._programs.example or (False, _NO_CALL, [])
+        standalone.move_to_opset(model, opset, dict(zip(call.names, inputs, strict=True)))
+        standalone.write_file(model, path)
 
     def _opset(self, given: int | None) -> int:
         opset: int = (self._options._internal_use.onnx_opset_version or OPSET) if given is None else given

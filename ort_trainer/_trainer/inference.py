@@ -20,7 +20,7 @@ from ort_trainer._lowering.sizes import deciding, enforce_sizes
 from ort_trainer._nesting import Constant, Container
 from ort_trainer._trainer.check import matches_pytorch
 from ort_trainer._trainer.interface import has_label, name_interface, output_names, parts_of, with_parts
-from ort_trainer._trainer.standalone import evaluate, move_to_opset, write_with_weights
+from ort_trainer._trainer.standalone import evaluate, graph_inputs, move_to_opset, write_with_weights
 from ort_trainer._validation import warn
 
 _Batch = tuple[Call, list[Tensor]]
@@ -60,13 +60,13 @@ def export(path: str | os.PathLike[str], subject: Subject, inputs: Sequence[Tens
     dims = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
     conditions = deciding(captured.guards.conditions, captured.guards.branches)
     enforce_sizes(model, [term for term in conditions if dims.issuperset(map(str, term.free_symbols))])
-    move_to_opset(model, opset, subject, inputs)
+    move_to_opset(model, opset, graph_inputs(subject, inputs))
     name_interface(model, subject, dict(zip(model.graph.outputs, outputs.values(), strict=True)))
     write_with_weights(model, subject, path)
 
 
 def _check(model: ir.Model, subject: Subject, inputs: Sequence[Tensor]) -> None:
-    if not matches_pytorch(subject, inputs, evaluate(model, subject, inputs)):
+    if not matches_pytorch(subject, inputs, evaluate(model, graph_inputs(subject, inputs))):
         raise ExportMismatchError(
             "The exported model disagrees with model.eval(), so nothing was written. eval_step tells in which outputs. "
             "If the difference is one you accept, set the option debug.check_model_export to False."

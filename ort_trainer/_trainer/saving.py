@@ -17,7 +17,7 @@ from ort_trainer._lowering import portable
 from ort_trainer._lowering.sizes import deciding, enforce_sizes
 from ort_trainer._trainer.check import matches_pytorch
 from ort_trainer._trainer.interface import name_interface, output_names
-from ort_trainer._trainer.standalone import evaluate, move_to_opset, write_with_weights
+from ort_trainer._trainer.standalone import evaluate, graph_inputs, move_to_opset, write_with_weights
 from ort_trainer._validation import warn
 
 
@@ -25,11 +25,11 @@ def save_trainable(path: str | os.PathLike[str], subject: Subject, inputs: Seque
     """`subject` is in evaluation mode, which is what the file computes unless `training_mode` is set."""
     captured, obstacles = _capture_both_modes(subject, inputs)
     model, notes = captured.model, captured.model.metadata_props
-    if obstacles := obstacles or list(_note_statistics(captured, subject)):
+    if obstacles := obstacles or [*_note_statistics(captured, subject), *_custom_gradients(model)]:
         notes[portable.UNTRAINABLE] = f"It cannot train as the model that it was saved from did: {obstacles[0]}."
     notes[portable.TRAINABLE] = json.dumps(sorted(subject.trainable & portable.inputs_under(model, "state/").keys()))
     enforce_sizes(model, deciding(captured.guards.conditions, captured.guards.branches))
-    move_to_opset(model, opset, subject, inputs)
+    move_to_opset(model, opset, graph_inputs(subject, inputs))
     names = output_names(subject, captured.layout, captured.loss_index)
     name_interface(model, subject, dict(zip(model.graph.outputs, names, strict=True)))
     if captured.loss_index is not None:
@@ -45,7 +45,7 @@ def _capture_both_modes(subject: Subject, inputs: Sequence[Tensor]) -> tuple[Cap
         return _evaluation_only(subject, inputs), ["it was saved before any batch with a label"]
     kinds = {node.op_type for node in captured.model.graph}
     samples = any(kind.startswith("Random") for kind in kinds)
-    if not samples and matches_pytorch(subject, inputs, evaluate(captured.model, subject, inputs)):
+    if not samples and matches_pytorch(subject, inputs, evaluate(captured.model, graph_inputs(subject, inputs))):
         return captured, []
     if "Dropout" in kinds:
         warn("The model's two modes differ in more than dropout, so the file has evaluation mode only.")
@@ -60,6 +60,12 @@ def _portable(captured: Capture, *, switched: bool) -> Capture:
     portable.keep_outputs(captured.model, captured.model.graph.outputs[: captured.output_count])
     portable.make_portable(captured.model, switched=switched)
     return captured
+
+
+def _custom_gradients(model: ir.Model) -> Iterator[str]:
+    for node in model.graph:
+        if node.metadata_props.get(portable.GRADIENT) == "custom":
+            yield f"{origin(node)} has a custom backward pass, which ONNX cannot hold"
 
 
 def _note_statistics(captured: Capture, subject: Subject) -> Iterator[str]:

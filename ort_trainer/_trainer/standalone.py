@@ -15,7 +15,8 @@ from ort_trainer._convert import set_opset
 from ort_trainer._convert.runtime import newest_opset
 from ort_trainer._errors import CheckpointError, ExportMismatchError, UnsupportedModelError
 from ort_trainer._export.subject import Subject
-from ort_trainer._graph.files import write_model
+from ort_trainer._graph import OPSET
+from ort_trainer._graph.files import is_heavy, write_model
 from ort_trainer._lowering import portable
 from ort_trainer._lowering.portable import TRAINING_MODE, inputs_under
 from ort_trainer._trainer.snapshot import as_array
@@ -33,7 +34,7 @@ def run_plainly(model: ir.Model, arrays: Mapping[str, np.ndarray]) -> dict[str, 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     serialized = ir.serde.serialize_model(model).SerializeToString()
-    feeds = {value.name: arrays[str(value.name)] for value in model.graph.inputs}
+    feeds = {name: arrays[name] for name in _required_inputs(model)}
     try:
         session = onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
         results = session.run(None, feeds)
@@ -45,25 +46,34 @@ def run_plainly(model: ir.Model, arrays: Mapping[str, np.ndarray]) -> dict[str, 
     return {str(value.name): result for value, result in zip(model.graph.outputs, results, strict=True)}
 
 
-def evaluate(model: ir.Model, subject: Subject, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """With dropout off."""
+def graph_inputs(subject: Subject, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    """For a captured graph."""
     tensors = {f"state/{name}": tensor for name, tensor in subject.state.items()}
-    tensors |= {f"input/{index}": tensor for index, tensor in enumerate(inputs)} | {TRAINING_MODE: torch.tensor(False)}
-    arrays = {name: host_array(tensor) for name, tensor in tensors.items()}
+    return tensors | {f"input/{index}": tensor for index, tensor in enumerate(inputs)}
+
+
+def evaluate(model: ir.Model, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    """With dropout off."""
+    arrays = {name: host_array(tensor) for name, tensor in tensors.items()} | {TRAINING_MODE: np.array(False)}
     return list(map(torch.from_numpy, run_plainly(model, arrays).values()))
 
 
-def move_to_opset(model: ir.Model, opset: int, subject: Subject, inputs: Sequence[Tensor]) -> None:
-    """Checks the result against the graph as it was, where the two can be compared."""
+def move_to_opset(model: ir.Model, opset: int, tensors: Mapping[str, Tensor]) -> None:
+    """Checks the result against the graph as it was, if `tensors` has all its inputs and one protobuf holds it."""
     if opset == model.opset_imports[""]:
         return
-    is_comparable = opset <= newest_opset() and not portable.is_random(model)
-    before = evaluate(model, subject, inputs) if is_comparable else None
+    has_inputs = {*tensors, TRAINING_MODE}.issuperset(_required_inputs(model))
+    is_comparable = has_inputs and opset <= newest_opset() and not portable.is_random(model) and not is_heavy(model)
+    before = evaluate(model, tensors) if is_comparable else None
     set_opset(model, opset)
-    if before is not None and not all(map(_are_close, evaluate(model, subject, inputs), before)):
+    if before is not None and not all(map(_are_close, evaluate(model, tensors), before)):
         raise ExportMismatchError(
-            f"In opset {opset} the model gives other results, so nothing was written. Choose a later opset."
+            f"In opset {opset} the model gives other results, so nothing was written. Choose opset {OPSET}."
         )
+
+
+def _required_inputs(model: ir.Model) -> list[str]:
+    return [str(value.name) for value in model.graph.inputs if not value.is_initializer()]
 
 
 def _are_close(actual: Tensor, expected: Tensor) -> bool:
@@ -83,14 +93,14 @@ def write_with_weights(model: ir.Model, subject: Subject, path: str | os.PathLik
     if graph.inputs and graph.inputs[-1].name == TRAINING_MODE:  # an input's initializer is its default
         _initialize(graph, graph.inputs[-1], TRAINING_MODE, np.array(False))
     common.NameFixPass()(model)
-    portable.remove_traces(model)
-    # Whoever asks for an old opset has an old runtime, which also refuses a later IR version.
-    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
-    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
     write_file(model, path)
 
 
 def write_file(model: ir.Model, path: str | os.PathLike[str]) -> None:
+    portable.remove_traces(model)
+    # Whoever asks for an old opset has an old runtime, which also refuses a later IR version.
+    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
+    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
     try:
         write_model(model, path)
     except OSError as error:

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from bundles import assert_states_close
 from safetensors.torch import save_file
 from torch import nn
 
 from ort_trainer import ORTTrainer
+from tests.bundle.bundles import assert_states_close
 from tests.support import ROOT, Lambda, assert_identical, unavailable
 
 RUNNERS = ROOT / "models" / "bundle"

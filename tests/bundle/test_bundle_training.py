@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from bundles import UNCHECKED, Runner, assert_states_close
 from torch import nn
 from torch.optim import lr_scheduler
 
 from ort_trainer import CheckpointError, ConfigError, ORTTrainer, optim
+from tests.bundle.bundles import UNCHECKED, Runner, assert_states_close
 from tests.support import Lambda, assert_identical, classification_batches, mlp
 
 # The settings of the two layers' groups, and a scheduler.

@@ -13,6 +13,7 @@ from ort_trainer._export.subject import Subject
 from ort_trainer._graph import add_input, is_used
 from ort_trainer._graph.builder import INT64
 from ort_trainer._graph.noise import feed_noise
+from ort_trainer._import.guards import FileGuards
 from ort_trainer._lowering import lower, portable, sizes
 from ort_trainer._runtime.gradients import step_graph
 from ort_trainer._runtime.noise import site_keys
@@ -37,7 +38,10 @@ def batch_graph(
     """Adds the tensors that it reads to `state`. `names` are for the outputs."""
     model, graph, guards = captured.model, captured.model.graph, captured.guards
     # Gradients are summed over broadcast axes as the traced sizes called for, so equal symbols must be equal sizes.
-    sizes.enforce_sizes(model, sizes.deciding(guards.conditions, guards.branches), guards.shapes)
+    is_file = isinstance(guards, FileGuards)
+    if is_file and subject.training:
+        sizes.enforce_named_sizes(model)
+    sizes.enforce_sizes(model, sizes.deciding(guards.conditions, guards.branches), () if is_file else guards.shapes)
     assert conditions.stream is not None
     _add_noise(model, f"random/{'gradient' if subject.training else 'evaluation'}", conditions.stream, state)
     trained = step_graph(model, captured.loss_index if subject.training else None, subject.trainable).trained
