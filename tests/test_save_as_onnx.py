@@ -105,3 +105,16 @@ def test_heavy_weights_go_into_a_file_beside_it(tmp_path, monkeypatch):
 def test_saving_needs_a_batch(tmp_path):
     with pytest.raises(ConfigError, match="train_step"):
         ORTTrainer(mlp(), optim_config=optim.SGDConfig()).save_as_onnx(tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+def test_files_over_two_gigabytes_are_exported_and_saved_over_themselves(tmp_path):
+    model, path = nn.Embedding(560_000, 1024), tmp_path / "model.onnx"
+    ids, label = torch.tensor([0, 559_999]), torch.zeros(2, 1024)
+    trainer, expected = ORTTrainer(model, None, optim.SGDConfig(), "mse"), model(ids).detach()
+    trainer.eval_step(ids, label)
+    trainer.save_as_onnx(path, opset=13)
+    del trainer, model
+    ORTTrainer(path, None, optim.SGDConfig()).export_for_inference(path)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    np.testing.assert_array_equal(session_for(path).run(None, {"input": ids.numpy()}), [expected])

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ort_trainer._graph import add_input, is_floating, is_used, new_model
+from ort_trainer._graph import add_input, is_floating, is_used, new_model, passes
 from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._lowering.sizes import named
 from ort_trainer._trainer.bundle import layout
@@ -63,6 +63,7 @@ def update_graph(groups: list[TrainedGroup], written: Mapping[str, str], state: 
     following[layout.STEP] = op.Add(now[layout.STEP], 1)
     for name, value in following.items():
         op.output(f"next/{name}", Builder.typed_as(value, now[name]))
+    passes.prune(model)
     for value in [value for value in graph.inputs if not is_used(value)]:
         graph.inputs.remove(value)
     return model
