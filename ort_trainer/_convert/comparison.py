@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ort_trainer._convert.external import all_graphs, external_files
 from ort_trainer._convert.reading import read_model
-from ort_trainer._convert.runtime import open_session, reason_of
+from ort_trainer._convert.runtime import import_runtime, open_session, reason_of
 from ort_trainer._convert.tensor_types import is_random
 from ort_trainer._graph import is_used
 from ort_trainer._graph.files import write_model
@@ -68,9 +68,7 @@ def take_sample(source: Path, scratch: Path) -> Sample:
 
 
 def run(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
-    import onnxruntime
-
-    options = onnxruntime.RunOptions()
+    options = import_runtime().RunOptions()
     options.log_severity_level = 4
     timer = threading.Timer(_MAX_SECONDS, setattr, (options, "terminate", True))
     timer.start()
@@ -150,6 +148,7 @@ def _made_up(value: ir.Value, shape: tuple[int, ...], random: np.random.Generato
         raise CannotRunError(f"the input {value.name!r} is not a tensor")
     if dtype == ir.DataType.STRING:
         return np.full(shape, "text", object)
+    data: np.ndarray
     if "mask" in name and len(shape) > 1:
         data = np.ones(shape)
         data[-1:, ..., 2:] = 0  # the last sample is padded

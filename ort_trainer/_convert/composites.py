@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -107,7 +108,8 @@ RULES: dict[str, Rule] = {
 }
 
 
-def rule_for(schema: OpSchema) -> Rule | None:
+def rule_for(schema: Any) -> Rule | None:
+    """`schema` is an OpSchema, whose type stubs leave out its function bodies."""
     if schema.name in RULES:
         return RULES[schema.name]
     defined = schema.has_function or schema.has_context_dependent_function
@@ -145,7 +147,7 @@ def _adopt(op: Rewriter, node: ir.Node, version: int) -> None:
             _adopt(op, inner, version)
 
 
-def _definition(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto:
+def _definition(node: ir.Node, schema: Any) -> onnx.FunctionProto:
     if schema.has_function:
         content = schema.get_function_with_opset_version(min(schema.function_opset_versions))
     else:

@@ -78,7 +78,7 @@ def _check_target(target: Path, originals: set[Path]) -> None:
     _refuse_original(target, originals)
     if target.is_dir():
         raise ConfigError(f"{str(target)!r} is a folder. Name the new file, as in {str(target / 'model.onnx')!r}.")
-    if target.is_file() and target.suffix.lower() != ".onnx" and target.stat().st_size and not _is_model(target):
+    if target.exists() and not _is_replaceable(target):
         raise ConfigError(f"{str(target)!r} exists and is not an ONNX model, so it is not replaced. Name another file.")
 
 
@@ -89,7 +89,12 @@ def _refuse_original(target: Path, originals: set[Path]) -> None:
         )
 
 
-def _is_model(path: Path) -> bool:
+def _is_replaceable(path: Path) -> bool:
+    """A slip in the arguments must not cost a checkpoint or a data set."""
+    if not path.is_file():
+        return False
+    if path.suffix.lower() == ".onnx" or not path.stat().st_size:
+        return True
     try:
         return read_proto(path).HasField("graph")
     except ConfigError:

@@ -81,7 +81,7 @@ def _inline_functions(model: ir.Model) -> Changes:
             function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
     try:
         common.InlinePass()(model)
-    except (ValueError, ir.passes.PassError) as error:
+    except (ValueError, RuntimeError) as error:
         raise ConversionError(f"The model's functions cannot be inlined: {error.__cause__ or error}") from error
     model.functions.clear()
     return Counter(f"{function.name}: local function inlined" for function in functions)
@@ -107,6 +107,8 @@ class _Mover:
                     self.changes[f"{name}: {action} opset {self._target}"] += 1
             except UnsupportedNodeError as error:
                 self._problems[name, str(error)].append(place)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:  # rules take a node to be well formed
+                self._problems[name, f"its inputs or attributes are not what it takes ({error})"].append(place)
 
     def refuse_problems(self) -> None:
         lines = [
@@ -176,13 +178,7 @@ class _Mover:
     def _apply(self, rule: Rule, node: ir.Node, version: int, then: Rule | None = None) -> bool:
         """Moves the new nodes to the target in their turn. `then` is for the one that succeeds `node`."""
         op = Rewriter(node, self._names, version)
-        try:
-            result = rule(op, node)
-        except (AttributeError, LookupError, TypeError, ValueError) as error:  # rules take a node to be well formed
-            raise UnsupportedNodeError(
-                f"its inputs or attributes are not what this operator takes ({error})"
-            ) from error
-        if result is None:
+        if (result := rule(op, node)) is None:
             return False
         for new in op.replace(result):
             if not (then is not None and new is op.successor and self._apply(then, new, version)):

@@ -1,14 +1,18 @@
 """Opens an ONNX file or proto, and refuses early what no later stage could make sense of."""
 
+import functools
 import itertools
+import logging
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from ort_trainer._convert.errors import ModelNotFoundError
 from ort_trainer._convert.external import all_graphs, link_external_data
@@ -40,10 +44,12 @@ def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
         raise ConfigError(f"{label} names no opset: it is cut short, or older than opset 7.")
     try:
         _normalize(proto)
-        model = ir.serde.deserialize_model(proto)
-        model.graph.sort()
-        _check_wiring(model.graph)
+        with _quiet(logging.getLogger(ir.serde.__name__)):  # it warns of what the checks below refuse
+            model = ir.serde.deserialize_model(proto)
+        for top in (model.graph, *(function.graph for function in model.functions.values())):
+            top.sort()
         for graph in all_graphs(model):
+            _check_nodes(graph)
             _check_tensors(graph)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise ConfigError(f"{label} is damaged: {str(_root_cause(error)).rstrip('.')}.") from error
@@ -81,8 +87,10 @@ def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 def _normalize(proto: onnx.ModelProto) -> None:
     """Rewrites the spellings that runtimes accept, and the checker or the IR does not."""
+    _repair_text(proto)
     for imported in proto.opset_import:
         imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
+    opset = max((imported.version for imported in proto.opset_import if not imported.domain), default=0)
     for graph in proto_graphs(proto.graph):
         graph.name = graph.name or "graph"
         graph.initializer.extend(_dense(sparse, sparse.values.name) for sparse in graph.sparse_initializer)
@@ -92,6 +100,8 @@ def _normalize(proto: onnx.ModelProto) -> None:
             if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "sparse_value":
                 dense = _dense(node.attribute.pop().sparse_tensor, "")
                 node.attribute.append(onnx.helper.make_attribute("value", dense))
+            if node.op_type == "MeanVarianceNormalization" and opset >= 9 and not node.attribute:
+                node.attribute.append(onnx.helper.make_attribute("axes", [0, 2, 3]))  # the checker fails on its default
         for value in (*graph.input, *graph.output, *graph.value_info):
             for dim in value.type.tensor_type.shape.dim:
                 if dim.dim_value < 0:
@@ -102,6 +112,29 @@ def _normalize(proto: onnx.ModelProto) -> None:
             graph.ClearField("input")
             graph.input.extend(inputs)
     proto.ir_version = max(proto.ir_version, 4)
+
+
+def _repair_text(message: Message) -> None:
+    """Text that is not UTF-8, as in a note that holds a Windows path, arrives as bytes and cannot be written again."""
+    for name, is_text in _fields_with_text(message.DESCRIPTOR):
+        content = getattr(message, name)
+        if isinstance(content, bytes):
+            setattr(message, name, content.decode(errors="backslashreplace"))
+        elif isinstance(content, Message):
+            if message.HasField(name):
+                _repair_text(content)
+        elif not isinstance(content, str):
+            for index, item in enumerate(content):
+                if not is_text:
+                    _repair_text(item)
+                elif isinstance(item, bytes):
+                    content[index] = item.decode(errors="backslashreplace")
+
+
+@functools.cache
+def _fields_with_text(kind: Any) -> list[tuple[str, bool]]:
+    fields = (field for field in kind.fields if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE))
+    return [(field.name, field.type == field.TYPE_STRING) for field in fields]
 
 
 def _rename_namesakes(graph: onnx.GraphProto) -> None:
@@ -122,13 +155,26 @@ def _dense(sparse: onnx.SparseTensorProto, name: str) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(dense, name)
 
 
-def _check_wiring(top: ir.Graph) -> None:
-    for graph in (top, *top.subgraphs()):
-        for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
-            if value is not None and not (
-                value.producer() is not None or value.is_graph_input() or value.is_initializer()
-            ):
-                raise ValueError(f"it uses {value.name!r}, which is no input, initializer or result of a node")
+@contextmanager
+def _quiet(logger: logging.Logger) -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _check_nodes(graph: ir.Graph) -> None:
+    for value in filter(None, (*(value for node in graph for value in node.inputs), *graph.outputs)):
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise ValueError(f"it uses {value.name!r}, which is no input, initializer or result of a node")
+    for node in graph:
+        if not node.outputs:
+            raise ValueError(f"a {node.op_type!r} node has no output")
+        for name, found in node.attributes.items():
+            if found.type == ir.AttributeType.UNDEFINED:
+                raise ValueError(f"the attribute {name!r} of a {node.op_type!r} node has no type")
 
 
 def _check_tensors(graph: ir.Graph) -> None:

@@ -1,8 +1,10 @@
 """What the installed ONNX Runtime can load."""
 
 import functools
+import importlib
 import os
 import re
+import sys
 import textwrap
 from typing import Any
 
@@ -12,9 +14,21 @@ from onnx import helper
 from ort_trainer._graph import CONTRIB_DOMAIN, IR_VERSION, OPSET
 
 
-def open_session(model: str | os.PathLike[str] | bytes, *, optimize: bool = True) -> Any:
-    import onnxruntime  # not at the top, so that a command can turn its telemetry off first
+def import_runtime() -> Any:
+    """Not at the top, so that a command can turn its telemetry off first."""
+    # onnxruntime-training imports PyTorch if it can, and does without if it cannot.
+    hidden = "torch" not in sys.modules
+    if hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("onnxruntime")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
+
+def open_session(model: str | os.PathLike[str] | bytes, *, optimize: bool = True) -> Any:
+    onnxruntime = import_runtime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors are raised too, and its warnings are not the user's concern
     if not optimize:

@@ -59,4 +59,4 @@ def _spelling(kind: ir.TypeProtocol) -> str:
     """As in schemas: `seq(tensor(float))`."""
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         return f"{'seq' if isinstance(kind, ir.SequenceType) else 'optional'}({_spelling(kind.elem_type)})"
-    return f"tensor({kind.dtype.name.lower()})"
+    return f"tensor({str(kind.dtype).lower()})"

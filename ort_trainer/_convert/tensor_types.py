@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from ort_trainer._graph import attribute, constant_of
+from ort_trainer._graph import attribute, constant_of, operands
 
 # Axes, pads and shapes are small. Larger constants are weights, and are never read here.
 _SMALL = 256
@@ -61,7 +61,7 @@ def infer_node(node: ir.Node, version: int) -> None:
     if subgraphs_of(node):
         _infer_from_subgraphs(node)
     elif node.op_type == "Constant" and (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
-        _merge(node.outputs[0], ir.TensorType(tensor.dtype), ir.Shape(tensor.shape))
+        _merge(node.outputs[0], ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))
     elif not _infer_with_onnx(node, schema):
         _infer_from_signature(node, schema)
 
@@ -89,10 +89,11 @@ def evaluate(value: ir.Value | None, depth: int = _MAX_DEPTH) -> np.ndarray | No
     node = value.producer()
     if node is None or not depth or node.domain or is_random(node) or subgraphs_of(node):
         return None
-    if node.op_type == "Shape" and (shape := node.inputs[0] and node.inputs[0].shape) is not None:
+    shape = None if (first := operands(node, 1)[0]) is None else first.shape
+    if node.op_type == "Shape" and shape is not None:
         dims = list(shape)[attribute(node, "start") : attribute(node, "end")]
         return np.array(dims, np.int64) if all(isinstance(dim, int) for dim in dims) else None
-    if node.op_type == "Size" and (shape := node.inputs[0] and node.inputs[0].shape) is not None:
+    if node.op_type == "Size" and shape is not None:
         return np.array(np.prod(shape.numpy()), np.int64) if shape.is_static() else None
     if value.shape is None or not value.shape.is_static() or np.prod(value.shape.numpy()) > _SMALL:
         return None

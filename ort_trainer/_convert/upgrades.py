@@ -3,6 +3,8 @@
 Every other new version of an operator only admits more than the last, so a node passes it as it is.
 """
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -93,8 +95,8 @@ def _upsample_scales(op: Rewriter, node: ir.Node) -> Result:
 
 
 def _upsample(op: Rewriter, node: ir.Node) -> Result:
-    mode = attribute(node, "mode", "nearest")
-    return _asymmetric_resize(op, *operands(node, 2), "linear" if mode == "bilinear" else mode, "floor")
+    (data, scales), mode = operands(node, 2), attribute(node, "mode", "nearest")
+    return _asymmetric_resize(op, data, scales, "linear" if mode == "bilinear" else mode, "floor")
 
 
 def _resize_coordinates(op: Rewriter, node: ir.Node) -> Result:
@@ -115,7 +117,8 @@ def _asymmetric_resize(op: Rewriter, data: ir.Value, scales: ir.Value, mode: str
 
 def _resize_optional_inputs(op: Rewriter, node: ir.Node) -> Result:
     data, roi, scales, sizes = operands(node, 4)
-    coordinates, changes = attribute(node, "coordinate_transformation_mode"), {}
+    coordinates = attribute(node, "coordinate_transformation_mode")
+    changes: dict[str, Any] = {}
     if coordinates == "tf_half_pixel_for_nn":  # half a pixel further than half_pixel, which the rounding makes up for
         rounding = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
         old_rounding = attribute(node, "nearest_mode", "round_prefer_floor")
@@ -132,11 +135,6 @@ def _softmax(op: Rewriter, node: ir.Node) -> Result:
     if axis == -1 or rank_of(data) == axis + 1:
         return op.like([data], axis=axis)
     return op.Reshape(op.like([op.Flatten(data, axis=axis)], axis=-1)[0], op.Shape(data))
-
-
-def _explicit_axes(op: Rewriter, node: ir.Node) -> Result:
-    """From opset 18, the checker fails on the default."""
-    return None if "axes" in node.attributes else op.like(node.inputs, axes=[0, 2, 3])
 
 
 def _roi_align(op: Rewriter, node: ir.Node) -> Result:
@@ -176,7 +174,6 @@ RULES: dict[tuple[str, int], Rule] = {
     ("BatchNormalization", 14): _batch_norm_mode,
     ("RoiAlign", 16): _roi_align,
     **{(name, 18): _to_inputs("axes") for name in REDUCTIONS},
-    ("MeanVarianceNormalization", 18): _explicit_axes,
     ("Split", 18): _split,
     ("DFT", 20): _dft,
     ("GridSample", 20): _grid_sample,
