@@ -80,6 +80,8 @@ def _slice(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     axes = list(range(int(str(count)))) if given_axes is None else constant_axes(op, given_axes, x)
     known_steps = constant_of(steps)
     if steps is None or (known_steps is not None and (known_steps == 1).all()):
+        if op.dims(grad) == dims:
+            return [grad]
         sizes, starts = op.shape(dims[axis] for axis in axes), op.cast(starts, INT64)
         before = op.Min(op.Max(op.Where(op.Less(starts, 0), op.Add(starts, sizes), starts), 0), sizes)
         after = op.Sub(op.Sub(sizes, before), op.shape(op.dims(grad)[axis] for axis in axes))

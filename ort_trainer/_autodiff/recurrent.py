@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from ort_trainer._autodiff.rules import Gradients, gradient_rule
-from ort_trainer._graph import OPSET, UnsupportedNodeError, attribute, operands
+from ort_trainer._graph import DOMAIN, OPSET, UnsupportedNodeError, attribute, operands
 from ort_trainer._graph.builder import Builder
 
 # step(op, *states, *slices) gives the new states, then one result to stack.
@@ -80,17 +80,27 @@ class _Layer:
         return [*(op.typed_as(value, state) for value, state in zip(last, states, strict=True)), stacked]
 
     def gradients(self, input_side: ir.Value, hidden_side: ir.Value, initial_grads: Sequence[ir.Value]) -> Gradients:
-        """From the gradients of the two projections."""
+        """From the gradients of the two projections.
+
+        They pass through a node that also has the layer's eight inputs and the gradients of its three outputs, so that
+        lowering may compute them from those instead.
+        """
         op, (input_side, hidden_side) = self.op, map(self.rows, (input_side, hidden_side))
         grads = [
             op.Gemm(input_side, self.from_input),
             op.Gemm(input_side, self.rows(self.x), transA=1),
             op.Gemm(hidden_side, self.rows(self.previous), transA=1),
             op.Concat(op.sum(input_side, [0]), op.sum(hidden_side, [0]), axis=0),
-            None,
             *initial_grads,
         ]
-        return [grad and op.reshape(grad, op.dims(x)) for grad, x in zip(grads, operands(self.node), strict=False)]
+        inputs = operands(self.node, 8)
+        targets = [x for x in inputs if x is not None]
+        inputs += [self.output_grad, *self.final_grads, None][:3]
+        inputs += [op.reshape(grad, op.dims(x)) for grad, x in zip(grads, targets, strict=True)]
+        attributes = {**self.node.attributes, "cell": self.node.op_type}
+        results = op.node("RecurrentGrad", inputs, attributes, outputs=len(grads), domain=DOMAIN)
+        results = [op.typed_as(result, x) for result, x in zip(results, targets, strict=True)]
+        return [*results[:4], None, *results[4:]]
 
 
 def _sigmoid_slope(op: Builder, y: ir.Value) -> ir.Value:

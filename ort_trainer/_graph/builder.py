@@ -206,6 +206,8 @@ class Builder:
                 f"d{next(_serial)}" if isinstance(dim, ir.SymbolicDim) and dim.value is None else dim
                 for dim in value.shape
             )
+        if value.dtype == ir.DataType.UINT16 and str(value.name).startswith("noise/"):
+            return  # dropout's bits need not exist at run time, where a kernel draws them itself
         for axis, dim in enumerate(value.shape):
             if not isinstance(dim, int):
                 self._sources.setdefault(str(dim), (value, axis))

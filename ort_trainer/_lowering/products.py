@@ -34,7 +34,7 @@ def _swaps_last_axes(node: ir.Node) -> bool:
     return len(order) >= 2 and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
 
 
-def _scaled(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+def scaled(node: ir.Node | None) -> tuple[ir.Value, float] | None:
     """(x, k) if the node computes x * k for a constant scalar k."""
     if node is None or node.op_type not in ("Mul", "Div"):
         return None
@@ -58,8 +58,8 @@ def _absorb_operands(op: Builder, node: ir.Node) -> ir.Value | None:
         while producer := factors[side].producer():
             if producer.op_type == "Transpose" and _swaps_last_axes(producer):
                 factors[side], flips[side] = producer.inputs[0], 1 - flips[side]
-            elif scaled := _scaled(producer):
-                factors[side], alpha = scaled[0], alpha * scaled[1]
+            elif found := scaled(producer):
+                factors[side], alpha = found[0], alpha * found[1]
             else:
                 break
     return _fused(op, factors[0], factors[1], flips, alpha, node.outputs[0])
@@ -73,9 +73,9 @@ def _sole_product(value: ir.Value) -> tuple[list[ir.Value], list[int], float] | 
 
 
 def _absorb_factor(op: Builder, node: ir.Node) -> ir.Value | None:
-    if (scaled := _scaled(node)) and (product := _sole_product(scaled[0])):
+    if (found := scaled(node)) and (product := _sole_product(found[0])):
         (a, b), flips, alpha = product
-        return _fused(op, a, b, flips, alpha * scaled[1], node.outputs[0])
+        return _fused(op, a, b, flips, alpha * found[1], node.outputs[0])
     return None
 
 

@@ -6,6 +6,7 @@ typedef struct {
   float *mean, *variance, *result, *grad_scale, *grad_bias;
   int64_t batch, channels, plane;
   float epsilon;
+  Finish finish;
 } Norm;
 
 /* The offset of each of a channel's planes. */
@@ -13,13 +14,14 @@ typedef struct {
   for (int64_t sample_ = 0, at = (channel) * (norm).plane; sample_ < (norm).batch; sample_++, \
                at += (norm).channels * (norm).plane)
 
-static const char *read_sizes(Norm *norm, const Tensor *x, const Tensor *vectors, int count) {
-  if (x->rank < 2 || vectors[count].size != 1) return BAD_SHAPES;
+static const char *read_sizes(Norm *norm, const Tensor *x, int count, float epsilon) {
+  const Tensor *vectors = x + 1;
+  if (x->rank < 2) return BAD_SHAPES;
   *norm = (Norm){.x = x->data, .scale = vectors[0].data, .batch = x->dims[0], .channels = x->dims[1], .plane = 1};
   for (size_t axis = 2; axis < x->rank; axis++) norm->plane *= x->dims[axis];
   for (int index = 0; index < count; index++)
     if (vectors[index].size != norm->channels) return BAD_SHAPES;
-  norm->epsilon = *(float *)vectors[count].data;
+  norm->epsilon = epsilon;
   return NULL;
 }
 
@@ -42,15 +44,16 @@ VECTORIZED static void normalize_channels(void *opaque, int64_t begin, int64_t e
     const float gain = norm.scale[channel] / sqrtf(norm.variance[channel] + norm.epsilon), bias = norm.bias[channel];
     FOR_PLANES(norm, channel, at) {
       SIMD for (int64_t i = at; i < at + norm.plane; i++) norm.result[i] = (norm.x[i] - mean) * gain + bias;
+      finish_run(norm.finish, norm.result, at, norm.plane);
     }
   }
 }
 
-/* x, scale, bias, epsilon -> y, mean, biased variance */
+/* x, scale, bias, the finish -> y, mean, biased variance. Settings: epsilon. */
 const char *batch_norm(Call *call) {
   const Tensor *in = call->inputs;
   Norm norm;
-  if (read_sizes(&norm, in, in + 1, 2)) return BAD_SHAPES;
+  if (read_sizes(&norm, in, 2, call->floats[0]) || !read_finish(call, in->size, &norm.finish)) return BAD_SHAPES;
   norm.bias = in[2].data;
   if (!(norm.result = output_like(call, 0, in)) || !(norm.mean = output_like(call, 1, in + 1)) ||
       !(norm.variance = output_like(call, 2, in + 1)))
@@ -83,11 +86,11 @@ VECTORIZED static void differentiate_channels(void *opaque, int64_t begin, int64
   }
 }
 
-/* gradient, x, scale, mean, variance, epsilon -> the gradients of x, scale and bias */
+/* gradient, x, scale, mean, variance -> the gradients of x, scale and bias. Settings: epsilon. */
 const char *batch_norm_grad(Call *call) {
   const Tensor *in = call->inputs;
   Norm norm;
-  if (read_sizes(&norm, in + 1, in + 2, 3) || in[0].size != in[1].size) return BAD_SHAPES;
+  if (read_sizes(&norm, in + 1, 3, call->floats[0]) || in[0].size != in[1].size) return BAD_SHAPES;
   norm.grad = in[0].data;
   norm.mean = in[3].data;
   norm.variance = in[4].data;

@@ -12,11 +12,11 @@ typedef struct {
   float *grad_logits;
 } Loss;
 
-/* Both kernels start with: logits, labels, the ignored label, the reduction. */
+/* Both kernels start with the logits and the labels. Settings: the ignored label, the reduction. */
 static const char *read_loss(const Call *call, Loss *loss) {
   const Tensor *in = call->inputs;
-  if (in[0].rank != 2 || in[1].size != in[0].dims[0] || in[2].size != 1 || in[3].size != 1) return BAD_SHAPES;
-  *loss = (Loss){in[0].data, in[1].data, in[0].dims[0], in[0].dims[1], *(int64_t *)in[2].data, *(int64_t *)in[3].data};
+  if (in[0].rank != 2 || in[1].size != in[0].dims[0]) return BAD_SHAPES;
+  *loss = (Loss){in[0].data, in[1].data, in[0].dims[0], in[0].dims[1], call->ints[0], call->ints[1]};
   for (int64_t row = 0; row < loss->rows; row++) {
     const int64_t label = loss->labels[row];
     if (label != loss->ignored && (label < 0 || label >= loss->classes)) return "a label is out of range";
@@ -80,7 +80,7 @@ const char *cross_entropy_grad(Call *call) {
   Loss loss;
   const char *problem = read_loss(call, &loss);
   if (problem) return problem;
-  const Tensor *statistics = &call->inputs[4], *grad = &call->inputs[5];
+  const Tensor *statistics = &call->inputs[2], *grad = &call->inputs[3];
   if (statistics->size != 2 * loss.rows || grad->size != (loss.reduction == REDUCE_NONE ? loss.rows : 1)) return BAD_SHAPES;
   loss.statistics = statistics->data;
   loss.grad = grad->data;

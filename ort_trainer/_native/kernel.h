@@ -1,7 +1,7 @@
 /* What a kernel is written against.
  *
- * Work is cut into tasks by the shapes alone and sums have a fixed order, so results depend neither on the number of
- * threads nor on the instruction set. */
+ * Work is cut into tasks by the shapes and the number of threads alone, and sums have a fixed order. So a kernel gives
+ * the same bits whichever thread takes which task. */
 #ifndef ORT_TRAINER_KERNEL_H
 #define ORT_TRAINER_KERNEL_H
 
@@ -34,16 +34,23 @@ typedef struct {
 typedef struct {
   const Tensor *inputs; /* with the types that the kernel's table row asks for */
   size_t input_count;
+  const int64_t *ints; /* the node's settings, as many as the table row asks for */
+  const float *floats;
+  int64_t threads;
   void *context;
   void *status;
+  void *temporaries;
 } Call;
 
 /* Returns NULL, or what is wrong. */
 typedef const char *Kernel(Call *);
-Kernel accumulate, adam_update, sgd_update, squared_norm, relu_grad, gelu_grad, drop, softmax_grad, layer_norm_grad,
-    cross_entropy, cross_entropy_grad, batch_norm, batch_norm_grad, masked_fill;
+Kernel accumulate, adam_update, lamb_update, sgd_update, plain_sgd_update, squared_norm, finish_alone, gelu, gelu_grad,
+    drop, softmax_grad, layer_norm, layer_norm_grad, cross_entropy, cross_entropy_grad, batch_norm, batch_norm_grad,
+    masked_fill, product, column_sums, convolution, convolution_input_grad, convolution_weight_grad, max_pool_grad,
+    gather_grad, attention, attention_grad, visible_keys, recurrence, recurrence_grad;
 
 static const char *const BAD_SHAPES = "the shapes of its inputs do not fit together";
+static const char *const BAD_SETTINGS = "its settings are not valid";
 static const char *const NO_MEMORY = "out of memory";
 
 /* NULL if the output cannot be made; never NULL for an empty one. */
@@ -52,11 +59,22 @@ float *new_output(Call *, size_t index, const int64_t *dims, size_t rank);
 /* Calls body(arguments, begin, end) on all threads, for consecutive ranges of `step` items up to `count`. */
 void for_ranges(Call *, int64_t count, int64_t step, void (*body)(void *, int64_t, int64_t), void *arguments);
 
+/* Calls body(arguments, index, scratch) on all threads for each index up to `count`, with `floats` of scratch. */
+void for_tasks(Call *, int64_t count, int64_t floats, void (*body)(void *, int64_t, float *), void *arguments);
+
+/* Memory that starts on a cache line and is freed when the kernel returns, or NULL. */
+void *temporary(Call *, int64_t count, size_t item_size);
+
+/* An empty tensor stands for an optional input that is left out. */
+INLINE const float *optional(const Tensor *tensor) { return tensor->size ? tensor->data : NULL; }
+INLINE int is_absent_or(const Tensor *tensor, int64_t size) { return !tensor->size || tensor->size == size; }
 INLINE float *output_like(Call *call, size_t index, const Tensor *like) {
   return new_output(call, index, like->dims, like->rank);
 }
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t count_ranges(int64_t count, int64_t step) { return (count + step - 1) / step; }
+INLINE int64_t round_up(int64_t count, int64_t step) { return count_ranges(count, step) * step; }
 INLINE int64_t rows_per_task(int64_t width) { return count_ranges(TASK_ELEMENTS, width > 0 ? width : 1); }
 
 /* Folds `term`, an expression in i, over 0 <= i < count, in LANES running results that the compiler keeps in vectors. */
@@ -79,6 +97,37 @@ INLINE int64_t rows_per_task(int64_t width) { return count_ranges(TASK_ELEMENTS,
 INLINE float plus(float a, float b) { return a + b; }
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 #define SUM(result, i, count, term) FOLD(result, 0.0f, plus, i, count, term)
+
+/* Looks at the first element alone, unless that is zero. */
+INLINE int is_all_zero(const float *x, int64_t count) {
+  if (count && x[0] != 0) return 0;
+  int found = 0;
+  _Pragma("omp simd reduction(|:found)") for (int64_t i = 0; i < count; i++) found |= x[i] != 0;
+  return !found;
+}
+
+/* The elementwise nodes that follow a kernel, done while its result is in cache: it adds `addend`, applies ReLU, and
+ * zeroes the elements where `gate` is not positive. Such a kernel has the two as its last inputs, both optional, and
+ * the flag as its first setting. */
+typedef struct {
+  const float *addend, *gate;
+  int relu;
+} Finish;
+
+INLINE int read_finish(const Call *call, int64_t size, Finish *finish) {
+  const Tensor *addend = &call->inputs[call->input_count - 2], *gate = addend + 1;
+  *finish = (Finish){optional(addend), optional(gate), call->ints[0] != 0};
+  return is_absent_or(addend, size) && is_absent_or(gate, size);
+}
+
+INLINE void finish_run(Finish finish, float *result, int64_t begin, int64_t count) {
+  if (finish.addend) SIMD for (int64_t i = begin; i < begin + count; i++) result[i] += finish.addend[i];
+  if (finish.relu) SIMD for (int64_t i = begin; i < begin + count; i++) result[i] = result[i] < 0 ? 0 : result[i];
+  if (finish.gate) SIMD for (int64_t i = begin; i < begin + count; i++) {
+    const float value = result[i];
+    result[i] = finish.gate[i] <= 0 ? 0 : value;
+  }
+}
 
 /* exp(x) for x <= 0, within 2 units in the last place. It is 0 below the normal range, and NaN for NaN. */
 INLINE float exp_of_negative(float x) {

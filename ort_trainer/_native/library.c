@@ -8,26 +8,54 @@ typedef struct {
   Operator operator; /* first, so that the runtime's pointer to it leads back here */
   const char *name;
   Kernel *kernel;
-  /* A letter an input: f float32, l int64, h uint16, b bool. A final + admits any number of further floats. */
+  /* A letter an input: f float32, l int64, k uint64, b bool. A final + admits any number of further floats. */
   const char *signature;
+  size_t int_count, float_count;
 } Entry;
 
+#define ENTRY(...) {{0}, __VA_ARGS__}
 static Entry entries[] = {
-    {.name = "Accumulate", .kernel = accumulate, .signature = "f+"},
-    {.name = "AdamUpdate", .kernel = adam_update, .signature = "f+"},
-    {.name = "SgdUpdate", .kernel = sgd_update, .signature = "f+"},
-    {.name = "SquaredNorm", .kernel = squared_norm, .signature = "f+"},
-    {.name = "ReluGrad", .kernel = relu_grad, .signature = "ff"},
-    {.name = "GeluGrad", .kernel = gelu_grad, .signature = "ffl"},
-    {.name = "Drop", .kernel = drop, .signature = "fhlf"},
-    {.name = "SoftmaxGrad", .kernel = softmax_grad, .signature = "ff"},
-    {.name = "LayerNormGrad", .kernel = layer_norm_grad, .signature = "fffff"},
-    {.name = "BatchNormTraining", .kernel = batch_norm, .signature = "ffff"},
-    {.name = "BatchNormGrad", .kernel = batch_norm_grad, .signature = "ffffff"},
-    {.name = "MaskedFill", .kernel = masked_fill, .signature = "fbfl"},
-    {.name = "CrossEntropy", .kernel = cross_entropy, .signature = "flll"},
-    {.name = "CrossEntropyGrad", .kernel = cross_entropy_grad, .signature = "flllff"},
+    ENTRY("Accumulate", accumulate, "f+"),
+    ENTRY("AdamUpdate", adam_update, "f+"),
+    ENTRY("LambUpdate", lamb_update, "f+"),
+    ENTRY("SgdUpdate", sgd_update, "f+"),
+    ENTRY("PlainSgdUpdate", plain_sgd_update, "f+"),
+    ENTRY("SquaredNorm", squared_norm, "f+"),
+    ENTRY("Finish", finish_alone, "fff", 1),
+    ENTRY("Gelu", gelu, "f", 1),
+    ENTRY("GeluGrad", gelu_grad, "ff", 1),
+    ENTRY("Drop", drop, "fkff", 3, 1),
+    ENTRY("MaskedFill", masked_fill, "fbf", 1),
+    ENTRY("SoftmaxGrad", softmax_grad, "ff"),
+    ENTRY("LayerNorm", layer_norm, "fff", 1, 1),
+    ENTRY("LayerNormGrad", layer_norm_grad, "fffffff", 1),
+    ENTRY("BatchNormTraining", batch_norm, "fffff", 1, 1),
+    ENTRY("BatchNormGrad", batch_norm_grad, "fffff", 0, 1),
+    ENTRY("CrossEntropy", cross_entropy, "fl", 2),
+    ENTRY("CrossEntropyGrad", cross_entropy_grad, "flff", 2),
+    ENTRY("Product", product, "ffffff", 3),
+    ENTRY("ColumnSums", column_sums, "f"),
+    ENTRY("Conv", convolution, "fffff", 17),
+    ENTRY("ConvInputGrad", convolution_input_grad, "fflff", 17),
+    ENTRY("ConvWeightGrad", convolution_weight_grad, "ff", 16),
+    ENTRY("MaxPoolGrad", max_pool_grad, "fff", 15),
+    ENTRY("GatherGrad", gather_grad, "fll", 1),
+    ENTRY("Attention", attention, "fffffkf", 5, 2),
+    ENTRY("AttentionGrad", attention_grad, "fffffkf", 5, 2),
+    ENTRY("VisibleKeys", visible_keys, "f"),
+    ENTRY("Recurrence", recurrence, "fffff", 2),
+    ENTRY("RecurrenceGrad", recurrence_grad, "ffffffff", 2),
 };
+
+enum { MAX_SETTINGS = 24, CACHE_LINE = 64 };
+
+/* One use of a kernel in a graph. */
+typedef struct {
+  const Entry *entry;
+  int64_t threads, ints[MAX_SETTINGS];
+  float floats[MAX_SETTINGS];
+  size_t int_count, float_count;
+} Node;
 
 #define DECLARE(name, position, result, parameters) result(*name) parameters;
 static struct { API_FUNCTIONS(DECLARE) } api;
@@ -63,6 +91,38 @@ void for_ranges(Call *call, int64_t count, int64_t step, void (*body)(void *, in
     call->status = api.KernelContext_ParallelFor(call->context, run_range, (size_t)tasks, 0, &ranges);
 }
 
+static void *on_cache_line(char *address) { return address + (-(uintptr_t)address & (CACHE_LINE - 1)); }
+
+typedef struct {
+  void (*body)(void *, int64_t, float *);
+  void *arguments;
+  size_t bytes;
+  _Atomic int failed;
+} Tasks;
+
+static void run_task(void *opaque, int64_t index, int64_t end) {
+  Tasks *tasks = opaque;
+  char *memory = malloc(tasks->bytes + CACHE_LINE);
+  if (memory) tasks->body(tasks->arguments, index, on_cache_line(memory));
+  else tasks->failed = 1;
+  free(memory);
+}
+
+void for_tasks(Call *call, int64_t count, int64_t floats, void (*body)(void *, int64_t, float *), void *arguments) {
+  Tasks tasks = {body, arguments, (size_t)floats * sizeof(float)};
+  for_ranges(call, count, 1, run_task, &tasks);
+  if (tasks.failed && !call->status) call->status = api.CreateStatus(STATUS_INVALID_ARGUMENT, NO_MEMORY);
+}
+
+/* Each block starts with the address of the one before. */
+void *temporary(Call *call, int64_t count, size_t item_size) {
+  void **block = malloc(sizeof *block + CACHE_LINE + (size_t)count * item_size);
+  if (!block) return NULL;
+  *block = call->temporaries;
+  call->temporaries = block;
+  return on_cache_line((char *)(block + 1));
+}
+
 static const char *read_input(Call *call, size_t index, char letter, Tensor *tensor) {
   void *value = NULL, *info = NULL;
   int type = TYPE_ANY;
@@ -77,37 +137,49 @@ static const char *read_input(Call *call, size_t index, char letter, Tensor *ten
   if (!is_read) return "an input has too many axes";
   tensor->size = 1;
   for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= tensor->dims[axis];
-  const int wanted = letter == 'l' ? TYPE_INT64 : letter == 'h' ? TYPE_UINT16 : letter == 'b' ? TYPE_BOOL : TYPE_FLOAT;
+  const int wanted = letter == 'l' ? TYPE_INT64 : letter == 'k' ? TYPE_UINT64 : letter == 'b' ? TYPE_BOOL : TYPE_FLOAT;
   return type == wanted ? NULL : "an input has the wrong type";
 }
 
 static const char *read_and_run(const Entry *entry, Call *call) {
   const size_t letters = strcspn(entry->signature, "+"), count = call->input_count;
   if (count < letters || (count > letters && !entry->signature[letters])) return "it has the wrong number of inputs";
-  Tensor *inputs = malloc(count * sizeof *inputs);
+  Tensor *inputs = temporary(call, (int64_t)count, sizeof *inputs);
   if (!inputs) return NO_MEMORY;
   const char *problem = NULL;
   for (size_t index = 0; index < count && !problem; index++)
     problem = read_input(call, index, index < letters ? entry->signature[index] : 'f', &inputs[index]);
   call->inputs = inputs;
-  if (!problem) problem = entry->kernel(call);
-  free(inputs);
-  return problem;
+  return problem ? problem : entry->kernel(call);
 }
 
-static Status compute(void *entry, void *context) {
-  Call call = {.context = context};
+static Status compute(void *opaque, void *context) {
+  const Node *node = opaque;
+  Call call = {.ints = node->ints, .floats = node->floats, .threads = node->threads, .context = context};
   if ((call.status = api.KernelContext_GetInputCount(context, &call.input_count))) return call.status;
-  const char *problem = read_and_run(entry, &call);
+  const int has_settings = node->int_count == node->entry->int_count && node->float_count == node->entry->float_count;
+  const char *problem = has_settings ? read_and_run(node->entry, &call) : BAD_SETTINGS;
+  for (void **block; (block = call.temporaries); free(block)) call.temporaries = *block;
   return call.status || !problem ? call.status : api.CreateStatus(STATUS_INVALID_ARGUMENT, problem);
 }
 
-/* To the runtime, every operator takes any inputs and gives floats, and its kernel has no state. */
+static int is_missing(Status status) {
+  if (status) api.ReleaseStatus(status);
+  return status != NULL;
+}
+
 static Status create(const Operator *operator, const void *table, const void *info, void **kernel) {
-  *kernel = (void *)operator;
+  Node *node = *kernel = malloc(sizeof *node);
+  if (!node) return api.CreateStatus(STATUS_INVALID_ARGUMENT, NO_MEMORY);
+  *node = (Node){(const Entry *)operator, .int_count = MAX_SETTINGS, .float_count = MAX_SETTINGS};
+  if (is_missing(api.KernelInfoGetAttributeArray_int64(info, "ints", node->ints, &node->int_count))) node->int_count = 0;
+  if (is_missing(api.KernelInfoGetAttributeArray_float(info, "floats", node->floats, &node->float_count)))
+    node->float_count = 0;
+  if (is_missing(api.KernelInfoGetAttribute_int64(info, "threads", &node->threads)) || node->threads < 1) node->threads = 1;
   return NULL;
 }
-static void destroy(void *kernel) {}
+
+/* To the runtime, every operator takes any inputs and gives floats. */
 static const char *name(const Operator *operator) { return ((const Entry *)operator)->name; }
 static const char *cpu(const Operator *operator) { return "CPUExecutionProvider"; }
 static int any_type(const Operator *operator, size_t index) { return TYPE_ANY; }
@@ -119,7 +191,7 @@ static int zero(const Operator *operator) { return 0; }
 static int one(const Operator *operator) { return 1; }
 
 static const Operator common = {
-    .version = API_VERSION, .name = name, .provider = cpu, .create = create, .compute = compute, .destroy = destroy,
+    .version = API_VERSION, .name = name, .provider = cpu, .create = create, .compute = compute, .destroy = free,
     .input_type = any_type, .input_count = one_argument, .input_characteristic = variadic, .least_inputs = one,
     .inputs_share_type = zero, .input_memory = default_memory, .output_type = float_type,
     .output_count = one_argument, .output_characteristic = variadic, .least_outputs = one, .outputs_share_type = one,

@@ -38,11 +38,11 @@ VECTORIZED static void fill_rows(void *opaque, int64_t begin, int64_t end) {
   }
 }
 
-/* x, the mask, the fill, the mask's value where x stays */
+/* x, the mask, the fill. Settings: the mask's value where x stays. */
 const char *masked_fill(Call *call) {
-  const Tensor *x = call->inputs, *mask = x + 1, *fill = x + 2, *kept = x + 3;
-  if (!x->rank || mask->rank > x->rank || fill->size != 1 || kept->size != 1) return BAD_SHAPES;
-  Fill job = {x, mask, output_like(call, 0, x), *(float *)fill->data, *(int64_t *)kept->data != 0};
+  const Tensor *x = call->inputs, *mask = x + 1, *fill = x + 2;
+  if (!x->rank || mask->rank > x->rank || fill->size != 1) return BAD_SHAPES;
+  Fill job = {x, mask, output_like(call, 0, x), *(float *)fill->data, call->ints[0] != 0};
   for (size_t axis = 0; axis < x->rank; axis++)
     if (mask_size(&job, axis) != 1 && mask_size(&job, axis) != x->dims[axis]) return BAD_SHAPES;
   if (!job.result) return NO_MEMORY;

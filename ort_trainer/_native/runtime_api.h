@@ -22,11 +22,15 @@ typedef void *Status; /* NULL for success */
   X(GetDimensionsCount, 61, Status, (void *, size_t *))                                   \
   X(GetDimensions, 62, Status, (void *, int64_t *, size_t))                               \
   X(GetTensorTypeAndShape, 65, Status, (void *, void **))                                 \
+  X(KernelInfoGetAttribute_int64, 86, Status, (const void *, const char *, int64_t *))    \
   X(KernelContext_GetInputCount, 88, Status, (void *, size_t *))                          \
   X(KernelContext_GetOutputCount, 89, Status, (void *, size_t *))                         \
   X(KernelContext_GetInput, 90, Status, (void *, size_t, void **))                        \
   X(KernelContext_GetOutput, 91, Status, (void *, size_t, const int64_t *, size_t, void **)) \
+  X(ReleaseStatus, 93, void, (Status))                                                    \
   X(ReleaseTensorTypeAndShapeInfo, 99, void, (void *))                                    \
+  X(KernelInfoGetAttributeArray_float, 162, Status, (const void *, const char *, float *, size_t *))   \
+  X(KernelInfoGetAttributeArray_int64, 163, Status, (const void *, const char *, int64_t *, size_t *)) \
   X(KernelContext_ParallelFor, 274, Status, (void *, void (*)(void *, size_t), size_t, size_t, void *))
 
 typedef struct {
@@ -34,7 +38,7 @@ typedef struct {
 } ApiBase;
 
 enum { STATUS_INVALID_ARGUMENT = 2, ARGUMENT_VARIADIC = 2 };
-enum { TYPE_ANY = 0, TYPE_FLOAT = 1, TYPE_UINT16 = 4, TYPE_INT64 = 7, TYPE_BOOL = 9 };
+enum { TYPE_ANY = 0, TYPE_FLOAT = 1, TYPE_INT64 = 7, TYPE_BOOL = 9, TYPE_UINT64 = 13 };
 
 /* OrtCustomOp */
 typedef struct Operator {

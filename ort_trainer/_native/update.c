@@ -2,8 +2,6 @@
  *
  * After a vector of scalars, if they have any, their inputs are rows of equally sized operands. An output may be the
  * same memory as the operand that it replaces. */
-#include <stdlib.h>
-
 #include "kernel.h"
 
 enum { MAX_OPERANDS = 4 };
@@ -55,7 +53,7 @@ static const char *gather_rows(Call *call, Sweep *sweep, const Tensor *operands)
   const Layout *layout = sweep->layout;
   for (size_t index = 0; index < sweep->row_count; index++, operands += layout->operands) {
     Row *row = &sweep->rows[index];
-    row->begin = index ? row[-1].end : 0;
+    *row = (Row){.begin = index ? row[-1].end : 0};
     row->end = row->begin + operands[0].size;
     for (size_t operand = 0; operand < layout->operands; operand++) {
       if (operands[operand].size != operands[0].size) return BAD_SHAPES;
@@ -69,25 +67,31 @@ static const char *gather_rows(Call *call, Sweep *sweep, const Tensor *operands)
   return NULL;
 }
 
+static const char *read_sweep(Call *call, const Layout *layout, Sweep *sweep) {
+  const size_t skipped = layout->scalar_count > 0, operand_count = call->input_count - skipped;
+  if (!operand_count || operand_count % layout->operands) return "it has the wrong number of inputs";
+  if (skipped && call->inputs[0].size != (int64_t)layout->scalar_count) return BAD_SHAPES;
+  *sweep = (Sweep){layout, call->inputs[0].data, .row_count = operand_count / layout->operands};
+  if (!(sweep->rows = temporary(call, (int64_t)sweep->row_count, sizeof(Row)))) return NO_MEMORY;
+  const char *problem = gather_rows(call, sweep, call->inputs + skipped);
+  if (problem) return problem;
+  sweep->sums = temporary(call, count_ranges(sweep->rows[sweep->row_count - 1].end, TASK_ELEMENTS), sizeof(double));
+  return sweep->sums ? NULL : NO_MEMORY;
+}
+
+static double sum_over(Call *call, Sweep *sweep) {
+  const int64_t size = sweep->rows[sweep->row_count - 1].end;
+  for_ranges(call, size, TASK_ELEMENTS, sweep_range, sweep);
+  double total = 0;
+  for (int64_t task = 0; task < count_ranges(size, TASK_ELEMENTS) && !call->status; task++) total += sweep->sums[task];
+  return total;
+}
+
 static const char *run_sweep(Call *call, Layout layout, float *total) {
-  const size_t skipped = layout.scalar_count > 0, operand_count = call->input_count - skipped;
-  if (!operand_count || operand_count % layout.operands) return "it has the wrong number of inputs";
-  if (skipped && call->inputs[0].size != (int64_t)layout.scalar_count) return BAD_SHAPES;
-  Sweep sweep = {&layout, call->inputs[0].data, .row_count = operand_count / layout.operands};
-  sweep.rows = calloc(sweep.row_count, sizeof(Row));
-  const char *problem = sweep.rows ? gather_rows(call, &sweep, call->inputs + skipped) : NO_MEMORY;
-  if (!problem) {
-    const int64_t size = sweep.rows[sweep.row_count - 1].end, tasks = count_ranges(size, TASK_ELEMENTS);
-    if ((sweep.sums = calloc((size_t)tasks + 1, sizeof(double)))) {
-      for_ranges(call, size, TASK_ELEMENTS, sweep_range, &sweep);
-      for (int64_t task = 0; task < tasks; task++) sweep.sums[tasks] += sweep.sums[task];
-      if (total) *total = (float)sweep.sums[tasks];
-    } else {
-      problem = NO_MEMORY;
-    }
-  }
-  free(sweep.rows);
-  free(sweep.sums);
+  Sweep sweep;
+  const char *problem = read_sweep(call, &layout, &sweep);
+  const double sum = problem ? 0 : sum_over(call, &sweep);
+  if (total) *total = (float)sum;
   return problem;
 }
 
@@ -148,3 +152,79 @@ VECTORIZED static float sgd(const float *k, const Row *row, int64_t count) {
 
 /* scalars, (gradient, weight, velocity)... -> (weight, velocity)... */
 const char *sgd_update(Call *call) { return run_sweep(call, (Layout){7, 3, 1, 2, sgd}, NULL); }
+
+VECTORIZED static float plain_sgd(const float *k, const Row *row, int64_t count) {
+  const float raw_scale = k[0], coupled_decay = k[1], rate = k[2], *grad = row->in[0], *weight = row->in[1];
+  float *new_weight = row->out[1];
+  SIMD for (int64_t i = 0; i < count; i++)
+    new_weight[i] = weight[i] - (grad[i] * raw_scale + (coupled_decay == 0 ? 0 : weight[i] * coupled_decay)) * rate;
+  return 0;
+}
+
+/* scalars, (gradient, weight)... -> (weight)... */
+const char *plain_sgd_update(Call *call) { return run_sweep(call, (Layout){3, 2, 1, 1, plain_sgd}, NULL); }
+
+typedef struct {
+  float raw_scale, coupled_decay, beta1, share1, beta2, share2, eps, correction, decay, rate, ratio_min, ratio_max;
+} Lamb;
+
+typedef struct {
+  float first, second, direction;
+} LambElement;
+
+/* An element whose direction is not finite, as 0/0 with no epsilon, is left alone. */
+INLINE LambElement lamb_element(Lamb k, const Row *row, int64_t i) {
+  const float w = row->in[1][i], first = row->in[2][i], second = row->in[3][i];
+  const float g = row->in[0][i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : w * k.coupled_decay);
+  const float m = first * k.beta1 + g * k.share1, v = second * k.beta2 + (g * k.share2) * (g * k.share2);
+  const float direction = m / (sqrtf(v) + k.eps) * k.correction + w * k.decay;
+  const int is_usable = fabsf(direction) < INFINITY;
+  return (LambElement){is_usable ? m : first, is_usable ? v : second, is_usable ? direction : 0};
+}
+INLINE float square(float x) { return x * x; }
+
+VECTORIZED static float lamb_direction_squares(const float *scalars, const Row *row, int64_t count) {
+  const Lamb k = *(const Lamb *)scalars;
+  const Row local = *row;
+  float sum;
+  SUM(sum, i, count, square(lamb_element(k, &local, i).direction));
+  return sum;
+}
+
+static float lamb_weight_squares(const float *scalars, const Row *row, int64_t count) {
+  return sum_squares(scalars, &(Row){{row->in[1]}}, count);
+}
+
+VECTORIZED static float lamb(const float *scalars, const Row *row, int64_t count) {
+  const Lamb k = *(const Lamb *)scalars;
+  const Row local = *row;
+  SIMD for (int64_t i = 0; i < count; i++) {
+    const LambElement element = lamb_element(k, &local, i);
+    const float weight = local.in[1][i], moved = weight - element.direction * k.rate;
+    local.out[1][i] = fabsf(moved) < INFINITY ? moved : weight;
+    local.out[2][i] = element.first;
+    local.out[3][i] = element.second;
+  }
+  return 0;
+}
+
+/* As Adam's. Each row's rate follows from the norms of its weight and its direction. */
+const char *lamb_update(Call *call) {
+  Layout layout = {sizeof(Lamb) / sizeof(float), 4, 1, 3};
+  Sweep all;
+  const char *problem = read_sweep(call, &layout, &all);
+  for (size_t index = 0; !problem && index < all.row_count; index++) {
+    Lamb k = *(const Lamb *)all.scalars;
+    Row row = all.rows[index];
+    row.end -= row.begin, row.begin = 0;
+    Sweep one = {&layout, (const float *)&k, &row, 1, all.sums};
+    layout.body = lamb_weight_squares;
+    const double weight_norm = sqrt(sum_over(call, &one));
+    layout.body = lamb_direction_squares;
+    const double direction_norm = sqrt(sum_over(call, &one));
+    if (weight_norm && direction_norm) k.rate *= fminf(fmaxf((float)(weight_norm / direction_norm), k.ratio_min), k.ratio_max);
+    layout.body = lamb;
+    sum_over(call, &one);
+  }
+  return problem;
+}

@@ -41,6 +41,9 @@ class Session:
     def __init__(self, model: ir.Model, settings: SessionSettings) -> None:
         self._gpu = gpu = settings.gpu
         if gpu is None:
+            for node in model.graph:
+                if node.domain == _native.DOMAIN:  # the runtime does not tell a kernel the size of its pool
+                    node.attributes.add(ir.AttrInt64("threads", settings.threads))
             serialized = ir.serde.serialize_model(model).SerializeToString()
             self._session = ort.InferenceSession(serialized, _options(settings), providers=["CPUExecutionProvider"])
         else:

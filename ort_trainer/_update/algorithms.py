@@ -78,8 +78,10 @@ class SGD(Algorithm):
 
     @property
     def native(self) -> NativeKernel | None:
+        if not self.momentum:
+            return NativeKernel("PlainSgdUpdate", _native_scalars("rate"), (1,))
         scalars = _native_scalars("momentum", "share", "scale", "rate") | {"nesterov": float(self.nesterov)}
-        return NativeKernel("SgdUpdate", scalars, (1, 2)) if self.momentum else None
+        return NativeKernel("SgdUpdate", scalars, (1, 2))
 
     def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
         if not self.momentum:
@@ -148,6 +150,11 @@ class Lamb(Algorithm):
     @property
     def slots(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
+
+    @property
+    def native(self) -> NativeKernel | None:
+        keys = "beta1", "share1", "beta2", "share2", "eps", "correction", "weight_decay", "lr", "ratio_min", "ratio_max"
+        return NativeKernel("LambUpdate", _native_scalars(*keys), (1, 2, 3))
 
     def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
         scalars, correction1, root_correction2 = _moment_scalars(group, step, scale)

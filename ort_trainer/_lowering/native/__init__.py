@@ -1,0 +1,20 @@
+"""Rewrites a step's graph onto our own kernels, which are for float32 only."""
+
+import onnx_ir as ir
+
+from ort_trainer._graph import passes
+from ort_trainer._lowering import views
+from ort_trainer._lowering.native import attention, finishes, linear, live_rows, nodes, recurrent
+from ort_trainer._lowering.native.kernels import for_float32, kernel
+
+__all__ = ["kernel", "rewrite"]
+
+
+def rewrite(model: ir.Model) -> None:
+    views.simplify(model)
+    attention.fuse(model)
+    views.simplify(model)
+    passes.rewrite(model, for_float32({**nodes.RULES, **recurrent.RULES, **linear.rules(model.graph)}))
+    passes.deduplicate(model)  # a gradient's rule repeats the forward kernel whose by-products it needs
+    finishes.absorb(model)
+    live_rows.skip_dead_rows(model)

@@ -1,0 +1,43 @@
+/* The gradient of Gather, and so of embeddings. Each task owns some rows of the result, and adds to them in order. */
+#include "kernel.h"
+
+typedef struct {
+  const float *grad;
+  const int64_t *indices;
+  float *result;
+  int64_t count, rows, width;
+} Scatter;
+
+VECTORIZED static void add_rows(void *opaque, int64_t begin, int64_t end) {
+  const Scatter job = *(Scatter *)opaque;
+  memset(job.result + begin * job.width, 0, (size_t)((end - begin) * job.width) * sizeof(float));
+  for (int64_t table = begin / job.rows; table * job.rows < end; table++)
+    for (int64_t at = 0; at < job.count; at++) {
+      const int64_t row = table * job.rows + job.indices[at] + (job.indices[at] < 0 ? job.rows : 0);
+      if (row < begin || row >= end) continue;
+      const float *from = job.grad + (table * job.count + at) * job.width;
+      float *to = job.result + row * job.width;
+      SIMD for (int64_t i = 0; i < job.width; i++) to[i] += from[i];
+    }
+}
+
+/* gradient, a vector of indices, the dimensions of the result. Settings: the axis. */
+const char *gather_grad(Call *call) {
+  const Tensor *grad = call->inputs, *indices = grad + 1;
+  const int64_t *dims = grad[2].data, rank = grad[2].size, axis = call->ints[0];
+  if (rank != (int64_t)grad->rank || axis < 0 || axis >= rank) return BAD_SHAPES;
+  Scatter job = {grad->data, indices->data, NULL, indices->size, dims[axis], 1};
+  int64_t tables = 1;
+  for (int64_t at = 0; at < rank; at++) {
+    if (grad->dims[at] != (at == axis ? job.count : dims[at])) return BAD_SHAPES;
+    if (at < axis) tables *= dims[at];
+    if (at > axis) job.width *= dims[at];
+  }
+  for (int64_t at = 0; at < job.count; at++)
+    if (job.indices[at] < -job.rows || job.indices[at] >= job.rows) return "an index is out of range";
+  if (!(job.result = new_output(call, 0, dims, (size_t)rank))) return NO_MEMORY;
+  /* Every task reads all indices, so there are only a few tasks. */
+  const int64_t rows = tables * job.rows, tasks = least(4 * call->threads, 1 + (rows * job.width + grad->size) / TASK_ELEMENTS);
+  if (rows && job.width) for_ranges(call, rows, count_ranges(rows, tasks), add_rows, &job);
+  return NULL;
+}
