@@ -9,6 +9,10 @@ from ort_trainer import _native
 from tests.support import unavailable
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kernels", metavar="LIBRARY", help="Another build of the native kernels, for tests/native.")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

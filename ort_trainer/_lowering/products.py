@@ -88,8 +88,10 @@ def _absorb_transpose(op: Builder, node: ir.Node) -> ir.Value | None:
 
 def _squared_norm(op: Builder, x: ir.Value, contrib: bool) -> ir.Value:
     size = op.product(op.dims(x))
-    if not contrib or not isinstance(size, int) or size < 1 << 16 or (width := math.gcd(size, 4096)) < 64:
+    if not isinstance(size, int) or size < 1 << 16:
         return op.ReduceSumSquare(x, keepdims=0)
+    if not contrib or (width := math.gcd(size, 4096)) < 64:
+        return op.ReduceSum(op.ReduceSumSquare(x, [-1]), keepdims=0)  # one long sum would lose digits
     # Many short dot products run on all threads, and round less than one long sum.
     rows = op.reshape(x, [size // width, 1, width])
     squares = _fused(op, rows, rows, [0, 1], 1.0, ir.val("", x.dtype, [size // width, 1, 1]))

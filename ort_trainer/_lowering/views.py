@@ -12,7 +12,7 @@ View = tuple[ir.Value, tuple[int, ...]]
 
 
 def simplify(model: ir.Model) -> None:
-    rules = dict.fromkeys(("Reshape", "Flatten", "Expand"), _unless_it_changes_the_shape)
+    rules = dict.fromkeys(("Reshape", "Flatten", "Expand", "Identity"), _unless_it_changes_the_shape)
     passes.rewrite(model, {**rules, "Slice": _whole_slice, "Transpose": _merge_transposes})
 
 

@@ -84,8 +84,9 @@ def _passed_on(node: ir.Node, rows: _Rows | None) -> Iterator[tuple[int, _Rows]]
     elif is_kernel(node, "LayerNorm"):
         if _size(inputs[1], slice(None)) == rows.width and attribute(node, "floats")[0] > 0:
             yield 0, rows
-    elif is_kernel(node, "Product"):
-        if _size(result, last) == rows.width and (width := _size(inputs[0], last)) and not attribute(node, "ints")[1]:
+    elif is_kernel(node, "Product") and not attribute(node, "ints")[1]:
+        width = _size(inputs[0], last)
+        if width and _size(result, last) == rows.width:
             yield from ((0, rows._replace(width=width)), (4, rows))
 
 

@@ -1,0 +1,82 @@
+"""Runs small graphs on the native kernels and on standard operators."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ort_trainer import _native
+from ort_trainer._graph import add_input, is_used, new_model
+from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.noise import NOISE_KEYS
+from ort_trainer._lowering import lower
+from ort_trainer._runtime.gradients import step_graph
+from ort_trainer._runtime.noise import draw, site_keys
+from ort_trainer._runtime.session import Session, SessionSettings
+
+
+def normal(*shape):
+    return np.random.default_rng([len(shape), *shape]).standard_normal(shape, np.float32)
+
+
+def build(emit, arrays):
+    model = new_model()
+    kinds = [(ir.DataType.from_numpy(array.dtype), array.shape) for array in arrays]
+    inputs = [add_input(model.graph, f"state/{index}", *kind) for index, kind in enumerate(kinds)]
+    op = Builder(model.graph)
+    for index, result in enumerate(emit(op, *inputs)):
+        op.output(f"output/{index}", result)
+    return model, {value.name: array for value, array in zip(inputs, arrays, strict=True)}
+
+
+def run(model, feeds, *, native, threads=2):
+    """Returns the outputs, and the names of the native kernels that ran."""
+    model = model.clone()
+    lower(model, native=native, exact_masks=True)
+    for unused in [value for value in model.graph.inputs if not is_used(value)]:
+        model.graph.inputs.remove(unused)
+    options = ort.SessionOptions()
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # so that a sanitizer sees each tensor's ends
+    session = Session(model, SessionSettings(threads, native, user_options=options))
+    for value in model.graph.inputs:
+        session.bind_input(value.name, feeds[value.name].ctypes.data, feeds[value.name].shape)
+    for value in model.graph.outputs:
+        session.request_output(value.name)
+    session.run()
+    kernels = [node.op_type for node in model.graph if node.domain == _native.DOMAIN]
+    return session.requested_outputs(len(model.graph.outputs)), kernels
+
+
+def assert_agrees(model, feeds, threads=(1, 2, 5)):
+    """Returns the native kernels that ran."""
+    expected, _ = run(model, feeds, native=False)
+    for count in threads:
+        ours, kernels = run(model, feeds, native=True, threads=count)
+        for actual, wanted in zip(ours, expected, strict=True):
+            np.testing.assert_allclose(
+                actual, wanted, rtol=2e-5, atol=2e-5 * np.abs(wanted).max(initial=1), strict=True, equal_nan=False
+            )
+    np.testing.assert_equal(run(model, feeds, native=True, threads=threads[-1])[0], ours)
+    return kernels
+
+
+def assert_trains_alike(forward, arrays, fixed=()):
+    """Compares a forward's result, and its gradients with respect to all floating arrays but the `fixed` ones."""
+
+    def emit(op, *inputs):
+        y = forward(op, *inputs)
+        weights = op.constant(normal(*op.dims(y)) / math.sqrt(max(1, math.prod(op.dims(y)))), y.dtype)
+        return op.ReduceSum(op.Mul(y, weights), keepdims=0), y
+
+    model, feeds = build(emit, arrays)
+    trained = [str(index) for index, x in enumerate(arrays) if x.dtype == np.float32 and index not in fixed]
+    sites = step_graph(model, 0, trained).noise
+    feeds[NOISE_KEYS] = site_keys((7, 1), [1] * len(sites)).copy()
+    for site, key in zip(sites, feeds[NOISE_KEYS].tolist(), strict=True):
+        feeds[site.name] = draw("bits", key, math.prod(site.dims)).reshape(site.dims)
+    return assert_agrees(model, feeds)
+
+
+def dropout(op, x, ratio=0.3):
+    return op.Dropout(x, ratio, op.constant(True, ir.DataType.BOOL))

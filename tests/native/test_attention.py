@@ -1,0 +1,98 @@
+"""Fused attention, and the rows that are left out around it, against standard operators."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from ort_trainer._graph import attribute
+from ort_trainer._lowering import lower
+from ort_trainer._lowering.native.kernels import is_absent, is_kernel
+from tests.native.graphs import assert_trains_alike, build, dropout, normal
+
+LOWEST = np.finfo(np.float32).min
+
+
+def attend(op, q, k, v, mask=None, *, drops=False):
+    """On [batch, length, heads, features]."""
+    q, k, v = (op.swap(x, 1, 2) for x in (q, k, v))
+    scores = op.Div(op.MatMul(q, op.swap(k, 2, 3)), 3.0)
+    if mask is not None:
+        scores = op.Where(mask, scores, -np.inf) if mask.dtype == ir.DataType.BOOL else op.Add(mask, scores)
+    weights = op.Softmax(scores, axis=-1)
+    return op.MatMul(dropout(op, weights) if drops else weights, v)
+
+
+def heads(batch, queries, keys, count, depth, width):
+    return [normal(batch, queries, count, depth), -normal(batch, keys, count, depth), normal(batch, keys, count, width)]
+
+
+def masks(batch, queries, keys):
+    lengths = 1 + np.arange(batch) * 7 % keys
+    padding = np.arange(keys) < lengths[:, None, None, None]
+    yield np.tril(np.ones((queries, keys), bool))
+    yield np.where(padding, 0, -np.inf).astype(np.float32)
+    yield np.where(padding[..., ::-1], 0, LOWEST).astype(np.float32)
+    yield np.where(normal(batch, 1, queries, keys) > 1, 0, LOWEST).astype(np.float32)  # some rows see nothing
+    yield normal(queries, 1)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1, 1, 1, 1), (2, 5, 7, 3, 4, 9), (3, 17, 16, 2, 16, 16), (2, 55, 49, 1, 70, 33), (4, 101, 131, 2, 8, 8)],
+)
+@pytest.mark.parametrize("drops", [False, True])
+def test_attention(sizes, drops):
+    for mask in ([], *([mask] for mask in masks(*sizes[:3]))):
+        kernels = assert_trains_alike(lambda *x: attend(*x, drops=drops), [*heads(*sizes), *mask], fixed=[3])
+        assert kernels.count("Attention") == kernels.count("AttentionGrad") == 1
+
+
+@pytest.mark.parametrize("fixed", [(0,), (1,), (2,), (0, 1), (1, 2), ()])
+def test_frozen_operands_other_layouts_and_a_factor_for_each_row(fixed):
+    def forward(op, q, k, v, factors):
+        q, k = op.swap(q, 1, 2), op.swap(k, 0, 1)  # heads first, and positions first
+        return op.Mul(attend(op, q, k, v, drops=True), factors)
+
+    arrays = [normal(2, 3, 9, 4), normal(9, 2, 3, 4), normal(2, 9, 3, 4), normal(2, 1, 9, 1).round()]
+    assert "AttentionGrad" in assert_trains_alike(forward, arrays, fixed=(*fixed, 3))
+
+
+def test_a_learned_bias_keeps_attention_as_it_is():
+    assert "Attention" not in assert_trains_alike(attend, [*heads(2, 5, 7, 3, 4, 9), normal(3, 5, 7)])
+
+
+def encoder(pool):
+    def forward(op, x, mask, scale, *weights):
+        def linear(x, weight):
+            return op.reshape(op.Gemm(op.Flatten(x, axis=2), weight, scale, transB=1), [5, 11, 8])
+
+        for _ in range(2):
+            q, k, v = (op.reshape(linear(x, weight), [5, 11, 2, 4]) for weight in weights[:3])
+            mixed = op.reshape(op.swap(attend(op, q, k, v, mask, drops=True), 1, 2), [5, 11, 8])
+            x = op.LayerNormalization(op.Add(dropout(op, op.Gelu(linear(mixed, weights[3]))), x), scale)
+        return pool(op, x)
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("pool", "sparse_products"),
+    [
+        (lambda op, x: op.Gather(x, op.constant(0), axis=1), 8),
+        (lambda op, x: op.Add(*(op.Gather(x, op.constant(at), axis=1) for at in (-1, 4))), 8),
+        (lambda op, x: x, 4),  # the keys and values alone
+        (lambda op, x: op.Gather(op.Div(x, op.ReduceL2(x, [2])), op.constant(0), axis=1), 4),
+    ],
+)
+def test_positions_that_reach_no_output_are_left_out(pool, sparse_products):
+    for mask in masks(5, 11, 11):
+        arrays = [normal(5, 11, 8), mask, normal(8), *normal(4, 8, 8) / 3]
+        assert_trains_alike(encoder(pool), arrays, fixed=[1])
+    model, _ = build(lambda *inputs: [encoder(pool)(*inputs)], arrays)
+    for node in model.graph:
+        if node.op_type == "Dropout":
+            node.op_type = "Identity"
+            node.resize_inputs(1)
+    lower(model, native=True)
+    products = [node for node in model.graph if is_kernel(node, "Product") and not attribute(node, "ints")[1]]
+    assert sum(not is_absent(node.inputs[3]) for node in products) == sparse_products

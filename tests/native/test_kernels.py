@@ -1,0 +1,228 @@
+"""Each kernel against its form in standard operators, on random and awkward shapes and several numbers of threads."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from ort_trainer._graph import DOMAIN
+from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._update import algorithms
+from ort_trainer._update.sweep import Job, Sweep
+from tests.native.graphs import assert_agrees, assert_trains_alike, build, dropout, normal
+
+SIZES = [(0, 3), (1, 1), (3, 15), (2, 16), (77, 1031), (2, 40001), (40001, 2)]
+
+
+def node(op_type, *shapes, domain=DOMAIN, **attributes):
+    def emit(op, *inputs):
+        results = op.node(op_type, inputs, attributes, outputs=len(shapes), domain=domain)
+        return [op.typed_as(y, ir.val("", ir.DataType.FLOAT, shape)) for y, shape in zip(results, shapes, strict=True)]
+
+    return emit
+
+
+def row_cases(rows, width):
+    random, shape = np.random.default_rng(rows + width), (rows, width)
+    grad, x, scale = (random.standard_normal(size, np.float32) for size in (shape, shape, width))
+    grad[::3], x[1::3] = 0, 0
+    column, labels = random.random((rows, 1), np.float32), random.integers(-1, width, rows)
+    loss = {"ignore_index": -1, "reduction": "none"}
+    yield node("ReluGrad", shape), [grad, x.clip(0)]
+    for approximate in ("none", "tanh"):
+        yield node("Gelu", shape, domain="", approximate=approximate), [4 * x]
+        yield node("GeluGrad", shape, approximate=approximate), [grad, 4 * x]
+    yield node("SoftmaxGrad", shape, axis=-1), [grad, np.abs(x) / width]
+    yield node("LayerNormalization", shape, domain="", epsilon=0.1), [x, scale, -scale]
+    yield node("LayerNormalization", shape, domain="", epsilon=0.1), [x, scale]
+    yield node("LayerNormGrad", shape, [width], [width], axis=1), [grad, x, scale, column, column + 1]
+    planes, vector = (rows, width, 3), [width]
+    images = random.standard_normal((2, *planes), np.float32)
+    if rows:  # an empty batch has no statistics
+        yield node("BatchNormTraining", planes, vector, vector, epsilon=0.1), [images[0] + 2, scale, -scale]
+        yield node("BatchNormGrad", planes, vector, vector, epsilon=0.1), [*images, scale, -scale, scale**2]
+    for mask_shape in (planes, (rows, 1, 3), (width, 1), ()):
+        mask = np.asarray(random.random(mask_shape) < 0.5)
+        yield node("Mask", planes), [images[0], mask]
+        yield node("Where", planes, domain=""), [mask, np.array(-7, np.float32), images[0]]
+    yield node("SquaredNorm", []), [grad, scale, x]
+    yield node("SoftmaxCrossEntropyLoss", [rows], domain="", **loss), [30 * x, labels]
+    yield node("CrossEntropyGrad", shape, **loss), [30 * x, labels, column[:, 0].copy()]
+    yield lambda op, x: [op.sum(x, [0])], [grad]
+    yield lambda op, x: [op.sum(x, [0, 1], keep=True)], [images[0]]
+
+
+@pytest.mark.parametrize(("rows", "width"), SIZES)
+def test_kernels_over_rows(rows, width):
+    for emit, arrays in row_cases(rows, width):
+        assert assert_agrees(*build(emit, arrays), threads=[2])
+
+
+@pytest.mark.parametrize("shape", [*SIZES, (1,), (129,), (3, 5, 7)])
+def test_dropout_draws_the_bits_that_the_host_would(shape):
+    def forward(op, x, residual):
+        return op.Add(dropout(op, dropout(op, op.Relu(x), 0.1)), residual)
+
+    assert assert_trains_alike(forward, [normal(*shape), -normal(*shape)]).count("Drop") == 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"),
+    [
+        (0, 3, 2),
+        (1, 1, 1),
+        (5, 7, 3),
+        (7, 16, 17),
+        (8, 9, 49),
+        (13, 33, 64),
+        (50, 300, 81),
+        (101, 520, 290),
+        (700, 40, 9),
+    ],
+)
+def test_products(rows, depth, width):
+    for flip_left, flip_right in itertools.product((0, 1), repeat=2):
+        left = normal(*(rows, depth)[:: 1 - 2 * flip_left])
+        arrays = [left, normal(*(depth, width)[:: 1 - 2 * flip_right]), normal(width)]
+
+        def forward(op, *inputs, flips={"transA": flip_left, "transB": flip_right}):  # noqa: B006
+            kept = op.constant(np.arange(rows)[:, None] % 3 > 0, ir.DataType.FLOAT)  # makes rows of the gradient zero
+            return op.Mul(op.Gemm(*inputs, **flips), kept)
+
+        assert assert_trains_alike(forward, arrays).count("Product") == 3
+
+
+def test_a_product_takes_in_its_bias_residual_and_relu():
+    def forward(op, x, first, bias, second):
+        hidden = op.Relu(op.Add(op.MatMul(x, first), bias))
+        return op.Relu(op.Add(x, op.MatMul(hidden, op.Transpose(second, perm=[1, 0]))))
+
+    kernels = assert_trains_alike(forward, [normal(3, 5, 20), normal(20, 9), normal(9), -normal(20, 9)])
+    assert kernels.count("Finish") == 1  # the last ReLU's gradient follows no product
+
+
+def window(random, rank, *, pooling=False):
+    kernel, strides, dilations = (random.integers(1, most + 1, rank).tolist() for most in (4, 3, 2))
+    pads = [int(random.integers(size if pooling else 4)) for size in kernel * 2]
+    sizes = [
+        (size - 1) * gap + int(random.integers(1, [40, 14, 6][rank - 1]))
+        for size, gap in zip(kernel, dilations, strict=True)
+    ]
+    return sizes, {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+
+
+def check_convolution(batch, groups, inputs, outputs, sizes, attributes):
+    def forward(op, x, weight, bias):
+        return op.Conv(op.Relu(x), weight, bias, group=groups, **attributes)
+
+    weight = normal(groups * outputs, inputs, *attributes["kernel_shape"])
+    kernels = assert_trains_alike(forward, [normal(batch, groups * inputs, *sizes), weight, normal(groups * outputs)])
+    assert {"ConvInputGrad", "ConvWeightGrad"} <= set(kernels)
+    assert "Conv" in kernels or outputs < 8
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_convolutions(seed):
+    random = np.random.default_rng(seed)
+    batch, groups, inputs, outputs = (int(random.choice(c)) for c in ([1, 3], [1, 1, 3], [1, 5, 17], [4, 8, 21]))
+    check_convolution(batch, groups, inputs, outputs, *window(random, 1 + seed % 3))
+
+
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs", "sizes", "kernel", "stride", "pad"),
+    [
+        (1, 1, 8, [1, 1], 1, 1, 0),
+        (9, 70, 70, [5, 5], 3, 1, 1),
+        (2, 140, 16, [9, 9], 1, 2, 0),
+        (2, 8, 8, [45, 37], 3, 1, 1),
+        (1, 8, 8, [1300], 3, 2, 700),
+        (2, 3, 8, [64, 64], 32, 32, 0),
+    ],
+)
+def test_convolutions_of_many_boxes_and_blocks(batch, inputs, outputs, sizes, kernel, stride, pad):
+    rank = len(sizes)
+    attributes = {"kernel_shape": [kernel] * rank, "strides": [stride] * rank, "pads": [pad] * 2 * rank}
+    check_convolution(batch, 1, inputs, outputs, sizes, attributes)
+
+
+def test_a_convolution_of_an_empty_batch_has_a_zero_gradient():
+    emit = node("ConvWeightGrad", [8, 4, 3], group=1, kernel_shape=[3])
+    assert assert_agrees(*build(emit, [normal(0, 8, 3), normal(0, 4, 5)]))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_residual_block(stride):
+    def forward(op, x, first, second, scale, bias):
+        def layer(x, weight):
+            y = op.Conv(x, weight, pads=[1] * 4, strides=[stride] * 2)
+            results = op.node("BatchNormTraining", [y, scale, bias], {"epsilon": 0.1}, outputs=3, domain=DOMAIN)
+            return next(iter([op.typed_as(r, like) for r, like in zip(results, (y, scale, scale), strict=True)]))
+
+        x = op.Relu(x)
+        return op.Relu(op.Add(layer(x, first), layer(x, second)))
+
+    weight = normal(8, 8, 3, 3)
+    assert_trains_alike(forward, [normal(3, 8, 9, 10), weight, weight[::-1].copy(), normal(8), -normal(8)])
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_max_pooling_with_ties(seed):
+    random = np.random.default_rng(seed)
+    sizes, attributes = window(random, 1 + seed % 3, pooling=True)
+
+    def forward(op, x):
+        return op.MaxPool(op.Relu(x) if seed % 2 else x, **attributes)
+
+    assert "MaxPoolGrad" in assert_trains_alike(forward, [normal(2, 1 + seed, *sizes).round()])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "count"),
+    [((1, 1), 0, 1), ((5, 3), 0, 0), ((9001, 17), 0, 300), ((4, 7, 3), 1, 20), ((600, 90), 1, 9)],
+)
+def test_gather(shape, axis, count):
+    indices = np.random.default_rng(0).integers(-shape[axis], shape[axis], count)
+    kernels = assert_trains_alike(lambda op, x, at: op.Gather(x, at, axis=axis), [normal(*shape), indices])
+    assert "GatherGrad" in kernels
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse"])
+@pytest.mark.parametrize(("length", "batch", "units"), [(1, 1, 1), (4, 7, 19), (9, 31, 64), (3, 2, 530)])
+@pytest.mark.parametrize(
+    ("cell", "gates", "attributes"),
+    [("LSTM", 4, {}), ("GRU", 3, {"linear_before_reset": 1}), ("RNN", 1, {}), ("RNN", 1, {"activations": ["Relu"]})],
+)
+def test_recurrences(cell, gates, attributes, length, batch, units, direction):
+    states = [normal(1, batch, units), -normal(1, batch, units)][: 1 + (cell == "LSTM")]
+
+    def forward(op, *inputs):
+        settings = {**attributes, "hidden_size": units, "direction": direction}
+        sequence, *last = op.node(cell, [*inputs[:4], None, *inputs[4:]], settings, outputs=1 + len(states))
+        return op.Concat(op.reshape(sequence, [length, batch, units]), *last, axis=0)
+
+    weights = [normal(1, gates * units, 5) / 2, normal(1, gates * units, units) / (2 * units**0.5)]
+    kernels = assert_trains_alike(forward, [normal(length, batch, 5), *weights, normal(1, 2 * gates * units), *states])
+    assert kernels.count("Recurrence") == kernels.count("RecurrenceGrad") == 1
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        algorithms.SGD(),
+        algorithms.SGD(coupled_decay=True, momentum=True, nesterov=True),
+        algorithms.Adam(decoupled_decay=True),
+        algorithms.Lamb(),
+    ],
+)
+def test_updates(algorithm):
+    sizes, results = (1, 17, 70001, 3), []
+    group = {"lr": 0.1, "momentum": 0.9, "dampening": 0, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.1}
+    group |= {"ratio_min": 0.5, "ratio_max": 10}
+    for native in (True, False):
+        rows = [[normal(size), -normal(size), *(normal(size) ** 2 for _ in algorithm.slots)] for size in sizes]
+        sweep = Sweep([Job(algorithm, len(rows[0]), sizes)], SessionSettings(2, native))
+        sweep.bind([[[array.ctypes.data for array in row] for row in rows]])
+        sweep.run([algorithm.all_scalars(group, 3, 0.5)])
+        results.append(np.concatenate([array for row in rows for array in row]))
+    np.testing.assert_allclose(*results, rtol=2e-5, atol=2e-6)
