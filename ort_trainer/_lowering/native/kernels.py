@@ -64,7 +64,8 @@ def _is_float32(node: ir.Node) -> bool:
 
 def noise_site(bits: ir.Value | None) -> int | None:
     """The number of the site that feeds a Drop node, unless the graph computes these bits itself."""
-    return int(str(bits.name).removeprefix("noise/")) if bits is not None and bits.is_graph_input() else None
+    folder, _, number = str(bits and bits.name).partition("/")
+    return int(number) if bits and bits.is_graph_input() and folder == "noise" else None
 
 
 def noise_keys(graph: ir.Graph) -> ir.Value:
