@@ -60,7 +60,8 @@ def main(
             return {**tokens, "labels": torch.tensor([labels.index(label) for label in names])}
 
         order = torch.Generator().manual_seed(seed)  # so that both engines see the same batches
-        loader: Any = DataLoader(train_rows, batch_size, shuffle=True, generator=order, collate_fn=collate)
+        dataset: Any = train_rows  # a list serves as one
+        loader = DataLoader(dataset, batch_size, shuffle=True, generator=order, collate_fn=collate)
         optimizer = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0.01, fused=True)
         steps = epochs * len(loader)
         scheduler = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)

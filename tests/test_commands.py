@@ -24,8 +24,7 @@ def test_the_demo_learns_and_resumes_exactly(tmp_path):
     assert str(tmp_path / "whole" / "step-00000060.ckpt") in whole.stdout
     command("demo", "--steps", 25, "--dir", tmp_path / "parts")
     assert "Resumed from step 25" in command("demo", "--steps", 60, "--dir", tmp_path / "parts").stderr
-    ends = [checkpoint.load(tmp_path / name / "step-00000060.ckpt") for name in ("whole", "parts")]
-    assert_identical(*({part: end[part] for part in ("model", "optimizer")} for end in ends))
+    assert_identical(*(checkpoint.load(tmp_path / name / "step-00000060.ckpt") for name in ("whole", "parts")))
 
 
 def test_the_demo_keeps_a_file_that_it_cannot_read(tmp_path):
@@ -42,7 +41,7 @@ def test_info():
 
 
 def test_graph_code_imports_no_torch():
-    code = "import sys, ort_trainer._autodiff, ort_trainer._lowering; sys.exit('torch' in sys.modules)"
+    code = "import sys, ort_trainer._autodiff, ort_trainer._lowering, ort_trainer._loop.curves; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 

@@ -47,7 +47,7 @@ class Metrics:
 
     def _take_over(self, path: Path, step: int, writes: bool) -> None:
         before = path.read_bytes() if path.exists() else b""
-        lines = []
+        lines: list[bytes] = []
         for line in before.splitlines(keepends=True):
             row = _parse(line)
             is_torn = row is None and not line.endswith(b"\n")

@@ -151,9 +151,20 @@ class ORTTrainer:
             progress: Whether to show progress on stderr.
             tensorboard: A folder for TensorBoard's events, or True for one inside `checkpoint_dir`.
         """
-        goal, evaluation = (epochs, max_steps), (eval_loader, eval_every)
-        saving = (checkpoint_dir, checkpoint_every, keep, resume)
-        plan = Plan(loader, *goal, *evaluation, *saving, on_step, progress, tensorboard)
+        plan = Plan(
+            loader=loader,
+            epochs=epochs,
+            max_steps=max_steps,
+            eval_loader=eval_loader,
+            eval_every=eval_every,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
+            keep=keep,
+            resume=resume,
+            on_step=on_step,
+            progress=progress,
+            tensorboard=tensorboard,
+        )
         return fit(self, self._progress, self._fit_memory, plan)
 
     def flush(self) -> None:

@@ -240,9 +240,12 @@ def test_a_state_that_no_file_can_hold_falls_back_to_reading_again(tmp_path):
     assert_identical(trained_state(trainer), state)
 
 
-def test_a_position_saved_by_an_earlier_release(tmp_path):
+def test_a_position_saved_by_an_earlier_release(tmp_path, monkeypatch):
     """The file is from `restart(accumulation=2).fit(shuffled(), epochs=3, ...)`, interrupted after 7 batches."""
     shutil.copy(ROOT / "tests" / "data" / "fit-1.ckpt", tmp_path / "step-00000003-batch-00000007.ckpt")
-    rows, _ = unbroken(shuffled)
-    history = restart(accumulation=2, seed=8).fit(shuffled(), epochs=3, checkpoint_dir=tmp_path)
-    assert [row["loss"] for row in history] == pytest.approx([row["loss"] for row in rows[3:]], rel=1e-4)
+    restart(accumulation=2)
+    expected, seen = [batch for _ in range(3) for batch in shuffled()], []
+    trainer = restart(accumulation=2, seed=8)
+    monkeypatch.setattr(trainer, "train_step", lambda batch, step=trainer.train_step: seen.append(batch) or step(batch))
+    trainer.fit(shuffled(), epochs=3, checkpoint_dir=tmp_path)
+    torch.testing.assert_close(seen, expected[7:])
