@@ -41,7 +41,8 @@ def test_info():
 
 
 def test_graph_code_imports_no_torch():
-    code = "import sys, ort_trainer._autodiff, ort_trainer._lowering, ort_trainer._loop.curves; sys.exit('torch' in sys.modules)"
+    modules = "ort_trainer._autodiff, ort_trainer._lowering, ort_trainer._loop.curves"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
