@@ -16,6 +16,7 @@ import onnx
 import onnx_ir as ir
 import sympy
 
+from ort_trainer._convert.tensor_types import evaluate
 from ort_trainer._graph import attribute, constant_of, operands
 from ort_trainer._graph.builder import Dim
 from ort_trainer._import.probe import Shapes
@@ -206,7 +207,10 @@ class SizeInference:
         rows = list(zip(*(part * count if len(part) == 1 else part for part in parts), strict=False))
         if kind == "Where":
             return [None if chosen is None else a if chosen else b for chosen, a, b in rows]
-        return [None if None in row else _ARITHMETIC[kind](*row) for row in rows] if kind in _ARITHMETIC else None
+        if kind in _ARITHMETIC:
+            return [None if None in row else _ARITHMETIC[kind](*row) for row in rows]
+        constant = evaluate(result) if all(map(_is_number, itertools.chain(*parts))) else None
+        return None if constant is None else [sympy.Integer(int(number)) for number in constant.reshape(-1)]
 
 
 def _small_constant(value: ir.Value | None) -> np.ndarray | None:

@@ -19,6 +19,7 @@ _SETTINGS = {"Resize": (1, 2), "OneHot": (1, 2), "Range": (0, 1, 2), "Dropout": 
 _SETTINGS |= {"SoftmaxCrossEntropyLoss": (2,), "NegativeLogLikelihoodLoss": (2,)}
 # Where a tensor of one element stands for a scalar.
 _SCALAR_PLACES = {"Pow": (1,), "Div": (1,), "Max": (0, 1), "Min": (0, 1), "Where": (1, 2)}
+_GENERATED_NAME = re.compile(r"(val_|onnx::\w+_)?\d+|.*const.*", re.IGNORECASE)
 _STATISTICS = {3: "running_mean", 4: "running_var"}
 # Masks are filled with infinity, or with the lowest finite number.
 _MASK_FILL = 1e30
@@ -94,12 +95,14 @@ def _may_train(value: ir.Value) -> bool:
     readers = list(_readers(value))
     if any(index in _SETTINGS.get(node.op_type, ()) for node, index in readers):
         return False
-    if tensor.size == 1 and readers and all(_reads_scalar(*reader) for reader in readers):
+    if tensor.size == 1 and readers and all(_reads_scalar(*reader, str(value.name)) for reader in readers):
         return False
     return not float(tensor.numpy().min()) <= -_MASK_FILL
 
 
-def _reads_scalar(node: ir.Node, index: int) -> bool:
+def _reads_scalar(node: ir.Node, index: int, name: str) -> bool:
+    if node.op_type == "Mul":  # as by the scale of attention. A learned factor has a name
+        return _GENERATED_NAME.fullmatch(name) is not None
     is_epsilon = node.op_type == "Add" and any(after.op_type == "Sqrt" for after in node.successors())
     return is_epsilon or index in _SCALAR_PLACES.get(node.op_type, ())
 

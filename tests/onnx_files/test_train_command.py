@@ -1,0 +1,113 @@
+"""`ort-trainer train`, as its users call it."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+from ort_trainer._cli import cli
+from tests.onnx_files.files import initializers_of, parsed, run
+
+CLASSIFIER = """(float[1, 4] x) => (float[1, 3] y) {
+    t = Gemm(x, first.w, first.b) u = BatchNormalization(t, s, b, mean, var) r = Relu(u)
+    d = Dropout<ratio=0.1>(r) y = Gemm(d, w) }""".replace("first.w, first.b", '"first.w", "first.b"')
+REGRESSION = "(float[{0}, 4] x, float[{0}] label) => (float loss) {{ {1} d = Sub(y, label) e = Abs(d) loss = ReduceMean<keepdims=0>(e) }}"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = {"first.w": (4, 8), "first.b": (8,), "s": np.ones(8), "b": (8,), "mean": (8,), "var": np.ones(8)}
+    onnx.save(parsed(CLASSIFIER, 11, **weights, w=(8, 3)), "classifier.onnx")
+    onnx.save(parsed(REGRESSION.format("n", "y = MatMul(x, w)"), w=(4,)), "regression.onnx")
+    x = np.random.default_rng(0).normal(size=(65, 4))  # float64, and one sample left over
+    np.savez("classes.npz", x=x, label=x[:, :3].argmax(1).astype(np.int32))
+    np.savez_compressed("numbers.npz", x=x, label=x @ [1, 2, 3, 4])
+
+
+def train(command):
+    result = CliRunner().invoke(cli, ["train", *command.split()], catch_exceptions=False)
+    return result.exit_code, result.stdout, result.stderr
+
+
+def rows(folder):
+    with open(f"{folder}/metrics.jsonl") as file:
+        return [json.loads(line) for line in file]
+
+
+def test_a_classifier_learns_and_resumes_exactly():
+    command = "classifier.onnx classes.npz --loss cross_entropy --batch-size 16 --lr 0.03 --eval-data classes.npz"
+    status, output, progress = train(f"{command} --dir whole --epochs 15")
+    assert status == 0 and "step 60" in output and "Running statistics: mean, var" in progress
+    data = np.load("classes.npz")
+    (scores,) = run("whole/model.onnx", data["x"].astype(np.float32))
+    assert (scores.argmax(1) == data["label"]).mean() > 0.9
+    onnx.checker.check_model("whole/model.onnx", full_check=True)
+    assert train(f"{command} --dir parts --steps 7")[0] == 0
+    assert "Resumed from step 7" in train(f"{command} --dir parts --epochs 15")[2]
+    assert onnx.load("parts/model.onnx") == onnx.load("whole/model.onnx")
+
+
+def test_freezing_a_layer_and_choosing_the_output():
+    assert (
+        train("classifier.onnx classes.npz --loss cross_entropy --dir run --freeze first --freeze ? --output r")[0] == 1
+    )
+    assert train("classifier.onnx classes.npz --loss cross_entropy --dir run --freeze first --output r")[0] == 0
+    before, after = (initializers_of(onnx.load(path)) for path in ("classifier.onnx", "run/model.onnx"))
+    assert {name for name in before if not np.array_equal(before[name], after[name])} == {"s", "b", "mean", "var"}
+
+
+def test_optimizer_and_schedule_on_a_file_with_its_own_loss():
+    settings = "--optimizer sgd --lr 0.5 --schedule linear --warmup 0.25 --batch-size 100 --epochs 8 --no-progress"
+    assert train(f"regression.onnx numbers.npz --dir run {settings}")[::2] == (0, "")
+    rates, data = [0, 1 / 4, *(left / 12 for left in range(6, 0, -1))], np.load("numbers.npz")
+    np.testing.assert_allclose([row["lr"] for row in rows("run")], rates)
+    w = initializers_of(onnx.load("regression.onnx"))["w"]
+    for rate in rates:
+        w = w - rate * np.sign(data["x"] @ w - data["label"]) @ data["x"] / 65
+    np.testing.assert_allclose(initializers_of(onnx.load("run/model.onnx"))["w"], w, atol=1e-5)
+
+
+def test_a_batch_size_that_is_built_in_accumulates():
+    onnx.save(parsed(REGRESSION.format(1, "r = Squeeze(x, axes) y = MatMul(r, w)"), w=(4,), axes=[0]), "fixed.onnx")
+    with pytest.warns(UserWarning, match="batches of exactly 1, so an update has 16"):
+        assert train("fixed.onnx numbers.npz --dir run --batch-size 16")[0] == 0
+    assert len(rows("run")) == 4
+
+
+X, LABEL = np.ones((3, 4)), np.arange(3)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ({"images": X, "label": LABEL}, "", "no array 'x', only ['images', 'label']"),
+        ({"x": X, "label": LABEL[:2]}, "", "same number of samples"),
+        ({"x": X[:0], "label": LABEL[:0]}, "", "at least one"),
+        ({"x": X * [1, 1, np.nan, 1], "label": LABEL}, "", "'x' has nan at [0, 2]"),
+        ({"x": X, "label": LABEL / 2}, "", "'label' has 0.5 at [1]"),
+        ({"x": X, "label": np.array(["a", "b", "c"])}, "", "does not hold numbers"),
+        ({"x": np.array([[1], [1, 2], []], object), "label": LABEL}, "", "Python objects"),
+        ({"x": X[:, :3], "label": LABEL}, "", "the model takes [1, 4]"),
+        ({"x": X, "label": LABEL + 1}, "", "with values from 1 to 3"),
+        ({"x": X, "label": LABEL}, "--freeze frist.w", "Did you mean 'first.w'"),
+        ({"x": X, "label": LABEL}, "--momentum 0.9", "is for sgd"),
+        ({"x": X, "label": LABEL}, "--output nothing", "no tensor of the model"),
+        (None, "", "not an .npz file"),
+    ],
+)
+def test_a_mistake_gets_one_message(arrays, options, message, tmp_path):
+    if arrays is None:
+        (tmp_path / "data.npz").write_bytes((tmp_path / "classes.npz").read_bytes()[:200])
+    else:
+        np.savez("data.npz", **arrays)
+    status, output, error = train(f"classifier.onnx data.npz --loss cross_entropy --dir run {options}")
+    assert (status, output) == (1, "") and message in error
+    assert not (tmp_path / "run" / "model.onnx").exists()
+
+
+def test_the_input_is_never_replaced(tmp_path):
+    (tmp_path / "regression.onnx").rename("model.onnx")
+    assert "would replace" in train("model.onnx numbers.npz --dir .")[2]
