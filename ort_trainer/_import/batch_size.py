@@ -151,19 +151,17 @@ class _Repair:
         return None
 
     def _place_in_reshaped(self, source: ir.Value, result: ir.Value) -> tuple[int, int]:
-        before, after = (self._measured[str(value.name)] for value in (source, result))
-        axis, outer = self._axis(source) or 0, self.elements_before_batch(source)
+        after, outer = self._measured[str(result.name)], self.elements_before_batch(source)
         starts = [math.prod(after[:index]) for index in range(len(after))]
         fitting = [
             i for i, start in enumerate(starts) if not outer % start and not start * after[i] % (outer * self._size)
         ]
         if not fitting:
             return 0, 1
-        # With a batch of 1, several axes fit. Take one that is the batch alone; else [T, 1, E] is becoming [T * B, E]
-        # if what follows the batch stays as it is, and [T, B * H, D] if not.
+        # With a batch of 1, several axes fit. Take one that is the batch alone. Else [T, 1, E] is becoming [T * B, E]
+        # if the result is a matrix, and [T, B * H, D] if not.
         alone = [index for index in fitting if after[index] == self._size and starts[index] == outer]
-        keeps_rest = axis and before[axis + 1 :] == after[fitting[0] + 1 :]
-        chosen = alone[0] if alone else fitting[0] if keeps_rest else fitting[-1]
+        chosen = alone[0] if alone else fitting[0] if len(after) == 2 else fitting[-1]
         return chosen, outer // starts[chosen]
 
     def _scale_element(self, node: ir.Node, index: int, position: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
+from onnx_ir.passes import common
 from torch import Tensor
 
 from ort_trainer._graph import attribute, operands
@@ -23,6 +24,7 @@ def take_branches(
             graph.outputs.append(condition)
             taken.append((condition, bool(answer)))
             _inline(graph, node, attribute(node, "then_branch" if answer else "else_branch"))
+        common.NameFixPass()(model)  # names of nodes need only be unique within a branch
     return taken
 
 

@@ -1,7 +1,9 @@
 """An ONNX file as a module that holds its tensors, so that optimizers and checkpoints treat it as any other."""
 
+import copy
 import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from onnx_ir.passes import common
 from torch import Tensor, nn
 
 from ort_trainer._convert import working_model
-from ort_trainer._errors import UnsupportedModelError
+from ort_trainer._convert.reading import read_proto
+from ort_trainer._errors import ConfigError, UnsupportedModelError
 from ort_trainer._graph import ORIGIN, attribute, is_used, operands, passes
 from ort_trainer._import.tensors import assign_roles
 from ort_trainer._lowering.portable import LOSS, UNTRAINABLE, keep_outputs
@@ -33,10 +36,10 @@ class FileModule(nn.Module):
     def __init__(self, source: ModelSource, *, without_loss: bool = False) -> None:
         """`without_loss` takes off the loss that `save_as_onnx` has put on."""
         super().__init__()
-        self.model = model = working_model(source)
+        self.model = model = _read(source)
         self.title = "the ONNX model" if isinstance(source, onnx.ModelProto) else repr(os.fspath(source))
         if reason := model.metadata_props.get(UNTRAINABLE):
-            raise UnsupportedModelError(f"Cannot train {self.title}. {reason} Train the PyTorch model instead.")
+            raise UnsupportedModelError(f"Cannot train {self.title}. {reason} Train the model that it was saved from.")
         if without_loss and LOSS in model.metadata_props:
             remove_outputs(model, [model.metadata_props[LOSS]])
         for node in model.graph.all_nodes():
@@ -58,6 +61,30 @@ class FileModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("An ONNX model runs through ORTTrainer's train_step and eval_step.")
+
+
+def _read(source: ModelSource) -> ir.Model:
+    try:
+        return working_model(source)
+    except ConfigError:
+        # The IR has no type for the maps from class to probability that scikit-learn's classifiers end in.
+        proto = copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else read_proto(Path(source))
+        if not _unzip_maps(proto.graph):
+            raise
+    return working_model(proto)
+
+
+def _unzip_maps(graph: onnx.GraphProto) -> bool:
+    """Leaves the matrix that each ZipMap was made of. Returns whether there was any."""
+    maps: set[str] = set()
+    for node in graph.node:
+        if node.op_type == "ZipMap" or (node.op_type == "Identity" and maps.intersection(node.input)):
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input, node.output, node.name))
+            maps.update(node.output)
+    for value in (*graph.output, *graph.value_info):
+        if value.name in maps:
+            value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, [None, None]))
+    return bool(maps)
 
 
 def batch_inputs(graph: ir.Graph) -> list[ir.Value]:
@@ -84,8 +111,10 @@ def _into_input(graph: ir.Graph, value: ir.Value) -> None:
     del graph.initializers[str(value.name)]
     state = ir.val(f"{STATE}{value.name}", tensor.dtype, list(tensor.shape))
     if value.is_graph_output():
-        graph.append(copy := ir.node("Identity", [state], outputs=[ir.val(str(value.name), tensor.dtype, state.shape)]))
-        graph.outputs[graph.outputs.index(value)] = copy.outputs[0]
+        graph.append(
+            passing := ir.node("Identity", [state], outputs=[ir.val(str(value.name), tensor.dtype, state.shape)])
+        )
+        graph.outputs[graph.outputs.index(value)] = passing.outputs[0]
     value.replace_all_uses_with(state)
     graph.inputs.append(state)
 

@@ -21,6 +21,14 @@ class FileGuards(ShapeGuards):
         self.returned: list[str | None] = []  # the file's name for each output of a step; None for the head's loss
         self._sizes: tuple[Sizes, Any] | None = None
 
+    def adopt_conditions(self, graph: ir.Graph) -> None:
+        """Those of the head that the finished graph has the sizes for, so that an export can enforce them."""
+        if (head := self._head_guards) is not None:
+            values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+            present = {str(dim) for value in values for dim in value.shape or ()}
+            self.conditions = [term for term in head.conditions if present.issuperset(map(str, term.free_symbols))]
+            self.branches = [term for term in head.branches if term in self.conditions]
+
     def observe(self, inputs: Sequence[Tensor]) -> None:
         self._sizes = None
         if (found := self.draft.sizes_for(inputs[: self.input_count])) is None:

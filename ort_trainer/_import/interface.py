@@ -28,9 +28,8 @@ class Interface:
         self.inputs = [str(value.name) for value in batch_inputs(graph)]
         self.label = None if loss_fn is None else "label" if "label" not in self.inputs else "target"
         self.order = self.inputs  # of positional arguments
-        # Strings and sequences, such as scikit-learn's class names and maps of probabilities, are left out.
+        # Strings and sequences, such as scikit-learn's class names, are left out.
         self.outputs = list(dict.fromkeys(str(value.name) for value in graph.outputs if is_numeric(value)))
-        self.outputs += [name for name in map(_mapped_scores, graph.outputs) if name and name not in self.outputs]
         self.returned = self.outputs  # by a step, besides the loss of loss_fn
         if desc is not None:
             self._follow(desc)
@@ -99,10 +98,6 @@ class Interface:
                 f"The loss takes logits, but {self.scored[0]!r} comes out of a {squash.op_type}, and so will train "
                 f"poorly. Train on {operands(squash)[0].name!r} instead: name it in model_desc, or with --output."
             )
-
-
-def _mapped_scores(value: ir.Value) -> str | None:
-    return operands(node)[0].name if (node := produced_by(value, "ZipMap")) else None
 
 
 def other_batch_size(graph: ir.Graph, inputs: Sequence[Tensor]) -> list[int]:

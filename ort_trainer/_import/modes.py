@@ -6,9 +6,8 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ort_trainer._convert.tensor_types import evaluate
-from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, is_used, operands, origin, passes, scalar_of
+from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, is_used, operands, passes, scalar_of
 from ort_trainer._graph.builder import Builder
-from ort_trainer._import.dependence import upstream
 from ort_trainer._import.file import STATE
 from ort_trainer._lowering.portable import GRADIENT, STATISTICS
 
@@ -68,17 +67,6 @@ def apply_mode(model: ir.Model, statistics: Collection[str], training: bool) -> 
     return [str(state.name).removeprefix(STATE) for state in latest]
 
 
-def refuse_lost_gradients(graph: ir.Graph, trainable: Collection[str]) -> None:
-    """A saved file has only the forward of a torch.autograd.Function."""
-    weights = {f"{STATE}{name}" for name in trainable}
-    passes.refuse(
-        f"{origin(node)}: it had a backward of its own, which no file holds. Freeze the weights before it, "
-        "or train the PyTorch model."
-        for node in graph
-        if node.metadata_props.get(GRADIENT) == "custom" and any(v.name in weights for v in upstream(node.outputs))
-    )
-
-
 def _draw(op: Builder, op_type: str, like: ir.Value) -> ir.Value:
     return op.node(op_type, [op.zeros(op.dims(like), _FLOAT)])[0]
 
@@ -113,6 +101,4 @@ def _noted(op: Builder, node: ir.Node) -> ir.Value | None:
         return op.high_level("Hardtanh", inputs[0], like=like, low=bounds[0], high=bounds[1])
     if kind == "padding_idx" and number.isdecimal():
         return op.high_level("PaddedEmbedding", *inputs, like=like, padding_idx=int(number))
-    if note == "custom":
-        return None
     raise UnsupportedNodeError(f"its note {note!r} is not one that this release knows. Upgrade ort_trainer")

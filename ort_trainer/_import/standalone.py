@@ -17,17 +17,18 @@ from ort_trainer._import.dependence import upstream
 from ort_trainer._import.file import STATE, batch_inputs, remove_outputs
 from ort_trainer._import.head import attach
 from ort_trainer._lowering import portable
-from ort_trainer._lowering.sizes import enforce_sizes, fail_unless
+from ort_trainer._lowering.sizes import deciding, enforce_sizes, fail_unless
 
 
 def add_loss(model: ir.Model, head: Capture, scored: Sequence[str], loss_name: str, label_names: Sequence[str]) -> None:
     graph = model.graph
-    if head.written:
-        model.metadata_props[portable.UNTRAINABLE] = "Its loss_fn changes a buffer, which no file can say."
+    if head.written or any(node.op_type == "CustomGradient" for node in head.model.graph):
+        reason = "changes a buffer" if head.written else "has a custom backward pass"
+        model.metadata_props[portable.UNTRAINABLE] = f"Its loss_fn {reason}, which ONNX cannot hold."
     portable.keep_outputs(head.model, head.model.graph.outputs[:1])
     is_switched = any(node.op_type == "Dropout" for node in head.model.graph)
     portable.make_portable(head.model, switched=is_switched)
-    enforce_sizes(head.model, head.guards.branches)
+    enforce_sizes(head.model, deciding(head.guards.conditions, head.guards.branches))
     if is_switched and TRAINING_MODE not in [value.name for value in switches_of(model)]:
         graph.inputs.append(
             switch := ir.val(TRAINING_MODE, ir.DataType.BOOL, [], const_value=ir.tensor(np.array(False)))

@@ -26,7 +26,7 @@ from ort_trainer._import.fusions import fuse_layers
 from ort_trainer._import.guards import FileGuards
 from ort_trainer._import.head import Head, attach
 from ort_trainer._import.interface import Interface, misfit, other_batch_size
-from ort_trainer._import.modes import apply_mode, refuse_lost_gradients
+from ort_trainer._import.modes import apply_mode
 from ort_trainer._lowering import portable
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Container
@@ -88,7 +88,6 @@ class FileSource:
     def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
         subject, count = self.subject_for(call, inputs, training), len(self._interface.inputs)
         draft = self._draft(inputs[:count], training)
-        refuse_lost_gradients(draft.model.graph, subject.trainable)
         head, captured, loss_index = self._head(call, draft), None, None
         if head is not None:
             examples = _examples(head, draft.examples, inputs[count:])
@@ -241,6 +240,7 @@ class FileSource:
         standalone.enforce_branches(graph, conditions, [taken for _, taken in draft.conditions])
         graph.outputs.extend(statistics)
         passes.prune(model)
+        guards.adopt_conditions(graph)
         return written
 
 

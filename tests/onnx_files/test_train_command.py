@@ -11,9 +11,10 @@ from ort_trainer._cli import cli
 from tests.onnx_files.files import initializers_of, parsed, run
 
 CLASSIFIER = """(float[1, 4] x) => (float[1, 3] y) {
-    t = Gemm(x, first.w, first.b) u = BatchNormalization(t, s, b, mean, var) r = Relu(u)
-    d = Dropout<ratio=0.1>(r) y = Gemm(d, w) }""".replace("first.w, first.b", '"first.w", "first.b"')
-REGRESSION = "(float[{0}, 4] x, float[{0}] label) => (float loss) {{ {1} d = Sub(y, label) e = Abs(d) loss = ReduceMean<keepdims=0>(e) }}"
+    t = Gemm(x, "first.w", "first.b") u = BatchNormalization(t, s, b, mean, var) r = Relu(u)
+    d = Dropout<ratio=0.1>(r) y = Gemm(d, w) }"""
+REGRESSION = """(float[{0}, 4] x, float[{0}] label) => (float loss) {{
+    {1} d = Sub(y, label) e = Abs(d) loss = ReduceMean<keepdims=0>(e) }}"""
 
 
 @pytest.fixture(autouse=True)

@@ -84,7 +84,7 @@ def test_groups_by_name():
     trainer.train_step(*batch())
     assert weights_of(trainer)["b"].abs().max() < 2e-3
     np.testing.assert_allclose(weights_of(trainer)["w"], initializers_of(model)["w"], atol=2e-3)
-    with pytest.raises(ConfigError, match="'bb'.*Did you mean 'b'"):
+    with pytest.raises(ConfigError, match=r"'bb'.*Did you mean 'b'"):
         ORTTrainer(model, None, optim.AdamConfig([{"params": ["bb"], "lambda_coef": 1.0}]))
 
 
@@ -262,18 +262,18 @@ def test_model_desc_orders_inputs_and_picks_outputs():
     desc = {"inputs": [("target", ["n", 3]), ("x", ["n", 4])], "outputs": [("loss", [], True), ("t", ["n", 3])]}
     (w,), results = leaves(model, "w"), sgd(model, desc=desc).train_step(target, x)
     torch.testing.assert_close(results, [F.mse_loss((x @ w).tanh(), target), x @ w])
-    with pytest.raises(ConfigError, match="'los'.*Did you mean 'loss'"):
+    with pytest.raises(ConfigError, match=r"'los'.*Did you mean 'loss'"):
         sgd(model, desc=desc | {"outputs": [("los", [], True)]})
     with pytest.raises(ConfigError, match=r"must list the model's, which are \['x', 'target'\]"):
         sgd(model, desc=desc | {"inputs": desc["inputs"][:1]})
 
 
 def test_probabilities_under_cross_entropy_are_pointed_out():
-    with pytest.warns(UserWarning, match="'p' comes out of a Softmax.*Train on 'y'"):
+    with pytest.warns(UserWarning, match=r"'p' comes out of a Softmax.*Train on 'y'"):
         sgd(linear(result="p"), "cross_entropy")
 
 
-def test_maps_and_class_names_of_scikit_learn_are_left_out():
+def test_a_classifier_in_the_form_of_scikit_learn():
     text = """(float[n, 4] x) => (string[n] name, seq(map(string, float)) chances) {
         s = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x) y = MatMul(s, w) p = Softmax(y)
         i = ArgMax<axis=1, keepdims=0>(p) name = Gather(names, i)
@@ -303,9 +303,9 @@ def test_what_cannot_train_is_refused(tmp_path):
     code = "t = MatMul(x, w) q = QuantizeLinear(t, step) u = DequantizeLinear(q, step) y = Add(u, b)"
     with pytest.raises(UnsupportedModelError, match="quantized"):
         sgd(regression(code, w=(4, 3), b=(3,), step=0.1))
-    with pytest.raises(UnsupportedModelError, match="'w' is FLOAT16.*in float32"):
+    with pytest.raises(UnsupportedModelError, match=r"'w' is FLOAT16.*in float32"):
         sgd(regression("v = Cast<to=1>(w) y = MatMul(x, v)", w=np.ones((4, 3), np.float16)))
-    with pytest.raises(ConfigError, match="no loss among its outputs.*Pass loss_fn"):
+    with pytest.raises(ConfigError, match=r"no loss among its outputs.*Pass loss_fn"):
         sgd(parsed("(float[1, 4] x) => (float[1, 1] y) { y = MatMul(x, w) }", w=(4, 1))).train_step(torch.ones(1, 4))
     with pytest.raises(ConfigError, match="ort_trainer.optim"):
         ORTTrainer(linear(), None, torch.optim.SGD(nn.Linear(1, 1).parameters()), "mse")
