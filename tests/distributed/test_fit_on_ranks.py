@@ -93,6 +93,7 @@ def test_a_run_that_is_stopped_fails_and_loses_a_rank_ends_as_an_unbroken_one(tm
     assert alone.train_step_info.step == 9 + 6  # a quarter of the last epoch was done
 
 
+@pytest.mark.slow  # three new interpreters
 def test_the_manuals_example_runs_under_torchrun(tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1]
     (tmp_path / "train.py").write_text(example)

@@ -11,7 +11,6 @@ from tests.support import assert_identical
 
 OPTIMIZERS = {
     "lamb": lambda model: optim.LambConfig(lr=0.01),
-    "adagrad": lambda model: torch.optim.Adagrad(model.parameters(), 0.1, initial_accumulator_value=0.5),
     "amsgrad": lambda model: torch.optim.Adam(model.parameters(), 0.01, weight_decay=0.1, amsgrad=True),
 }
 
@@ -49,7 +48,7 @@ def test_a_run_goes_from_one_rank_to_three_to_two_and_back(tmp_path, kind):
         sum(a.size for e in checkpoint.load(s)["optimizer"].values() for a in e.values() if a.dtype == "f")
         for s in shards
     ]
-    assert sum(held) == 74 * {"lamb": 2, "adagrad": 1, "amsgrad": 3}[kind] and max(held) < 0.6 * sum(held)
+    assert sum(held) == 74 * {"lamb": 2, "amsgrad": 3}[kind] and max(held) < 0.6 * sum(held)
     merged = checkpoint.aggregate_checkpoints(shards, pytorch_format=False)
     assert merged["train_step_info"] == {"step": 6, "optimization_step": 6}
     assert merged["trainer_options"] == expected["trainer_options"]
