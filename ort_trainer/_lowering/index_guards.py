@@ -46,8 +46,10 @@ def _has_fixed_range(node: ir.Node, data: ir.Value) -> bool:
 
 
 def _sizes(op: Builder, node: ir.Node, data: ir.Value, indices: ir.Value) -> ir.Value:
-    dims = op.dims(data)
     if node.op_type in _ALONG_SEVERAL:
         first = attribute(node, "batch_dims", 0)
-        return op.Slice(op.shape(dims), [first], op.Add(op.shape(op.dims(indices)[-1:]), first))
-    return op.size(dims[1 if node.op_type == _LOSS else attribute(node, "axis", 0)])
+        return op.Slice(op.Shape(data), [first], op.Add(op.Shape(indices, start=-1), first))
+    axis = 1 if node.op_type == _LOSS else attribute(node, "axis", 0)
+    if data.shape is not None and isinstance(data.shape[axis], int):
+        return op.constant(data.shape[axis])
+    return op.Gather(op.Shape(data), axis)

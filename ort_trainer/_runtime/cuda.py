@@ -1,8 +1,9 @@
 """What a session on a GPU needs beyond one on the CPU. None of it has run on a GPU yet."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,20 @@ def open_session(model: ir.Model, options: ort.SessionOptions, gpu: Gpu) -> ort.
         )
     _report(_nodes_on_cpu(model, session))
     return session
+
+
+@contextmanager
+def explaining_memory(gpu: Gpu) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not re.search("Failed to allocate memory|Available memory of|out of memory", str(error)):
+            raise
+        limit = gpu.provider_options.get("gpu_mem_limit")
+        raise DeviceError(
+            f"cuda:{gpu.index} is out of memory{f', at the limit of {limit} bytes' if limit else ''}. Use smaller "
+            "batches with batch.gradient_accumulation_steps, or graph_transformer.transformer_layer_recompute."
+        ) from error
 
 
 def _nodes_on_cpu(model: ir.Model, session: ort.InferenceSession) -> list[ir.Node]:

@@ -76,7 +76,7 @@ class Session:
         if self._gpu is None:
             self._session.run_with_iobinding(self._binding)  # passing RunOptions would add 40 microseconds
             return
-        with self._gpu.after_torch():
+        with self._gpu.after_torch(), cuda.explaining_memory(self._gpu):
             # An input whose readers are on another device is copied when it is bound, and would then go stale.
             for name, place in self._gpu_inputs.items():
                 self._binding.bind_input(name, *place)

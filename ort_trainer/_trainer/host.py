@@ -23,7 +23,7 @@ def on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
     try:
         for tensor in tensors:
             mode.fetch(tensor)
-        with mode:
+        with _CPU, mode:  # the first overrides a default device
             yield
     finally:
         for tensor, data in mode.originals:

@@ -211,6 +211,8 @@ class Program:
             session.run()
             values = session.requested_outputs(len(self._output_names))
             outputs = self._gpu_outputs(values) if self._on_gpu else list(map(torch.from_numpy, values))
+        except DeviceError:
+            raise
         except Exception as error:
             raise RunError(error) from error
         finally:

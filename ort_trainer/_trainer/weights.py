@@ -104,14 +104,15 @@ class Weights:
         sharded = [name for name, tensor in self.tensors.items() if _is_sharded(tensor)]
         refuse(
             (f"{name!r} is sharded by FSDP or tensor parallelism, which is not built." for name in sharded[:3]),
-            "Pass the plain model. The option distributed.deepspeed_zero_optimization.stage shards the optimizer state.",
+            "Pass the plain model. The option distributed.deepspeed_zero_optimization.stage shards its optimizer.",
         )
         if not self._is_on_host:
             self._check_devices()
         trained = {name: tensor for name, tensor in self.tensors.items() if name in self.trainable}
         others = [name for name, tensor in trained.items() if tensor.dtype != torch.float32]
         refuse(
-            f"{name!r} is {trained[name].dtype}, but only float32 trains. Call model.float()." for name in others[:3]
+            (f"{name!r} is {trained[name].dtype}, but only float32 trains." for name in others[:3]),
+            "Call model.float(). For 16-bit compute over such weights, set the option mixed_precision.enabled.",
         )
         sparse = [name for name, tensor in self.tensors.items() if tensor.layout is not torch.strided]
         refuse(f"{name!r} is sparse. Store it dense." for name in sparse)

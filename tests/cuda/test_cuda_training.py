@@ -15,7 +15,7 @@ from models.workloads import WORKLOADS
 from ort_trainer import ConfigError, DeviceError, InputError, ORTTrainer, amp, optim
 from ort_trainer._runtime import cuda as runtime
 from ort_trainer._runtime.noise import draw
-from ort_trainer._trainer import cuda
+from ort_trainer._trainer import cuda, host
 from tests.cuda import stand_in as stand_in_module
 from tests.support import Lambda, assert_identical, classification_batches, mlp
 
@@ -123,6 +123,15 @@ def test_a_bad_index_is_refused_and_training_goes_on(gpu):
     assert trainer.train_step(ids, labels)[0].isfinite()
 
 
+def test_a_bad_index_along_several_axes(gpu):
+    model = Lambda(lambda m, x, rows, columns: (x * m.gain)[rows, columns].sum(), gain=torch.ones(()))
+    trainer, x = sgd(model, on(gpu), loss_fn=None), torch.arange(6.0).view(2, 3)
+    assert trainer.train_step(x, torch.tensor([1, -2]), torch.tensor([-3, 2])) == 5
+    with pytest.raises(InputError) as refusal:
+        trainer.train_step(x, torch.tensor([2, 0]), torch.tensor([0, 0]))
+    assert "an index is out of range in" in str(refusal.value.__cause__)
+
+
 def test_a_model_that_names_its_device_and_keeps_loose_tensors(gpu):
     def forward(m, x):
         ramp = torch.arange(3, device="cuda") + torch.ones(3).cuda() + torch.ones(3).to("cuda:0")
@@ -141,7 +150,7 @@ def test_a_model_that_names_its_device_and_keeps_loose_tensors(gpu):
     assert addresses == [model.gain.data_ptr(), model.linear.weight.data_ptr()]
 
 
-def test_exports(gpu, tmp_path):
+def test_exports_and_training_a_saved_file(gpu, tmp_path):
     model, (batch,) = mlp(), classification_batches(1)
     trainer = sgd(model, on(gpu))
     trainer.train_step(batch)
@@ -149,6 +158,12 @@ def test_exports(gpu, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     (logits,) = session.run(None, {"input": batch[0].numpy()})
     assert_close(torch.from_numpy(logits), model(batch[0].to(gpu.device)))
+    trainer.export_training_bundle(tmp_path / "bundle")
+    trainer.save_as_onnx(tmp_path / "trainable.onnx")
+    again = sgd(tmp_path / "trainable.onnx", on(gpu, mixed_precision={"enabled": True, "dtype": "bfloat16"}), None)
+    for _ in range(2):
+        assert_close(again.train_step(batch)[0], trainer.train_step(batch)[0], 1e-2)
+    again.save_as_onnx(tmp_path / "again.onnx")
 
 
 def test_an_overflow_is_skipped(gpu):
@@ -235,6 +250,24 @@ def test_no_falling_back_to_the_cpu(stand_in, monkeypatch):
     monkeypatch.setattr(stand_in_module._Session, "get_providers", lambda self: ["CPUExecutionProvider"])
     with pytest.raises(DeviceError, match=r"could not start its CUDA provider.*onnxruntime-gpu"):
         sgd(mlp()).train_step(*classification_batches(1))
+
+
+def test_running_out_of_memory_names_the_ways_out(stand_in, monkeypatch):
+    def fail(self, binding):
+        raise RuntimeError(
+            "Available memory of 0 is smaller than requested bytes of 256"
+        )  # as the runtime's arena does
+
+    monkeypatch.setattr(stand_in_module._Session, "run_with_iobinding", fail)
+    with pytest.raises(DeviceError, match=r"at the limit of 64 bytes.*recompute"):
+        sgd(mlp(), {"device": {"mem_limit": 64}}).train_step(*classification_batches(1))
+
+
+def test_a_default_device_does_not_reach_the_export():
+    with torch.device("meta"):
+        with host.on_host([]):
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta
 
 
 def test_without_the_provider_the_error_says_what_to_install(monkeypatch):
