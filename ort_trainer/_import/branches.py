@@ -1,4 +1,4 @@
-"""Replaces each If by the branch that a batch takes. Weights of the other branch then stay untouched, as in PyTorch."""
+"""Replaces control flow by the way that a batch takes. Weights off that way then stay untouched, as in PyTorch."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,38 +6,62 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from torch import Tensor
 
-from ort_trainer._graph import attribute, operands
-from ort_trainer._import.probe import Probe
+from ort_trainer._graph import attribute, operands, origin, passes
+from ort_trainer._import import loops
+from ort_trainer._import.dependence import read_by, upstream
+from ort_trainer._import.file import STATE
+from ort_trainer._import.probe import Probe, forget_shapes
+
+# Building a graph of this size takes minutes.
+_MAX_UNROLLED_NODES = 20_000
+
+Taken = list[tuple[ir.Value, bool]]
 
 
-def take_branches(
-    model: ir.Model, inputs: Sequence[Tensor], state: Mapping[str, Tensor]
-) -> list[tuple[ir.Value, bool]]:
+def take_branches(model: ir.Model, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> Taken:
     """Returns each condition with its value. The conditions join the graph's outputs. Raises ProbeError."""
-    graph, taken = model.graph, []
-    while choices := [node for node in graph if (node.domain, node.op_type) == ("", "If")]:
-        answers = Probe(model, [operands(node)[0] for node in choices], state).run(inputs).values
-        for node, answer in zip(choices, answers, strict=True):
-            condition = ir.Value(name=f"condition/{len(taken)}", type=ir.TensorType(ir.DataType.BOOL))
-            copy = ir.node("Identity", node.inputs, outputs=[condition], metadata_props=dict(node.metadata_props))
-            graph.insert_before(node, copy)
-            graph.outputs.append(condition)
-            taken.append((condition, bool(answer)))
-            _inline(graph, node, attribute(node, "then_branch" if answer else "else_branch"))
-        common.NameFixPass()(model)  # names of nodes need only be unique within a branch
-    return taken
+    graph, taken = model.graph, Taken()
+    idle: set[ir.Node] = set()  # loops that run no round
+    while True:
+        if choices := [node for node in graph if node.op_type == "If"]:
+            answers = Probe(model, [operands(node)[0] for node in choices], state).run(inputs).values
+            for node, answer in zip(choices, map(bool, answers), strict=True):
+                results = loops.inline(attribute(node, "then_branch" if answer else "else_branch"), [], before=node)
+                taken.append((_replace(node, results, operands(node)[0]), answer))
+        elif loop := next((node for node in graph if _is_trained_loop(node) and node not in idle), None):
+            if rounds := loops.count_rounds(model, loop, inputs, state):
+                _refuse_long(loop, rounds)
+                taken.append((_replace(loop, *loops.unroll(loop, rounds)), True))
+            idle.add(loop)
+        else:
+            return taken
+        forget_shapes(graph)
+        common.NameFixPass()(model)  # names need only be unique within a subgraph
 
 
-def _inline(graph: ir.Graph, node: ir.Node, branch: ir.Graph) -> None:
-    results, body = list(branch.outputs), list(branch)
-    branch.outputs.clear()
-    branch.remove(body)
-    copies = [ir.node("Identity", [result], outputs=[ir.Value(type=result.type)]) for result in results]
-    graph.insert_before(node, body + copies)
-    for old, copy in zip(node.outputs, copies, strict=True):
-        copy.outputs[0].name = old.name
-        old.replace_all_uses_with(copy.outputs[0], replace_graph_outputs=True)
-    for other in (attribute(node, "then_branch"), attribute(node, "else_branch")):
-        for inner in other.all_nodes():  # or they would still count as readers
+def _is_trained_loop(node: ir.Node) -> bool:
+    if node.op_type not in ("Loop", "Scan"):
+        return False
+    return any(str(value.name).startswith(STATE) for value in upstream(read_by(node)))
+
+
+def _refuse_long(loop: ir.Node, rounds: int) -> None:
+    if rounds * len(attribute(loop, "body")) > _MAX_UNROLLED_NODES:
+        passes.refuse([f"{origin(loop)}: {rounds} rounds are too many to unroll. Cut the sequences shorter."])
+
+
+def _replace(node: ir.Node, results: Sequence[ir.Value], condition: ir.Value) -> ir.Value:
+    """Returns the new output of the graph that the condition has become."""
+    graph = node.graph
+    assert graph is not None
+    for value, old in zip([*results, condition], [*node.outputs, None], strict=True):
+        new = ir.Value(name="condition" if old is None else old.name or "unused", type=value.type)
+        graph.insert_before(node, ir.node("Identity", [value], outputs=[new], metadata_props=dict(node.metadata_props)))
+        if old is not None:
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.outputs.append(new)
+    for subgraph in (found.as_graph() for found in node.attributes.values() if found.type == ir.AttributeType.GRAPH):
+        for inner in list(subgraph.all_nodes()):  # or they would still count as readers
             inner.resize_inputs(0)
     graph.remove(node, safe=True)
+    return new

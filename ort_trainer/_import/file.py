@@ -109,7 +109,7 @@ def _into_input(graph: ir.Graph, value: ir.Value) -> None:
     tensor = value.const_value
     assert tensor is not None
     del graph.initializers[str(value.name)]
-    state = ir.val(f"{STATE}{value.name}", tensor.dtype, list(tensor.shape))
+    state = ir.val(f"{STATE}{value.name}", tensor.dtype, tensor.shape.numpy())
     if value.is_graph_output():
         graph.append(
             passing := ir.node("Identity", [state], outputs=[ir.val(str(value.name), tensor.dtype, state.shape)])

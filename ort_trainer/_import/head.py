@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor, nn
@@ -12,29 +12,8 @@ from ort_trainer._export.inventory import Inventory
 from ort_trainer._export.rehearsal import rehearse
 from ort_trainer._export.subject import Call, Subject
 from ort_trainer._import.file import STATE
+from ort_trainer._import.outputs import Outputs
 from ort_trainer._nesting import Container
-
-
-class Outputs(tuple):
-    """What loss_fn gets of a model with several outputs: they answer to their places and to their names."""
-
-    _names: Sequence[str] = ()
-
-    @classmethod
-    def named(cls, names: Sequence[str], values: Sequence[Tensor]) -> Self:
-        outputs = cls(values)
-        outputs._names = names
-        return outputs
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) and key not in self._names:
-            raise KeyError(f"the model's outputs are {list(self._names)}, not {key!r}")
-        return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._names:
-            raise AttributeError(f"the model has the outputs {list(self._names)}, and no {name!r}. Take one of them")
-        return self[name]
 
 
 class OnnxOutputs(nn.Module):
@@ -46,7 +25,9 @@ class OnnxOutputs(nn.Module):
 
     def forward(self, *given: Tensor) -> Tensor | Outputs:
         values: Any = given or tuple(self._parameters.values())
-        return values[0] if len(values) == 1 else Outputs.named(self.names, values)
+        return (
+            values[0] if len(values) == 1 else Outputs(values, {name: index for index, name in enumerate(self.names)})
+        )
 
 
 @dataclass

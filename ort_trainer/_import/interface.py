@@ -102,7 +102,8 @@ class Interface:
 
 def other_batch_size(graph: ir.Graph, inputs: Sequence[Tensor]) -> list[int]:
     """The inputs whose first axis has another size than the file fixes. Raises InputError for any other misfit."""
-    differing, first_axes = [], {}
+    differing: list[int] = []
+    first_axes: dict[str, tuple[ir.Value, int]] = {}
     for index, (value, tensor) in enumerate(zip(batch_inputs(graph), inputs, strict=True)):
         if value.shape is None:
             continue

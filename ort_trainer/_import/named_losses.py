@@ -1,6 +1,7 @@
 """The losses that have a name, for a file: they take labels in the shapes that data sets keep them in."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,7 @@ def _elementwise(loss_fn: Any, output: Tensor, label: Tensor) -> Tensor:
 
 
 def _cross_entropy(output: Tensor, label: Tensor, classes_last: bool) -> Tensor:
-    if output.dim() < 2 or output.shape[1:].numel() == 1:
+    if output.dim() < 2 or math.prod(output.shape[1:]) == 1:
         raise InputError(
             f"cross_entropy needs a score for each class, but the model's output has shape {list(output.shape)}. "
             "For one score, use bce_with_logits."
@@ -46,7 +47,7 @@ def _cross_entropy(output: Tensor, label: Tensor, classes_last: bool) -> Tensor:
         return F.cross_entropy(output.movedim(axis, 1), label.to(output.dtype).movedim(axis, 1))
     if label.dim() == output.dim() and label.shape[-1] == 1:
         label = label.squeeze(-1)
-    if output.dim() > 2 and label.dim() == 1 and output.shape[2:].numel() == 1:  # as a last convolution leaves it
+    if output.dim() > 2 and label.dim() == 1 and math.prod(output.shape[2:]) == 1:  # as a last convolution leaves it
         output = output.flatten(1)
     if label.dim() == output.dim() - 1 and not label.is_floating_point():
         if not classes_last and label.shape == (output.shape[0], *output.shape[2:]):

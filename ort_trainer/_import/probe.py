@@ -44,7 +44,7 @@ class Probe:
         self._inputs = [str(value.name) for value in batch_inputs(graph)]
         self._state_inputs = [str(value.name) for value in graph.inputs if str(value.name).startswith(STATE)]
         for value in batch_inputs(graph):
-            value.shape = None
+            value.shape = _rank_only(value)
         graph.outputs.clear()
         readings = [("Shape", value) for value in measured] + [("Identity", values[str(v.name)]) for v in wanted]
         for index, (op_type, value) in enumerate(readings):
@@ -66,9 +66,16 @@ class Probe:
 
 def forget_shapes(graph: ir.Graph) -> None:
     """Of all that nodes compute. Files often declare what held for the example that they were exported with."""
+    # Scan has to be told the ranks of what its body gives.
+    scans = [node for node in graph.all_nodes() if node.op_type == "Scan"]
+    ranked = {value for scan in scans for value in attribute(scan, "body").outputs}
     for node in graph.all_nodes():
         for value in node.outputs:
-            value.shape = None
+            value.shape = _rank_only(value) if value in ranked else None
+
+
+def _rank_only(value: ir.Value) -> ir.Shape | None:
+    return None if value.shape is None else ir.Shape([None] * len(value.shape))
 
 
 def brief(error: object) -> str:

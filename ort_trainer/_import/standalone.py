@@ -25,7 +25,7 @@ def add_loss(model: ir.Model, head: Capture, scored: Sequence[str], loss_name: s
     if head.written or any(node.op_type == "CustomGradient" for node in head.model.graph):
         reason = "changes a buffer" if head.written else "has a custom backward pass"
         model.metadata_props[portable.UNTRAINABLE] = f"Its loss_fn {reason}, which ONNX cannot hold."
-    portable.keep_outputs(head.model, head.model.graph.outputs[:1])
+    portable.keep_outputs(head.model, [head.model.graph.outputs[0]])
     is_switched = any(node.op_type == "Dropout" for node in head.model.graph)
     portable.make_portable(head.model, switched=is_switched)
     enforce_sizes(head.model, deciding(head.guards.conditions, head.guards.branches))
@@ -80,10 +80,10 @@ def fill_in(model: ir.Model, arrays: Mapping[str, np.ndarray], trainable: Collec
 
 
 def enforce_branches(graph: ir.Graph, conditions: Sequence[ir.Value], taken: Sequence[bool]) -> None:
-    """Makes a graph that has one side of each If fail on a batch that takes the other."""
+    """Makes a graph that has one way through each If and Loop fail on a batch that takes another."""
     if conditions:
         op = Builder(graph)
         holds = [
             op.reshape(value if answer else op.Not(value), []) for value, answer in zip(conditions, taken, strict=True)
         ]
-        fail_unless(op, functools.reduce(op.And, holds), "the_graph_was_built_for_the_other_branch_of_an_If")
+        fail_unless(op, functools.reduce(op.And, holds), "the_graph_was_built_for_another_branch_or_number_of_rounds")

@@ -130,7 +130,7 @@ def _into_initializer(graph: ir.Graph, value: ir.Value, tensor: ir.TensorProtoco
 
 
 def _add_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=ir.tensor(tensor.numpy(), name=name))
+    value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=ir.tensor(tensor.numpy(), name=name))
     graph.register_initializer(value)
     return value
 

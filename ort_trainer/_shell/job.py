@@ -137,8 +137,8 @@ def _description(job: Job, module: FileModule, arrays: Arrays) -> dict[str, Any]
     if job.output not in values:
         raise ConfigError(f"--output {job.output!r} is no tensor of the model.{suggestion(job.output, values)}")
     inputs = [(name, [f"{name} {axis}" for axis in range(array.ndim)]) for name, array in arrays.items()]
-    outputs = [(job.output, [], True)] if job.loss is None else [(f"loss of {job.output}", [], True), (job.output, [])]
-    return {"inputs": inputs, "outputs": outputs}
+    names = [job.output] if job.loss is None else [f"loss of {job.output}", job.output]
+    return {"inputs": inputs, "outputs": [(name, [], name == names[0]) for name in names]}
 
 
 def _optimizer(job: Job, module: FileModule) -> Any:

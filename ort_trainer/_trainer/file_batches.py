@@ -26,7 +26,7 @@ class FileBatchReader:
         self._inputs, self._label, self._device = interface.inputs, interface.label, device
         self._order = interface.order + ([] if interface.label is None else [interface.label])
         declared = [value.dtype for value in batch_inputs(module.model.graph)]
-        self._dtypes = [dtype and getattr(torch, dtype.numpy().name, None) for dtype in declared]
+        self._dtypes = [None if dtype is None else getattr(torch, dtype.numpy().name, None) for dtype in declared]
         self._has_named_loss = is_named(loss_fn)
         self._calls: dict[tuple[Layout, ...], Call] = {}
 

@@ -1,5 +1,7 @@
 """Where forward graphs come from, and what they are checked against, for ONNX files."""
 
+import contextlib
+import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -27,6 +29,7 @@ from ort_trainer._import.guards import FileGuards
 from ort_trainer._import.head import Head, attach
 from ort_trainer._import.interface import Interface, misfit, other_batch_size
 from ort_trainer._import.modes import apply_mode
+from ort_trainer._import.outputs import Outputs
 from ort_trainer._lowering import portable
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Container
@@ -97,9 +100,10 @@ class FileSource:
                 capture(head_subject, examples),
             )
             loss_index = 0 if self._desc is None else self._desc.loss_index
-        elif training:
-            loss_index = self._interface.own_loss(draft.examples)
-        guards = FileGuards(draft, count, head, captured and captured.guards)
+        elif self._loss_fn is None:
+            with contextlib.suppress(*[] if training else [ConfigError]):  # evaluation needs no loss
+                loss_index = self._interface.own_loss(draft.examples)
+        guards = FileGuards(draft, count, head, None if captured is None else captured.guards)
         guards.returned = [*self._interface.returned]
         if head is not None and loss_index is not None:
             guards.returned.insert(loss_index, None)
@@ -107,7 +111,10 @@ class FileSource:
             guards.returned = [*self._interface.outputs]
         written = self._finish(draft, guards, captured, training)
         total = len(guards.returned)
-        layout = None if total == 1 else Container(list, None, (None,) * total)
+        places = {name: index for index, name in enumerate(guards.returned) if name is not None}
+        places |= {} if loss_index is None else {"loss": loss_index}
+        kind: Any = functools.partial(Outputs, places=places)
+        layout = None if total == 1 else Container(kind, None, (None,) * total)
         return subject, Capture(draft.model, guards, layout, total, [], loss_index if training else None, written)
 
     def noise_shapes(self, program: Program, inputs: Sequence[Tensor]) -> NoiseShapes | None:

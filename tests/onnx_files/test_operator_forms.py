@@ -92,6 +92,27 @@ CASES = [
         **SEQUENCES,
     ),
     case(
+        "Loop",
+        MIXED
+        + """sizes = Shape(x) count = Gather(sizes, last)
+        u, v = Loop(count, , t) <
+            body = round (int64 i, bool on, float[] state) => (bool on2, float[] next, float[] row) {
+            on2 = Identity(on) scaled = Mul(state, gain) next = Tanh(scaled) row = Gather<axis=3>(next, i) }>
+        total = ReduceMean(v) y = Add(u, total)""",
+        last=np.int64(3),
+        gain=(2, 1, 1),
+    ),
+    case(
+        "Scan",
+        MIXED
+        + """first = ReduceMean<axes=[3], keepdims=0>(t)
+        u, v = Scan(first, t) <num_scan_inputs=1, scan_input_axes=[3], scan_input_directions=[1], scan_output_axes=[3],
+            body = round (float[] state, float[] column) => (float[] next, float[] kept) {
+            scaled = Mul(state, gain) sum = Add(scaled, column) next = Tanh(sum) kept = Identity(next) }>
+        y = Mul(v, x)""",
+        gain=(2, 1),
+    ),
+    case(
         "sequence of parts",
         MIXED + "parts = SplitToSequence<axis=1>(t, one) y = SequenceAt(parts, one)",
         one=np.int64(1),

@@ -148,6 +148,15 @@ def test_the_taken_branch_trains_and_the_other_stays():
     assert_sgd_step(trainer, F.mse_loss(x @ w, target) + F.mse_loss((-x @ v).tanh(), target), w=w, v=v)
 
 
+def test_fit_follows_the_loss_among_several_scalars():
+    text = """(float[n, 4] x, float[n, 3] target) => (float top, float loss) {
+        y = MatMul(x, w) top = ReduceMax<keepdims=0>(y)"""
+    trainer, given = sgd(parsed(f"{text} {MSE} }}", w=(4, 3))), batch()
+    results = trainer.eval_step(*given)
+    assert results["top"] is results[0] and results.loss is results[1]
+    assert trainer.fit([given], epochs=1, progress=False)[0]["loss"] == pytest.approx(results.loss.item())
+
+
 def test_local_functions_and_fused_nodes():
     text = f"""(float[n, 4] x, float[n, 3] target) => (float loss) {{
         t = local.Layer(x, w) y = com.microsoft.BiasGelu(t, b) {MSE} }}
@@ -307,7 +316,7 @@ def test_what_cannot_train_is_refused(tmp_path):
         sgd(regression("v = Cast<to=1>(w) y = MatMul(x, v)", w=np.ones((4, 3), np.float16)))
     with pytest.raises(ConfigError, match=r"no loss among its outputs.*Pass loss_fn"):
         sgd(parsed("(float[1, 4] x) => (float[1, 1] y) { y = MatMul(x, w) }", w=(4, 1))).train_step(torch.ones(1, 4))
-    with pytest.raises(ConfigError, match="ort_trainer.optim"):
+    with pytest.raises(ConfigError, match="config from ort_trainer"):
         ORTTrainer(linear(), None, torch.optim.SGD(nn.Linear(1, 1).parameters()), "mse")
     with pytest.raises(ConfigError, match="no file"):
         sgd(tmp_path / "absent.onnx")
