@@ -52,6 +52,7 @@ enum { MAX_SETTINGS = 24, CACHE_LINE = 64 };
 /* One use of a kernel in a graph. */
 typedef struct {
   const Entry *entry;
+  int64_t absent; /* a bit for each optional input that the node leaves out */
   int64_t threads, ints[MAX_SETTINGS];
   float floats[MAX_SETTINGS];
   size_t int_count, float_count;
@@ -141,14 +142,19 @@ static const char *read_input(Call *call, size_t index, char letter, Tensor *ten
   return type == wanted ? NULL : "an input has the wrong type";
 }
 
-static const char *read_and_run(const Entry *entry, Call *call) {
-  const size_t letters = strcspn(entry->signature, "+"), count = call->input_count;
+static const char *read_and_run(const Node *node, Call *call) {
+  const Entry *entry = node->entry;
+  const size_t letters = strcspn(entry->signature, "+");
+  const size_t count = call->input_count += (size_t)__builtin_popcountll((uint64_t)node->absent);
   if (count < letters || (count > letters && !entry->signature[letters])) return "it has the wrong number of inputs";
   Tensor *inputs = temporary(call, (int64_t)count, sizeof *inputs);
   if (!inputs) return NO_MEMORY;
   const char *problem = NULL;
-  for (size_t index = 0; index < count && !problem; index++)
-    problem = read_input(call, index, index < letters ? entry->signature[index] : 'f', &inputs[index]);
+  for (size_t index = 0, given = 0; index < count && !problem; index++) {
+    Tensor *input = &inputs[index];
+    if (index < letters && node->absent >> index & 1) input->data = NULL, input->rank = 1, input->size = input->dims[0] = 0;
+    else problem = read_input(call, given++, index < letters ? entry->signature[index] : 'f', input);
+  }
   call->inputs = inputs;
   return problem ? problem : entry->kernel(call);
 }
@@ -158,7 +164,7 @@ static Status compute(void *opaque, void *context) {
   Call call = {.ints = node->ints, .floats = node->floats, .threads = node->threads, .context = context};
   if ((call.status = api.KernelContext_GetInputCount(context, &call.input_count))) return call.status;
   const int has_settings = node->int_count == node->entry->int_count && node->float_count == node->entry->float_count;
-  const char *problem = has_settings ? read_and_run(node->entry, &call) : BAD_SETTINGS;
+  const char *problem = has_settings ? read_and_run(node, &call) : BAD_SETTINGS;
   for (void **block; (block = call.temporaries); free(block)) call.temporaries = *block;
   return call.status || !problem ? call.status : api.CreateStatus(STATUS_INVALID_ARGUMENT, problem);
 }
@@ -176,6 +182,7 @@ static Status create(const Operator *operator, const void *table, const void *in
   if (is_missing(api.KernelInfoGetAttributeArray_float(info, "floats", node->floats, &node->float_count)))
     node->float_count = 0;
   if (is_missing(api.KernelInfoGetAttribute_int64(info, "threads", &node->threads)) || node->threads < 1) node->threads = 1;
+  if (is_missing(api.KernelInfoGetAttribute_int64(info, "absent", &node->absent))) node->absent = 0;
   return NULL;
 }
 

@@ -1,5 +1,6 @@
 """An ONNX Runtime session whose inputs and outputs are bound by address."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -51,6 +52,7 @@ class Session:
         self._binding = self._session.io_binding()
         self._device = _HOST if gpu is None else ("cuda", gpu.index)
         self._gpu_inputs: dict[str, tuple] = {}
+        self._copies: dict[str, tuple[Sequence[int], int, np.ndarray]] = {}  # each with its shape and address
         self._types = {
             value.name: value.dtype.numpy().type
             for value in (*model.graph.inputs, *model.graph.outputs)
@@ -63,6 +65,18 @@ class Session:
         else:
             device = _HOST if on_host else self._device
             self._gpu_inputs[name] = *device, self._types[name], shape, address or _NOWHERE
+
+    def feed(self, name: str, address: int, shape: Sequence[int], size: int) -> None:
+        """Gives the next run an input of `size` bytes. A small one is copied, which is quicker than binding."""
+        copy = self._copies.get(name)
+        if copy is None or copy[0] != shape:
+            if size > _SMALL_INPUT or self._gpu is not None:
+                self._copies.pop(name, None)
+                return self.bind_input(name, address, shape)
+            array = np.empty(shape, self._types[name])
+            copy = self._copies[name] = shape, array.ctypes.data, array
+            self.bind_input(name, copy[1], shape)
+        ctypes.memmove(copy[1], address, size)
 
     def bind_output(self, name: str, address: int, shape: Sequence[int], *, on_host: bool = False) -> None:
         device = _HOST if on_host else self._device
@@ -93,6 +107,7 @@ class Session:
 
 
 _HOST = "cpu", 0
+_SMALL_INPUT = 1 << 15
 
 # Errors reach the caller as exceptions, and need not be logged as well.
 _FATAL = 4
@@ -101,7 +116,7 @@ _FATAL = 4
 _PLACEHOLDER = np.zeros(1, np.int64)
 _NOWHERE = _PLACEHOLDER.ctypes.data
 
-_COPIED_OPTIONS = ("enable_cpu_mem_arena", "enable_mem_pattern", "enable_profiling", "profile_file_prefix", "logid")
+_COPIED_OPTIONS = ("enable_cpu_mem_arena", "enable_profiling", "profile_file_prefix", "logid")
 
 
 def _options(settings: SessionSettings) -> ort.SessionOptions:
@@ -111,8 +126,7 @@ def _options(settings: SessionSettings) -> ort.SessionOptions:
     if settings.user_options is not None:
         for name in _COPIED_OPTIONS:
             setattr(options, name, getattr(settings.user_options, name))
-    if settings.recompute or settings.gpu:
-        options.enable_mem_pattern = False  # its block would come on top of the first run's memory, doubling it
+    options.enable_mem_pattern = False  # each shape's block would come on top of the first run's memory
     if settings.recompute:
         options.enable_mem_reuse = False  # or a dropped activation's buffer is held for the next tensor of its size
     if settings.native:

@@ -13,6 +13,7 @@ from ort_trainer._errors import ExportMismatchError
 from ort_trainer._export.attributes import AttributeSnapshot
 from ort_trainer._export.eager import PinnedRandomness
 from ort_trainer._export.subject import Subject, plain_autograd
+from ort_trainer._trainer import heap
 from ort_trainer._trainer.host import on_host
 from ort_trainer._trainer.program import Outcome, Program
 from ort_trainer._trainer.spilling import spilled_activations
@@ -26,6 +27,7 @@ _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-3
 _NUDGE, _NUDGE_ALLOWANCE = 2.0**-18, 4
 # Room for rounding in results that should be zero: for each element of a value, and as a share of all gradients.
 _VALUE_FLOOR, _GRADIENT_FLOOR = 1e-6, 1e-6
+_PIECE = 1 << 18  # elements compared at once, so that no copy of an embedding table is made
 
 
 @dataclass
@@ -80,6 +82,7 @@ def _reference_for(program: Program, inputs: Sequence[Tensor], nudge: float = 0.
             stack.enter_context(on_host(state))
         if program.settings.recompute:
             stack.enter_context(spilled_activations(state))
+        stack.callback(heap.trim)
         return _reference(program.subject, inputs, nudge)
 
 
@@ -149,5 +152,6 @@ def _size(tensor: Tensor) -> float:
 def _distance(a: Tensor, b: Tensor) -> float:
     """The norm of the difference, in which equal infinities and NaNs count as none."""
     a, b = (x if x.is_floating_point() else x.double() for x in (a, b))
-    distance = _norm(a - b)
+    pieces = zip(a.reshape(-1).split(_PIECE), b.reshape(-1).split(_PIECE), strict=True)
+    distance = math.hypot(*(_norm(x - y) for x, y in pieces))
     return distance if math.isfinite(distance) else _norm((a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0))

@@ -89,6 +89,13 @@ class Program:
         self._status = np.zeros(2, np.float32)
         self._keys = np.zeros(len(self.graph.noise), np.uint64)
         self._output_names = [f"output/{index}" for index in range(capture.output_count)]
+        # Outputs of rank 0, as a loss is, are written to memory of our own. The runtime allocates the others.
+        self._scalars = {
+            str(value.name): np.zeros((), value.dtype.numpy())
+            for value in self.graph.model.graph.outputs
+            if value.name in self._output_names and value.shape == [] and value.dtype and not self._on_gpu
+        }
+        self._requested = [name for name in self._output_names if name not in self._scalars]
         self._input_names = [f"input/{index}" for index in range(len(subject.call.names))]
         self._kinds = self._state_kinds()
         self._memory = MemoryWatch(state.values())
@@ -172,8 +179,10 @@ class Program:
                 f"ONNX Runtime cannot load this model: {error}\nIts kernels cover float32 best: keep to that type."
             ) from error
         variant = _Variant(session, frozenset(str(value.name) for value in model.graph.inputs), multiplies_masks)
-        for name in self._output_names:
+        for name in self._requested:
             session.request_output(name)
+        for name, scalar in self._scalars.items():
+            session.bind_output(name, scalar.ctypes.data, ())
         for prefix, tensors in (("gradient", self.gradients), ("next", self.buffers)):
             for name, tensor in tensors.items():
                 session.bind_output(f"{prefix}/{name}", tensor.data_ptr(), tensor.shape)
@@ -201,22 +210,23 @@ class Program:
             inputs = [tensor.to(self.settings.device) for tensor in inputs]
         for name, tensor in zip(self._input_names, inputs, strict=True):
             if name in used:
-                session.bind_input(name, tensor.data_ptr(), tensor.shape)
+                session.feed(name, tensor.data_ptr(), tensor.shape, tensor.nbytes)
         draws = []  # alive until the run ends
-        for site, key, shape in zip(self.graph.noise, self._keys.tolist(), noise_shapes, strict=True):
+        for index, site in enumerate(self.graph.noise):
             if site.name in used:
+                key, shape = int(self._keys[index]), noise_shapes[index]
                 draws.append(self._draw(site.distribution, key, math.prod(shape), conditions.stream is None))
                 session.bind_input(site.name, draws[-1].data_ptr(), shape)
         try:
             session.run()
-            values = session.requested_outputs(len(self._output_names))
-            outputs = self._gpu_outputs(values) if self._on_gpu else list(map(torch.from_numpy, values))
+            values = session.requested_outputs(len(self._requested)) if self._requested else []
+            outputs = self._gpu_outputs(values) if self._on_gpu else self._cpu_outputs(values)
         except DeviceError:
             raise
         except Exception as error:
             raise RunError(error) from error
         finally:
-            for name in self._output_names:  # or the next run would write into the caller's results
+            for name in self._requested:  # or the next run would write into the caller's results
                 session.request_output(name)
         squared_norm, buffer_faults = self._status.tolist()
         norm = math.sqrt(squared_norm) if squared_norm != math.inf else exact_norm(self.gradients.values())
@@ -226,6 +236,10 @@ class Program:
         if self._on_gpu:
             return cuda.draw_noise(distribution, key, count, self.settings.device, pinned=pinned)
         return torch.from_numpy(draw(distribution, key, count, pinned=pinned))
+
+    def _cpu_outputs(self, values: list[np.ndarray]) -> list[Tensor]:
+        scalars = self._scalars
+        return [torch.from_numpy(scalars[n].copy() if n in scalars else values.pop(0)) for n in self._output_names]
 
     def _gpu_outputs(self, values: list[Any]) -> list[Tensor]:
         if self._index_faults.any():

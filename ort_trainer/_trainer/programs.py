@@ -16,6 +16,7 @@ from ort_trainer._import.file import FileModule
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._trainer import heap
 from ort_trainer._trainer.file_source import FileSource
 from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._trainer.program import Conditions, NoiseShapes, Outcome, Program, RunError
@@ -87,6 +88,7 @@ class Programs:
             if not entry.is_checked:
                 run_pinned = functools.partial(program.run, inputs, noise_shapes, conditions._replace(stream=None))
                 entry.is_checked = self._source.check(program, inputs, run_pinned)
+                heap.trim()
             return program, program.run(inputs, noise_shapes, conditions)
         except RunError as error:
             with weights.on_host():

@@ -11,6 +11,7 @@ from ort_trainer._export.capture import Capture, capture
 from ort_trainer._export.rehearsal import rehearse
 from ort_trainer._export.subject import Call, Subject
 from ort_trainer._model_desc import ModelDesc
+from ort_trainer._trainer import heap
 from ort_trainer._trainer.check import check_against_pytorch
 from ort_trainer._trainer.program import NoiseShapes, Outcome, Program, RunError
 from ort_trainer._trainer.weights import Weights
@@ -60,4 +61,5 @@ class ModuleSource:
     def _rehearsed(self, subject: Subject, inputs: Sequence[Tensor]) -> Subject:
         with self.weights.sparing_memory():
             outside = {f"outside.{index}": t for index, t in enumerate(rehearse(subject, inputs, self.usual))}
+        heap.trim()
         return replace(subject, state=subject.state | outside)

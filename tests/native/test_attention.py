@@ -6,7 +6,7 @@ import pytest
 
 from ort_trainer._graph import attribute
 from ort_trainer._lowering import lower
-from ort_trainer._lowering.native.kernels import is_absent, is_kernel
+from ort_trainer._lowering.native.kernels import is_kernel
 from tests.native.graphs import assert_trains_alike, build, dropout, normal
 
 LOWEST = np.finfo(np.float32).min
@@ -95,4 +95,4 @@ def test_positions_that_reach_no_output_are_left_out(pool, sparse_products):
             node.resize_inputs(1)
     lower(model, native=True)
     products = [node for node in model.graph if is_kernel(node, "Product") and not attribute(node, "ints")[1]]
-    assert sum(not is_absent(node.inputs[3]) for node in products) == sparse_products
+    assert sum(not attribute(node, "absent") & 1 << 3 for node in products) == sparse_products

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ort_trainer._graph import passes
 from ort_trainer._lowering import views
 from ort_trainer._lowering.native import attention, finishes, linear, live_rows, nodes, recurrent
-from ort_trainer._lowering.native.kernels import for_float32, kernel
+from ort_trainer._lowering.native.kernels import drop_absent_inputs, for_float32, kernel
 
 __all__ = ["kernel", "rewrite"]
 
@@ -18,3 +18,4 @@ def rewrite(model: ir.Model) -> None:
     passes.deduplicate(model)  # a gradient's rule repeats the forward kernel whose by-products it needs
     finishes.absorb(model)
     live_rows.skip_dead_rows(model)
+    drop_absent_inputs(model.graph)

@@ -48,6 +48,19 @@ def is_absent(value: ir.Value | None) -> bool:
     return value is None or (value.is_initializer() and value.shape == [0])
 
 
+def drop_absent_inputs(graph: ir.Graph) -> None:
+    """The runtime refuses gaps among a kernel's inputs, and charges for each stand-in. So a setting marks the gaps."""
+    for node in graph:
+        if node.domain != _native.DOMAIN or node.op_type == "SquaredNorm":  # which takes any number, none optional
+            continue
+        if gaps := [index for index, value in enumerate(node.inputs) if index and is_absent(value)]:
+            given = [value for index, value in enumerate(node.inputs) if index not in gaps]
+            node.resize_inputs(len(given))
+            for index, value in enumerate(given):
+                node.replace_input_with(index, value)
+            node.attributes.add(ir.AttrInt64("absent", sum(1 << index for index in gaps)))
+
+
 def for_float32(rules: Mapping[str, Rewrite]) -> dict[str, Rewrite]:
     def guarded(rule: Rewrite) -> Rewrite:
         return lambda op, node: rule(op, node) if node.inputs[0] and _is_float32(node) else None
