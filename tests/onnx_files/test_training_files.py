@@ -353,5 +353,4 @@ def test_a_published_sentence_encoder_fine_tunes():
     inputs = [batches[0][key] for key in ("input_ids", "attention_mask", "token_type_ids")]
     np.testing.assert_allclose(trainer.eval_step(*inputs), run(path, *inputs)[0], atol=1e-4)
     losses = [np.mean([trainer.train_step(**batch, label=label)[0] for batch in batches]) for _ in range(4)]
-    print(losses)
     assert losses[-1] < losses[0] / 2
