@@ -208,7 +208,7 @@ def test_a_dropped_trainer_is_freed():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"model": "model.onnx"}, ConfigError, "torch.nn.Module"),
+        ({"model": 7}, ConfigError, "torch.nn.Module"),
         ({"model": mlp().double()}, UnsupportedModelError, r"model\.float\(\)"),
         ({"model": mlp().to("meta")}, DeviceError, "meta"),
         ({"model": nn.LazyLinear(3)}, UnsupportedModelError, "Call the model once"),
