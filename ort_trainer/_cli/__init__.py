@@ -26,6 +26,8 @@ class _Program(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # as in `| head`, which click ends quietly
+        except KeyboardInterrupt:
+            raise click.exceptions.Exit(130) from None  # as shells report it; click's 1 would mean a mistake
         except ORTTrainerError as error:
             raise click.ClickException(printable_lines(str(error))) from error
         except OSError as error:

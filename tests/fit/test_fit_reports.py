@@ -1,6 +1,7 @@
 """What shows a run to its user: `plot`, `inspect` and TensorBoard."""
 
 import json
+import signal
 import sys
 
 import matplotlib.image
@@ -69,6 +70,15 @@ def test_mistakes_in_plot_get_one_message(run, tmp_path, monkeypatch):
         assert (result.exit_code, message in result.stderr) == (1, True), result.stderr
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in command("plot", run).stderr
+
+
+def test_a_command_ends_with_130_after_ctrl_c(tmp_path, monkeypatch):
+    def run_demo(*arguments):
+        restart().fit(BATCHES, epochs=1, on_step=lambda *_: signal.raise_signal(signal.SIGINT))
+
+    monkeypatch.setattr("ort_trainer._demo.run_demo", run_demo)
+    result = command("demo", "--dir", tmp_path)
+    assert (result.exit_code, "Interrupted at step 1" in result.stderr) == (130, True)
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
