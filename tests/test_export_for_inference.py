@@ -61,6 +61,20 @@ def test_a_hugging_face_model_loses_its_labels(tmp_path):
     torch.testing.assert_close(run(**batch), {"logits": model.eval()(**batch).logits})
 
 
+def test_the_trace_of_one_sample_serves_larger_batches(tmp_path):
+    def forward(m, tokens, labels):
+        scores = m.table(tokens)
+        shifted = F.pad(labels, (0, 1))[:, 1:].contiguous()
+        return F.cross_entropy(scores.view(-1, 3), shifted.view(-1)), scores[:, 1:].reshape(-1, 3)
+
+    model, tokens = Lambda(forward, table=nn.Embedding(3, 3)), torch.randint(3, (4, 5))
+    trainer = ORTTrainer(model, optim_config=optim.SGDConfig())
+    trainer.eval_step(tokens=tokens[:1], labels=tokens[:1])
+    run, _ = exported(trainer, tmp_path)
+    for x in (tokens, tokens[:1]):
+        torch.testing.assert_close(run(tokens=x), {"output_1": model(x, x)[1]})
+
+
 def test_an_optional_label_is_left_out_of_the_call(tmp_path):
     class Model(nn.Linear):
         def forward(self, x, y=None):

@@ -22,6 +22,7 @@ from ort_trainer._trainer.bundle.writing import require_free
 from ort_trainer._trainer.programs import Programs
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.weights import Weights
+from ort_trainer._trainer.widening import widened
 from ort_trainer._validation import is_integer, require
 
 Path = str | os.PathLike[str]
@@ -88,4 +89,5 @@ class Exports:
         if self._programs.example is None:
             raise ConfigError(f"The model is exported from a batch. Call train_step or eval_step before {method}.")
         self._weights.refresh()
-        return self._programs.example[1:]
+        _, call, inputs = self._programs.example
+        return call, widened(self._programs, call, inputs)

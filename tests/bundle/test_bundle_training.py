@@ -13,9 +13,9 @@ from torch.optim import lr_scheduler
 
 from ort_trainer import CheckpointError, ConfigError, ORTTrainer, optim
 from tests.bundle.bundles import UNCHECKED, Runner, assert_states_close
-from tests.support import Lambda, assert_identical, classification_batches, mlp
+from tests.support import Lambda, assert_identical, classification_batches
 
-# The settings of the two layers' groups, and a scheduler.
+# The settings of the two weights' groups, and a scheduler.
 TORCH_CASES = {
     "SGD": (
         [{"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1}, {"momentum": 0.5, "nesterov": True}],
@@ -33,19 +33,20 @@ TORCH_CASES = {
 
 def torch_parts(model, name):
     settings, make_scheduler = TORCH_CASES[name]
-    groups = [{"params": layer.parameters(), **group} for layer, group in zip(model[::2], settings, strict=True)]
+    groups = [{"params": [weight], **group} for weight, group in zip(model.parameters(), settings, strict=True)]
     optimizer = getattr(torch.optim, name)(groups, lr=0.02)
     return optimizer, make_scheduler and make_scheduler(optimizer)
 
 
 @pytest.mark.parametrize("name", TORCH_CASES)
 def test_a_run_that_starts_in_a_bundle_and_ends_in_the_trainer_equals_pytorch(tmp_path, name):
-    model, batches = mlp(), classification_batches(8)
+    model = Lambda(lambda m, x: (x * m.gain + m.bias).tanh().sum(), gain=torch.randn(4), bias=torch.randn(4))
+    batches = torch.randn(8, 4)
     twin, expected = copy.deepcopy(model), []
     optimizer, scheduler = torch_parts(twin, name)
-    for x, y in batches:
+    for x in batches:
         optimizer.zero_grad()
-        (loss := F.cross_entropy(twin(x), y)).backward()
+        (loss := twin(x)).backward()
         nn.utils.clip_grad_norm_(twin.parameters(), 0.6)
         optimizer.step()
         if scheduler:
@@ -54,16 +55,16 @@ def test_a_run_that_starts_in_a_bundle_and_ends_in_the_trainer_equals_pytorch(tm
 
     optimizer, scheduler = torch_parts(model, name)
     options = {"lr_scheduler": scheduler, "utils": {"max_grad_norm": 0.6}}
-    trainer = ORTTrainer(model, None, optimizer, "cross_entropy", options)
+    trainer = ORTTrainer(model, None, optimizer, None, options)
     trainer.eval_step(batches[0])
     trainer.export_training_bundle(tmp_path, updates=5)
     untouched = trainer.state_dict()
     trainer.load_checkpoint(tmp_path)
     assert_identical(trainer.state_dict(), untouched)
     runner = Runner(tmp_path)
-    losses = [runner.step(*batch) for batch in batches[:5]]
+    losses = [runner.step(x) for x in batches[:5]]
     trainer.load_checkpoint(runner.save())
-    losses += [trainer.train_step(batch)[0].item() for batch in batches[5:]]
+    losses += [trainer.train_step(x).item() for x in batches[5:]]
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
@@ -111,10 +112,10 @@ def test_the_original_configs_go_on_as_in_the_trainer_also_past_a_bad_batch(tmp_
 
 
 def test_a_runner_sets_the_rate_where_the_scheduler_cannot_travel(tmp_path):
-    model, batch = mlp(), classification_batches(1)[0]
+    model, batch = Lambda(lambda m, x: (x * m.gain).square().sum(), gain=torch.ones(2)), [torch.full((2,), 0.5)]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     options = {"lr_scheduler": lr_scheduler.ReduceLROnPlateau(optimizer), **UNCHECKED}
-    trainer = ORTTrainer(model, None, optimizer, "cross_entropy", options)
+    trainer = ORTTrainer(model, None, optimizer, None, options)
     trainer.eval_step(batch)
     with pytest.warns(UserWarning, match="keeps today's learning rates"):
         trainer.export_training_bundle(tmp_path)
@@ -140,11 +141,11 @@ def test_sizes_that_the_graph_is_not_right_for_are_refused(tmp_path):
 
 @pytest.fixture(scope="module")
 def trainer(tmp_path_factory):
-    trainer = ORTTrainer(mlp(), None, optim.AdamConfig(), "cross_entropy", UNCHECKED)
-    trainer.eval_step(classification_batches(1)[0][0])
+    trainer = ORTTrainer(nn.Linear(2, 2), None, optim.AdamConfig(), "mse", UNCHECKED)
+    trainer.eval_step(torch.ones(3, 2))
     with pytest.raises(ConfigError, match="no batch so far had a label"):
         trainer.export_training_bundle(tmp_path_factory.mktemp("unlabelled"))
-    trainer.train_step(classification_batches(1)[0])
+    trainer.train_step(*torch.randn(2, 3, 2))
     return trainer
 
 
@@ -174,7 +175,7 @@ def test_an_earlier_bundle_gives_way_only_when_asked_and_only_to_a_whole_one(tmp
 def test_a_damaged_or_newer_bundle_loads_nothing(tmp_path, trainer):
     def rewrite_state(change):
         runner = Runner(tmp_path)
-        runner.step(*classification_batches(1)[0])
+        runner.step(*torch.randn(2, 3, 2))
         change(runner.state)
         runner.save()
 
@@ -189,7 +190,7 @@ def test_a_damaged_or_newer_bundle_loads_nothing(tmp_path, trainer):
         "Cannot read .*state": state.unlink,
         "resume.ckpt does not exist": (tmp_path / "resume.ckpt").unlink,
         "truncated": lambda: state.write_bytes(whole[state][:-1]),
-        "lacks 'model/0.bias'": lambda: rewrite_state(lambda tensors: tensors.pop("model/0.bias")),
+        "lacks 'model/bias'": lambda: rewrite_state(lambda tensors: tensors.pop("model/bias")),
         "as float64": lambda: rewrite_state(lambda tensors: tensors.update({"progress/step": np.array(1.0)})),
         "whole number": lambda: rewrite_state(lambda tensors: tensors["schedule/position"].fill(-9)),
     }

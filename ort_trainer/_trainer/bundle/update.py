@@ -64,6 +64,9 @@ def update_graph(groups: list[TrainedGroup], written: Mapping[str, str], state: 
     for name, value in following.items():
         op.output(f"next/{name}", Builder.typed_as(value, now[name]))
     passes.prune(model)
+    for branch in graph.subgraphs():  # pruning leaves their constants, of which the runtime warns
+        for constant in [value for value in branch.initializers.values() if not is_used(value)]:
+            del branch.initializers[str(constant.name)]
     for value in [value for value in graph.inputs if not is_used(value)]:
         graph.inputs.remove(value)
     return model
