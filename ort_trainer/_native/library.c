@@ -36,7 +36,7 @@ static Entry entries[] = {
     ENTRY("Product", product, "ffffff", 3),
     ENTRY("ColumnSums", column_sums, "f"),
     ENTRY("Conv", convolution, "fffff", 17),
-    ENTRY("ConvInputGrad", convolution_input_grad, "fflff", 17),
+    ENTRY("ConvInputGrad", convolution_input_grad, "fflfff", 17),
     ENTRY("ConvWeightGrad", convolution_weight_grad, "ff", 16),
     ENTRY("MaxPoolGrad", max_pool_grad, "fff", 15),
     ENTRY("GatherGrad", gather_grad, "fll", 1),

@@ -134,16 +134,6 @@ void locate_box(const Patches *patches, int64_t index, Box *box) {
   box->positions = positions;
 }
 
-/* Lines are short, so a call to memcpy would cost more than the copy. */
-INLINE void copy_line(float *to, const float *from, int64_t count) {
-  if (count < 8) {
-    for (int i = 0; i < 8; i++)
-      if (i < count) to[i] = from[i];
-    return;
-  }
-  for (int64_t at = 0; at < count; at += 8) memcpy(to + least(at, count - 8), from + least(at, count - 8), 8 * sizeof(float));
-}
-
 VECTORIZED static void stage_lines(const Patches *patches, const Box *box, const float *source, int64_t channels, float *staged) {
   const Axis *axes = patches->axes;
   int64_t inside[AXES], from = 0, to = 0;

@@ -46,6 +46,30 @@ void list_kernel_elements(const Patches *, const Window *, int64_t *elements);
 void locate_box(const Patches *, int64_t index, Box *);
 void stage(const Patches *, const Box *, const float *source, int64_t channels, float *staged);
 
+/* Lines are short, so a call to memcpy would cost more than the copy. */
+INLINE void copy_line(float *to, const float *from, int64_t count) {
+  if (count < 8) {
+    for (int i = 0; i < 8; i++)
+      if (i < count) to[i] = from[i];
+    return;
+  }
+  for (int64_t at = 0; at < count; at += 8) memcpy(to + least(at, count - 8), from + least(at, count - 8), 8 * sizeof(float));
+}
+
+INLINE void copy_spaced(float *to, int64_t to_step, const float *from, int64_t from_step, int64_t count) {
+  if (to_step == 1 && from_step == 1) copy_line(to, from, count);
+  else for (int64_t i = 0; i < count; i++) to[i * to_step] = from[i * from_step];
+}
+
+/* The scratch memory of a box's tables and its staged inputs. */
+INLINE int64_t box_scratch(const Patches *patches, int64_t channels) {
+  return 2 * round_up(2 * patches->box_positions, PANEL) + channels * patches->staged_plane;
+}
+INLINE Box take_box(float **scratch, const Patches *patches) {
+  Box box = {.sources = take_offsets(scratch, patches->box_positions)};
+  box.targets = take_offsets(scratch, patches->box_positions);
+  return box;
+}
 /* How many of the box's positions, from `first` on, lie side by side in the target. */
 INLINE int64_t run_length(const Box *box, int64_t first) {
   int64_t end = first + 1;

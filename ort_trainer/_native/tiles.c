@@ -1,8 +1,6 @@
 /* Chooses the instruction set of the matrix product, and packs its operands. */
 #include "tiles.h"
 
-#define UNROLL _Pragma("GCC unroll 8")
-
 typedef struct {
   const float *left[STRIP], *start[STRIP];
   float *result[STRIP];
@@ -77,8 +75,6 @@ void multiply(const Block *block) {
     loops[rows - 1](block, &strip);
   }
 }
-
-typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 
 VECTORIZED static void pack_rows(Panels panels, Matrix source, int64_t depth, int64_t width) {
   const int64_t whole = width / PANEL;

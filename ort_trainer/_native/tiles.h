@@ -7,6 +7,9 @@
 
 #include "kernel.h"
 
+#define UNROLL _Pragma("GCC unroll 8")
+typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+
 enum { STRIP = 6, PANEL = 16 };
 
 /* Below this many multiplications, waking another thread costs more than it saves. */

@@ -55,7 +55,7 @@ ATTENTION = [0, 0, 0, -1, 0], [1, 1]
         ("Conv", [zeros(1, 2, 5), zeros(8, 3, 3), *[NONE] * 3], [0, 1, *WINDOW], [], "shapes"),
         ("Conv", [zeros(1, 2, 2), zeros(8, 2, 3), *[NONE] * 3], [0, 1, *WINDOW], [], "shapes"),
         ("Conv", [zeros(1, 2, 5), zeros(8, 2, 3), *[NONE] * 3], [0, 0, *WINDOW], [], "settings"),
-        ("ConvInputGrad", [zeros(1, 8, 3), zeros(8, 2, 3), whole(1, 2, 9), NONE, NONE], [0, 1, *WINDOW], [], "shapes"),
+        ("ConvInputGrad", [zeros(1, 8, 3), zeros(8, 2, 3), whole(1, 2, 9), *[NONE] * 3], [0, 1, *WINDOW], [], "shapes"),
         ("ConvWeightGrad", [zeros(1, 8, 4), zeros(1, 2, 5)], [1, *WINDOW], [], "shapes"),
         ("MaxPoolGrad", [zeros(1, 2, 3), zeros(1, 3, 5), zeros(1, 2, 3)], WINDOW, [], "shapes"),
         ("GatherGrad", [zeros(1, 2), whole(4), whole(4, 2)], [0], [], "index is out of range"),

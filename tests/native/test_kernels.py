@@ -118,15 +118,32 @@ def check_convolution(batch, groups, inputs, outputs, sizes, attributes):
 
     weight = normal(groups * outputs, inputs, *attributes["kernel_shape"])
     kernels = assert_trains_alike(forward, [normal(batch, groups * inputs, *sizes), weight, normal(groups * outputs)])
-    assert {"ConvInputGrad", "ConvWeightGrad"} <= set(kernels)
-    assert "Conv" in kernels or outputs < 8
+    assert {"Conv", "ConvInputGrad", "ConvWeightGrad"} <= set(kernels)
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_random_convolutions(seed):
     random = np.random.default_rng(seed)
-    batch, groups, inputs, outputs = (int(random.choice(c)) for c in ([1, 3], [1, 1, 3], [1, 5, 17], [4, 8, 21]))
+    batch, groups, inputs, outputs = (int(random.choice(c)) for c in ([1, 3], [1, 1, 3], [1, 5, 17], [1, 8, 21]))
     check_convolution(batch, groups, inputs, outputs, *window(random, 1 + seed % 3))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_depthwise_convolutions(seed):
+    sizes, attributes = window(np.random.default_rng(seed), 1 + seed % 3)
+    check_convolution([1, 2, 40][seed // 5], [1, 35][seed % 2], 1, 1, sizes, attributes)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_transposed_convolutions(seed):
+    sizes, attributes = window(np.random.default_rng(seed), 1 + seed % 3, pooling=True)
+    extra, groups = [seed % stride for stride in attributes["strides"]], 1 + seed % 2
+
+    def forward(op, *inputs):
+        return op.Relu(op.ConvTranspose(*inputs, group=groups, output_padding=extra, **attributes))
+
+    arrays = [normal(2, 6, *sizes), normal(6, 1 + seed, *attributes["kernel_shape"]), normal(groups * (1 + seed))]
+    assert "ConvInputGrad" in assert_trains_alike(forward, arrays)
 
 
 @pytest.mark.parametrize(

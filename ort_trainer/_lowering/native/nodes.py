@@ -91,13 +91,27 @@ def _convolution(op: Builder, node: ir.Node) -> Results:
     if len(sizes) < op.rank(weight) or attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
     groups, settings = attribute(node, "group", 1), _window_settings(Window.of(node, weight))
-    # The kernels' vectors lie along the channels of a group, and the runtime's forward is hard to beat without them.
-    outputs, inputs = sizes[0] // groups, sizes[1]
-    if settings is None or (outputs < 8 if node.op_type == "Conv" else max(outputs, inputs) < 4):
+    if settings is None:
         return None
+    settings = [groups, *settings]
     if node.op_type == "ConvWeightGrad":
-        return kernel(op, node.op_type, node.inputs, ints=[groups, *settings])
-    return finishing_kernel(op, node.op_type, operands(node, 3), ints=[groups, *settings])
+        return kernel(op, node.op_type, node.inputs, ints=settings)
+    if node.op_type == "ConvTranspose":
+        return _transposed_convolution(op, node, settings)
+    return finishing_kernel(op, node.op_type, operands(node, 3 if node.op_type == "Conv" else 4), ints=settings)
+
+
+def _transposed_convolution(op: Builder, node: ir.Node, settings: list[int]) -> Results:
+    """It is the gradient of the convolution that leads back from its result."""
+    x, weight, bias = operands(node, 3)
+    window = Window.of(node, weight)
+    extra = attribute(node, "output_padding", [0] * window.rank)
+    if attribute(node, "output_shape") or any(size >= step for size, step in zip(extra, window.strides, strict=True)):
+        return None
+    sides = zip(window.extents, window.strides, extra, window.pads, window.pads[window.rank :], strict=False)
+    growth = [extent - stride + more - before - after for extent, stride, more, before, after in sides]
+    dims = op.Add(op.Mul(op.Shape(x), [1, 0, *window.strides]), [0, weight.shape[1] * settings[0], *growth])
+    return finishing_kernel(op, "ConvInputGrad", [x, weight, dims, bias], ints=settings)
 
 
 def _max_pool_grad(op: Builder, node: ir.Node) -> Results:
@@ -118,7 +132,7 @@ def _relu_grad(op: Builder, node: ir.Node) -> Results:
 
 RULES: dict[str, Rewrite] = {
     **dict.fromkeys(("BatchNormTraining", "BatchNormGrad"), _batch_norm),
-    **dict.fromkeys(("Conv", "ConvInputGrad", "ConvWeightGrad"), _convolution),
+    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInputGrad", "ConvWeightGrad"), _convolution),
     **dict.fromkeys(("Gelu", "GeluGrad"), _gelu),
     "CrossEntropyGrad": _cross_entropy_grad,
     "Drop": _drop,
