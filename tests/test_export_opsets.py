@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ort_trainer import ConfigError, ORTTrainer, optim
-from tests.support import Lambda, classification_batches, mlp
+from tests.support import Lambda
 
 
 def opset_of(path):
@@ -34,7 +34,7 @@ def image_model():
 def test_both_files_equal_pytorch_at_the_chosen_opset(tmp_path, make, saved, exported):
     model, sample = make()
     trainer = ORTTrainer(model, optim_config=optim.AdamConfig(lr=0.1), loss_fn="cross_entropy")
-    trainer.train_step(sample(4, 6), torch.randint(3, (4,)))
+    trainer.eval_step(sample(4, 6), torch.randint(3, (4,)))
     trainer.save_as_onnx(tmp_path / "saved.onnx", opset=saved)
     trainer.export_for_inference(tmp_path / "exported.onnx", opset=exported)
     assert (opset_of(tmp_path / "saved.onnx"), opset_of(tmp_path / "exported.onnx")) == (saved, exported)
@@ -49,8 +49,8 @@ def test_both_files_equal_pytorch_at_the_chosen_opset(tmp_path, make, saved, exp
 
 
 def test_the_original_option_chooses_the_opset_and_old_runtimes_can_read_the_file(tmp_path):
-    trainer = ORTTrainer(mlp(), None, optim.SGDConfig(), "cross_entropy", {"_internal_use": {"onnx_opset_version": 12}})
-    trainer.train_step(*classification_batches(1)[0])
+    trainer = ORTTrainer(nn.Linear(2, 2), None, optim.SGDConfig(), "mse", {"_internal_use": {"onnx_opset_version": 12}})
+    trainer.eval_step(*torch.randn(2, 3, 2))
     trainer.save_as_onnx(path := tmp_path / "model.onnx")
     assert (opset_of(path), onnx.load(path).ir_version) == (12, 7)
     assert b".py" not in path.read_bytes()

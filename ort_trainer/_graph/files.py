@@ -62,7 +62,7 @@ def _move_out(values: Sequence[ir.Value], temporary: Path, location: str) -> Non
                 tensor.tofile(file)  # without a copy
             else:
                 file.write(tensor.tobytes())
-            shape = ir.Shape(tensor.shape)
+            shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor(
                 location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
             )

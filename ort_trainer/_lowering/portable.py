@@ -1,5 +1,7 @@
 """Turns a forward graph into standard operators, for a file that any runtime loads."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes, scalar_of
@@ -60,7 +62,7 @@ def remove_unused_inputs(model: ir.Model, prefix: str) -> None:
             model.graph.inputs.remove(value)
 
 
-def keep_outputs(model: ir.Model, outputs: list[ir.Value]) -> None:
+def keep_outputs(model: ir.Model, outputs: Sequence[ir.Value]) -> None:
     model.graph.outputs.clear()
     model.graph.outputs.extend(outputs)
     passes.prune(model)
@@ -81,6 +83,7 @@ def remove_traces(model: ir.Model) -> None:
     """PyTorch's exporter notes source lines and file paths, which a published model should not carry."""
     nodes = list(model.graph.all_nodes())
     values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
-    for notes in (owner.metadata_props for owner in (model, model.graph, *nodes, *values)):
+    tables = [node.metadata_props for node in nodes] + [value.metadata_props for value in values]
+    for notes in (model.metadata_props, model.graph.metadata_props, *tables):
         for key in [key for key in notes if key.startswith("pkg.") or key == "namespace"]:
             del notes[key]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
@@ -41,7 +42,7 @@ def forward(m, tokens):
     return m.head(m.convolution((x + 0.1 * m.training * torch.randn_like(x)).transpose(1, 2)).mean(2))
 
 
-def make_trainer(seed):
+def make_parts(seed):
     torch.manual_seed(seed)
     model = Lambda(
         forward,
@@ -57,13 +58,13 @@ def make_trainer(seed):
         "batch": {"gradient_accumulation_steps": 2},
         "utils": {"max_grad_norm": 0.2},
     }
-    return ORTTrainer(model, None, optimizer, "cross_entropy", options)
+    return model, ORTTrainer(model, None, optimizer, "cross_entropy", options)
 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """A bundle from inside an accumulation window, and what the trainer does from there."""
-    folder, trainer = tmp_path_factory.mktemp("exported"), make_trainer(0)
+    folder, (model, trainer) = tmp_path_factory.mktemp("exported"), make_parts(0)
     data = {"input_0": torch.randint(11, (13, 7)), "label": torch.randint(3, (13,))}
     save_file(data, folder / "data.safetensors")
     batches = list(zip(*(tensor.split(BATCH_SIZE) for tensor in data.values()), strict=True))  # the last has one row
@@ -74,7 +75,8 @@ def exported(tmp_path_factory):
     assert_identical([trainer.state_dict(), torch.get_rng_state()], [before, generator])
     losses = [trainer.train_step(batch)[0].item() for batch in batches * EPOCHS]
     assert trainer.train_step_info.grad_norm > 0.2
-    return folder, [*losses, np.mean([trainer.eval_step(batch)[0].item() for batch in batches])], trainer.state_dict()
+    evaluation = np.mean([F.cross_entropy(model.eval()(x), y).item() for x, y in batches])
+    return folder, [*losses, evaluation], trainer.state_dict()
 
 
 def test_its_graphs_are_standard(exported):
@@ -91,7 +93,7 @@ def test_a_runner_gives_the_trainers_losses_and_its_state_loads_back(exported, c
     result = subprocess.run([*command, *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     np.testing.assert_allclose([float(line.split()[-1]) for line in result.stdout.splitlines()], losses, rtol=2e-5)
-    trainer = make_trainer(1)
+    _, trainer = make_parts(1)
     assert trainer.load_checkpoint(bundle) == {}
     assert_states_close(trainer, state)
 
@@ -101,6 +103,6 @@ def test_a_runner_keeps_its_work_when_the_schedule_ends(exported, command, tmp_p
     arguments = [bundle, exported[0] / "data.safetensors", str(BATCH_SIZE), "9"]
     result = subprocess.run([*command, *arguments], capture_output=True, text=True)
     assert result.returncode and "schedule_has_ended" in result.stderr
-    trainer = make_trainer(1)
+    _, trainer = make_parts(1)
     trainer.load_checkpoint(bundle)
     assert (trainer.train_step_info.step, trainer.train_step_info.optimization_step) == (17, 8)
