@@ -27,7 +27,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 OURS = "ort_trainer"
 RIVALS = ("eager", "fused", "compiled")
-CONTENDERS = (OURS, "standard", *RIVALS)  # "standard" is ort_trainer without its native kernels
+# "standard" is ort_trainer without its native kernels. "floor" multiplies large matrices and does nothing else, as
+# many times as PyTorch's step has multiplications in its products.
+CONTENDERS = (OURS, "standard", *RIVALS, "floor")
 WORKLOAD_NAMES = ("tiny", "mlp", "cnn", "resnet20", "lstm", "gpt", "bert_full", "bert_padded")
 RATE = 1e-4
 
@@ -42,6 +44,28 @@ class Measurement:
     @property
     def milliseconds(self) -> float:
         return statistics.median(self.round_milliseconds) if self.error is None else math.nan
+
+
+def make_floor(model: Any, batches: list[Any]) -> tuple[Callable[..., Any], float]:
+    """A call of PyTorch's or NumPy's matrix product, whichever is faster, and how many of those a step amounts to."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    # The counter does not see into fused LSTM and attention kernels.
+    with (
+        torch.backends.mkldnn.flags(enabled=False),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as flops,
+    ):
+        for batch in batches:
+            model(*batch).backward()
+    size = 1024
+    tensors = [torch.randn(size, size) for _ in range(3)]
+    arrays = [tensor.numpy() for tensor in tensors]
+    products = [lambda *_: torch.mm(*tensors[:2], out=tensors[2]), lambda *_: arrays[0].dot(*arrays[1:])]
+    fastest = min(products, key=lambda product: time_round(product, batches, 1.0))
+    return fastest, flops.get_total_flops() / len(batches) / (2 * size**3)
 
 
 def make_step(contender: str, model: Any) -> Callable[..., Any]:
@@ -73,14 +97,14 @@ def serve(contender: str, workload: str, seconds: float, parent: Connection) -> 
         torch.manual_seed(0)
         model, batches = WORKLOADS[workload]()
         start = time.perf_counter()
-        step = make_step(contender, model)
+        step, share = make_floor(model, batches) if contender == "floor" else (make_step(contender, model), 1)
         step(*batches[0])
         first = time.perf_counter() - start
         for batch in batches * 2:  # every shape is compiled before the clock runs
             step(*batch)
         parent.send(first)
         while parent.recv():
-            parent.send(time_round(step, batches, seconds))
+            parent.send(share * time_round(step, batches, seconds))
         parent.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
     except Exception as error:
         parent.send(RuntimeError(f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"))
@@ -154,12 +178,14 @@ def report(measured: dict[str, dict[str, Measurement]], contenders: tuple[str, .
         ("s to first step", lambda result: f"{result.first_step_seconds:.1f}"),
     ):
         has_ratio = title == "ms a step"
-        header = [title, *contenders, *["speed over the fastest PyTorch"] * has_ratio]
+        shown = [name for name in contenders if has_ratio or name != "floor"]
+        header = [title, *shown, *["speed over the fastest PyTorch"] * has_ratio]
         yield f"| {' | '.join(header)} |\n{'|---' * len(header)}|"
         for workload, results in measured.items():
-            cells = ["failed" if result.error else cell(result) for result in results.values()]
+            cells = ["failed" if results[name].error else cell(results[name]) for name in shown]
             yield f"| {' | '.join([workload, *cells, *[f'{speedup(results):.2f}x'] * has_ratio])} |"
         yield ""
+    yield f"Geometric mean of the speeds: {math.prod(map(speedup, measured.values())) ** (1 / len(measured)):.2f}x"
     for workload, results in measured.items():
         yield from (f"{name} failed on {workload}: {result.error}" for name, result in results.items() if result.error)
 

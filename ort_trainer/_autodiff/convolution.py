@@ -90,8 +90,11 @@ def _resize(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
             resized = op.Resize(identity, None, op.Concat(ones, op.Gather(scales, [axis]), axis=0), **node.attributes)
         else:
             resized = op.Resize(identity, None, None, op.shape([1, before, 1, after]), **node.attributes)
-        weights = op.swap(op.reshape(resized, [before, after]), 0, 1)
-        grad = op.swap(op.MatMul(op.swap(grad, axis, -1), weights), axis, -1)
+        weights = op.reshape(resized, [before, after])
+        if axis == op.rank(x) - 2:
+            grad = op.MatMul(weights, grad)
+        else:
+            grad = op.swap(op.MatMul(op.swap(grad, axis, -1), op.swap(weights, 0, 1)), axis, -1)
     return [grad]
 
 

@@ -184,7 +184,7 @@ def _emit(op: Builder, found: _Attention, first_backward: ir.Node | None) -> Non
     last = op.cursor = found.result.producer()
     assert last is not None
     views = [found.q, found.k, found.v]
-    orders = [_POSITIONS_FIRST if order == _POSITIONS_FIRST else _PLAIN for _, order in views]
+    orders: list[tuple[int, ...]] = [_POSITIONS_FIRST if order == _POSITIONS_FIRST else _PLAIN for _, order in views]
     heads = [x if order == kept else op.transpose(x, order) for (x, order), kept in zip(views, orders, strict=True)]
     site, threshold, kept_scale, keys = -1, 0, 1.0, op.constant([], ir.DataType.UINT64)
     if drop := found.drop:

@@ -61,7 +61,8 @@ def _union(first: _Rows | None, second: _Rows | None) -> _Rows | None:
 def _size(value: ir.Value | None, axes: slice) -> int | None:
     """The number of elements in these axes, if it is fixed."""
     sizes = [] if value is None or value.shape is None else value.shape[axes]
-    return math.prod(sizes) if sizes and all(isinstance(size, int) for size in sizes) else None  # type: ignore[arg-type]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    return math.prod(fixed) if sizes and len(fixed) == len(sizes) else None
 
 
 def _passed_on(node: ir.Node, rows: _Rows | None) -> Iterator[tuple[int, _Rows]]:
