@@ -385,13 +385,6 @@ row(
     normal(2, 3),
     normal(),
 )
-for equation, *shapes in [
-    ("bhqd,bhkd->bhqk", (2, 3, 4, 5), (2, 3, 6, 5)), ("ij,jk", (2, 3), (3, 4)), ("ijk->ki", (2, 3, 4)),
-    ("...ij, ...jk -> ...ik", (2, 1, 3, 4), (2, 5, 4, 2)), ("bi,oij,bj->bo", (2, 3), (4, 3, 5), (2, 5)),
-    ("ab,cb->c", (2, 3), (4, 3)), ("i,i->", (3,), (3,)),
-]:  # fmt: skip
-    code = f'Einsum<equation="{equation}">({", ".join("abc"[: len(shapes)])})'
-    row(code, functools.partial(torch.einsum, equation), *(normal(*shape) for shape in shapes))
 
 
 class Reversed(torch.autograd.Function):

@@ -4,7 +4,6 @@ from ort_trainer._autodiff import (  # noqa: F401  (importing a family registers
     activations,
     arithmetic,
     convolution,
-    einsum,
     indexing,
     layout,
     losses,

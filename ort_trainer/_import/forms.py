@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_trainer._graph import attribute, constant_of, is_used, operands, passes
 from ort_trainer._graph.builder import INT64, Builder
+from ort_trainer._import.einsum import as_products
 from ort_trainer._import.recurrent import usual_layers
 
 _NO_LABEL = -(2**62)
@@ -19,6 +20,7 @@ def to_usual_forms(model: ir.Model) -> None:
         **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _automatic_padding),
         **dict.fromkeys(("LSTM", "GRU", "RNN"), usual_layers),
         "ConvTranspose": _transposed_padding,
+        "Einsum": as_products,
         "NegativeLogLikelihoodLoss": lambda op, node: _negative_log_likelihood(op, node, operands(node)[0]),
         "Resize": _resize_of_all_axes,
         "SoftmaxCrossEntropyLoss": _cross_entropy,

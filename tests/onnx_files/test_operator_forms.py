@@ -91,6 +91,16 @@ CASES = [
         c=(1, 24),
         **SEQUENCES,
     ),
+    *(
+        case(equation, MIXED + f'y = Einsum<equation="{equation}">({operands})', **weights)
+        for equation, operands, weights in [
+            ("bchw,bdhw->bdc", "t, x", {}),
+            ("bchw,cd", "t, a", {"a": (2, 3)}),
+            ("bchw->bw", "t", {}),
+            ("...hw, ...hv -> ...wv", "t, x", {}),
+            ("bchw,ocd,ed->bwo", "t, a, b", {"a": (3, 2, 4), "b": (2, 4)}),
+        ]
+    ),
     case(
         "Loop",
         MIXED
@@ -124,7 +134,8 @@ CASES = [
 def test_gradients_are_the_slopes_of_the_file(text, opset, initializers, batches):
     model = parsed(text, opset, **initializers)
     trainer, start = sgd(model, lr=1.0), initializers_of(model)
-    trained = [name for name, given in initializers.items() if isinstance(given, tuple)]
+    first_state = trainer.state_dict()
+    assert list(weights_of(trainer)) == [name for name, given in initializers.items() if isinstance(given, tuple)]
 
     def loss_at(batch, name, change):
         moved = onnx.ModelProto.FromString(model.SerializeToString())
@@ -134,7 +145,7 @@ def test_gradients_are_the_slopes_of_the_file(text, opset, initializers, batches
         return run(moved, *batch)[0]
 
     for batch in batches():
-        trainer.load_state_dict({name: torch.tensor(start[name]) for name in trained})
+        trainer.load_state_dict(first_state)
         np.testing.assert_allclose(trainer.train_step(*batch), run(model, *batch)[0], rtol=1e-4, atol=1e-4)
         for name, weight in weights_of(trainer).items():
             # Along the gradient itself, and along another direction.
