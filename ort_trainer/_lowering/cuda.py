@@ -25,6 +25,7 @@ def adapt(model: ir.Model, *, contrib: bool) -> None:
         "HardSwish": lambda op, node: op.Mul(node.inputs[0], op.HardSigmoid(node.inputs[0], alpha=1 / 6, beta=0.5)),
         "Mish": lambda op, node: op.Mul(node.inputs[0], op.Tanh(op.Softplus(node.inputs[0]))),
         "Celu": _celu,
+        "Mean": lambda op, node: op.Div(op.Sum(*node.inputs), float(len(node.inputs))),
         "Tan": lambda op, node: op.Div(op.Sin(node.inputs[0]), op.Cos(node.inputs[0])),
         "Where": _boolean_where,
         **dict.fromkeys(("ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd"), _exact_reduction),

@@ -30,7 +30,7 @@ _FACTS = [
         "ArgMax:13 ArgMin:13 AveragePool:11 BatchNormalization:15 Ceil:13 Conv:11 ConvTranspose:11 Cos:7 "
         "DepthToSpace:13 Einsum:12 Elu:6 Floor:13 GRU:14 Gelu:20 GlobalAveragePool:1 GlobalMaxPool:1 HardSigmoid:6 "
         "InstanceNormalization:6 IsInf:20 LRN:13 LSTM:14 LeakyRelu:16 Log:13 LogSoftmax:13 MaxPool:12 PRelu:16 RNN:14 "
-        "Reciprocal:13 ReduceLogSum:18 ReduceLogSumExp:18 ReduceSumSquare:18 Round:11 Selu:6 Sin:7 Softplus:1 "
+        "Reciprocal:13 ReduceLogSum:18 ReduceLogSumExp:18 ReduceSumSquare:18 Round:11 Selu:6 Shrink:9 Sin:7 Softplus:1 "
         "Softsign:1 SpaceToDepth:13 ThresholdedRelu:10",
     ),
     (
