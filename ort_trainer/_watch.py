@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
@@ -36,8 +36,8 @@ class ContentsWatch:
         collections = list(collections)
         self._empty = [collection for collection in collections if not collection]
         self._filled = [c.values() if isinstance(c, dict) else c for c in collections if c]
-        self._contents = list(chain.from_iterable(self._filled))  # held, so that no id is used again
-        self._ids = list(map(id, self._contents))
+        self._filled.append([object()])  # so that a longer or shorter sequence differs in some place
+        self._contents = list(chain.from_iterable(self._filled))
 
     def changed(self) -> bool:
-        return any(self._empty) or list(map(id, chain.from_iterable(self._filled))) != self._ids
+        return any(self._empty) or not all(map(is_, chain.from_iterable(self._filled), self._contents))

@@ -81,7 +81,7 @@ class Progress:
                 self._accumulate(program.gradients, is_finite)
                 if closes:
                     self._close_window(groups)
-        if outcome.buffers_finite:
+        if program.buffers and outcome.buffers_finite:
             self.note_writes(program.buffers, program.subject.state, program.subject.inventory)
             program.keep_buffers()
         self.info.step, self.evaluations = step, 0

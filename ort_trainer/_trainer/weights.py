@@ -95,7 +95,7 @@ class Weights:
         return spilled_activations(self.tensors.values()) if self._settings.recompute else contextlib.nullcontext()
 
     def check_hooks(self) -> None:
-        if any(any(map(hooks, self._trained)) for hooks in _HOOKS):
+        if any(map(_HOOKS[0], self._trained)) or any(map(_HOOKS[1], self._trained)):
             hooked = [name for name in sorted(self.trainable) if any(hooks(self.tensors[name]) for hooks in _HOOKS)]
             refuse(f"the gradient hook of {name!r} would never run. Remove it." for name in hooked)
 

@@ -101,7 +101,9 @@ class SGD(Algorithm):
 
 def _moment_scalars(group: Group, step: int, scale: float) -> tuple[dict[str, float], float, float]:
     """The scalars of `_moments`, the first moment's bias correction, and the root of the second's."""
-    beta1, beta2 = (beta.item() if hasattr(beta, "item") else beta for beta in group["betas"])
+    beta1, beta2 = group["betas"]
+    if not type(beta1) is type(beta2) is float:
+        beta1, beta2 = (beta.item() if hasattr(beta, "item") else beta for beta in (beta1, beta2))
     scalars = {"beta1": beta1, "beta2": beta2, "share1": (1 - beta1) * scale, "share2": (1 - beta2) ** 0.5 * scale}
     if not group.get("bias_correction", True):
         return scalars, 1.0, 1.0

@@ -1,5 +1,6 @@
 """One view of `torch.optim` optimizers and `optim` configs: groups of named weights, their settings and state."""
 
+import functools
 import inspect
 import itertools
 import operator
@@ -74,13 +75,17 @@ def wrap_optimizer(given: Any) -> Optimizer:
     )
 
 
+# Every update asks for its algorithms, and the same object is quicker to get and to compare than an equal one.
+_Adam, _SGD = functools.cache(algorithms.Adam), functools.cache(algorithms.SGD)
+
+
 def _adam(group: Group) -> Algorithm:
     decays, decoupled = group["weight_decay"] != 0, group["decoupled_weight_decay"]
-    return algorithms.Adam(decays and not decoupled, decays and decoupled, group["amsgrad"])
+    return _Adam(decays and not decoupled, decays and decoupled, group["amsgrad"])
 
 
 _TORCH_ALGORITHMS: dict[str, Callable[[Group], Algorithm]] = {
-    "SGD": lambda group: algorithms.SGD(group["weight_decay"] != 0, group["momentum"] != 0, group["nesterov"]),
+    "SGD": lambda group: _SGD(group["weight_decay"] != 0, group["momentum"] != 0, group["nesterov"]),
     "Adam": _adam,  # AdamW is Adam with decoupled_weight_decay
     "RMSprop": lambda group: algorithms.RMSprop(group["weight_decay"] != 0, group["momentum"] > 0, group["centered"]),
     "Adagrad": lambda group: algorithms.Adagrad(group["weight_decay"] != 0),
@@ -172,8 +177,8 @@ class _ConfigOptimizer(Optimizer):
 
     def algorithm(self, group: Group) -> Algorithm:
         if isinstance(self._config, AdamConfig):
-            return algorithms.Adam(decoupled_decay=group["weight_decay"] != 0)
-        return algorithms.Lamb() if isinstance(self._config, LambConfig) else algorithms.SGD()
+            return _Adam(decoupled_decay=group["weight_decay"] != 0)
+        return algorithms.Lamb() if isinstance(self._config, LambConfig) else _SGD()
 
     def state_key(self, name: str) -> Any:
         return name

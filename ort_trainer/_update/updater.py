@@ -1,11 +1,11 @@
 """Applies gradients to the weights and the optimizer's state, in place."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +16,8 @@ from ort_trainer._update.optimizers import Optimizer
 from ort_trainer._update.sweep import Job, Sweep
 from ort_trainer._watch import ContentsWatch, MemoryWatch
 
+_first = operator.itemgetter(0)
+
 
 @dataclass
 class _Cohort:
@@ -24,11 +26,11 @@ class _Cohort:
     group: int
     updates: int
     rows: list[list[Tensor]] = field(default_factory=list)  # this rank's part of a gradient, its weight and its slots
-    counters: list[np.ndarray] = field(default_factory=list)  # views of `optimizer.state`'s step tensors
+    counters: list[memoryview] = field(default_factory=list)  # views of `optimizer.state`'s step tensors
 
     def is_in_step(self) -> bool:
         """False once someone else has stepped the optimizer for any of these weights."""
-        return set(map(np.ndarray.item, self.counters)) <= {self.updates}
+        return operator.countOf(map(_first, self.counters), self.updates) == len(self.counters)
 
 
 class Updater:
@@ -73,8 +75,7 @@ class _Plan:
         sweep_for: Any,
     ) -> None:
         self._optimizer, self._members, self._algorithms = optimizer, optimizer.members, algorithms
-        self._gradients = list(gradients.values())  # held, so that no id is used again
-        self._gradient_ids = list(map(id, self._gradients))
+        self._gradients = list(gradients.values())
         self._weights = [optimizer.weights[name] for names in self._members for name in names if name in gradients]
         MemoryWatch(self._weights)  # makes them contiguous, so that their parts are views
         self._starts_momentum = False
@@ -89,7 +90,7 @@ class _Plan:
                     if row[0].numel():  # a rank with no part of the weight still counts its updates
                         cohort.rows.append(row + [states[name][slot] for slot in algorithm.slots])
                     if algorithm.counts_steps:
-                        cohort.counters.append(states[name]["step"].numpy())
+                        cohort.counters.append(states[name]["step"].numpy().reshape(1).data)
         self._cohorts = list(cohorts.values())
         self._swept = [cohort for cohort in self._cohorts if cohort.rows]
         slots = [slot for cohort in self._swept for row in cohort.rows for slot in row[2:]]
@@ -135,7 +136,8 @@ class _Plan:
         return (
             not self._starts_momentum
             and algorithms == self._algorithms
-            and list(map(id, gradients.values())) == self._gradient_ids
+            and len(gradients) == len(self._gradients)
+            and all(map(operator.is_, gradients.values(), self._gradients))
             and self.has_current_state()
             and all(map(_Cohort.is_in_step, self._cohorts))
         )
@@ -151,6 +153,6 @@ class _Plan:
         for cohort in self._cohorts:
             cohort.updates += 1
             for counter in cohort.counters:
-                counter.fill(cohort.updates)
+                counter[0] = cohort.updates
         # Lets autograd notice a graph of the user's that still holds the old weights.
         torch.autograd.graph.increment_version(self._weights)
