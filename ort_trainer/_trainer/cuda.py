@@ -73,7 +73,7 @@ def copy_outputs(values: list[Any], device: str) -> list[Tensor]:
         dtype = to_torch_dtype(ir.DataType(value.element_type()))
         copies.append(copy := torch.empty(value.shape(), dtype=dtype, device=device))
         if copy.numel():  # DLPack is missing from older runtimes, and has no booleans in others
-            memory = torch._C._construct_storage_from_data_pointer(value.data_ptr(), copy.device, copy.nbytes)
+            memory: Any = torch._C._construct_storage_from_data_pointer(value.data_ptr(), copy.device, copy.nbytes)
             copy.untyped_storage().copy_(memory)
     if copies and copies[0].is_cuda:
         torch.cuda.current_stream(device).synchronize()  # the runtime is about to reuse that memory
