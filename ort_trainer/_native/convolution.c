@@ -142,10 +142,10 @@ const char *convolution(Call *call) {
   Pass pass = {forward_patches(&layer.window, &layer.x, &layer.y), x->data, weight->data, optional(bias),
                .reads = layer.inputs, .read_stride = layer.elements,
                .writes = layer.outputs, .write_stride = layer.inputs * layer.elements};
-  if (!has_shape(weight, weight_shape(&layer, x->rank)) || !is_absent_or(bias, layer.y.channels) ||
+  if (!layer.y.plane || !has_shape(weight, weight_shape(&layer, x->rank)) || !is_absent_or(bias, layer.y.channels) ||
       !read_finish(call, layer.y.batch * layer.y.channels * layer.y.plane, &pass.finish))
     return BAD_SHAPES;
-  const Tensor shape = result_shape(&layer, x->rank);
+  const Tensor shape = shape_of(layer.y.batch, layer.y.channels, layer.y.sizes, x->rank);
   if (!(pass.target = output_like(call, 0, &shape)) || !prepare_pass(call, &layer, &pass)) return NO_MEMORY;
   run_pass(call, &layer, &pass);
   return NULL;
@@ -167,7 +167,7 @@ const char *convolution_input_grad(Call *call) {
                .reads = layer.outputs, .read_stride = layer.inputs * layer.elements,
                .writes = layer.inputs, .write_stride = layer.elements};
   const int64_t size = layer.x.batch * layer.x.channels * layer.x.plane, *strides = layer.window.strides;
-  if (!has_shape(weight, weight_shape(&layer, rank)) || !has_shape(grad, result_shape(&layer, rank)) ||
+  if (!has_shape(weight, weight_shape(&layer, rank)) || !read_result(grad, rank, &layer) ||
       !is_absent_or(bias, layer.x.channels) || !read_finish(call, size, &pass.finish))
     return BAD_SHAPES;
   if (!(pass.target = new_output(call, 0, dims->data, rank)) || !prepare_pass(call, &layer, &pass)) return NO_MEMORY;

@@ -89,7 +89,7 @@ const char *convolution_weight_grad(Call *call) {
   const Layer *layer = &job.layer;
   const char *problem = grad->rank > 1 ? read_layer(call->ints, x->dims, x->rank, grad->dims[1], &job.layer) : BAD_SHAPES;
   if (problem) return problem;
-  if (!has_shape(grad, result_shape(layer, x->rank))) return BAD_SHAPES;
+  if (!read_result(grad, x->rank, &job.layer)) return BAD_SHAPES;
   const Tensor shape = weight_shape(layer, x->rank);
   if (!(job.result = output_like(call, 0, &shape))) return NO_MEMORY;
   job.size = layer->y.channels * layer->inputs * layer->elements;

@@ -25,7 +25,14 @@ INLINE const char *read_layer(const int64_t *settings, const int64_t *dims, size
     layer->elements *= layer->window.kernel[axis];
     if (axis + rank < 2 + SPATIAL && (layer->y.sizes[axis] != 1 || layer->window.kernel[axis] != 1)) return BAD_SETTINGS;
   }
-  return layer->y.plane && layer->inputs && layer->outputs ? NULL : BAD_SHAPES;
+  return layer->inputs && layer->outputs ? NULL : BAD_SHAPES;
+}
+
+/* For the gradients. Theirs may have more or fewer positions than windows fit, as pooling with ceil_mode has. */
+INLINE int read_result(const Tensor *grad, size_t rank, Layer *layer) {
+  const int64_t channels = layer->y.channels;
+  return grad->rank == rank && read_images(grad->dims, rank, &layer->y) && layer->y.batch == layer->x.batch &&
+         layer->y.channels == channels;
 }
 
 INLINE Tensor shape_of(int64_t first, int64_t second, const int64_t *sizes, size_t rank) {
@@ -35,9 +42,6 @@ INLINE Tensor shape_of(int64_t first, int64_t second, const int64_t *sizes, size
 }
 INLINE Tensor weight_shape(const Layer *layer, size_t rank) {
   return shape_of(layer->y.channels, layer->inputs, layer->window.kernel, rank);
-}
-INLINE Tensor result_shape(const Layer *layer, size_t rank) {
-  return shape_of(layer->y.batch, layer->y.channels, layer->y.sizes, rank);
 }
 INLINE int has_shape(const Tensor *tensor, Tensor shape) {
   return tensor->rank == shape.rank && !memcmp(tensor->dims, shape.dims, shape.rank * sizeof *shape.dims);

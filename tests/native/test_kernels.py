@@ -183,6 +183,14 @@ def test_a_residual_block(stride):
     assert_trains_alike(forward, [normal(3, 8, 9, 10), weight, weight[::-1].copy(), normal(8), -normal(8)])
 
 
+@pytest.mark.parametrize("size", [2, 3, 6, 7])
+def test_average_pooling_whose_last_window_overhangs(size):
+    def forward(op, x):
+        return op.AveragePool(x, kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1)
+
+    assert "ConvInputGrad" in assert_trains_alike(forward, [normal(2, 3, size + 1, size)])
+
+
 @pytest.mark.parametrize("seed", range(15))
 def test_max_pooling_with_ties(seed):
     random = np.random.default_rng(seed)
