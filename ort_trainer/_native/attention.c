@@ -38,6 +38,18 @@ static Heads heads_of(const Tensor *tensor, int is_swapped) {
   return heads;
 }
 
+/* How q, k and v lie. JOINED is positions first, in one tensor that has the heads of all three in turn. */
+enum { HEADS_FIRST, POSITIONS_FIRST, JOINED };
+
+static Heads operand_of(const Tensor *tensor, const int64_t *layouts, int index) {
+  Heads heads = heads_of(tensor, layouts[index] != HEADS_FIRST);
+  if (layouts[index] == JOINED) {
+    heads.dims[1] /= 3;
+    if (heads.data) heads.data += index * heads.dims[1] * heads.strides[1];
+  }
+  return heads;
+}
+
 INLINE Matrix one_head(const Attention *job, const Heads *x, int64_t head, const int64_t *picks) {
   if (!x->data) return (Matrix){0};
   return (Matrix){x->data + head / job->heads * x->strides[0] + head % job->heads * x->strides[1], x->strides[2], picks};
@@ -213,12 +225,17 @@ static int fits(const Heads *x, const int64_t *dims, int broadcasts) {
 }
 
 /* Both kernels start with q, k, v, an optional mask, an optional factor for each row, and every dropout site's key.
- * Settings: whether each of the three has positions before heads, the site or -1, the threshold; the scale of the
- * scores, the factor of the weights kept. */
+ * Settings: the layout of each of the three, the site or -1, the threshold; the scale of the scores, the factor of
+ * the weights kept. */
 static const char *read_attention(const Call *call, Attention *job) {
   const Tensor *in = call->inputs;
   if (in[0].rank != 4 || in[1].rank != 4 || in[2].rank != 4 || in[3].rank > 4 || in[4].rank > 4) return BAD_SHAPES;
-  *job = (Attention){heads_of(in, call->ints[0] != 0), heads_of(in + 1, call->ints[1] != 0), heads_of(in + 2, call->ints[2] != 0),
+  for (int index = 0; index < 3; index++) {
+    const int is_joined = call->ints[index] == JOINED;
+    if (is_joined != (call->ints[0] == JOINED)) return BAD_SETTINGS;
+    if (is_joined && (in[index].dims[2] % 3 || memcmp(in[index].dims, in->dims, 4 * sizeof *in->dims))) return BAD_SHAPES;
+  }
+  *job = (Attention){operand_of(in, call->ints, 0), operand_of(in + 1, call->ints, 1), operand_of(in + 2, call->ints, 2),
                      heads_of(in + 3, 0), heads_of(in + 4, 0), .scale = call->floats[0], .dropout.scale = 1};
   const int64_t batch = job->q.dims[0], heads = job->heads = job->q.dims[1], queries = job->queries = job->q.dims[2];
   const int64_t keys = job->keys = job->k.dims[2], depth = job->depth = job->q.dims[3], width = job->width = job->v.dims[3];
@@ -233,10 +250,9 @@ static const char *read_attention(const Call *call, Attention *job) {
   return NULL;
 }
 
-static int new_heads(Call *call, size_t index, Tensor shape, int is_swapped, int clears, Heads *heads) {
-  if (!(shape.data = output_like(call, index, &shape))) return 0;
-  if (clears) memset(shape.data, 0, (size_t)shape.size * sizeof(float));
-  *heads = heads_of(&shape, is_swapped);
+static int fill_in_output(Call *call, size_t index, Tensor *shape, int clears) {
+  if (!(shape->data = output_like(call, index, shape))) return 0;
+  if (clears) memset(shape->data, 0, (size_t)shape->size * sizeof(float));
   return 1;
 }
 
@@ -248,13 +264,14 @@ const char *attention(Call *call) {
   const int64_t batch = job.q.dims[0];
   if (!is_absent_or(call->inputs + 6, batch * job.queries)) return BAD_SHAPES;
   job.flags = optional(call->inputs + 6);
-  const Tensor shape = {NULL, job.head_count * job.queries * job.width, 4, {batch, job.queries, job.heads, job.width}};
-  if (!new_heads(call, 0, shape, 1, !job.keys, &job.out)) return NO_MEMORY;
+  Tensor result = {NULL, job.head_count * job.queries * job.width, 4, {batch, job.queries, job.heads, job.width}};
+  if (!fill_in_output(call, 0, &result, !job.keys)) return NO_MEMORY;
+  job.out = heads_of(&result, 1);
   if (job.keys && job.queries) run(call, &job);
   return NULL;
 }
 
-/* ..., the result's gradient -> the gradients of q, k and v */
+/* ..., the result's gradient -> the gradients of q, k and v, or one for all if they are joined */
 const char *attention_grad(Call *call) {
   Attention job;
   const char *problem = read_attention(call, &job);
@@ -263,8 +280,14 @@ const char *attention_grad(Call *call) {
   if (call->inputs[6].rank != 4 || !fits(&job.out, (int64_t[]){job.q.dims[0], job.heads, job.queries, job.width}, 0)) return BAD_SHAPES;
   const int is_empty = !job.keys || !job.queries;
   Heads *results[] = {&job.grad_q, &job.grad_k, &job.grad_v};
-  for (size_t index = 0; index < 3; index++)
-    if (!new_heads(call, index, call->inputs[index], call->ints[index] != 0, is_empty, results[index])) return NO_MEMORY;
+  Tensor result;
+  for (int index = 0; index < 3; index++) {
+    if (!index || call->ints[index] != JOINED) {
+      result = call->inputs[index];
+      if (!fill_in_output(call, (size_t)index, &result, is_empty)) return NO_MEMORY;
+    }
+    *results[index] = operand_of(&result, call->ints, index);
+  }
   if (!is_empty) run(call, &job);
   return NULL;
 }

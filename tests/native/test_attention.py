@@ -57,6 +57,15 @@ def test_frozen_operands_other_layouts_and_a_factor_for_each_row(fixed):
     assert "AttentionGrad" in assert_trains_alike(forward, arrays, fixed=(*fixed, 3))
 
 
+@pytest.mark.parametrize(("order", "count"), [((0, 1, 2), 1), ((0, 1, 2), 3), ((1, 0, 2), 3), ((0, 1, 1), 3)])
+def test_one_projection_for_all_three(order, count):
+    def forward(op, x):
+        parts = op.node("Split", [x, [4 * count] * 3], {"axis": 2}, outputs=3)
+        return attend(op, *(op.reshape(parts[index], [2, 9, count, 4]) for index in order), drops=True)
+
+    assert "AttentionGrad" in assert_trains_alike(forward, [normal(2, 9, 12 * count)])
+
+
 def test_a_learned_bias_keeps_attention_as_it_is():
     assert "Attention" not in assert_trains_alike(attend, [*heads(2, 5, 7, 3, 4, 9), normal(3, 5, 7)])
 

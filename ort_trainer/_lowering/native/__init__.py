@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from ort_trainer._graph import passes
 from ort_trainer._lowering import views
-from ort_trainer._lowering.native import attention, finishes, linear, live_rows, nodes, recurrent
+from ort_trainer._lowering.native import attention, finishes, joined_heads, linear, live_rows, nodes, recurrent
 from ort_trainer._lowering.native.kernels import drop_absent_inputs, for_float32, kernel
 
 __all__ = ["kernel", "rewrite"]
@@ -14,6 +14,7 @@ def rewrite(model: ir.Model) -> None:
     views.simplify(model)
     attention.fuse(model)
     views.simplify(model)
+    joined_heads.read_in_place(model)
     passes.rewrite(model, for_float32({**nodes.RULES, **recurrent.RULES, **linear.rules(model.graph)}))
     passes.deduplicate(model)  # a gradient's rule repeats the forward kernel whose by-products it needs
     finishes.absorb(model)
