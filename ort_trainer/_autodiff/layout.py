@@ -85,7 +85,11 @@ def _slice(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
         sizes, starts = op.shape(dims[axis] for axis in axes), op.cast(starts, INT64)
         before = op.Min(op.Max(op.Where(op.Less(starts, 0), op.Add(starts, sizes), starts), 0), sizes)
         after = op.Sub(op.Sub(sizes, before), op.shape(op.dims(grad)[axis] for axis in axes))
-        return [op.Pad(grad, op.Concat(before, after, axis=0), None, axes)]
+        # For every axis, since ONNX Runtime 1.19 ignores the operand `axes` on an empty tensor.
+        places = [
+            axes.index(axis) + side if axis in axes else -1 for side in (0, len(axes)) for axis in range(len(dims))
+        ]
+        return [op.Pad(grad, op.Gather(op.Concat(before, after, [0], axis=0), places))]
     for index, axis in enumerate(axes):
         start, end, step = (op.cast(op.Gather(bound, [index]), INT64) for bound in (starts, ends, steps))
         grad = _sent_back(op, grad, op.Slice(op.positions(dims[axis]), start, end, [0], step), axis, dims[axis])

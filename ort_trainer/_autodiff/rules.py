@@ -62,5 +62,7 @@ def unbroadcast(op: Builder, grad: ir.Value, target: ir.Value) -> ir.Value:
     undecided = [axis for axis in differing if not isinstance(aligned[axis], int)]
     if undecided:
         is_one = op.Equal(op.shape(aligned[axis] for axis in undecided), 1)
-        grad = op.ReduceSum(grad, op.Compress(undecided, is_one), keepdims=1, noop_with_empty_axes=1)
+        # A new first axis is always among them: ONNX Runtime 1.19 takes no axes of an empty tensor for all of them.
+        axes = op.Concat([0], op.Compress([axis + 1 for axis in undecided], is_one), axis=0)
+        return op.reshape(op.ReduceSum(op.Unsqueeze(grad, [0]), axes, keepdims=1), wanted)
     return op.reshape(grad, wanted) if extra else grad
