@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ort_trainer import ORTTrainer, optim
+from ort_trainer._runtime.noise import draw, site_keys
 from tests.support import Lambda
 
 
@@ -114,3 +115,8 @@ def test_other_distributions():
     assert_rate(one_hot[:, 1] > 0.5, 0.75)
     assert_rate(shifted < 3, 0.8413)
     assert_rate(alpha < 0, 0.2)
+
+
+def test_the_stream_is_the_one_that_released_checkpoints_were_trained_on():
+    keys = site_keys((5, 300, 0), [4, 4]).tolist()
+    assert [draw("bits", key, 3).tolist() for key in keys] == [[62775, 2504, 41840], [43354, 15543, 17613]]

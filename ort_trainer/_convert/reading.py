@@ -52,6 +52,9 @@ def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
             _check_nodes(graph)
             _check_tensors(graph)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        if any(node.op_type == "ZipMap" for node in proto.graph.node):
+            way_out = 'Export it from scikit-learn with options={"zipmap": False}.'
+            raise ConfigError(f"{label} returns maps, which cannot be converted. {way_out}") from error
         raise ConfigError(f"{label} is damaged: {str(_root_cause(error)).rstrip('.')}.") from error
     try:
         link_external_data(model, path)

@@ -151,7 +151,7 @@ const char *convolution(Call *call) {
   return NULL;
 }
 
-VECTORIZED static void finish_range(void *opaque, int64_t begin, int64_t end) {
+VECTORIZED static void finish_target(void *opaque, int64_t begin, int64_t end) {
   const Pass *pass = opaque;
   finish_run(pass->finish, pass->target, begin, end - begin);
 }
@@ -176,6 +176,6 @@ const char *convolution_input_grad(Call *call) {
     pass.patches = adjoint_patches(&layer.window, &layer.y, &layer.x, remainders);
     run_pass(call, &layer, &pass);
   }
-  if (strides[2] > 1) for_ranges(call, size, TASK_ELEMENTS, finish_range, &pass); /* there were no runs to finish */
+  if (strides[2] > 1) for_ranges(call, size, TASK_ELEMENTS, finish_target, &pass); /* there were no runs to finish */
   return NULL;
 }

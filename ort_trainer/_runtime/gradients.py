@@ -12,6 +12,7 @@ from ort_trainer._autodiff import differentiate
 from ort_trainer._graph import add_input, is_floating
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.noise import NoiseSite, feed_noise
+from ort_trainer._graph.patterns import fuse_gelu
 
 GRADIENT_NORM, BUFFER_FAULTS = "status/squared_norm", "status/buffer_faults"
 LOSS_SCALE = "loss_scale"
@@ -36,6 +37,7 @@ def step_graph(
     If `scaled`, the backward pass starts from the input LOSS_SCALE instead of 1, and ends by dividing by it.
     """
     graph = model.graph
+    fuse_gelu(model)
     noise = feed_noise(model)
     if loss_index is None:
         return StepGraph(model, noise, [])

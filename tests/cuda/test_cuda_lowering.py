@@ -74,10 +74,6 @@ def test_gradient_rule(case, monkeypatch):
         assert bool(on_cpu) == bool(LEFT_TO_THE_CPU.search(case.code))
         return run_on_cpu(model, feeds)
 
-    try:
-        rules.test_rule_matches_autograd(case, dynamic=True, native=False)
-    except Exception:
-        pytest.skip("this runtime's CPU kernels fail the rule's own test, and so cannot judge another lowering")
     monkeypatch.setattr(rules, "run", run)
     rules.test_rule_matches_autograd(case, dynamic=True, native=False)
 

@@ -251,3 +251,12 @@ def test_updates(algorithm):
         sweep.run([algorithm.all_scalars(group, 3, 0.5)])
         results.append(np.concatenate([array for row in rows for array in row]))
     np.testing.assert_allclose(*results, rtol=2e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("cubic", [0.044715, 0.05])
+def test_gelu_that_is_written_out(cubic):
+    def forward(op, x):
+        curve = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), cubic)), (2 / np.pi) ** 0.5))
+        return op.Mul(op.Mul(x, 0.5), op.Add(curve, 1.0))
+
+    assert ("GeluGrad" in assert_trains_alike(forward, [normal(5, 7)])) == (cubic == 0.044715)
