@@ -54,7 +54,7 @@ def make_floor(model: Any, batches: list[Any]) -> tuple[Callable[..., Any], floa
 
     # The counter does not see into fused LSTM and attention kernels.
     with (
-        torch.backends.mkldnn.flags(enabled=False),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as flops,
     ):
