@@ -17,8 +17,7 @@ kernels = Extension(
         # These let loops vectorize and change no result.
         "-fno-math-errno",
         "-fno-trapping-math",
-        # No fused multiply-add, so that every instruction set rounds alike.
-        "-ffp-contract=off",
+        "-ffp-contract=fast",  # fused multiply-add
     ],
     optional=True,  # without a compiler, the package trains on standard operators
 )

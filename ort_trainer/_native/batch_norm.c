@@ -28,21 +28,29 @@ static const char *read_sizes(Norm *norm, const Tensor *x, int count, float epsi
 VECTORIZED static void normalize_channels(void *opaque, int64_t begin, int64_t end) {
   const Norm norm = *(Norm *)opaque;
   const double count = (double)(norm.batch * norm.plane);
+  const int64_t next = norm.channels * norm.plane;
   for (int64_t channel = begin; channel < end; channel++) {
-    double total = 0, squares = 0;
-    float part;
+    /* Each plane is measured around a center of its own, and those around the first, so that nothing cancels. */
+    double total = 0, squares = 0, origin = 0;
     FOR_PLANES(norm, channel, at) {
-      SUM(part, i, norm.plane, norm.x[at + i]);
-      total += part;
+      const float *x = norm.x + at;
+      float center, rest, part;
+      prefetch_run(x + next, norm.plane);
+      SUM(center, i, norm.plane, x[i]);
+      center /= (float)norm.plane;
+      SUM(rest, i, norm.plane, x[i] - center);
+      SUM(part, i, norm.plane, (x[i] - center) * (x[i] - center));
+      if (at == channel * norm.plane) origin = center;
+      const double shift = center - origin;
+      total += rest + shift * (double)norm.plane;
+      squares += part + shift * (2 * (double)rest + shift * (double)norm.plane);
     }
-    const float mean = norm.mean[channel] = (float)(total / count);
-    FOR_PLANES(norm, channel, at) {
-      SUM(part, i, norm.plane, (norm.x[at + i] - mean) * (norm.x[at + i] - mean));
-      squares += part;
-    }
-    norm.variance[channel] = (float)(squares / count);
+    const float mean = norm.mean[channel] = (float)(origin + total / count);
+    norm.variance[channel] = (float)((squares - total * total / count) / count);
     const float gain = norm.scale[channel] / sqrtf(norm.variance[channel] + norm.epsilon), bias = norm.bias[channel];
     FOR_PLANES(norm, channel, at) {
+      prefetch_run(norm.result + at + next, norm.plane);
+      if (norm.finish.addend) prefetch_run(norm.finish.addend + at + next, norm.plane);
       SIMD for (int64_t i = at; i < at + norm.plane; i++) norm.result[i] = (norm.x[i] - mean) * gain + bias;
       finish_run(norm.finish, norm.result, at, norm.plane);
     }
@@ -65,11 +73,14 @@ const char *batch_norm(Call *call) {
 VECTORIZED static void differentiate_channels(void *opaque, int64_t begin, int64_t end) {
   const Norm norm = *(Norm *)opaque;
   const double count = (double)(norm.batch * norm.plane);
+  const int64_t next = norm.channels * norm.plane;
   for (int64_t channel = begin; channel < end; channel++) {
     const float mean = norm.mean[channel], inverse = 1 / sqrtf(norm.variance[channel] + norm.epsilon);
     double total = 0, weighted = 0;
     float part;
     FOR_PLANES(norm, channel, at) {
+      prefetch_run(norm.grad + at + next, norm.plane);
+      prefetch_run(norm.x + at + next, norm.plane);
       SUM(part, i, norm.plane, norm.grad[at + i]);
       total += part;
       SUM(part, i, norm.plane, norm.grad[at + i] * (norm.x[at + i] - mean));
@@ -80,6 +91,7 @@ VECTORIZED static void differentiate_channels(void *opaque, int64_t begin, int64
     const float offset = (float)(total / count), slope = (float)(weighted * inverse * inverse / count);
     const float gain = norm.scale[channel] * inverse;
     FOR_PLANES(norm, channel, at) {
+      prefetch_run(norm.result + at + next, norm.plane);
       SIMD for (int64_t i = at; i < at + norm.plane; i++)
         norm.result[i] = (norm.grad[i] - offset - (norm.x[i] - mean) * slope) * gain;
     }

@@ -12,7 +12,9 @@
 
 /* One copy of the function for each instruction set, chosen when the library loads. */
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
-#if __has_attribute(target_clones)
+#if __GNUC__ >= 12 /* these levels include fused multiply-add */
+#define VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#elif __has_attribute(target_clones)
 #define VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 #endif
@@ -97,6 +99,11 @@ INLINE int64_t rows_per_task(int64_t width) { return count_ranges(TASK_ELEMENTS,
 INLINE float plus(float a, float b) { return a + b; }
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 #define SUM(result, i, count, term) FOLD(result, 0.0f, plus, i, count, term)
+
+/* Asks for the start of a run that lies too far from the last for the processor to foresee it. */
+INLINE void prefetch_run(const float *x, int64_t count) {
+  for (int64_t at = 0; at < least(count, 8 * LANES); at += LANES) __builtin_prefetch(x + at);
+}
 
 /* Looks at the first element alone, unless that is zero. */
 INLINE int is_all_zero(const float *x, int64_t count) {

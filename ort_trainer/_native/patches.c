@@ -1,6 +1,6 @@
 #include "patches.h"
 
-enum { BOX_POSITIONS = 512, FEWEST_BOX_POSITIONS = 96, STAGED_FLOATS = 1 << 17 };
+enum { BOX_POSITIONS = 1024, FEWEST_BOX_POSITIONS = 96, STAGED_FLOATS = 1 << 17 };
 
 /* Every combination of four indices below count[0] to count[3], the last one changing fastest. */
 #define FOR_INDICES(i, count)                          \
@@ -150,6 +150,7 @@ VECTORIZED static void stage_lines(const Patches *patches, const Box *box, const
   for (int64_t channel = 0; channel < channels; channel++, from += patches->source_plane, staged += patches->staged_plane) {
     if (has_padding) memset(staged, 0, (size_t)patches->staged_plane * sizeof(float));
     if (is_outside) continue;
+    prefetch_run(source + from + patches->source_plane, inside[2] * from_step);
     FOR_INDICES(i, lines) {
       const float *line = source + from + i[1] * axes[0].source_stride + i[2] * axes[1].source_stride;
       float *copy = staged + to + i[1] * axes[0].staged_stride + i[2] * axes[1].staged_stride;

@@ -2,7 +2,7 @@
 #include "tiles.h"
 
 /* A packed block of the right factor stays in the second-level cache. */
-enum { BLOCK_DEPTH = 256, BLOCK_WIDTH = 256, STRIPS_AT_ONCE = 8 };
+enum { BLOCK_DEPTH = 512, BLOCK_WIDTH = 128, STRIPS_AT_ONCE = 8 };
 
 typedef struct {
   Matrix left, right, result;
