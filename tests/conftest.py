@@ -1,12 +1,18 @@
+import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch's idle threads would spin on the other workers' cores
 
 import pytest
 import torch
 
 from ort_trainer import _native
 from tests.support import unavailable
+
+
+def pytest_configure():
+    gc.set_threshold(100_000)  # an export makes so many objects that collecting takes much of its time
 
 
 def pytest_addoption(parser):
