@@ -6,7 +6,7 @@ import sys
 
 import onnxruntime
 
-from ort_trainer import checkpoint
+from ort_trainer import _native, checkpoint
 from tests.support import ROOT, assert_identical
 
 
@@ -53,6 +53,14 @@ def test_the_readme_example(tmp_path, monkeypatch):
     exec(example, names)
     assert names["loss"] < 0.3
     assert checkpoint.load("run.ckpt")["train_step_info"] == {"step": 300, "optimization_step": 300}
+
+
+def test_the_profiling_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "profiling.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert {"Gelu", "Product" if _native.library_path() else "Gemm"} <= set(names["microseconds"])
 
 
 def test_operators_that_the_stock_export_gets_wrong():
