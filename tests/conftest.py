@@ -2,7 +2,8 @@ import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # PyTorch's idle threads would spin on the other workers' cores
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other workers' cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
