@@ -1,4 +1,3 @@
-import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -10,10 +9,6 @@ import torch
 
 from ort_trainer import _native
 from tests.support import unavailable
-
-
-def pytest_configure():
-    gc.set_threshold(100_000)  # an export makes so many objects that collecting takes much of its time
 
 
 def pytest_addoption(parser):

@@ -173,7 +173,7 @@ def speedup(results: dict[str, Measurement]) -> float:
 
 def report(measured: dict[str, dict[str, Measurement]], contenders: tuple[str, ...]) -> Iterator[str]:
     for title, cell in (
-        ("ms a step", lambda result: f"{result.milliseconds:.3g}"),
+        ("ms a step", lambda result: f"{float(f'{result.milliseconds:.3g}'):g}"),
         ("peak MB", lambda result: f"{result.peak_megabytes:.0f}"),
         ("s to first step", lambda result: f"{result.first_step_seconds:.1f}"),
     ):

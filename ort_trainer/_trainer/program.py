@@ -23,7 +23,7 @@ from ort_trainer._lowering.recompute import recompute
 from ort_trainer._runtime.gradients import BUFFER_FAULTS, GRADIENT_NORM, LOSS_SCALE, exact_norm, step_graph
 from ort_trainer._runtime.noise import draw, site_keys
 from ort_trainer._runtime.session import Session, SessionSettings
-from ort_trainer._trainer import cuda
+from ort_trainer._trainer import cuda, heap
 from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._validation import warn
 from ort_trainer._watch import MemoryWatch
@@ -169,7 +169,8 @@ class Program:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in self.subject.state.values()]
 
     def _open(self, settings: SessionSettings, *, exact_masks: bool = False) -> _Variant:
-        model, multiplies_masks = self.lowered(settings, exact_masks=exact_masks)
+        with heap.rare_collections():
+            model, multiplies_masks = self.lowered(settings, exact_masks=exact_masks)
         try:
             session = Session(model, settings)
         except (DeviceError, Warning):

@@ -116,7 +116,7 @@ class Programs:
         for entry in reversed(self._entries):
             if entry.situation == situation and (noise := self._source.noise_shapes(entry.program, inputs)) is not None:
                 return entry, noise
-        with plain_autograd():
+        with plain_autograd(), heap.rare_collections():
             program = self._build(call, inputs, training)
         self._entries.append(_Entry(program, situation, not self._options.debug.check_model_export))
         self._make_current(self._entries[-1])
