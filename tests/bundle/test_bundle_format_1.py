@@ -7,10 +7,9 @@ import shutil
 
 import pytest
 import torch
-from torch import nn
 
 from tests.bundle.bundles import Runner
-from tests.resume.test_format_1 import BATCHES, make_parts, make_trainer
+from tests.resume.test_format_1 import BATCHES, make_parts, make_trainer, trained_in_pytorch
 from tests.support import ROOT
 
 FOLDER = ROOT / "tests" / "data" / "bundle-1"
@@ -18,13 +17,7 @@ FOLDER = ROOT / "tests" / "data" / "bundle-1"
 
 @pytest.mark.filterwarnings("error:The state lacks")
 def test_it_goes_on_in_a_runner_and_then_in_the_trainer_as_an_unbroken_pytorch_run(tmp_path):
-    twin, optimizer, scheduler = make_parts()
-    for step, (x, y) in enumerate(BATCHES, 1):
-        (nn.functional.mse_loss(twin(x), y) / 2).backward()
-        if step % 2 == 0:
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
+    twin = trained_in_pytorch()
     runner = Runner(shutil.copytree(FOLDER, tmp_path / "bundle"))
     for batch in BATCHES[5:7]:
         runner.step(*(tensor.contiguous() for tensor in batch))

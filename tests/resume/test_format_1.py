@@ -28,6 +28,17 @@ def make_trainer(model, optimizer, scheduler):
     return ORTTrainer(model, None, optimizer, "mse", options)
 
 
+def trained_in_pytorch():
+    twin, optimizer, scheduler = make_parts()
+    for step, (x, y) in enumerate(BATCHES, 1):
+        (nn.functional.mse_loss(twin(x), y) / 2).backward()
+        if step % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+    return twin
+
+
 def test_it_opens_whole():
     state = checkpoint.load(PATH)
     assert state["train_step_info"] == {"step": 5, "optimization_step": 2}
@@ -39,13 +50,7 @@ def test_it_opens_whole():
 
 @pytest.mark.filterwarnings("error:The state lacks")
 def test_it_resumes_as_an_unbroken_pytorch_run():
-    twin, optimizer, scheduler = make_parts()
-    for step, (x, y) in enumerate(BATCHES, 1):
-        (nn.functional.mse_loss(twin(x), y) / 2).backward()
-        if step % 2 == 0:
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
+    twin = trained_in_pytorch()
     model, *rest = make_parts()
     trainer = make_trainer(model, *rest)
     assert_identical(trainer.load_checkpoint(PATH), USER_DICT)
