@@ -64,6 +64,7 @@ _GRAPHS = (
 
 _OPTIONS: dict[str, _Option] = {
     "batch.gradient_accumulation_steps": _count(1, 1),
+    "batch.reduction": _choice("mean", "sum"),
     "device.id": _Option(None, lambda v: bool(re.fullmatch(r"(cpu|cuda)(:\d+)?", str(v))), "'cpu', 'cuda' or 'cuda:N'"),
     "device.mem_limit": _count(0, 0),
     "device.threads": _count(None, 1),
@@ -97,6 +98,7 @@ _OPTIONS: dict[str, _Option] = {
     "graph_transformer.propagate_cast_ops_config.allow": _names(),
     "utils.frozen_weights": _names(),
     "utils.grad_norm_clip": _flag(True),
+    "utils.keep_eval_mode": _flag(),
     "utils.max_grad_norm": _Option(None, lambda value: is_number(value) and value > 0, "a number above 0"),
     "utils.memory_efficient_gradient": _flag(),
     "utils.run_symbolic_shape_infer": _flag(),
