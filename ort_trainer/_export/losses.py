@@ -94,7 +94,7 @@ def _binary_cross_entropy_with_logits(
     return _reduce(losses if weight is None else losses * weight, reduction)
 
 
-def gaussian_negative_log_likelihood(
+def _gaussian_negative_log_likelihood(
     input: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
     var = var if isinstance(var, Tensor) else torch.full_like(input, var)
@@ -119,6 +119,21 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Ten
 def _mean_squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     return _reduce((x - target) ** 2, reduction)
 
+
+def _with_long_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch's kernels take uint8 labels, but what traces them does not."""
+
+    def call(scores: Tensor, target: Tensor, *rest: Any, **options: Any) -> Tensor:
+        return loss(scores, target.long() if target.dtype == torch.uint8 else target, *rest, **options)
+
+    return call
+
+
+# For the trace, by the function that the model calls.
+REWRITES: dict[Any, Callable[..., Any]] = {
+    torch.nn.functional.gaussian_nll_loss: _gaussian_negative_log_likelihood,
+    **{loss: _with_long_labels(loss) for loss in (torch._C._nn.cross_entropy_loss, torch._C._nn.nll_loss_nd)},
+}
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.cross_entropy_loss.default: _cross_entropy,

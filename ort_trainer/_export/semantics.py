@@ -125,10 +125,17 @@ def _track(
     running_var.copy_(running_var + momentum * (markers.cut(variance) * (samples / (samples - 1)) - running_var))
 
 
+def _as_normalized(x: Tensor) -> Tensor:
+    """Laid out as PyTorch lays out a batch norm's result, which a later `view` may rely on."""
+    has_channels_last = x.dim() > 3 and statically_known_true(x.stride(1) == 1)
+    return x if has_channels_last else x.contiguous()
+
+
 def _batch_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
     running_mean, running_var, training, momentum, epsilon = rest[:5]
     scale = x.new_ones(x.shape[1]) if scale is None else scale
     bias = x.new_zeros(x.shape[1]) if bias is None else bias
+    x = _as_normalized(x)
     if not training:
         return markers.frozen_batch_norm(x, scale, bias, running_mean, running_var, epsilon)
     y, mean, variance = markers.batch_norm(x, scale, bias, epsilon)
@@ -145,7 +152,7 @@ def _instance_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
         planes = x.flatten(2)
         mean, variance = planes.mean(2).mean(0), planes.var(2, correction=0).mean(0)
         _track(running_mean, running_var, mean, variance, planes.shape[2], momentum)
-    return torch.group_norm(x, x.shape[1], scale, bias, epsilon)
+    return torch.group_norm(x.contiguous(), x.shape[1], scale, bias, epsilon)
 
 
 def _max_pool1d(
@@ -159,7 +166,8 @@ def _max_pool1d(
         and (padding, dilation) == (0, 1)
     ):
         return x.max(-1, keepdim=True).values
-    return torch.max_pool1d(x, kernel, stride, padding, dilation, ceil_mode)
+    # PyTorch's own operator fixes the length, too.
+    return torch.max_pool1d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)[0]
 
 
 def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor:
@@ -176,7 +184,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     **recurrent.REWRITES,
-    nn.functional.gaussian_nll_loss: losses.gaussian_negative_log_likelihood,
+    **losses.REWRITES,
     torch.dropout: _dropout,
     torch.dropout_: lambda x, *rest: x.copy_(_dropout(x, *rest)),
     torch.feature_dropout: _feature_dropout,

@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import onnxscript
@@ -16,6 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration, _tensors
 
+from ort_trainer._export import strides
 from ort_trainer._graph import OPSET, ORIGIN
 from ort_trainer._graph.passes import refuse
 
@@ -62,6 +64,7 @@ def exporting(*, size_one_is_dynamic: bool) -> Iterator[None]:
             # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),
+            mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
             torch.fx.traceback.preserve_node_meta(),  # or nodes forget the module that they come from
             contextlib.redirect_stderr(io.StringIO()),
         ):
@@ -69,6 +72,11 @@ def exporting(*, size_one_is_dynamic: bool) -> Iterator[None]:
     finally:
         torch.distributions.Distribution.set_default_validate_args(validate)
         logging.disable(disabled)
+
+
+def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """PyTorch reads a transformer's mask to choose a faster kernel. Applying the mask gives the same result."""
+    return is_causal is True
 
 
 class Translator:
@@ -90,10 +98,14 @@ class Translator:
             self._registry.functions[operator.name()] = [entry]
         translated = set(_decomp.get_onnx_implemented_overloads(self._registry))
         self._decompositions = {**_decomp.create_onnx_friendly_decomposition_table(translated), **decompositions}
+        # The other entries are the very code that gave the trace its layouts.
+        self._rewritten = {*decompositions, *(key for key in self._decompositions if not _is_composite(key))}
 
     def decompose(self, program: ExportedProgram) -> ExportedProgram:
+        strides.pin(program.graph_module, self._rewritten)
         program = program.run_decompositions(dict(self._decompositions))
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        strides.unpin(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)
         return program
 
@@ -117,6 +129,10 @@ class Translator:
             value.metadata_props.clear()
         model.graph.metadata_props.clear()
         return model
+
+
+def _is_composite(operator: Any) -> bool:
+    return bool(operator._can_decompose())
 
 
 def _origin(node: torch.fx.Node) -> str:
