@@ -1,17 +1,17 @@
 """Traces the backward of each `torch.autograd.Function` beside its forward. The export alone would drop it."""
 
 import contextlib
+import inspect
 import itertools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from ort_trainer._export import markers
+from ort_trainer._torch_compat import redirect_custom_functions, setup_context_of
 
 _sites = itertools.count()
 
@@ -22,6 +22,7 @@ class _Context:
     def __init__(self, args: tuple[Any, ...], report: Callable[[str], None]) -> None:
         self.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         self.saved_tensors: tuple[Any, ...] = ()
+        self.input_grad_buffers = (None,) * len(args)  # so that `backward` returns every gradient
         self._constant_results: tuple[Tensor, ...] = ()
         self._report = report
 
@@ -41,31 +42,44 @@ class _Context:
         """Zeros always stand in for a missing gradient."""
 
 
-@contextlib.contextmanager
-def traced_backward_passes(report: Callable[[str], None]) -> Iterator[None]:
-    tracing_thread = threading.current_thread()
-
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.current_thread() is not tracing_thread:
-            return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+def traced_backward_passes(report: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    def apply(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if function is CheckpointFunction:  # recomputing changes no gradient
             return args[0](*args[2:])
-        return _trace(function, args, kwargs, report)
+        return _trace(function, *_by_position(function, args, kwargs), report)
 
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+    return redirect_custom_functions(apply)
 
 
-def _trace(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], report: Callable[[str], None]) -> Any:
+def _by_position(
+    function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """Puts the arguments in the order of the gradients that `backward` returns."""
+    if setup_context_of(function):
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+    if kwargs:
+        bound = inspect.signature(function.forward).bind("context", *args, **kwargs)
+        return bound.args[1:], bound.kwargs
+    return args, kwargs
+
+
+def _backward(function: Any, context: _Context, incoming: list[Tensor | None]) -> Any:
+    has_vjp = function.vjp is not torch.autograd.Function.vjp  # another name for `backward`
+    backward = function.vjp if has_vjp else function.backward
+    if getattr(function, "boxed_grads_call", False):
+        return backward(context, list(incoming))
+    return backward(context, *incoming)
+
+
+def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], report: Callable[[str], None]) -> Any:
     context = _Context(args, report)
     detached = tuple(markers.cut(a) if live else a for a, live in zip(args, context.needs_input_grad, strict=True))
     with torch.no_grad():
-        if _is_setup_context_defined(function.setup_context):
+        if setup_context := setup_context_of(function):
             returned = function.forward(*detached, **kwargs)
-            function.setup_context(context, detached, returned)
+            setup_context(context, detached, returned)
         else:
             returned = function.forward(context, *detached, **kwargs)
     if not torch.is_grad_enabled() or not any(context.needs_input_grad):
@@ -82,7 +96,7 @@ def _trace(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], report:
     for index in varying:
         incoming[index] = markers.cotangent(results[index], next(_sites))
     with torch.no_grad():
-        outgoing = function.backward(context, *incoming)
+        outgoing = _backward(function, context, incoming)
     outgoing = outgoing if isinstance(outgoing, tuple | list) else (outgoing,)
     reached = [index for index, live in enumerate(context.needs_input_grad) if live and outgoing[index] is not None]
     if varying and reached:
