@@ -112,8 +112,6 @@ def test_forms_of_function():
             lambda x: Reversal.apply(x, 2.0),
             reverse,
             lambda x: torch.mul(*rounded(x)),
-            lambda x: Rounding.apply(x, steps=2)[0],
-            lambda x: rounded(steps=8, x=x)[0],
             Inherited.apply,
             WithVjp.apply,
             defined_late,
@@ -126,4 +124,12 @@ def test_forms_of_function():
 
 @pytest.mark.skipif(installed_release() < (2, 13), reason="PyTorch itself lacks these")
 def test_keywords_and_boxed_gradients():
-    assert_forms_follow_pytorch([lambda x: reverse(x, factor=3.0), lambda x: reverse(factor=2.0, x=x), Boxed.apply])
+    assert_forms_follow_pytorch(
+        [
+            lambda x: reverse(x, factor=3.0),
+            lambda x: reverse(factor=2.0, x=x),
+            lambda x: Rounding.apply(x, steps=2)[0],
+            lambda x: rounded(steps=8, x=x)[0],
+            Boxed.apply,
+        ]
+    )

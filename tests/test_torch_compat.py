@@ -1,0 +1,286 @@
+"""Each private name of PyTorch does what we use it for. On a new release, a failure here names what moved."""
+
+import inspect
+import warnings
+
+import onnx_ir as ir
+import onnxscript
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
+
+from ort_trainer import _torch_compat as compat
+from tests.support import Lambda
+
+aten = torch.ops.aten
+
+
+def test_every_name_is_tried_here():
+    source = inspect.getsource(inspect.getmodule(test_every_name_is_tried_here))
+    assert [name for name in compat.__all__ if f"compat.{name}" not in source] == []
+
+
+class Functions(TorchFunctionMode):
+    """Lists calls, and looks inside those of torch.nn.functional."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function.__name__)
+        if inspect.isfunction(function) and function.__module__ == "torch.nn.functional":
+            with self:
+                return compat.redispatch_function(function, types, args, kwargs or {})
+        return function(*args, **(kwargs or {}))
+
+
+class Operators(compat.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(operator)
+        return operator(*args, **(kwargs or {}))
+
+
+def export(forward, *inputs):
+    shapes = (tuple({0: Dim.AUTO} for _ in inputs),)
+    return torch.export.export(Lambda(lambda _, *xs: forward(*xs)), inputs, dynamic_shapes=shapes, strict=False)
+
+
+def targets(program):
+    return [node.target for node in program.graph.nodes if node.op == "call_function"]
+
+
+def test_trees():
+    x = torch.ones(())
+    assert compat.tree_leaves({"a": [x, 2], "b": ("text",)}) == [x, 2, "text"]
+    assert compat.tree_map_only(torch.Tensor, float, {"a": [x, 2]}) == {"a": [1.0, 2]}
+
+
+def test_copies_count_as_writes():
+    copies = [torch.zeros(2), torch.zeros(1)]
+    before = compat.write_count(copies[0])
+    compat.copy_all(copies, [torch.ones(2), torch.full((1,), 2.0)])
+    assert [copy.tolist() for copy in copies] == [[1, 1], [2]]
+    assert compat.write_count(copies[0]) > before
+
+
+def test_storage_at_an_address_shares_the_memory():
+    x = torch.tensor([1, 2, 3], dtype=torch.uint8)
+    storage = compat.storage_at_address(x.data_ptr(), x.device, x.nbytes)
+    x += 1
+    assert storage.tolist() == [2, 3, 4]
+
+
+def test_hooks_of_a_weight():
+    weight = nn.Parameter(torch.ones(1))
+    assert not compat.gradient_hooks(weight) and not compat.accumulation_hooks(weight)
+    weight.register_hook(print)
+    weight.register_post_accumulate_grad_hook(repr)
+    assert list(compat.gradient_hooks(weight).values()) == [print]
+    assert list(compat.accumulation_hooks(weight).values()) == [repr]
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="this build of PyTorch has no FSDP")
+def test_flat_parameter():
+    from torch.distributed.fsdp import FlatParameter
+
+    assert compat.is_flat_parameter(FlatParameter(torch.ones(2)))
+    assert not compat.is_flat_parameter(nn.Parameter(torch.ones(2)))
+
+
+def test_schema_tells_what_an_operator_writes():
+    schema = compat.schema_of(aten.add_.Tensor)
+    assert schema.is_mutable
+    assert [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write] == ["self"]
+
+
+def test_higher_order_operators():
+    assert isinstance(torch.ops.higher_order.cond, compat.HigherOrderOperator)
+    assert not isinstance(aten.add.Tensor, compat.HigherOrderOperator)
+
+
+def test_modes_can_be_turned_off():
+    x = torch.ones(1)
+    with Functions() as functions, Operators() as operators:
+        with compat.function_modes_off():
+            x.sin()
+        with compat.dispatch_modes_off():
+            x.cos()
+    assert functions.seen == ["cos"]
+    assert operators.seen == [aten.sin.default]
+
+
+def test_a_mode_looks_inside_python_functions():
+    x = torch.randn(2, 3)
+    with Functions() as functions:
+        sample = nn.functional.gumbel_softmax(x, hard=True)
+        loss = nn.functional.huber_loss(x, x + 1, reduction="sum")
+        nn.functional.sigmoid(nn.functional.dropout(x))
+    assert {"gumbel_softmax", "detach", "broadcast_tensors"} <= set(functions.seen)
+    assert functions.seen.count("dropout") == 2  # the Python function, then torch.dropout
+    torch.testing.assert_close((sample.sum(), loss), (torch.tensor(2.0), torch.tensor(3.0)))
+
+
+def test_packing_a_sequence_reaches_function_modes():
+    with Functions() as functions:
+        nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1, 3), [2])
+    assert compat.pack_padded_sequence.__name__ in functions.seen
+
+
+def test_tables_of_a_module():
+    module = Lambda(None, weight=torch.ones(1), child=nn.Linear(1, 1))
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    assert compat.own_parameters(module) == {"weight": module.weight}
+    assert compat.own_buffers(module) == {"saved": module.saved, "unsaved": module.unsaved}
+    assert compat.own_modules(module) == {"child": module.child}
+    assert compat.unsaved_buffer_names(module) == {"unsaved"}
+
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(print)
+    assert [len(getattr(module, name)) for name in compat.MODULE_TABLES] == [1, 2, 1, 1, 1]
+    assert not any(getattr(module, name) for name in compat.BACKWARD_HOOK_TABLES)
+    module.register_full_backward_hook(print)
+    module.register_full_backward_pre_hook(print)
+    assert all(getattr(module, name) for name in compat.BACKWARD_HOOK_TABLES)
+
+
+def test_a_running_module_is_on_the_stack():
+    module = Lambda(lambda _: [f.frame.f_locals["self"] for f in inspect.stack(0) if f.function == compat.MODULE_CALL])
+    assert module() == [module]
+
+
+def test_keys_of_a_state_dict():
+    class WithExtraState(nn.Module):
+        def get_extra_state(self):
+            return 7
+
+    compiled = torch.compile(WithExtraState(), backend="eager")
+    assert compiled.state_dict() == {f"{compat.COMPILED_MODULE}.{compat.EXTRA_STATE_KEY}": 7}
+
+
+def test_batch_norms_share_a_base():
+    assert all(issubclass(kind, compat.BatchNormBase) for kind in (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm))
+    assert not issubclass(nn.InstanceNorm1d, compat.BatchNormBase)
+
+
+def test_a_loader_keeps_its_persistent_workers():
+    loader = DataLoader(range(1), num_workers=1, persistent_workers=True)
+    assert iter(loader) is vars(loader)[compat.LOADER_ITERATOR]
+
+
+@pytest.fixture
+def optimizer():
+    return torch.optim.SGD([nn.Parameter(torch.ones(1))])
+
+
+@pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
+def test_step_hooks(optimizer, register):
+    assert not compat.has_step_hooks(optimizer)
+    getattr(optimizer, register)(print)
+    assert compat.has_step_hooks(optimizer)
+
+
+def test_a_marked_optimizer_counts_as_stepped(optimizer):
+    early, late = (torch.optim.lr_scheduler.StepLR(optimizer, 1) for _ in range(2))
+    with pytest.warns(UserWarning, match="before `optimizer.step"):
+        early.step()
+    compat.mark_stepped(optimizer)
+    with warnings.catch_warnings(action="error"):
+        late.step()
+
+
+def test_members_of_a_scheduler(optimizer):
+    kinds = torch.optim.lr_scheduler
+    members = [kinds.StepLR(optimizer, 1), kinds.ConstantLR(optimizer)]
+    assert compat.member_schedulers(kinds.ChainedScheduler(members)) == members
+    assert compat.member_schedulers(kinds.SequentialLR(optimizer, members, [2])) == members
+    assert compat.member_schedulers(members[0]) == []
+
+
+def test_validation_of_distributions():
+    before = compat.distributions_validate()
+    for wanted in (not before, before):
+        torch.distributions.Distribution.set_default_validate_args(wanted)
+        assert compat.distributions_validate() is wanted
+
+
+@pytest.mark.parametrize("oblivious", [False, True])
+def test_an_axis_of_size_one_can_stay_dynamic(oblivious):
+    with compat.size_oblivious(oblivious):
+        program = export(torch.sin, torch.ones(1))
+    assert bool(program.range_constraints) == oblivious
+
+
+def test_what_a_trace_knows_of_sizes():
+    def forward(x, y):
+        known.append(compat.statically_known_true(x.shape[0] == y.shape[0]))
+        compat.assume(x.shape[0] == y.shape[0])
+        known.append(compat.statically_known_true(x.shape[0] == y.shape[0]))
+        return x.sum() + y.sum()
+
+    known = []
+    export(forward, torch.ones(3), torch.ones(3))
+    assert known == [False, True]
+
+
+def test_a_branch_on_values_stops_the_export():
+    with pytest.raises(compat.GuardOnDataDependentSymNode):
+        export(lambda x: x if x.sum() > 0 else -x, torch.ones(3))
+
+
+def test_passes_of_the_exporter():
+    program = export(lambda x, n: x.float() + n, torch.ones(3, dtype=torch.float16), torch.ones(3, dtype=torch.int64))
+    program = program.run_decompositions({})
+    assert aten._assert_tensor_metadata.default in targets(program)
+    compat.remove_assertion_nodes(program.graph_module)
+    assert aten._assert_tensor_metadata.default not in targets(program)
+    assert torch.ops.prims.convert_element_type.default not in targets(program)
+    compat.insert_type_promotion_nodes(program.graph_module)
+    assert torch.ops.prims.convert_element_type.default in targets(program)
+
+
+def test_a_translation_of_our_own_replaces_a_decomposition():
+    def translate(x):
+        result = compat.SymbolicTensor(onnxscript.opset18)
+        compat.add_translated_node(ir.node("Softsign", [x], outputs=[result], version=18))
+        return result
+
+    operator, registry = aten.hardswish.default, compat.ONNXRegistry()
+    assert operator in compat.create_onnx_friendly_decomposition_table(set())
+    entry = compat.OnnxDecompMeta(translate, operator, None, is_custom=True, skip_signature_inference=True)
+    registry.functions[operator.name()] = [entry]
+    translated = compat.get_onnx_implemented_overloads(registry)
+    assert operator not in compat.create_onnx_friendly_decomposition_table(set(translated))
+    model = compat.to_onnx_program(export(operator, torch.ones(3)), registry=registry).model
+    assert [node.op_type for node in model.graph] == ["Softsign"]
+
+
+def test_custom_functions_are_redirected_and_given_back():
+    class Plain(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+
+    class WithSetup(torch.autograd.Function):
+        forward = staticmethod(lambda x: x * 3)
+        setup_context = staticmethod(lambda context, inputs, output: None)
+
+    def replacement(function, args, kwargs):
+        calls.append((function, args, torch.is_grad_enabled()))
+        return args[0] * 5
+
+    assert compat.setup_context_of(Plain) is None
+    assert compat.setup_context_of(WithSetup) is WithSetup.setup_context
+    calls, x, bound_earlier = [], torch.ones((), requires_grad=True), Plain.apply
+    with compat.redirect_custom_functions(replacement):
+        assert bound_earlier(x) == 5
+        with torch.no_grad():
+            assert WithSetup.apply(x) == 5
+    assert calls == [(Plain, (x,), True), (WithSetup, (x,), False)]
+    assert (bound_earlier(x), WithSetup.apply(x)) == (2, 3)
