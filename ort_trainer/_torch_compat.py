@@ -22,6 +22,8 @@ try:
     from torch._C import DisableTorchFunction as function_modes_off
     from torch._C import _construct_storage_from_data_pointer as storage_at_address
     from torch._C import _DisableTorchDispatch as dispatch_modes_off
+    from torch._C._nn import cross_entropy_loss, nll_loss_nd
+    from torch._decomp import decomposition_table
     from torch._ops import HigherOrderOperator
     from torch.autograd.function import FunctionMeta, _is_setup_context_defined, _SingleLevelFunction
     from torch.fx.experimental import _config
@@ -43,6 +45,7 @@ except ImportError as error:
 
 __all__ = [
     "BACKWARD_HOOK_TABLES",
+    "CAUSAL_MASK_DETECTOR",
     "COMPILED_MODULE",
     "EXTRA_STATE_KEY",
     "LOADER_ITERATOR",
@@ -60,6 +63,8 @@ __all__ = [
     "assume",
     "copy_all",
     "create_onnx_friendly_decomposition_table",
+    "cross_entropy_loss",
+    "decomposition_table",
     "dispatch_modes_off",
     "distributions_validate",
     "function_modes_off",
@@ -67,9 +72,11 @@ __all__ = [
     "gradient_hooks",
     "has_step_hooks",
     "insert_type_promotion_nodes",
+    "is_composite",
     "is_flat_parameter",
     "mark_stepped",
     "member_schedulers",
+    "nll_loss_nd",
     "own_buffers",
     "own_modules",
     "own_parameters",
@@ -137,6 +144,13 @@ def member_schedulers(scheduler: Any) -> list[Any]:
 
 
 # The export
+
+CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether PyTorch itself computes it by calling other operators."""
+    return bool(operator._can_decompose())
 
 
 def distributions_validate() -> bool:

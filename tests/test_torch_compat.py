@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from unittest import mock
 
 import onnx_ir as ir
 import onnxscript
@@ -203,6 +204,25 @@ def test_members_of_a_scheduler(optimizer):
     assert compat.member_schedulers(kinds.ChainedScheduler(members)) == members
     assert compat.member_schedulers(kinds.SequentialLR(optimizer, members, [2])) == members
     assert compat.member_schedulers(members[0]) == []
+
+
+def test_losses_on_labels_reach_function_modes():
+    with Functions() as functions:
+        for loss in (nn.functional.cross_entropy, nn.functional.nll_loss):
+            loss(torch.ones(1, 2), torch.tensor([0]))
+    assert {compat.cross_entropy_loss.__name__, compat.nll_loss_nd.__name__} <= set(functions.seen)
+
+
+def test_decompositions_of_operators():
+    assert compat.is_composite(aten.linear.default) and not compat.is_composite(aten.hardswish.default)
+    assert compat.decomposition_table[aten.hardswish.default](torch.tensor(1.5)) == 1.125
+
+
+def test_a_transformer_asks_whether_its_mask_is_causal():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 2, batch_first=True), 1)
+    with mock.patch(compat.CAUSAL_MASK_DETECTOR, return_value=False) as detector:
+        encoder(torch.ones(1, 3, 2), torch.zeros(3, 3))
+    detector.assert_called_once()
 
 
 def test_validation_of_distributions():
