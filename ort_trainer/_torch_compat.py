@@ -61,6 +61,7 @@ __all__ = [
     "accumulation_hooks",
     "add_translated_node",
     "assume",
+    "autocast_enables",
     "copy_all",
     "create_onnx_friendly_decomposition_table",
     "cross_entropy_loss",
@@ -102,6 +103,7 @@ write_count: Callable[[Tensor], int] = attrgetter("_version")
 gradient_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 accumulation_hooks: Callable[[Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
+autocast_enables: Callable[[torch.autocast], bool] = attrgetter("_enabled")
 copy_all = torch._foreach_copy_
 assume = torch._check  # of sizes, while tracing
 pack_padded_sequence = torch._pack_padded_sequence

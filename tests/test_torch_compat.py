@@ -89,6 +89,11 @@ def test_hooks_of_a_weight():
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this build of PyTorch has no FSDP")
+@pytest.mark.parametrize("enabled", [False, True])
+def test_an_autocast_tells_whether_it_enables(enabled):
+    assert compat.autocast_enables(torch.autocast("cpu", enabled=enabled)) is enabled
+
+
 def test_flat_parameter():
     from torch.distributed.fsdp import FlatParameter
 
