@@ -66,6 +66,11 @@ def has_kernel(op_type: str, dtype: ir.DataType | None) -> bool:
     return op_type in _KERNELS and dtype in _KERNELS[op_type][1]
 
 
+def kernel_type(node: ir.Node) -> ir.DataType | None:
+    """The type by which the runtime chooses the node's kernel."""
+    return (node.outputs[0] if node.op_type == "Where" or not node.inputs else operands(node)[0]).dtype
+
+
 def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if not _runs_on_gpu(node, model.opset_imports[""])]
 
@@ -81,7 +86,7 @@ def computing_from_data(model: ir.Model, nodes: list[ir.Node]) -> list[ir.Node]:
 
 
 def _runs_on_gpu(node: ir.Node, opset: int) -> bool:
-    dtype = (node.outputs[0] if node.op_type == "Where" or not node.inputs else operands(node)[0]).dtype
+    dtype = kernel_type(node)
     if node.domain:
         return node.domain == CONTRIB_DOMAIN and dtype in _CONTRIB.get(node.op_type, ())
     if not has_kernel(node.op_type, dtype) or _is_declined(node):
@@ -93,6 +98,8 @@ def _is_declined(node: ir.Node) -> bool:
     """The provider leaves these forms to the CPU, since cuDNN lacks them."""
     if node.op_type == "ConvTranspose":
         return has_uneven_pads(node)
+    if node.op_type == "GRU":
+        return not attribute(node, "linear_before_reset", 0)
     return node.op_type == "RNN" and set(attribute(node, "activations", ["Tanh"])) != {"Tanh"}
 
 

@@ -1,6 +1,7 @@
 """An ONNX Runtime session whose inputs and outputs are bound by address."""
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -58,6 +59,11 @@ class Session:
             for value in (*model.graph.inputs, *model.graph.outputs)
             if value.dtype is not None
         }
+
+    def __del__(self) -> None:
+        if self._gpu is not None and not sys.is_finalizing():
+            with self._gpu.after_torch():  # the runtime makes its GPU the current one as it frees memory
+                vars(self).clear()
 
     def bind_input(self, name: str, address: int, shape: Sequence[int], *, on_host: bool = False) -> None:
         if self._gpu is None:

@@ -13,9 +13,12 @@ from torch import Tensor
 
 from ort_trainer._errors import ConfigError, DeviceError
 from ort_trainer._graph.noise import Distribution
+from ort_trainer._lowering.cuda.tf32 import Tf32
 from ort_trainer._options import ORTTrainerOptions
-from ort_trainer._runtime.cuda import HOW_TO_INSTALL, PROVIDER, Gpu
+from ort_trainer._runtime.cuda import PROVIDER, Gpu
+from ort_trainer._runtime.cuda_install import load_libraries, why_no_provider
 from ort_trainer._runtime.noise import draw
+from ort_trainer._torch_compat import storage_at_address
 
 _OWN_STREAM = "the trainer orders the streams itself"
 _REFUSED_OPTIONS = {
@@ -29,25 +32,33 @@ _REFUSED_OPTIONS = {
 def require_cuda() -> None:
     problems = []
     if PROVIDER not in ort.get_available_providers():
-        problems.append(f"This ONNX Runtime has no CUDA provider. {HOW_TO_INSTALL}")
+        problems.append(why_no_provider())
     if not torch.backends.cuda.is_built():
         version = torch.__version__.partition("+")[0]
-        problems.append(f"This PyTorch is built without CUDA. Run: pip install --force-reinstall torch=={version}")
+        problems.append(
+            f"This PyTorch is built without CUDA. On Linux, run: pip uninstall -y torch && pip install torch=={version}"
+        )
     elif not torch.cuda.is_available():
         problems.append("PyTorch finds no GPU. Look at nvidia-smi and CUDA_VISIBLE_DEVICES.")
     if problems:
         lines = [f"  - {problem}" for problem in problems]
         raise DeviceError("\n".join(["Cannot train on CUDA:", *lines, "Or set the option device.id to 'cpu'."]))
+    load_libraries(torch.version.cuda)
 
 
 def gpu_settings(index: int, options: ORTTrainerOptions) -> Gpu:
     given = options.provider_options.get(PROVIDER, {})
     if not isinstance(given, Mapping) or set(options.provider_options) - {PROVIDER, "CPUExecutionProvider"}:
         raise ConfigError(f"Write provider_options as {{{PROVIDER!r}: {{...}}}}, not {options.provider_options!r}.")
+    deterministic = (
+        options.debug.deterministic_compute
+        or torch.are_deterministic_algorithms_enabled()
+        or torch.backends.cudnn.deterministic
+    )
+    # The runtime's default is to time every algorithm for every shape. The fastest may differ from run to run.
+    times_algorithms = torch.backends.cudnn.benchmark and not deterministic
     chosen = {
-        # The runtime's defaults are to round float32 products to 10 bits, and to time every algorithm for every shape.
-        "use_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
-        "cudnn_conv_algo_search": "EXHAUSTIVE" if torch.backends.cudnn.benchmark else "HEURISTIC",
+        "cudnn_conv_algo_search": "EXHAUSTIVE" if times_algorithms else "HEURISTIC",
         **({"gpu_mem_limit": options.device.mem_limit} if options.device.mem_limit else {}),
         **given,
     }
@@ -55,7 +66,20 @@ def gpu_settings(index: int, options: ORTTrainerOptions) -> Gpu:
     for key, reason in _REFUSED_OPTIONS.items():
         if key in as_text and as_text[key] != (str(index) if key == "device_id" else "0"):
             raise ConfigError(f"Remove {key!r} from provider_options: {reason}.")
-    return Gpu(index, as_text, functools.partial(_after_torch, index), options.debug.deterministic_compute)
+    return Gpu(index, as_text, functools.partial(_after_torch, index), deterministic, _tf32_in_pytorch())
+
+
+def _tf32_in_pytorch() -> Tf32:
+    switches = {
+        Tf32.MATMUL: torch.backends.cuda.matmul,
+        Tf32.CONVOLUTION: torch.backends.cudnn.conv,  # type: ignore[attr-defined]
+        Tf32.RECURRENCE: torch.backends.cudnn.rnn,
+    }
+    allowed = Tf32.NONE
+    for kind, switch in switches.items():
+        if switch.fp32_precision == "tf32":
+            allowed |= kind
+    return allowed
 
 
 @contextlib.contextmanager
@@ -73,7 +97,7 @@ def copy_outputs(values: list[Any], device: str) -> list[Tensor]:
         dtype = to_torch_dtype(ir.DataType(value.element_type()))
         copies.append(copy := torch.empty(value.shape(), dtype=dtype, device=device))
         if copy.numel():  # DLPack is missing from older runtimes, and has no booleans in others
-            memory: Any = torch._C._construct_storage_from_data_pointer(value.data_ptr(), copy.device, copy.nbytes)
+            memory: Any = storage_at_address(value.data_ptr(), copy.device, copy.nbytes)
             copy.untyped_storage().copy_(memory)
     if copies and copies[0].is_cuda:
         torch.cuda.current_stream(device).synchronize()  # the runtime is about to reuse that memory

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import os
 
 import onnx_ir as ir
 import torch
@@ -14,6 +15,7 @@ from ort_trainer._lowering.recompute import Recompute
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._trainer import cuda
+from ort_trainer._validation import warn
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -54,13 +56,39 @@ def training_device(model: nn.Module, options: ORTTrainerOptions) -> torch.devic
     if device.type == "cpu":
         return torch.device("cpu")
     cuda.require_cuda()
+    local_rank = _local_rank(options)
     if device.index is None:
-        return next(
-            (place for place in places if place.type == "cuda"), torch.device("cuda", torch.cuda.current_device())
-        )
+        gpus = [place for place in places if place.type == "cuda"]
+        device = gpus[0] if gpus else torch.device("cuda", _default_gpu(local_rank))
     if not 0 <= device.index < (count := torch.cuda.device_count()):
         raise DeviceError(f"There is no {options.device.id}: PyTorch sees {count} GPUs, numbered from 0.")
+    if local_rank > 0 and device.index == 0 and not _has_its_own_gpu():
+        warn(
+            f"Local rank {local_rank} trains on cuda:0. If local rank 0 does too, NCCL will refuse them. Start one "
+            "process for each GPU, leave the model on the CPU and set the option device.id to 'cuda'."
+        )
     return device
+
+
+def _local_rank(options: ORTTrainerOptions) -> int:
+    launched_as = os.environ.get("LOCAL_RANK", "")
+    return int(launched_as) if launched_as.isdecimal() else max(options.distributed.local_rank, 0)
+
+
+def _has_its_own_gpu() -> bool:
+    """Some launchers, as Slurm can, show each process one GPU, which is then number 0 to all of them."""
+    return torch.cuda.device_count() == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+
+
+def _default_gpu(local_rank: int) -> int:
+    """PyTorch's current GPU if the user has chosen one, and otherwise the local rank's."""
+    if (current := torch.cuda.current_device()) != 0 or _has_its_own_gpu():
+        return current
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise DeviceError(
+            f"Local rank {local_rank} has no GPU of its own: PyTorch sees {count}. Start one process for each GPU."
+        )
+    return local_rank
 
 
 def _use_native_kernels(wanted: bool | None) -> bool:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from ort_trainer._torch_compat import dispatch_modes_off, tree_leaves
+from ort_trainer._trainer.autocast import ignoring_autocast
 
 _CPU = torch.device("cpu")
 
@@ -23,7 +25,7 @@ def on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
     try:
         for tensor in tensors:
             mode.fetch(tensor)
-        with _CPU, mode:  # the first overrides a default device
+        with _CPU, ignoring_autocast(), mode:  # the first overrides a default device
             yield
     finally:
         for tensor, data in mode.originals:
@@ -43,7 +45,7 @@ class _Redirection(TorchFunctionMode):
     def fetch(self, tensor: Tensor) -> None:
         if not is_on_gpu(tensor):
             return
-        with torch.inference_mode(tensor.is_inference()), torch._C._DisableTorchDispatch():
+        with torch.inference_mode(tensor.is_inference()), dispatch_modes_off():
             data = tensor.data
             memory = data.untyped_storage()
             if (address := memory.data_ptr()) not in self._copies:

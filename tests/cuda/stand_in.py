@@ -27,7 +27,7 @@ class StandIn:
     device = "cpu"
 
     def __init__(self, monkeypatch):
-        self.sessions, self.has_waited = [], False
+        self.sessions, self.waits = [], 0
         self._memory = {}  # of the tensors that count as being on the GPU, by identity
         self._cpu_settings = devices.session_settings
         monkeypatch.setattr(devices, "session_settings", self._settings)
@@ -71,9 +71,11 @@ class StandIn:
 
     @contextlib.contextmanager
     def _after_torch(self):
-        self.has_waited = True
-        yield
-        self.has_waited = False
+        self.waits += 1
+        try:
+            yield
+        finally:
+            self.waits -= 1
 
     def _open(self, serialized, options, providers):
         self.sessions.append(_Session(self, serialized, options, providers))
@@ -95,7 +97,7 @@ class _Session:
         return self.binding
 
     def run_with_iobinding(self, binding):
-        assert self._gpu.has_waited, "the run would race with PyTorch's stream"
+        assert self._gpu.waits, "the run would race with PyTorch's stream"
         self._session.run_with_iobinding(binding.inner)
 
 

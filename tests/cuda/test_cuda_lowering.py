@@ -17,7 +17,9 @@ from ort_trainer._lowering.cuda_kernels import computing_from_data, nodes_withou
 from tests import test_gradient_rules as rules
 
 # As docs/cuda.md lists them.
-LEFT_TO_THE_CPU = re.compile(r'\b(Asinh?|Acosh?|Atanh?|Sinh|Cosh)\(|LpNorm|MeanVarianceNorm|"wrap"|RNN<.*"Relu"')
+LEFT_TO_THE_CPU = re.compile(
+    r'\b(Asinh?|Acosh?|Atanh?|Sinh|Cosh)\(|LpNorm|MeanVarianceNorm|"wrap"|RNN<.*"Relu"|GRU<(?!.*linear_before_reset)'
+)
 
 
 def lacking(model):

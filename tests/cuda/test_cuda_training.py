@@ -15,6 +15,7 @@ from models.workloads import WORKLOADS
 from ort_trainer import ConfigError, DeviceError, InputError, ORTTrainer, amp, optim
 from ort_trainer._runtime import cuda as runtime
 from ort_trainer._runtime.noise import draw
+from ort_trainer._runtime.placement import nodes_on_cpu
 from ort_trainer._trainer import cuda, host
 from tests.cuda import stand_in as stand_in_module
 from tests.support import Lambda, assert_identical, classification_batches, mlp
@@ -189,7 +190,7 @@ def test_the_runtimes_own_placement_is_believed_over_the_table():
     proto, options = onnx.parser.parse_model(text), onnxruntime.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    assert [node.name for node in runtime._nodes_on_cpu(runtime.ir.from_proto(proto), session)] == ["a"]
+    assert [node.name for node in nodes_on_cpu(runtime.ir.from_proto(proto), session)] == ["a"]
 
 
 def test_only_scalars_cross_to_the_host(stand_in, monkeypatch):
@@ -222,7 +223,6 @@ def test_options_reach_the_provider(stand_in, request):
     sgd(mlp(), {"device": {"mem_limit": 2**30}, "provider_options": given}).train_step(*classification_batches(1))
     check, step, _ = (dict(session.providers[:1])[runtime.PROVIDER] for session in stand_in.sessions)
     assert step == {
-        "device_id": "0",
         "gpu_mem_limit": "1073741824",
         "use_tf32": "1",
         "cudnn_conv_algo_search": "HEURISTIC",

@@ -1,0 +1,49 @@
+"""Finds the libraries of ONNX Runtime's CUDA provider, and says what to install when it or they are missing."""
+
+import functools
+import importlib
+from importlib import metadata
+
+import onnxruntime as ort
+
+# Both packages own the same files. With --force-reinstall, pip would also replace the CUDA libraries of PyTorch.
+HOW_TO_INSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+
+
+def runtime_cuda_version() -> str | None:
+    """The CUDA release that this ONNX Runtime was built for, if it tells."""
+    try:
+        build = importlib.import_module("onnxruntime.capi.build_and_package_info")
+    except ImportError:
+        return None
+    return getattr(build, "cuda_version", None) or None
+
+
+@functools.cache
+def load_libraries(torch_cuda_version: str | None) -> None:
+    """PyTorch has loaded the libraries of its own CUDA release. Those of another are on no search path."""
+    needed = runtime_cuda_version()
+    if needed and _major(needed) != _major(torch_cuda_version or "") and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls(cudnn=False)  # a process has room for one cuDNN, which is PyTorch's
+
+
+def why_no_provider() -> str:
+    try:
+        metadata.version("onnxruntime-gpu")
+    except metadata.PackageNotFoundError:
+        return f"This ONNX Runtime has no CUDA provider. Run: {HOW_TO_INSTALL}"
+    return (
+        "The package onnxruntime has overwritten onnxruntime-gpu, as happens when pip installs anything that requires "
+        f"it, ort-trainer included. Run: {HOW_TO_INSTALL}"
+    )
+
+
+def why_no_start() -> str:
+    return (
+        f"it lacks a driver or the libraries for CUDA {runtime_cuda_version() or 'of its build'}. PyTorch brings the "
+        "libraries if torch.version.cuda has the same major number. If not, run: pip install 'onnxruntime-gpu[cuda]'"
+    )
+
+
+def _major(version: str) -> str:
+    return version.partition(".")[0]
