@@ -1,25 +1,90 @@
-"""Compiles the native kernels. Everything else is in pyproject.toml."""
+"""Compiles the native kernels. Everything else is in pyproject.toml.
 
+They are a plain shared library that ONNX Runtime loads and Python never imports. So one wheel a platform serves every
+version of Python, and the compiler need not be Python's own.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+FLAGS = [
+    "-shared",
+    "-std=gnu11",
+    "-O3",
+    "-fwrapv",
+    "-fvisibility=hidden",
+    "-fopenmp-simd",
+    # These let loops vectorize and change no result.
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=fast",  # fused multiply-add
+]
+POSIX_FLAGS = ["-fPIC"]
+WINDOWS_FLAGS = [
+    "-static",  # or the library would need MinGW's own DLLs
+    # There GCC aligns the stack to 16 bytes, yet stores wider vectors on it as if aligned (GCC bug 54412).
+    "-Wa,-muse-unaligned-vector-move",
+]
+
+
+def is_for_windows() -> bool:
+    return sysconfig.get_platform().startswith(("win", "mingw"))
+
+
+def from_environment(name: str) -> list[str]:
+    words = shlex.split(os.environ.get(name, ""), posix=os.name == "posix")  # Windows paths keep their backslashes
+    return [word.strip('"') for word in words]
+
+
+def find_compiler() -> list[str]:
+    """The kernels are GNU C, which Microsoft's compiler does not read."""
+    if chosen := from_environment("CC"):
+        return chosen
+    for name in ("gcc",) if is_for_windows() else ("cc", "gcc", "clang"):
+        if shutil.which(name):
+            return [name]
+    raise CompileError("no C compiler was found")
+
+
+class BuildLibrary(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + (".dll" if is_for_windows() else ".so")
+
+    def build_extension(self, extension: Extension) -> None:
+        library = Path(self.get_ext_fullpath(extension.name))
+        library.parent.mkdir(parents=True, exist_ok=True)
+        library.unlink(missing_ok=True)  # a failed build must not ship an earlier one's
+        command = [*find_compiler(), *FLAGS, *(WINDOWS_FLAGS if is_for_windows() else POSIX_FLAGS)]
+        for variable in ("ARCHFLAGS", "CFLAGS", "LDFLAGS"):
+            command += from_environment(variable)
+        try:
+            subprocess.run([*command, *extension.sources, "-lm", "-o", str(library)], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(str(error)) from error
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        *_, platform = super().get_tag()
+        return "py3", "none", platform
+
 
 kernels = Extension(
-    "ort_trainer._native.kernels",  # loaded by ONNX Runtime, never imported
+    "ort_trainer._native.kernels",
     sources=sorted(glob("ort_trainer/_native/*.c")),
     depends=sorted(glob("ort_trainer/_native/*.h")),
-    libraries=["m"],
-    extra_compile_args=[
-        "-std=gnu11",
-        "-O3",
-        "-fvisibility=hidden",
-        "-fopenmp-simd",
-        # These let loops vectorize and change no result.
-        "-fno-math-errno",
-        "-fno-trapping-math",
-        "-ffp-contract=fast",  # fused multiply-add
-    ],
-    optional=True,  # without a compiler, the package trains on standard operators
+    # Without a compiler, the package trains on standard operators. A wheel for publishing must have the kernels.
+    optional="CIBUILDWHEEL" not in os.environ,
 )
 
-setup(ext_modules=[kernels])
+setup(ext_modules=[kernels], cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython})

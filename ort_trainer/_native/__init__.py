@@ -1,14 +1,22 @@
 """The library of native kernels, which the package's build compiles from the C files here if it finds a compiler."""
 
 import functools
-from importlib.machinery import EXTENSION_SUFFIXES
+import sys
 from pathlib import Path
 
 DOMAIN = "ort_trainer.native"
-HOW_TO_GET = "Install a C compiler (gcc or clang), then install ort_trainer again."
+
+_COMPILERS = {
+    "win32": "MinGW-w64's gcc, on the PATH; Microsoft's cannot build them",
+    "darwin": "run `xcode-select --install`",
+}
+HOW_TO_GET = (
+    f"Install a C compiler ({_COMPILERS.get(sys.platform, 'gcc or clang')}), "
+    "then install ort_trainer again with pip's --force-reinstall --no-deps --no-cache-dir."
+)
 
 
 @functools.cache
 def library_path() -> Path | None:
-    candidates = (Path(__file__).with_name(f"kernels{suffix}") for suffix in EXTENSION_SUFFIXES)
-    return next(filter(Path.is_file, candidates), None)
+    library = Path(__file__).with_name("kernels.dll" if sys.platform == "win32" else "kernels.so")
+    return library if library.is_file() else None

@@ -205,11 +205,24 @@ static const Operator common = {
     .first_version = one, .last_version = one,
 };
 
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+
+/* Every runtime has version 1 of the table, and that begins with CreateStatus. */
+static Status runtime_too_old(const ApiBase *base) {
+  Status (*create_status)(int, const char *) = (Status(*)(int, const char *))base->get_api(1)[0];
+  return create_status(STATUS_INVALID_ARGUMENT, "the native kernels of ort_trainer need ONNX Runtime 1.17 or later");
+}
+
 /* Python calls this with its lock held, so the first call is alone. The domain lives as long as the library. */
-__attribute__((visibility("default"))) Status RegisterCustomOps(void *options, const ApiBase *base) {
+EXPORTED Status RegisterCustomOps(void *options, const ApiBase *base) {
   static void *domain;
   if (!domain) {
     const ApiEntry *table = base->get_api(API_VERSION);
+    if (!table) return runtime_too_old(base);
 #define LOOK_UP(name, position, result, parameters) api.name = (result(*) parameters)table[position];
     API_FUNCTIONS(LOOK_UP)
     void *filling = NULL;
