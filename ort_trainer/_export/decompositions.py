@@ -8,7 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ort_trainer._export import indexing, losses, markers, pooling, randomness
+from ort_trainer._export import (
+    clamping,
+    elementary,
+    indexing,
+    losses,
+    markers,
+    pooling,
+    promotion,
+    randomness,
+    ranges,
+    reductions,
+    resizing,
+)
+from ort_trainer._torch_compat import decomposition_table
 
 aten = torch.ops.aten
 
@@ -61,18 +74,6 @@ def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) ->
     return (unit(a) * unit(b)).sum(dim)
 
 
-def _variance(
-    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False, root: bool = False
-) -> Tensor:
-    axes = list(dim or range(x.dim()))
-    count = math.prod(x.shape[axis] for axis in axes)
-    divisor = torch.scalar_tensor(count, dtype=x.dtype) - (1 if correction is None else correction)
-    centered = x - x.mean(axes, keepdim=True)
-    if root:  # as a norm, whose gradient at zero is 0 and not NaN
-        return torch.linalg.vector_norm(centered, 2, axes, keepdim) / divisor.sqrt()
-    return (centered * centered).sum(axes, keepdim) / divisor
-
-
 def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     sees_any = (x != -math.inf).any(dim, keepdim=True)
     return torch.where(sees_any, x, 0.0).softmax(dim, dtype=dtype) * sees_any
@@ -87,26 +88,6 @@ def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return torch.nn.functional.linear((a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
 
 
-def _over_all_axes_by_default(operator: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
-    if x.dim() == 0:
-        return x.clone()
-    return NotImplemented if dim else operator(x, list(range(x.dim())), keepdim)
-
-
-def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    if not dim or not x.dim():  # here the stock translation would forget keepdim
-        return aten.linalg_vector_norm(x.reshape(-1), ord, [0], dtype=dtype).view([1] * x.dim() * keepdim)
-    if ord in (0, 1, 2) or math.isinf(ord):
-        return NotImplemented
-    # Zeros are kept out of both powers, whose slopes there are infinite. PyTorch's gradient is 0.
-    size = x.to(dtype or x.dtype).abs()
-    total = torch.where(size == 0, 0.0 if ord > 0 else math.inf, size.masked_fill(size == 0, 1) ** ord).sum(
-        dim, keepdim
-    )
-    is_zero = (total == 0) if ord > 0 else total.isinf()
-    return (total.masked_fill(is_zero, 1) ** (1 / ord)).masked_fill(is_zero, 0)
-
-
 def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
     marker = markers.uniform_like if distribution == "uniform" else markers.normal_like
     draws: Tensor = marker(torch.zeros(shape, dtype=torch.float32))
@@ -114,27 +95,27 @@ def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **clamping.DECOMPOSITIONS,
+    **elementary.DECOMPOSITIONS,
     **indexing.DECOMPOSITIONS,
     **losses.DECOMPOSITIONS,
     **pooling.DECOMPOSITIONS,
+    **promotion.DECOMPOSITIONS,
+    **ranges.DECOMPOSITIONS,
+    **reductions.DECOMPOSITIONS,
+    **resizing.DECOMPOSITIONS,
+    **{
+        operator: clamping.with_flat_clamps(decomposition_table[operator])
+        for operator in (aten.grid_sampler_2d.default, aten.multi_margin_loss.default)
+    },
     **{operator: functools.partial(sample, _marked_draw) for operator, sample in randomness.SAMPLERS.items()},
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _group_norm,
     aten._safe_softmax.default: _safe_softmax,
-    aten.linalg_vector_norm.default: _vector_norm,
     aten.cdist.default: _distances,
     aten.bilinear.default: _bilinear,
-    aten.amax.default: functools.partial(_over_all_axes_by_default, aten.amax.default),
-    aten.amin.default: functools.partial(_over_all_axes_by_default, aten.amin.default),
     aten.cosine_similarity.default: _cosine_similarity,
-    aten.clamp_min.Tensor: lambda x, bound: x.clamp(min=bound),
-    aten.clamp_max.Tensor: lambda x, bound: x.clamp(max=bound),
-    aten.clamp_min.default: lambda x, bound: x.clamp(min=bound),
-    aten.clamp_max.default: lambda x, bound: x.clamp(max=bound),
-    aten.relu6.default: lambda x: aten.hardtanh(x, 0, 6),
     aten.log_sigmoid.default: lambda x: -aten.softplus(-x),
-    aten.var.correction: _variance,
-    aten.std.correction: functools.partial(_variance, root=True),
 }
 
 # For these, PyTorch's own decomposition is used instead of the stock translation.

@@ -12,7 +12,8 @@ import onnx_ir as ir
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
+
+from ort_trainer._torch_compat import tree_leaves
 
 LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
 

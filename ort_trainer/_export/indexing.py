@@ -32,6 +32,14 @@ def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [part.squeeze(dim) for part in x.split_with_sizes([1] * int(x.shape[dim]), dim)]
 
 
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    # The stock translation multiplies by an identity matrix, so an infinity anywhere would reach the diagonal.
+    row, column = max(-offset, 0), max(offset, 0)
+    rows, columns = x.shape[dim1], x.shape[dim2]
+    steps = torch.arange(torch.sym_max(torch.sym_min(rows - row, columns - column), 0))
+    return x.movedim((dim1, dim2), (-2, -1))[..., steps + row, steps + column]
+
+
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     # Through a mask, so that a repeated index passes the value its gradient once.
     hit = torch.zeros(x.shape[dim] if x.dim() else 1).index_put([index.reshape(-1)], torch.ones(())) > 0
@@ -105,6 +113,8 @@ def _embedding_bag(
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.max.dim: _with_position(torch.argmax),
     aten.min.dim: _with_position(torch.argmin),
+    aten.diagonal.default: _diagonal,
+    aten.diagonal_copy.default: _diagonal,
     aten.one_hot.default: _one_hot,
     aten.unbind.int: _unbind,
     aten.index_fill.int_Scalar: _index_fill,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._export import markers
+from ort_trainer._torch_compat import assume, cross_entropy_loss, nll_loss_nd
 
 aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
@@ -33,7 +34,7 @@ def _negative_log_likelihood(
     target = target.long() if scores.dim() > 1 else target.long().reshape(())
     # Gathering would take fewer labels than rows. These become guards, so that such a batch is refused.
     for size, wanted in zip(target.shape, (*scores.shape[:axis], *scores.shape[axis + 1 :]), strict=True):
-        torch._check(size == wanted)
+        assume(size == wanted)
     counted = target != ignore_index
     classes = target * counted
     losses = -scores.gather(axis, classes.unsqueeze(axis)).squeeze(axis)
@@ -57,7 +58,7 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     if logits.dim() == 2 and target.dtype == torch.int64 and weight is None and not label_smoothing:
-        torch._check(logits.shape[0] == target.shape[0])
+        assume(logits.shape[0] == target.shape[0])
         return markers.cross_entropy(logits, target, reduction, ignore_index)
     axis = min(1, logits.dim() - 1)
     scores = logits.log_softmax(axis)
@@ -77,7 +78,7 @@ def _binary_cross_entropy(
     # PyTorch bounds the logarithms at -100 and the slope's divisor at 1e-12, each in its own way. So the value is
     # computed from a constant, and the slope comes in through a term that is zero.
     fixed = markers.stop(chance)
-    losses = (target - 1) * torch.log(1 - fixed).clamp(min=-100) - target * torch.log(fixed).clamp(min=-100)
+    losses = (target - 1) * torch.log1p(-fixed).clamp(min=-100) - target * torch.log(fixed).clamp(min=-100)
     losses = losses + (chance - fixed) * markers.stop((fixed - target) / ((1 - fixed) * fixed).clamp(min=1e-12))
     return _reduce(losses if weight is None else losses * weight, reduction)
 
@@ -132,7 +133,7 @@ def _with_long_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
 # For the trace, by the function that the model calls.
 REWRITES: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.gaussian_nll_loss: _gaussian_negative_log_likelihood,
-    **{loss: _with_long_labels(loss) for loss in (torch._C._nn.cross_entropy_loss, torch._C._nn.nll_loss_nd)},
+    **{loss: _with_long_labels(loss) for loss in (cross_entropy_loss, nll_loss_nd)},
 }
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

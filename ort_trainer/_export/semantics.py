@@ -6,19 +6,25 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import traceback
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.overrides import TorchFunctionMode, redispatch_function
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.overrides import TorchFunctionMode
 
 from ort_trainer._export import losses, markers, recurrent
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._graph import ORIGIN
+from ort_trainer._torch_compat import (
+    BatchNormBase,
+    pack_padded_sequence,
+    redispatch_function,
+    statically_known_true,
+    tree_leaves,
+    tree_map_only,
+)
 
 _NESTED_BACKWARD = "it differentiates inside the forward, which is not built. Train that part in PyTorch"
 _REFUSED: dict[Any, str] = {
-    torch._pack_padded_sequence: "packed sequences are not built. Pass the padded batch, and mask the outputs",
+    pack_padded_sequence: "packed sequences are not built. Pass the padded batch, and mask the outputs",
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
     Tensor.register_hook: "its gradient hook would never run. Use a torch.autograd.Function instead",
 }
@@ -103,7 +109,7 @@ class _CumulativeAverage(float):
 
 @contextlib.contextmanager
 def traceable_momentum(inventory: Inventory) -> Iterator[None]:
-    batch_norms = [module for module in inventory.modules if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    batch_norms = [module for module in inventory.modules if isinstance(module, BatchNormBase)]
     cumulative = [module for module in batch_norms if module.momentum is None]
     try:
         for module in cumulative:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ort_trainer._torch_compat import schema_of
+
 # Any size that leaves no two axes with the same stride.
 _TYPICAL_SIZE = 1024
 
@@ -52,11 +54,11 @@ def unpin(module: fx.GraphModule) -> None:
 
 
 def _may_alias(target: Any) -> bool:
-    return any(result.alias_info is not None for result in target._schema.returns)
+    return any(result.alias_info is not None for result in schema_of(target).returns)
 
 
 def _outermost_first(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda axis: -_typical(x.stride(axis)))
+    return sorted(range(x.dim()), key=lambda axis: -_typical(x.stride()[axis]))
 
 
 def _typical(stride: int | torch.SymInt) -> int:

@@ -1,4 +1,4 @@
-"""Drives the private parts of PyTorch's ONNX exporter. They are why pyproject.toml bounds the version of torch."""
+"""Drives the stages of PyTorch's ONNX exporter one by one, so that ours can go between them."""
 
 import contextlib
 import copy
@@ -14,21 +14,30 @@ import onnx_ir as ir
 import onnxscript
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental import _config
-from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration, _tensors
 
-from ort_trainer._export import strides
+from ort_trainer import _torch_compat as compat
+from ort_trainer._export import promotion, strides
 from ort_trainer._graph import OPSET, ORIGIN
 from ort_trainer._graph.passes import refuse
 
+op: Any = onnxscript.opset18
+
 
 @functools.cache
-def _stock_registry() -> _registration.ONNXRegistry:
-    return _registration.ONNXRegistry.from_torchlib(OPSET)
+def _stock_registry() -> compat.ONNXRegistry:
+    return compat.ONNXRegistry.from_torchlib(OPSET)
 
 
 def stock_translation(operator: Any) -> Callable[..., Any]:
     return next(entry.onnx_function for entry in _stock_registry().get_decomps(operator) if not entry.is_complex)
+
+
+def constant(data: Any, dtype: ir.DataType) -> Any:
+    """Adds a constant from inside a translation. A bare Python float would be rounded to float32."""
+    tensor = ir.tensor(data, dtype=dtype)
+    value = op.Constant(value=tensor)
+    value.dtype, value.shape = dtype, tensor.shape
+    return value
 
 
 def emit(
@@ -41,12 +50,11 @@ def emit(
     like: ir.Value | None = None,
 ) -> list[Any]:
     """Adds a node from inside a translation. The exporter types the values that the translation returns."""
-    results = [_tensors.SymbolicTensor(onnxscript.opset18) for _ in range(outputs)]
+    results = [compat.SymbolicTensor(onnxscript.opset18) for _ in range(outputs)]
     if like is not None:
         results[0].type, results[0].shape = like.type, like.shape
     node = ir.node(op_type, inputs, attributes or {}, domain=domain, outputs=results, version=1 if domain else 18)
-    assert _core.current_tracer is not None
-    _core.current_tracer.nodes.append(node)
+    compat.add_translated_node(node)
     return results
 
 
@@ -54,17 +62,17 @@ def emit(
 def exporting(*, size_one_is_dynamic: bool) -> Iterator[None]:
     """Also silences the exporter, which prints whole graphs when it fails."""
     disabled = logging.root.manager.disable
-    validate = torch.distributions.Distribution._validate_args
+    validate = compat.distributions_validate()
     try:
         logging.disable(logging.CRITICAL)
         torch.distributions.Distribution.set_default_validate_args(False)  # validation branches on data
         with (
-            _config.patch(backed_size_oblivious=size_one_is_dynamic),  # type: ignore[attr-defined]
+            compat.size_oblivious(size_one_is_dynamic),
             warnings.catch_warnings(action="ignore"),
             # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),
-            mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
+            mock.patch(compat.CAUSAL_MASK_DETECTOR, _is_declared_causal),
             torch.fx.traceback.preserve_node_meta(),  # or nodes forget the module that they come from
             contextlib.redirect_stderr(io.StringIO()),
         ):
@@ -92,34 +100,33 @@ class Translator:
         dropped = {operator.name() for operator in withheld}
         self._registry.functions = {key: found for key, found in self._registry.functions.items() if key not in dropped}
         for operator, translate in translations.items():
-            entry = _registration.OnnxDecompMeta(
-                translate, operator, None, is_custom=True, skip_signature_inference=True
-            )
-            self._registry.functions[operator.name()] = [entry]
-        translated = set(_decomp.get_onnx_implemented_overloads(self._registry))
-        self._decompositions = {**_decomp.create_onnx_friendly_decomposition_table(translated), **decompositions}
+            entry = compat.OnnxDecompMeta(translate, operator, None, is_custom=True, skip_signature_inference=True)
+            self._registry.functions[operator.name() if promotion.is_tensor_operator(operator) else operator] = [entry]
+        translated = set(compat.get_onnx_implemented_overloads(self._registry))
+        self._decompositions = {**compat.create_onnx_friendly_decomposition_table(translated), **decompositions}
         # The other entries are the very code that gave the trace its layouts.
-        self._rewritten = {*decompositions, *(key for key in self._decompositions if not _is_composite(key))}
+        self._rewritten = {*decompositions, *(key for key in self._decompositions if not compat.is_composite(key))}
 
     def decompose(self, program: ExportedProgram) -> ExportedProgram:
         strides.pin(program.graph_module, self._rewritten)
         program = program.run_decompositions(dict(self._decompositions))
-        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        compat.insert_type_promotion_nodes(program.graph_module)
         strides.unpin(program.graph_module)
-        _fx_passes.remove_assertion_nodes(program.graph_module)
+        compat.remove_assertion_nodes(program.graph_module)
+        promotion.widen_fractions(program.graph_module)
         return program
 
     def translate(self, program: ExportedProgram) -> ir.Model:
         calls = [node for node in program.graph.nodes if node.op == "call_function"]
+        missing = [node for node in calls if not self._registry.is_registered(node.target)]
+        if missing and not any(promotion.is_tensor_operator(node.target) for node in missing):
+            # Not a refusal: a capture with fixed sizes leaves that arithmetic to Python.
+            raise NotImplementedError(f"{missing[0].target} has no ONNX translation")
         refuse(
-            (
-                f"{_origin(node)}: {node.target} has no ONNX translation."
-                for node in calls
-                if not self._registry.is_registered(node.target)
-            ),
+            (f"{_origin(node)}: {node.target} has no ONNX translation." for node in missing),
             "Write that part with other operations, or compute it outside the model and pass it in.",
         )
-        model = _core._exported_program_to_onnx_program(program, registry=self._registry).model
+        model = compat.to_onnx_program(program, registry=self._registry).model
         for node in model.graph:
             node.metadata_props.clear()  # stack traces, with paths of the user's machine
             if "node" in node.meta:
@@ -129,10 +136,6 @@ class Translator:
             value.metadata_props.clear()
         model.graph.metadata_props.clear()
         return model
-
-
-def _is_composite(operator: Any) -> bool:
-    return bool(operator._can_decompose())
 
 
 def _origin(node: torch.fx.Node) -> str:

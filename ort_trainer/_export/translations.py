@@ -6,14 +6,12 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as _opset
 
-from ort_trainer._export import markers
-from ort_trainer._export.torch_internals import emit, stock_translation
+from ort_trainer._export import division, markers, ranges, sizes
+from ort_trainer._export.torch_internals import emit, op, stock_translation
 from ort_trainer._graph import DOMAIN
 
 aten = torch.ops.aten
-op: Any = _opset
 
 _dropout_sites = itertools.count()
 
@@ -66,8 +64,8 @@ def _dropout(x: Any, ratio: float) -> Any:
     return emit("", "Dropout", [x, ratio_value, training], {"seed": next(_dropout_sites)})[0]
 
 
-def _split(x: Any, sizes: Sequence[Any], dim: int = 0) -> Any:
-    return emit("", "Split", [x, op.Concat(*map(_as_vector, sizes), axis=0)], {"axis": dim}, outputs=len(sizes))
+def _split(x: Any, lengths: Sequence[Any], dim: int = 0) -> Any:
+    return emit("", "Split", [x, op.Concat(*map(_as_vector, lengths), axis=0)], {"axis": dim}, outputs=len(lengths))
 
 
 def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
@@ -83,6 +81,19 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
         return op.Clip(x, low, high)
     x = x if low is None else op.Where(op.Less(x, low), low, x)
     return x if high is None else op.Where(op.Greater(x, high), high, x)
+
+
+def _any(x: Any, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
+    # The maximum of no elements is the least integer, which the stock translation takes for true.
+    flags = op.Cast(op.Cast(x, to=_BOOL), to=ir.DataType.INT64)
+    if len(x.shape) and dim != []:
+        flags = op.ReduceMax(flags, [dim] if isinstance(dim, int) else dim, keepdims=keepdim)
+    return op.Greater(flags, 0)
+
+
+def _copy(destination: Any, source: Any, non_blocking: bool = False) -> Any:
+    converted = op.CastLike(source, destination)
+    return converted if source.shape == destination.shape else op.Expand(converted, op.Shape(destination))
 
 
 def _hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Any:
@@ -131,6 +142,9 @@ _INDEXED = (
 )
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    **division.TRANSLATIONS,
+    **ranges.TRANSLATIONS,
+    **sizes.TRANSLATIONS,
     markers.stop: lambda x: emit(DOMAIN, "StopGradient", [x])[0],
     markers.cotangent: lambda result, site: emit(DOMAIN, "Cotangent", [result], {"site": site})[0],
     markers.attach: _attach,
@@ -147,6 +161,8 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.split_with_sizes.default: _split,
     aten.softplus.default: _softplus,
     aten.clamp.Tensor: _clamp,
+    **dict.fromkeys((aten.any.default, aten.any.dim, aten.any.dims), _any),
+    aten.copy.default: _copy,
     aten.hardtanh.default: _hardtanh,
     aten._upsample_bilinear2d_aa.default: _antialiased(aten._upsample_bilinear2d_aa.default, "linear"),
     aten._upsample_bicubic2d_aa.default: _antialiased(aten._upsample_bicubic2d_aa.default, "cubic"),

@@ -1,0 +1,91 @@
+"""PyTorch's and Python's rules for the types of operands, where the stock exporter has others."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+aten = torch.ops.aten
+
+# Their translations take fractions as float64.
+_EXACT_READERS = (aten.scalar_tensor.default, aten.arange.default, aten.arange.start, aten.arange.start_step)
+
+
+def widen_fractions(module: fx.GraphModule) -> None:
+    """Makes Python's floats float64 until they meet a tensor. The exporter would take them for float32."""
+    for node in list(module.graph.nodes):
+        if not isinstance(node.meta.get("val"), float | torch.SymFloat):
+            continue
+        node.meta["val"] = torch.empty((), dtype=torch.float64)
+        for reader in list(node.users):
+            if is_tensor_operator(reader.target) and reader.target not in _EXACT_READERS:
+                _narrow(node, reader)
+    module.recompile()
+
+
+def is_tensor_operator(target: Any) -> bool:
+    """The other calls in a traced graph are Python's, on sizes and on numbers read from tensors."""
+    return hasattr(target, "overloadpacket")
+
+
+def _narrow(fraction: fx.Node, reader: fx.Node) -> None:
+    values = [node.meta.get("val") for node in (reader, *reader.all_input_nodes) if node is not fraction]
+    types = (value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point())
+    dtype = next(types, torch.float64)
+    with reader.graph.inserting_before(reader):
+        narrowed = reader.graph.call_function(aten.scalar_tensor.default, (fraction,), {"dtype": dtype})
+    narrowed.meta.update(reader.meta, val=torch.empty((), dtype=dtype))
+    reader.replace_input_with(fraction, narrowed)
+
+
+def as_tensor(x: Any, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype)
+
+
+def on_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Gives a function of one or two operands their common type, which for integers is the default floating one."""
+
+    @functools.wraps(function)
+    def call(*operands: Any) -> Tensor:
+        dtype = torch.result_type(operands[0], operands[-1])
+        if not dtype.is_floating_point:
+            dtype = torch.get_default_dtype()
+        return function(*(as_tensor(x, dtype) for x in operands))
+
+    return call
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    # In ONNX, the result has the type of the base.
+    dtype = torch.result_type(base, exponent)
+    if all(isinstance(x, Tensor) and x.dtype == dtype for x in (base, exponent)):
+        return NotImplemented
+    return aten.pow.Tensor_Tensor(as_tensor(base, dtype), as_tensor(exponent, dtype))
+
+
+def _power_of_tensor(base: Tensor, exponent: Any) -> Any:
+    if not isinstance(exponent, int | float):
+        return _power(base, exponent)
+    if base.is_floating_point() or not isinstance(exponent, int) or exponent < 2:
+        return NotImplemented
+    # The runtime takes an integer's power in float64, which drops the low digits.
+    half = base if exponent < 4 else base ** (exponent // 2)
+    return half * half * base if exponent % 2 else half * half
+
+
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    types = {x.dtype for x in tensors}
+    if len(types) == 1:
+        return NotImplemented
+    dtype = functools.reduce(torch.promote_types, types)
+    return torch.stack([x.to(dtype) for x in tensors], dim)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.pow.Scalar: _power,
+    aten.pow.Tensor_Tensor: _power,
+    aten.pow.Tensor_Scalar: _power_of_tensor,
+    aten.stack.default: _stack,
+}
