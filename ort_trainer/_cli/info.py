@@ -1,6 +1,7 @@
 """The `info` command."""
 
 import platform
+import re
 from importlib import metadata
 
 import click
@@ -11,8 +12,25 @@ _LIBRARIES = ("ort-trainer", "torch", "onnx", "onnxscript", "onnx-ir", "numpy")
 
 
 @click.command()
-def info() -> None:
+@click.option(
+    "--check",
+    "device",
+    metavar="DEVICE",
+    help="Also train a few small models beside PyTorch on cpu, cuda or cuda:N. Exits with 1 if anything fails.",
+)
+def info(device: str | None) -> None:
     """Show versions, execution providers, native kernels and clashing ONNX Runtime installs."""
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise click.BadParameter(f"{device!r} is not cpu, cuda or cuda:N.", param_hint="--check")
+    _show_installation()
+    if device is not None:
+        from ort_trainer._self_check import run_checks  # loads PyTorch
+
+        if not run_checks(device, click.echo):
+            raise click.exceptions.Exit(1)
+
+
+def _show_installation() -> None:
     click.echo(f"Python: {platform.python_version()} on {platform.system()} {platform.machine()}")
     for library in _LIBRARIES:
         try:

@@ -35,7 +35,8 @@ class CharacterModel(nn.Module):
             nn.init.normal_(embedding.weight, std=0.1)
 
     def forward(self, text: Tensor) -> Tensor:
-        return self.head(self.blocks(self.characters(text) + self.positions(torch.arange(text.shape[1]))))
+        places = torch.arange(text.shape[1], device=text.device)
+        return self.head(self.blocks(self.characters(text) + self.positions(places)))
 
 
 def next_character_loss(logits: Tensor, following: Tensor) -> Tensor:
