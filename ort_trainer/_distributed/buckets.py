@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ort_trainer._distributed.partition import EvenShards
 from ort_trainer._distributed.ranks import Ranks
+from ort_trainer._torch_compat import copy_all
 from ort_trainer._watch import MemoryWatch
 
 _ALIGNMENT = 64  # bytes
@@ -27,7 +28,7 @@ def _lay_out(memory: Tensor, tensors: Collection[Tensor]) -> list[Tensor]:
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         with torch.no_grad():
-            torch._foreach_copy_(list(targets), list(sources))
+            copy_all(list(targets), list(sources))
 
 
 class GradientBuckets:
@@ -83,7 +84,7 @@ class BufferBucket:
 
 
 class ShardBuckets:
-    """Under ZeRO, carries each rank's newly updated pieces to the others."""
+    """Carries each rank's newly updated pieces to the others."""
 
     def __init__(self, ranks: Ranks, shards: EvenShards, weights: Mapping[str, Tensor], memory: Tensor) -> None:
         """`memory` is that of the gradients, which are spent by then."""

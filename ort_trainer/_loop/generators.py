@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ort_trainer._torch_compat import LOADER_ITERATOR
+
 State = dict[str, Any]
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]  # gets and sets a state
 
@@ -106,7 +108,7 @@ def _members(value: Any) -> list[tuple[object, Any]]:
     if isinstance(value, functools.partial):
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     attributes = getattr(value, "__dict__", {})
-    members = [(key, item) for key, item in attributes.items() if key != "_iterator"]  # a DataLoader's pass under way
+    members = [(key, item) for key, item in attributes.items() if key != LOADER_ITERATOR]  # a pass under way
     methods = ("__iter__", "__getitem__", "__call__")
     return _items(value) + members + [(name, method) for name in methods if (method := vars(type(value)).get(name))]
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._errors import CheckpointError, OtherOptimizerError
+from ort_trainer._torch_compat import COMPILED_MODULE
 from ort_trainer._trainer.progress import Progress
 from ort_trainer._trainer.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAMES, as_array
 from ort_trainer._trainer.weights import Weights
@@ -68,7 +69,7 @@ def _without_wrapper(flat: Mapping[str, Any], weights: Weights) -> Mapping[str, 
     """The trainer took the DDP or torch.compile wrapper off the model, so it takes theirs off the names."""
     while flat and weights.inventory.saved.keys().isdisjoint(flat):
         prefix = str(next(iter(flat))).partition(".")[0] + "."
-        if prefix not in ("module.", "_orig_mod.") or not all(str(key).startswith(prefix) for key in flat):
+        if prefix not in ("module.", f"{COMPILED_MODULE}.") or not all(str(key).startswith(prefix) for key in flat):
             break
         flat = {key.removeprefix(prefix): value for key, value in flat.items()}
     return flat

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ort_trainer._torch_compat import dispatch_modes_off, function_modes_off, write_count
+
 _SMALL = 1 << 16  # bytes
 
 
@@ -49,7 +51,7 @@ class _Spill:
         memory = tensor.untyped_storage()
         if memory.nbytes() < _SMALL or memory.data_ptr() in self._resident:
             return None
-        if (key := (StorageWeakRef(memory), tensor._version)) not in self._places:
+        if (key := (StorageWeakRef(memory), write_count(tensor))) not in self._places:
             self._places[key] = self._write(memory)
         return self._places[key]
 
@@ -79,5 +81,5 @@ def _bytes_of(memory: UntypedStorage) -> memoryview:
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
     """The rehearsal watches every operator, and would take these for the model's."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with function_modes_off(), dispatch_modes_off():
         yield

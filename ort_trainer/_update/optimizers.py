@@ -13,6 +13,7 @@ from torch import Tensor
 from ort_trainer._distributed.partition import Partition
 from ort_trainer._errors import ConfigError, UnknownWeightError
 from ort_trainer._export.inventory import Inventory
+from ort_trainer._torch_compat import has_step_hooks, mark_stepped
 from ort_trainer._update import algorithms
 from ort_trainer._update.algorithms import Algorithm, Group
 from ort_trainer._validation import suggestion
@@ -135,7 +136,7 @@ class _TorchOptimizer(Optimizer):
         return not all(map(operator.is_, map(_params, self._groups), self._lists))
 
     def settings(self) -> list[dict[str, Any]]:
-        if self._optimizer._optimizer_step_pre_hooks or self._optimizer._optimizer_step_post_hooks:
+        if has_step_hooks(self._optimizer):
             raise ConfigError("The optimizer's step hooks would never run. Remove them, and act after train_step.")
         return [{**group, "lr": float(group["lr"])} for group in self._groups]
 
@@ -146,7 +147,7 @@ class _TorchOptimizer(Optimizer):
         return self.weights[name]
 
     def mark_stepped(self) -> None:
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or its schedulers warn
+        mark_stepped(self._optimizer)
 
 
 class _ConfigOptimizer(Optimizer):

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ort_trainer._errors import CheckpointError, ConfigError
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._step_info import TrainStepInfo
+from ort_trainer._torch_compat import mark_stepped, member_schedulers
 from ort_trainer._validation import is_number
 from ort_trainer.optim.lr_scheduler import _LRScheduler
 
@@ -88,7 +89,7 @@ class Schedule:
             self._step_scheduler()
 
     def _step_scheduler(self) -> None:
-        self._scheduler.optimizer._opt_called = True  # or it warns of the order
+        mark_stepped(self._scheduler.optimizer)
         self._scheduler.step()
 
     @contextlib.contextmanager
@@ -157,13 +158,8 @@ class Schedule:
         self.restore(self._initial)
 
 
-def _members(scheduler: Any) -> list[Any]:
-    """Those inside a SequentialLR or ChainedScheduler."""
-    return list(getattr(scheduler, "_schedulers", ()))
-
-
 def _title(scheduler: Any) -> str:
-    members = ", ".join(map(_title, _members(scheduler)))
+    members = ", ".join(map(_title, member_schedulers(scheduler)))
     return type(scheduler).__name__ + (f"({members})" if members else "")
 
 
@@ -179,7 +175,7 @@ def _bookmark(scheduler: Any) -> Callable[[], None]:
     """A function that puts the scheduler and its optimizer's groups back. Shallow, as every update makes one."""
     groups, family = scheduler.optimizer.param_groups, [scheduler]
     for member in family:
-        family += _members(member)
+        family += member_schedulers(member)
     tables = [(table, table.copy()) for table in (*groups, *(member.__dict__ for member in family))]
     tensors = [(group["lr"], group["lr"].clone()) for group in groups if isinstance(group["lr"], torch.Tensor)]
 
