@@ -6,7 +6,7 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _SUFFIX = ".partial"
@@ -21,17 +21,20 @@ def atomic_write(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[P
     """
     target = Path(path)
     _check_target(target, overwrite)
-    prefix = f".{target.name[:48]}."  # cut, so that the longest legal name still has a legal temporary
-    _remove_leftovers(target.parent, prefix)
-    temporary = target.with_name(f"{prefix}{secrets.token_hex(_TOKEN_DIGITS // 2)}{_SUFFIX}")
+    name = target.name[:48]  # cut, so that the longest legal name still has a legal temporary
+    remove_leftovers(target.parent, glob.escape(name))
+    temporary = target.with_name(f".{name}.{secrets.token_hex(_TOKEN_DIGITS // 2)}{_SUFFIX}")
     try:
         temporary.touch(exist_ok=False)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(target)) from None  # name the path that the user knows
     try:
-        with _claim(temporary):
+        with ExitStack() as claim:
+            claim.enter_context(_claim(temporary))
             yield temporary
             _sync(temporary, os.O_RDWR)
+            if sys.platform == "win32":  # which renames no open file
+                claim.close()
             _publish(temporary, target, overwrite)
     finally:
         with suppress(OSError):
@@ -63,22 +66,33 @@ def _sync(path: Path, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+            import fcntl
+
+            with suppress(OSError):  # network file systems lack it
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
 
-def _remove_leftovers(folder: Path, prefix: str) -> None:
-    for leftover in folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * _TOKEN_DIGITS}{_SUFFIX}"):
-        with suppress(OSError), _claim(leftover) as abandoned:
-            if abandoned:
-                leftover.unlink()
+def remove_leftovers(folder: Path, pattern: str) -> None:
+    """Remove the temporaries that killed processes left for the targets whose names match this glob pattern."""
+    for leftover in folder.glob(f".{pattern}.{'[0-9a-f]' * _TOKEN_DIGITS}{_SUFFIX}"):
+        with suppress(OSError):
+            if sys.platform == "win32":
+                leftover.unlink()  # fails while its writer has it open
+                continue
+            with _claim(leftover) as abandoned:
+                if abandoned:
+                    leftover.unlink()
 
 
 @contextmanager
 def _claim(path: Path) -> Iterator[bool]:
     """Try to lock `path`. The lock dies with its process, which tells a leftover from a write in progress."""
     if sys.platform == "win32":
-        yield False
+        with path.open("rb"):  # an open file cannot be deleted there
+            yield True
         return
     import fcntl
 
