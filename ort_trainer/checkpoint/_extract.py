@@ -16,6 +16,11 @@ def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> int
 
     A tied weight is written under each of its names, which `Module.load_state_dict` expects.
     """
+    if out.suffix.lower() == ".onnx":
+        raise CheckpointError(
+            f"{out} would hold weights in the safetensors format, and no ONNX model. End its name in .safetensors. "
+            "For a model, load the checkpoint into a trainer and call export_for_inference."
+        )
     if out.exists() and any(path.exists() and out.samefile(path) for path in paths):
         raise CheckpointError(f"{out} is the checkpoint itself. Choose another output file.")
     with open_checkpoint(*paths) as state:
