@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ort_trainer import _errors
-from ort_trainer._errors import ConfigError, ORTTrainerError
+from ort_trainer._errors import ConfigError, DeviceError, ORTTrainerError
 
 # Another rank raises these as what they are, and anything else as RankError.
 _PUBLIC_ERRORS = (
@@ -77,7 +77,7 @@ class Ranks:
             return
         kind = next((name for name in _PUBLIC_ERRORS if isinstance(error, getattr(_errors, name))), None)
         note = json.dumps([kind, str(error) if kind else f"{type(error).__name__}: {error}"])
-        with contextlib.suppress(RankError):  # this rank's own error says more
+        with contextlib.suppress(RankError, DeviceError):  # this rank's own error says more
             self._exchange(Occasion.FAILURE, (), note.encode())
         setattr(error, _SHARED, True)
 
@@ -161,6 +161,12 @@ class Ranks:
                     f"Rank {self.rank} lost contact with another rank, which has ended or did not answer in time. "
                     f"Start all ranks again from the last checkpoint. torch.distributed says: {error}"
                 )
+                if "Duplicate GPU" in str(error):
+                    self._lost = (
+                        "Two ranks use one GPU, which NCCL refuses. Start no more ranks on a machine than it has GPUs, "
+                        "and give each its own: set the option device.id to 'cuda:N', with N the rank's LOCAL_RANK."
+                    )
+                    raise DeviceError(self._lost) from error
                 raise RankError(self._lost) from error
 
 

@@ -21,6 +21,8 @@ class Standing(NamedTuple):
     closes_window: float
     learning_rate: float  # of all groups together
     loss_scale: float
+    norm_limit: float  # the lowest of all groups
+    sums_window: float
     trainable: float = 0  # a checksum of names and shapes
 
 
@@ -29,15 +31,18 @@ _DIFFERENCES = {
     "accumulated": "the position in the accumulation window",
     "learning_rate": "the learning rate",
     "loss_scale": "the loss scale",
+    "norm_limit": "the norm that gradients are clipped to",
+    "sums_window": "batch.reduction",
     "trainable": "which weights train",
 }
+_WITHOUT_VALUES = ("closes_window", "sums_window", "trainable")
 
 
 def check_standings(standings: Sequence[Sequence[float]], after_load: bool) -> None:
     for rank, standing in enumerate(standings):
         for field, first, other in zip(Standing._fields, standings[0], standing, strict=True):
             if first != other and not (math.isnan(first) and math.isnan(other)):
-                values = "" if field in ("closes_window", "trainable") else f" ({first:.15g} and {other:.15g})"
+                values = "" if field in _WITHOUT_VALUES else f" ({first:.15g} and {other:.15g})"
                 raise _parting(rank, _DIFFERENCES.get(field, field) + values, after_load)
 
 

@@ -46,11 +46,15 @@ class JointProgress(Progress):
         optimizer = weights.optimizer
         super().__init__(optim_config, optimizer, options, settings)
         self.ranks, self._weights, self._rank_key = ranks, weights, (ranks.rank,) if ranks.rank else ()
+        place = ranks.rank, ranks.size
+        is_lamb = isinstance(optim_config, LambConfig)
+        exchanged = None
         if options.distributed.deepspeed_zero_optimization.stage:
-            place = ranks.rank, ranks.size
-            is_lamb = isinstance(optim_config, LambConfig)
-            optimizer.partition = WholeShards(*place, optimizer.weights) if is_lamb else EvenShards(*place)
-        self._replicas = Replicas(ranks, weights, torch.device(settings.device))
+            exchanged = WholeShards(*place, optimizer.weights) if is_lamb else EvenShards(*place)
+            optimizer.partition = exchanged
+        elif is_lamb:  # each rank measures the norm of every weight, and may round it in its own way
+            exchanged = EvenShards(*place)
+        self._replicas = Replicas(ranks, weights, torch.device(settings.device), exchanged)
         self.seed = self._first_seed = self._replicas.start(self.seed)
         memory.places = self._replicas.gradient_places
 
@@ -67,10 +71,11 @@ class JointProgress(Progress):
         if buffers_finite:
             followed.fetch(self.ranks, buffers)
         sums = self._replicas.add_up(program.gradients, window) if closes and is_finite and not window.spoiled else None
+        norm = self._joint_norm(sums, groups)
         with self._replicas.updating(sums or ()):
             self._warn_of_faults(step, is_finite, buffers_finite)
             if closes:
-                self._apply(sums, window.count + 1, step, groups)
+                self._apply(sums, norm, window.count + 1, step, groups)
             else:
                 self._accumulate(program.gradients, is_finite)
         if buffers_finite:
@@ -89,8 +94,9 @@ class JointProgress(Progress):
             groups = self.groups_at(step)
             self._meet(Occasion.FLUSH, True, groups, (), ())
             sums = None if window.spoiled else self._replicas.add_up({}, window)
+            norm = self._joint_norm(sums, groups)
             with self._replicas.updating(sums or ()):
-                self._apply(sums, window.count, step, groups)
+                self._apply(sums, norm, window.count, step, groups)
         except Exception as error:
             self.ranks.abandon(error)
             raise
@@ -100,12 +106,22 @@ class JointProgress(Progress):
     ) -> list[list[float]]:
         self._updater.check_state()  # while the other ranks can still be kept from updating
         info, window, rates = self.info, self.window, sum(group["lr"] for group in groups)
-        standing = Standing(info.step, info.optimization_step, window.count, closes, rates, self.scaling.scale)
+        settings = rates, self.scaling.scale, self._lowest_limit(groups), self._options.batch.reduction == "sum"
+        standing = Standing(info.step, info.optimization_step, window.count, closes, *settings)
         return self._replicas.meet(occasion, standing, verdicts, written, window)
 
-    def _apply(self, sums: Mapping[str, Tensor] | None, count: int, step: int, groups: Groups) -> None:
+    def _lowest_limit(self, groups: Groups) -> float:
+        return min(self.norm_limit(group)[0] for group in groups)
+
+    def _joint_norm(self, sums: Mapping[str, Tensor] | None, groups: Groups) -> float:
+        """Where it scales the update, all ranks take rank 0's: a GPU rounds it differently each time."""
+        if sums is None:
+            return math.nan
+        norm = self.window.norm_of(sums)
+        return norm if self._lowest_limit(groups) == math.inf else self.ranks.poll(norm)[0][0]
+
+    def _apply(self, sums: Mapping[str, Tensor] | None, norm: float, count: int, step: int, groups: Groups) -> None:
         """Closes a window of `count` micro-batches on each rank. It has no sums if any of them was not finite."""
-        norm = math.nan if sums is None else self.window.norm_of(sums)
         is_sound = math.isfinite(norm)
         if sums is not None and not is_sound:
             self._warn_of_sum()

@@ -46,6 +46,10 @@ class Progress:
     def window_length(self) -> int:
         return int(self._options.batch.gradient_accumulation_steps)
 
+    def divisor(self, count: int) -> int:
+        """What the gradients or losses of a window are divided by, if all ranks together had `count` micro-batches."""
+        return count if self._options.batch.reduction == "mean" else self.ranks.size
+
     def reset_steps(self) -> None:
         info = self.info
         info.step, info.optimization_step, info.all_finite, info.lr, info.grad_norm = 0, 0, True, None, None
@@ -64,6 +68,13 @@ class Progress:
         groups = self._optimizer.settings()
         self.schedule.set_rates(groups, step)
         return groups
+
+    def norm_limit(self, group: Mapping[str, Any]) -> tuple[float, float]:
+        """What the gradients' norm is cut to for this group, and a margin that is first added to the norm."""
+        utils = self._options.utils
+        if utils.max_grad_norm is not None:
+            return float(utils.max_grad_norm), 1e-6  # as clip_grad_norm_
+        return float(group.get("max_norm_clip", math.inf)) if utils.grad_norm_clip else math.inf, 0.0
 
     def commit(self, program: Program, outcome: Outcome, groups: Groups) -> None:
         """Takes in one micro-batch. Warnings come first, since a filter may turn them into errors."""
@@ -134,18 +145,16 @@ class Progress:
         window.clear()
 
     def _update(self, sums: Mapping[str, Tensor], norm_of_sums: float, count: int, groups: Groups) -> None:
-        norm = norm_of_sums / count
-        self._updater.apply(sums, groups, [self._clipping(norm, group) / count for group in groups])
+        divisor = self.divisor(count)
+        norm = norm_of_sums / divisor
+        self._updater.apply(sums, groups, [self._clipping(norm, group) / divisor for group in groups])
         info = self.info
         info.optimization_step += 1
         info.all_finite, info.lr, info.grad_norm = True, float(groups[0]["lr"]), norm
 
     def _clipping(self, norm: float, group: Mapping[str, Any]) -> float:
-        utils = self._options.utils
-        if utils.max_grad_norm is not None:
-            return float(min(1.0, utils.max_grad_norm / (norm + 1e-6)))  # as clip_grad_norm_
-        limit = group.get("max_norm_clip", math.inf) if utils.grad_norm_clip else math.inf
-        return float(limit / norm) if norm > limit else 1.0
+        limit, margin = self.norm_limit(group)
+        return limit / (norm + margin) if norm + margin > limit else 1.0
 
 
 def _warn(message: str) -> None:

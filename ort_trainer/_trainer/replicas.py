@@ -11,19 +11,22 @@ from torch import Tensor
 from ort_trainer._distributed.buckets import BufferBucket, GradientBuckets, ShardBuckets
 from ort_trainer._distributed.partition import EvenShards
 from ort_trainer._distributed.ranks import Occasion, Ranks
+from ort_trainer._torch_compat import write_count
 from ort_trainer._trainer import agreement
 from ort_trainer._trainer.weights import Weights
 from ort_trainer._update.window import Window
 from ort_trainer._watch import MemoryWatch
 
-_shape, _version = attrgetter("shape"), attrgetter("_version")
+_shape = attrgetter("shape")
 
 # The weights are compared this often in any case, since not every edit leaves a trace.
 _STEPS_BETWEEN_COMPARISONS = 100
 
 
 class Replicas:
-    def __init__(self, ranks: Ranks, weights: Weights, device: torch.device) -> None:
+    def __init__(self, ranks: Ranks, weights: Weights, device: torch.device, exchanged: EvenShards | None) -> None:
+        """`exchanged` says which part of each weight a rank sends to the others after an update, if any."""
+        self._exchanged = exchanged
         self._ranks, self._weights, self._device = ranks, weights, device
         self.buffers = BufferBucket({}, device)  # those that any rank has changed
         self._has_loaded = False  # since the ranks last compared their weights
@@ -89,16 +92,15 @@ class Replicas:
 
     @contextlib.contextmanager
     def updating(self, names: Collection[str]) -> Iterator[None]:
-        """Under ZeRO, completes the weights of which the block updates only this rank's part."""
-        partition = self._weights.optimizer.partition
+        """After the block has updated this rank's part of the weights, takes the other parts from their ranks."""
         try:
             yield
         finally:  # the others wait for it even if this rank has failed
-            if isinstance(partition, EvenShards) and names:
+            if self._exchanged is not None and names:
                 if self._shards is None or not self._shards.serves(names):
                     weights = {name: self._weights.tensors[name] for name in names}
                     with torch.inference_mode(False):
-                        self._shards = ShardBuckets(self._ranks, partition, weights, self._buckets.memory)
+                        self._shards = ShardBuckets(self._ranks, self._exchanged, weights, self._buckets.memory)
                 self._shards.exchange()
 
     def end_window(self) -> None:
@@ -117,15 +119,15 @@ class Replicas:
 
     def _watch_buffers(self) -> None:
         self._still = self._still_buffers()
-        self._versions = list(map(_version, self._still.values()))
+        self._versions = list(map(write_count, self._still.values()))
 
     def _unfollowed(self, written: Collection[str]) -> list[str]:
         """Buffers that this step or the script has changed for the first time."""
         tensors = self._weights.tensors
         names = [name for name in written if name not in self.buffers.buffers and name in tensors]
-        if self._compared is not tensors or list(map(_version, self._still.values())) != self._versions:
+        if self._compared is not tensors or list(map(write_count, self._still.values())) != self._versions:
             seen = {name: (id(t), v) for (name, t), v in zip(self._still.items(), self._versions, strict=True)}
-            names += [name for name, t in self._still_buffers().items() if seen.get(name) != (id(t), t._version)]
+            names += [name for name, t in self._still_buffers().items() if seen.get(name) != (id(t), write_count(t))]
         return names
 
     def _compare(self, unfollowed: list[str], leftovers: list[str], after_load: bool) -> None:

@@ -14,6 +14,7 @@ from ort_trainer._errors import ConfigError, ExportMismatchError
 from ort_trainer._export.subject import Call
 from ort_trainer._graph import OPSET
 from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._torch_releases import must_check_export
 from ort_trainer._trainer.bundle import layout, schedule
 from ort_trainer._trainer.bundle.graphs import BatchGraph, batch_graph
 from ort_trainer._trainer.bundle.state import State
@@ -43,9 +44,9 @@ class BundleExport:
             raise self._weights.nothing_trains()
         groups = self._groups(set(gradient.trained), updates)
         state.add_window(gradient.trained)
-        update = update_graph(groups, gradient.written, state)
+        update = update_graph(groups, gradient.written, state, self._options.batch.reduction)
         graphs = {"gradient": gradient.model, "update": update, "evaluation": evaluation.model}
-        if self._options.debug.check_model_export:
+        if must_check_export(self._options.debug.check_model_export):
             self._check(graphs, gradient, call, inputs)
         manifest = {
             "format": layout.FORMAT,
@@ -58,6 +59,7 @@ class BundleExport:
             "evaluation_outputs": list(map(_describe, evaluation.outputs)),
             "loss": gradient.outputs[loss_index].name,
             "optimizer": self._weights.optimizer.name,
+            "reduction": self._options.batch.reduction,
             "trainable": gradient.trained,
         }
         notes = {"places": state.places, "steps_scheduler": schedule.steps_itself(self._options)}
@@ -95,7 +97,7 @@ class BundleExport:
         )
 
     def _groups(self, trained: set[str], updates: int | None) -> list[TrainedGroup]:
-        optimizer, state, utils = self._weights.optimizer, self._state, self._options.utils
+        optimizer, state = self._weights.optimizer, self._state
         first, rows = self._coming_settings(updates)
         groups = []
         for index, (names, settings) in enumerate(zip(optimizer.members, first, strict=True)):
@@ -103,11 +105,8 @@ class BundleExport:
             state.tensors |= {layout.setting(index, key): column for key, column in columns.items()}
             algorithm = optimizer.algorithm(settings)
             members = {name: state.add_moments(name, algorithm, settings) for name in names if name in trained}
-            if utils.max_grad_norm is not None:
-                limit, margin = utils.max_grad_norm, 1e-6
-            else:
-                limit, margin = settings.get("max_norm_clip", math.inf) if utils.grad_norm_clip else math.inf, 0.0
-            groups.append(TrainedGroup(algorithm, settings, list(columns), members, float(limit), margin))
+            limit, margin = self._progress.norm_limit(settings)
+            groups.append(TrainedGroup(algorithm, settings, list(columns), members, limit, margin))
         return groups
 
     def _coming_settings(self, updates: int | None) -> tuple[Groups, list[list[dict[str, float]]]]:

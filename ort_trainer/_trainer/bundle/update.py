@@ -32,7 +32,7 @@ class TrainedGroup:
     norm_margin: float
 
 
-def update_graph(groups: list[TrainedGroup], written: Mapping[str, str], state: State) -> ir.Model:
+def update_graph(groups: list[TrainedGroup], written: Mapping[str, str], state: State, reduction: str) -> ir.Model:
     """Its outputs are `next/<name>` for each state tensor that can change."""
     model = new_model()
     graph, op = model.graph, Builder(model.graph)
@@ -53,12 +53,13 @@ def update_graph(groups: list[TrainedGroup], written: Mapping[str, str], state: 
         closes = op.GreaterOrEqual(count, now[layout.WINDOW_LENGTH])
         window = {layout.SUMS + name: total for name, total in sums.items()} | {layout.WINDOW_COUNT: count}
         following |= _choose(op, closes, lambda inner: {key: inner.zeros_like(now[key]) for key in window}, window)
+    divisor = op.cast(count if reduction == "mean" else op.constant(1), DOUBLE)
     # In float64, the squares of finite gradients cannot overflow.
     squares = [op.ReduceSumSquare(op.cast(total, DOUBLE), keepdims=0) for total in sums.values()]
-    norm = op.Div(op.Sqrt(functools.reduce(op.Add, squares)), op.cast(count, DOUBLE))
+    norm = op.Div(op.Sqrt(functools.reduce(op.Add, squares)), divisor)
     is_finite = op.Less(norm, math.inf)
     applies = op.And(closes, is_finite)
-    following |= _choose(op, applies, lambda inner: _updated(inner, groups, now, sums, norm, count), now)
+    following |= _choose(op, applies, lambda inner: _updated(inner, groups, now, sums, norm, divisor), now)
     following[layout.ALL_FINITE] = op.Or(applies, op.And(now[layout.ALL_FINITE], is_finite))
     following[layout.STEP] = op.Add(now[layout.STEP], 1)
     for name, value in following.items():
@@ -79,7 +80,7 @@ def _new_buffers(op: Builder, proposed: _Values, now: _Values) -> _Values:
 
 
 def _updated(
-    op: Builder, groups: list[TrainedGroup], now: _Values, sums: _Values, norm: ir.Value, count: ir.Value
+    op: Builder, groups: list[TrainedGroup], now: _Values, sums: _Values, norm: ir.Value, divisor: ir.Value
 ) -> _Values:
     position = _checked_position(op, now)
     new = {layout.NORM: norm, layout.POSITION: op.Add(position, 1), layout.UPDATES: op.Add(now[layout.UPDATES], 1)}
@@ -89,7 +90,7 @@ def _updated(
         settings: dict[str, Any] = {**group.settings, **moving}
         if "betas" in settings:
             settings["betas"] = tuple(moving.get(f"beta{n}", beta) for n, beta in enumerate(settings["betas"], 1))
-        scale = _clipping(op, norm, group) / Traced(op, op.cast(count, DOUBLE))
+        scale = _clipping(op, norm, group) / Traced(op, divisor)
         scale *= -1 if settings.get("maximize") else 1
         for name, moments in group.members.items():
             step: Any = 1
