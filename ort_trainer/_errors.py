@@ -40,6 +40,10 @@ class UnknownWeightError(ConfigError, RuntimeError):
     pass
 
 
+class NotCopyableError(ConfigError, TypeError):
+    pass
+
+
 class OtherOptimizerError(CheckpointError, AssertionError):
     pass
 

@@ -22,9 +22,9 @@ def plot(folder: Path, output: Path | None) -> None:
 
     DIR is the checkpoint_dir of fit, or the metrics.jsonl in it. The run may still be going.
     """
-    from ort_trainer._loop.metrics import FILE_NAME, read_rows
+    from ort_trainer._loop.metrics import path_in, read_rows
 
-    path = folder / FILE_NAME if folder.is_dir() else folder
+    path = path_in(folder) if folder.is_dir() else folder
     if not path.is_file():
         raise click.ClickException(printable(f"There is no file {path}. Give a folder that fit has written to."))
     if not (rows := read_rows(path)):

@@ -1,11 +1,13 @@
 """A run's folder: which checkpoint to go on from, and which to delete."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ort_trainer._atomic import remove_leftovers
 from ort_trainer._errors import CheckpointError
 from ort_trainer._loop import catalog, metrics
 from ort_trainer._loop.catalog import Saved
@@ -35,7 +37,7 @@ class RunFolder:
     def _claim(self, stack: contextlib.ExitStack, resume: bool) -> list[Saved]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(self.path))
+            stack.enter_context(locked(self.path / LOCK_NAME))
             found = catalog.scan(self.path)
             if not resume and (found or metrics.has_rows(self.path)):
                 reached = f" that has reached step {found[-1].order[1]}" if found else ""
@@ -82,14 +84,14 @@ class RunFolder:
     def clear_leftovers(self) -> None:
         """Call once the run is known to be this folder's."""
         self._team.leader(self._clear_leftovers)
+        self._saved = [saved for saved in self._saved if saved.is_ours]
 
     def _clear_leftovers(self) -> None:
-        for pattern in (".step-*.partial", f".{metrics.FILE_NAME}.*.partial"):
-            for path in self.path.glob(pattern):
-                _try(path.unlink, f"delete {path}")
+        for pattern in ("step-*", metrics.path_in(self.path).name):
+            remove_leftovers(self.path, pattern)
         for path in (part for saved in self._broken for part in saved.parts):
-            # Kept, since most of it may be of use; renamed, so that it is never taken for a part of a later save.
-            _try(lambda: os.replace(path, f"{path}.damaged"), f"rename {path}")  # noqa: B023
+            with _trying(f"rename {path}"):
+                _set_aside(path)
 
     def improves(self, eval_loss: float | None) -> bool:
         if eval_loss is None or not math.isfinite(eval_loss):
@@ -99,7 +101,8 @@ class RunFolder:
 
     def add(self, order: tuple[int, int], eval_loss: float | None, write: Callable[[Path], None]) -> Saved:
         """Has every rank write its part, and only then deletes what is no longer kept."""
-        parts = catalog.part_paths(self.path, order, self._team.size)
+        names = self._team.leader(lambda: catalog.free_names(self.path, order, self._team.size))
+        parts = tuple(self.path / name for name in names)
         self._team.each(lambda: write(parts[self._team.rank]))
         is_known = eval_loss is not None and math.isfinite(eval_loss)
         new = Saved(parts, len(parts), order, eval_loss if is_known else None)
@@ -113,7 +116,9 @@ class RunFolder:
         kept = [*[saved for saved in self._saved if saved.is_complete][-self._keep :], catalog.best_of(self._saved)]
         if self._team.leads:
             for path in (part for saved in self._saved if saved not in kept for part in saved.parts):
-                _try(path.unlink, f"delete {path}")
+                if catalog.is_ours(path):  # the script may have saved over it
+                    with _trying(f"delete {path}"):
+                        path.unlink()
         self._saved = [saved for saved in self._saved if saved in kept]
 
 
@@ -129,9 +134,17 @@ def _examine(path: Path) -> tuple[str | None, str]:
         return str(error).partition(". Use an earlier")[0].rstrip(".") + ".", ""
 
 
-def _try(action: Callable[[], None], what: str) -> None:
+def _set_aside(path: Path) -> None:
+    """Kept, since most of it may be of use; renamed, so that it is never taken for a part of a later save."""
+    if catalog.could_be_ours(path):
+        names = itertools.chain([f"{path}.damaged"], (f"{path}.{number}.damaged" for number in itertools.count(2)))
+        path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+@contextlib.contextmanager
+def _trying(what: str) -> Iterator[None]:
     try:
-        action()
+        yield
     except FileNotFoundError:
         pass
     except OSError as error:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,23 @@ from ort_trainer._errors import ConfigError
 from ort_trainer._validation import is_integer, warn
 
 FILE_NAME = "metrics.jsonl"
+_OTHER_NAME = "metrics.fit.jsonl"  # where someone else's file has the first
+_ROW_START = b'{"step": 0, "loss": '
 Row = dict[str, Any]
+
+
+def path_in(folder: Path) -> Path:
+    """The file with the history of the folder's run."""
+    usual, other = folder / FILE_NAME, folder / _OTHER_NAME
+    return other if other.exists() or _is_foreign(usual) else usual
+
+
+def _is_foreign(path: Path) -> bool:
+    if not path.is_file():
+        return os.path.lexists(path)
+    with path.open("rb") as file:
+        is_empty = not file.peek(1)
+        return not is_empty and not any(_own_row(line) or _is_torn(line) for line in file)
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -20,7 +37,8 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def has_rows(folder: Path) -> bool:
-    return (folder / FILE_NAME).is_file() and bool(read_rows(folder / FILE_NAME))
+    path = path_in(folder)
+    return path.is_file() and any(map(_own_row, path.read_bytes().splitlines()))
 
 
 def _parse(line: bytes) -> Row | None:
@@ -29,6 +47,21 @@ def _parse(line: bytes) -> Row | None:
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) and is_integer(row.get("step")) else None
+
+
+def _own_row(line: bytes) -> Row | None:
+    """None for a line that `fit` did not write, even if it has a step."""
+    row = _parse(line)
+    if row is None or "loss" not in row:
+        return None
+    is_of_update = row.keys() >= {"epoch", "lr", "grad_norm", "samples_per_second"}
+    return row if is_of_update or (row["loss"] is None and "eval_loss" in row) else None
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether it is a row that a kill cut short, or that a loss of power left as zeros."""
+    start = re.sub(rb"\d+", b"0", line.rstrip(b"\0"), count=1)[: len(_ROW_START)]
+    return not line.endswith(b"\n") and _parse(line) is None and _ROW_START.startswith(start)
 
 
 def _line(row: Row) -> bytes:
@@ -43,16 +76,19 @@ class Metrics:
         self._last_row_at: int | None = None
         self._board = _open_board(board_folder, step) if board_folder and writes else None
         if folder is not None:
-            self._take_over(folder / FILE_NAME, step, writes)
+            path = path_in(folder)
+            if writes and path.name != FILE_NAME and not path.exists():
+                warn(f"{folder / FILE_NAME} is not fit's own. It stays, and the history is in {path.name}.")
+            self._take_over(path, step, writes)
 
     def _take_over(self, path: Path, step: int, writes: bool) -> None:
         before = path.read_bytes() if path.exists() else b""
         lines: list[bytes] = []
         for line in before.splitlines(keepends=True):
-            row = _parse(line)
-            is_torn = row is None and not line.endswith(b"\n")
-            if not is_torn and (row is None or 0 < row["step"] <= step):
-                self._last_row_at = sum(map(len, lines)) if row and row["step"] == step else None
+            row = _own_row(line)
+            if not _is_torn(line) and (row is None or 0 < row["step"] <= step):
+                if row and row["step"] == step:
+                    self._last_row_at = sum(map(len, lines))
                 lines.append(line.removesuffix(b"\n") + b"\n")
                 self.rows += [row] if row else []
         if writes:
@@ -83,7 +119,9 @@ class Metrics:
                 self._file.write(_line(self.rows[-1]))
             else:
                 self._file.seek(self._last_row_at)
-                self._file.write(_line(self.rows[-1]))
+                appended = self._file.read().partition(b"\n")[2]  # by the script
+                self._file.seek(self._last_row_at)
+                self._file.write(_line(self.rows[-1]) + appended)
                 self._file.truncate()
         except OSError as error:
             self._give_up(error)

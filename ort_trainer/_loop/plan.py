@@ -15,6 +15,9 @@ from ort_trainer._loop.loaders import is_one_shot
 from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._validation import is_integer
 
+# How far a run is: in updates and micro-batches beyond, and in epochs and batches beyond.
+Position = tuple[tuple[int, int], tuple[int, int]]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -45,6 +48,17 @@ class Plan:
         if isinstance(self.tensorboard, bool):
             return self.folder / "tensorboard" if self.tensorboard and self.folder else None
         return _absolute(self.tensorboard)
+
+    def is_reached_at(self, position: Position) -> bool:
+        return any(at >= goal for at, goal in self._goals(position))
+
+    def is_passed_at(self, position: Position) -> bool:
+        return any(at > goal for at, goal in self._goals(position))
+
+    def _goals(self, position: Position) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+        """Where the run is and where it ends, for each limit."""
+        limits = zip(position, (self.max_steps, self.epochs), strict=True)
+        return [(at, (limit, 0)) for at, limit in limits if limit is not None]
 
     def _check_counts(self) -> None:
         for name, least in (("epochs", 0), ("max_steps", 0), ("eval_every", 1), ("checkpoint_every", 1), ("keep", 1)):

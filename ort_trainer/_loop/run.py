@@ -1,12 +1,15 @@
 """One call of `fit`: restore, then step, evaluate and save until the goal is reached or a signal comes."""
 
 import contextlib
+import functools
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ort_trainer._errors import ConfigError, ORTTrainerError
+from ort_trainer._interrupts import point_of_no_return, undisturbed
 from ort_trainer._loop import resuming
 from ort_trainer._loop.batches import loss_of, sample_count
 from ort_trainer._loop.catalog import Saved
@@ -16,11 +19,12 @@ from ort_trainer._loop.feed import END, Feed
 from ort_trainer._loop.folder import RunFolder
 from ort_trainer._loop.loaders import generators_for, length_of
 from ort_trainer._loop.metrics import Metrics, Row
-from ort_trainer._loop.plan import Plan
+from ort_trainer._loop.plan import Plan, Position
 from ort_trainer._loop.resuming import LoopState, Memory
 from ort_trainer._loop.signals import Interrupted, StopSignals
 from ort_trainer._loop.team import Team
 from ort_trainer._step_info import TrainStepInfo
+from ort_trainer._turns import turn
 from ort_trainer._validation import warn
 
 if TYPE_CHECKING:
@@ -59,8 +63,13 @@ class _Run:
         self._plan, self._team, self._stop = plan, team, stop
         self._display = stack.enter_context(contextlib.closing(Display(plan.progress and team.leads)))
         self._folder = RunFolder(plan.folder, plan.keep, team) if plan.folder else None
+        if progress.loop is not memory.state:  # the script has loaded another run's state
+            memory.changes.made = []
+        self._is_passing = False  # on the way to a later call of the script, which goes on from the checkpoint
         self._newest = None if self._folder is None else self._resume_from(self._folder, stack)
-        self._take_position()
+        with turn():
+            memory.changes.begin_call()
+            self._take_position()
         stack.callback(self._feed.pause)
         team.each(lambda: self._open_metrics(stack))
         self._length = int(-team.maxima(-(length_of(plan.loader) or 0))[0]) or None  # the shortest
@@ -74,12 +83,18 @@ class _Run:
     def _counters(self) -> tuple[int, int]:
         return int(self._info.step), int(self._info.optimization_step)
 
+    @property
+    def _position(self) -> Position:
+        place = self._feed.place
+        return (int(self._info.optimization_step), self._progress.window.count), (place["epoch"], place["batch"])
+
     def _resume_from(self, folder: RunFolder, stack: contextlib.ExitStack) -> Saved | None:
         stack.enter_context(folder.opened(self._plan.resume))
         newest, memory = folder.newest_whole(), self._memory
         must_load = newest != memory.newest or self._progress.loop is not memory.state
         if newest is not None and self._team.maxima(must_load)[0]:
-            self._team.each(lambda: resuming.load(self._trainer, newest, self._team))
+            load = functools.partial(resuming.load, self._trainer, newest, self._plan, memory.changes, self._team)
+            self._is_passing = any(self._team.each(load))
             self._display.say(f"Resumed from step {self._info.optimization_step} ({newest.parts[0]}).")
         folder.clear_leftovers()
         return newest
@@ -105,7 +120,7 @@ class _Run:
         self._metrics = Metrics(plan.folder, plan.tensorboard_folder, step, writes=self._team.leads)
         stack.callback(self._metrics.close)
 
-    def _publish(self) -> None:
+    def _publish(self, *, saved_by_fit: bool = False) -> None:
         """Keeps the trainer's state whole at all times, since `on_step` may save it too."""
         self._memory.state = self._progress.loop = LoopState(  # type: ignore[assignment]
             place=self._feed.place,
@@ -115,12 +130,15 @@ class _Run:
             losses=self._losses,
             eval_loss=self._eval_loss,
             owes_evaluation=self._owes_evaluation,
+            changes=self._memory.changes.made,
+            saved_by_fit=saved_by_fit,
         )
 
     def run(self) -> list[Row]:
         try:
             self._begin()
-            self._train()
+            if not self._is_passing:
+                self._train()
             self._stop.request(int(self._team.maxima(self._stop.number)[0]))  # all ranks end alike
         except Interrupted:
             self._end_early()
@@ -129,13 +147,17 @@ class _Run:
             raise
         else:
             self._memory.was_cut_short = False
+        finally:
+            # A bad setting has raised already, or will at the next step.
+            with turn(), contextlib.suppress(ORTTrainerError):
+                self._memory.changes.note(self._position)
         # A script with several calls passes the earlier ones on its way back. What it does between those is old.
-        self._memory.newest = None if self._is_past_goal() else self._newest
+        self._memory.newest = None if self._plan.is_passed_at(self._position) else self._newest
         return self._metrics.rows
 
     def _begin(self) -> None:
         step = self._info.optimization_step
-        if self._is_done() and not self._owes_evaluation and not self._seems_last():
+        if self._is_passing or (self._is_done() and not self._owes_evaluation and not self._seems_last()):
             self._display.say(f"Nothing to do at step {step}: epochs and max_steps count from the start of the run.")
         else:
             self._feed.warn_if_inexact(is_saved=self._folder is not None)
@@ -177,7 +199,19 @@ class _Run:
         return END if votes[1] else batch
 
     def _train_on(self, batch: Any) -> None:
-        plan, info, updates = self._plan, self._info, self._info.optimization_step
+        plan, loss = self._plan, self._step(batch)
+        if plan.on_step is not None:
+            self._call_back(plan.on_step, loss)
+        if self._skipped >= _MAX_SKIPPED_UPDATES and plan.epochs is None:
+            raise ORTTrainerError(
+                f"{self._skipped} updates in a row were skipped for non-finite gradients, so max_steps is out of "
+                "reach. Look for NaN in the data, or lower the learning rate."
+            )
+
+    @undisturbed
+    def _step(self, batch: Any) -> float:
+        """Moves the trainer and the place in the data together, as another thread may save them."""
+        info, updates = self._info, self._info.optimization_step
         fetches, info.fetches = info.fetches, []
         try:
             loss = self._loss(self._trainer.train_step(batch))
@@ -193,13 +227,7 @@ class _Run:
             self._losses, self._skipped = [], self._skipped + 1
         self._publish()
         self._is_savable = True
-        if plan.on_step is not None:
-            self._call_back(plan.on_step, loss)
-        if self._skipped >= _MAX_SKIPPED_UPDATES and plan.epochs is None:
-            raise ORTTrainerError(
-                f"{self._skipped} updates in a row were skipped for non-finite gradients, so max_steps is out of "
-                "reach. Look for NaN in the data, or lower the learning rate."
-            )
+        return loss
 
     def _call_back(self, on_step: Callable[[TrainStepInfo, float], object], loss: float) -> None:
         try:
@@ -217,17 +245,20 @@ class _Run:
         plan, info, step = self._plan, self._info, self._info.optimization_step
         total, count, samples = self._team.sums(sum(self._losses), len(self._losses), self._samples)
         seconds = max(time.perf_counter() - self._clock, 1e-9)
-        figures = {"loss": total / count, "epoch": self._feed.place["epoch"], "lr": info.lr}
+        loss = total / self._progress.divisor(int(count))
+        figures = {"loss": loss, "epoch": self._feed.place["epoch"], "lr": info.lr}
         self._metrics.record(step, figures | {"grad_norm": info.grad_norm, "samples_per_second": samples / seconds})
         self._display.updated(self._metrics.rows[-1], samples, seconds)
         self._losses, self._samples, self._clock, self._skipped = [], 0, self._clock + seconds, 0
         self._save_is_due |= plan.checkpoint_every is not None and step % plan.checkpoint_every == 0
         self._ask_for_evaluation(plan.eval_every is not None and step % plan.eval_every == 0)
 
+    @undisturbed
     def _end_epoch(self) -> None:
         if not self._feed.place["batch"]:
             epoch = self._feed.place["epoch"] + 1
             raise ConfigError(f"loader gave no batches in epoch {epoch}. It must give them each time it is iterated.")
+        point_of_no_return()
         self._is_savable = False
         self._progress.schedule.end_epoch()
         self._feed.close_epoch()
@@ -239,17 +270,8 @@ class _Run:
         if self._plan.eval_loader is not None and self._eval_loss is None:
             self._owes_evaluation |= is_due or self._is_done()
 
-    def _goals(self) -> list[tuple[tuple[int, int], tuple[int, int]]]:
-        """Where the run is and where it ends, for each limit: in whole steps or epochs, and batches beyond."""
-        place, plan = self._feed.place, self._plan
-        steps, epochs = (self._info.optimization_step, self._progress.window.count), (place["epoch"], place["batch"])
-        return [(at, (goal, 0)) for at, goal in ((steps, plan.max_steps), (epochs, plan.epochs)) if goal is not None]
-
     def _is_done(self) -> bool:
-        return any(at >= goal for at, goal in self._goals())
-
-    def _is_past_goal(self) -> bool:
-        return any(at > goal for at, goal in self._goals())
+        return self._plan.is_reached_at(self._position)
 
     def _settle(self) -> bool:
         """Evaluates and saves as is due. Returns whether the run has reached its goal."""
@@ -282,12 +304,19 @@ class _Run:
             self._team.wait()
             self._is_savable = False
             self._metrics.sync()
-            self._newest = self._folder.add(
-                self._counters, self._eval_loss, lambda path: self._trainer.save_checkpoint(path, overwrite=True)
-            )
+            self._newest = self._folder.add(self._counters, self._eval_loss, self._write)
             self._is_saved = self._is_savable = True
         self._save_is_due, self._saved_at = False, time.monotonic()
         self._clock += time.perf_counter() - started
+
+    def _write(self, path: Path) -> None:
+        with turn():
+            self._memory.changes.note(self._position)
+            try:
+                self._publish(saved_by_fit=True)
+                self._trainer.save_checkpoint(path, overwrite=True)
+            finally:
+                self._publish()
 
     def _end_early(self) -> None:
         self._save()

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
+from ort_trainer._interrupts import ECHO
+
 T = TypeVar("T")
 
-# Launchers such as `timeout` deliver one signal twice. A second one counts only after this many seconds.
-_ECHO = 1.0
+# Windows sends no SIGTERM. There, Ctrl-Break and launchers send SIGBREAK.
+_NAMES = ("SIGINT", "SIGTERM", "SIGBREAK")
 _PATIENCE = 2.0  # with a loader that is asked for a batch when the signal comes
 
 
@@ -30,7 +32,7 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
                 self._previous[number] = signal.signal(number, self._on_stop)
         return self
 
@@ -95,7 +97,7 @@ class StopSignals:
             if self._is_loading and hasattr(signal, "pthread_kill"):
                 self._nudge = threading.Timer(_PATIENCE, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
                 self._nudge.start()
-        elif time.monotonic() - self._since > _ECHO:
+        elif time.monotonic() - self._since > ECHO:
             if self._is_loading:
                 raise Interrupted
             if number == signal.SIGINT:

@@ -1,19 +1,23 @@
 """The public trainer."""
 
 import os
+import pathlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import onnx
 from torch import Tensor, nn
 
 from ort_trainer import _nesting
-from ort_trainer._errors import CheckpointError, ConfigError
+from ort_trainer._errors import CheckpointError, ConfigError, NotCopyableError
 from ort_trainer._export.capture import Capture
+from ort_trainer._interrupts import point_of_no_return, undisturbed
+from ort_trainer._loop.changes import Changes
 from ort_trainer._loop.feed import END
 from ort_trainer._loop.plan import Plan
 from ort_trainer._loop.resuming import Memory
 from ort_trainer._loop.run import fit
+from ort_trainer._loop.settings import Settings
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._step_info import TrainStepInfo
@@ -22,11 +26,14 @@ from ort_trainer._trainer.batches import reader_for
 from ort_trainer._trainer.exports import Exports
 from ort_trainer._trainer.joint_progress import start_progress
 from ort_trainer._trainer.programs import Programs
+from ort_trainer._trainer.shard_files import write_shard
 from ort_trainer._trainer.weights import Weights
+from ort_trainer._turns import turn
 from ort_trainer._update.optimizers import wrap_optimizer
-from ort_trainer._validation import suggestion
+from ort_trainer._validation import suggestion, warn
 from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._read import open_checkpoint
+from ort_trainer.checkpoint._shards import is_shard
 from ort_trainer.checkpoint._write import write
 
 Path = str | os.PathLike[str]
@@ -34,6 +41,8 @@ Path = str | os.PathLike[str]
 
 class ORTTrainer:
     """Trains a PyTorch module in ONNX Runtime, in place: after each step the module holds the new weights.
+
+    Threads may share a trainer: their calls take turns. Ctrl-C leaves the state from before a call or from after it.
 
     Args:
         model: The module, which is exported at the first step. Or an ONNX model, of which the trainer makes a copy.
@@ -56,16 +65,31 @@ class ORTTrainer:
         self._desc = None if model_desc is None else ModelDesc(model_desc)
         self._optim_config, self._loss_fn = optim_config, loss_fn
         self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
-        settings = devices.session_settings(model, self._options)
-        optimizer = wrap_optimizer(optim_config)
-        self._weights = Weights(model, loss, optimizer, self._options, settings)
-        self._batches = reader_for(model, loss, self._desc, settings.device)
-        self._programs = Programs(model, loss, self._desc, self._weights, self._options, settings)
-        memory = self._programs.gradient_memory
-        self._progress = start_progress(optim_config, self._weights, memory, self._options, settings)
+        with turn():  # another trainer may be exporting this module
+            settings = devices.session_settings(model, self._options)
+            optimizer = wrap_optimizer(optim_config)
+            self._weights = Weights(model, loss, optimizer, self._options, settings)
+            self._batches = reader_for(model, loss, self._desc, settings.device)
+            self._programs = Programs(model, loss, self._desc, self._weights, self._options, settings)
+            memory = self._programs.gradient_memory
+            self._progress = start_progress(optim_config, self._weights, memory, self._options, settings)
         self._exports = Exports(self._programs, self._weights, self._progress, self._options)
-        self._fit_memory = Memory()
+        self._fit_memory = Memory(Changes(Settings(self._weights, optim_config, loss, self._options)))
+        self._last_call: object = None
+        self._has_warned_of_mean = False
         optimizer.settings()  # refuses those that are not supported
+
+    def __getstate__(self) -> NoReturn:
+        raise NotCopyableError(
+            "A trainer cannot be copied or pickled, as its sessions are bound to the model's memory. Make a new one, "
+            "and move the state with state_dict and load_state_dict, or with a checkpoint."
+        )
+
+    def __copy__(self) -> Self:
+        """Another handle on the same model and state."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     @property
     def model_desc(self) -> ModelDesc | None:
@@ -89,27 +113,34 @@ class ORTTrainer:
 
     _train_step_info = train_step_info
 
+    @undisturbed
     def train_step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs one micro-batch, and updates the weights if that completes an accumulation window.
 
         Returns `[loss, *outputs]` with `loss_fn`, the described outputs with `model_desc`, and otherwise whatever the
-        model returns, all from before the update. A step that raises changes nothing.
+        model returns, all from before the update. A step that fails changes nothing.
         """
         progress = self._progress
         try:
             call, inputs = self._batches.read(args, kwargs, training=True)
+            if call is not self._last_call:
+                self._warn_of_mean(call.names, args, kwargs)
+                self._last_call = call
             self._weights.refresh()
             self._weights.check_hooks()
             program, outcome = self._programs.run(call, inputs, True, progress.training_conditions())
             results = _results(program.capture, outcome.outputs)
             if progress.info.fetches:
                 results = self._fetch(results, outcome.outputs[program.capture.loss_index or 0])
-            progress.commit(program, outcome, progress.groups_at(progress.info.step + 1))
+            groups = progress.groups_at(progress.info.step + 1)
+            point_of_no_return()
+            progress.commit(program, outcome, groups)
         except Exception as error:
             progress.ranks.abandon(error)
             raise
         return results
 
+    @undisturbed
     def eval_step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs one batch as after `model.eval()`, and changes nothing. With no label, returns the outputs alone."""
         call, inputs = self._batches.read(args, kwargs, training=False)
@@ -165,17 +196,22 @@ class ORTTrainer:
             progress=progress,
             tensorboard=tensorboard,
         )
-        return fit(self, self._progress, self._fit_memory, plan)
+        with self._fit_memory.lock:
+            return fit(self, self._progress, self._fit_memory, plan)
 
+    @undisturbed
     def flush(self) -> None:
-        """Applies the mean gradient of an open accumulation window, and starts a new one."""
+        """Applies the gradients of an open accumulation window, and starts a new one."""
         self._weights.refresh()
+        point_of_no_return()
         self._progress.flush()
 
+    @undisturbed
     def rebuild(self) -> None:
         """Has the next step export the model again, as is needed after changing its Python attributes."""
         self._programs.clear()
 
+    @undisturbed
     def state_dict(self, pytorch_format: bool = False) -> dict[str, Any]:
         """A copy of all that a resume needs; with `pytorch_format`, of what `model.state_dict()` holds."""
         self._weights.refresh()
@@ -183,6 +219,7 @@ class ORTTrainer:
             return snapshot.pytorch_weights(self._weights)
         return snapshot.take(self._weights, self._progress, copy=True)
 
+    @undisturbed
     def load_state_dict(
         self,
         state_dict: Mapping[str, Any],
@@ -199,6 +236,7 @@ class ORTTrainer:
         """
         self._weights.refresh()
         parts = restoring.Parts(restore_optimizer, restore_steps, restore_lr)
+        point_of_no_return()
         restoring.restore(self._weights, self._progress, state_dict, strict, parts)
 
     def save_checkpoint(
@@ -212,13 +250,16 @@ class ORTTrainer:
         """Writes the state and `user_dict` to one file, which is either whole or absent."""
         if not isinstance(user_dict, Mapping | None):
             raise CheckpointError(f"user_dict must be a dict, not {type(user_dict).__name__}.")
-        self._weights.refresh()
-        state = snapshot.take(self._weights, self._progress, copy=False)
-        if not include_optimizer_states:
-            del state["optimizer"]
-        if user_dict:
-            state["user_dict"] = user_dict
-        write(path, state, overwrite=overwrite)
+        with turn():  # signals are not held for the writing, which may be long and is safe to break off
+            state = self._live_state()
+            if not include_optimizer_states:
+                del state["optimizer"]
+            if user_dict:
+                state["user_dict"] = user_dict
+            if is_shard(state) and isinstance(path, str | os.PathLike):
+                write_shard(pathlib.Path(path), state, overwrite=overwrite)
+            else:
+                write(path, state, overwrite=overwrite)
 
     def load_checkpoint(
         self,
@@ -233,20 +274,26 @@ class ORTTrainer:
         Given the folder of a training bundle, it loads the state that has been trained there.
         """
         flags = {"restore_optimizer": restore_optimizer, "restore_steps": restore_steps, "restore_lr": restore_lr}
-        with self._exports.open_bundle(paths, restore_lr) or open_checkpoint(*paths, to_tensor=to_torch) as state:
+        with (
+            turn(),
+            self._exports.open_bundle(paths, restore_lr) or open_checkpoint(*paths, to_tensor=to_torch) as state,
+        ):
             self.load_state_dict(state, strict, **flags)
             return state.get("user_dict", {})
 
+    @undisturbed
     def save_as_onnx(self, path: Path, *, opset: int | None = None) -> None:
         """Writes the forward and loss with the current weights. Dropout is on if the input `training_mode` is true."""
         self._recall_batch()
         self._exports.save_as_onnx(path, opset)
 
+    @undisturbed
     def export_for_inference(self, path: Path, *, opset: int | None = None) -> None:
         """Writes what `model.eval()` computes, without label, loss or dropout. `opset` is 12 or later."""
         self._recall_batch()
         self._exports.export_for_inference(path, opset)
 
+    @undisturbed
     def export_training_bundle(self, folder: Path, *, updates: int | None = None, overwrite: bool = False) -> None:
         """Writes graphs and state with which any ONNX Runtime binding goes on training. `load_checkpoint` reads it.
 
@@ -254,6 +301,23 @@ class ORTTrainer:
         """
         self._recall_batch()
         self._exports.export_training_bundle(folder, updates, overwrite)
+
+    @undisturbed
+    def _live_state(self) -> dict[str, Any]:
+        self._weights.refresh()
+        return snapshot.take(self._weights, self._progress, copy=False)
+
+    def _warn_of_mean(self, names: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        key = "num_items_in_batch"
+        tables = [kwargs, *(argument for argument in args if isinstance(argument, Mapping))]
+        is_given = key in names or any(table.get(key) is not None for table in tables)
+        if is_given and self._options.batch.reduction == "mean" and not self._has_warned_of_mean:
+            warn(
+                f"The batch has {key}, so its loss is probably divided by the whole accumulation window's count "
+                "already. The mean over a window of N micro-batches then makes the gradients N times too small. "
+                "Set the option batch.reduction to 'sum'."
+            )
+            self._has_warned_of_mean = True
 
     def _recall_batch(self) -> None:
         """Exports are made from a batch, and a `fit` that found its run finished has read none."""

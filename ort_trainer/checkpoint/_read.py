@@ -1,5 +1,6 @@
 """Opens checkpoints of either format, alone or as the shards of one run."""
 
+import itertools
 import os
 import stat
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -46,11 +48,23 @@ def open_checkpoint(*paths: PathOrFile, to_tensor: ToTensor | None = None) -> It
     if not paths:
         raise CheckpointError("No checkpoint was given. Pass its path, or the paths of all its shards.")
     with ExitStack() as stack:
-        files = [stack.enter_context(open_file(path, partial(_leaf_for_trainer, to_tensor))) for path in paths]
+        make_leaf = partial(_leaf_for_trainer, to_tensor)
+        files = [stack.enter_context(open_file(path, make_leaf)) for path in paths]
+        if len(paths) == 1 and isinstance(paths[0], str | os.PathLike):
+            others = _shards_beside(Path(paths[0]), files[0].state)
+            files += [stack.enter_context(open_file(path, make_leaf)) for path in others]
         if len(files) == 1 and not _shards.is_shard(files[0].state):
             yield files[0].state
         else:
             yield _shards.merge([(file.name, file.state) for file in files])
+
+
+def _shards_beside(path: Path, state: State) -> Iterator[Path]:
+    """The other ranks' files, if all ranks saved to this path."""
+    if _shards.is_shard(state):
+        own_rank, size = _shards.place_of(state)
+        others = (_shards.path_beside(path, rank, size) for rank in range(size) if rank != own_rank)
+        yield from itertools.takewhile(Path.exists, others)
 
 
 def _leaf_for_trainer(to_tensor: ToTensor | None, stored: StoredArray, tag: str, path: KeyPath) -> object:

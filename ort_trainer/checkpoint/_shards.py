@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,16 @@ def is_shard(state: Mapping[str, Any]) -> bool:
 def place_of(state: Mapping[str, Any]) -> tuple[int, int]:
     """The rank that saved it, and the world size."""
     return _option(state, "world_rank"), _option(state, "world_size")
+
+
+def rank_tag(rank: int, size: int) -> str:
+    """The part of a file's name that says whose it is."""
+    return f".rank{rank}-of-{size}"
+
+
+def path_beside(path: Path, rank: int, size: int) -> Path:
+    """Where a rank's shard is, if it was saved to a path that another rank had taken."""
+    return path.with_name(f"{path.stem}{rank_tag(rank, size)}{path.suffix}")
 
 
 def resume_for(state: Mapping[str, Any], rank: int, size: int) -> State:

@@ -1,7 +1,8 @@
 """Saves a state dict as one checkpoint file."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,13 +17,20 @@ from ort_trainer.checkpoint._schema import State, find_flaw
 def write(path: str | os.PathLike[str] | BinaryIO, state: State, *, overwrite: bool = False) -> None:
     """Write `state` atomically and durably. A seekable binary file object is just written to."""
     write_to = _prepare(state)
-    try:
+    with explaining_failure(path):
         if isinstance(path, str | os.PathLike):
             _write_file(Path(path), write_to, overwrite)
         elif hasattr(path, "write"):
             write_to(path)
         else:
             raise CheckpointError(f"A checkpoint is saved to a path or a binary file object, not to {path!r}.")
+
+
+@contextmanager
+def explaining_failure(path: object) -> Iterator[None]:
+    """Turns the system's errors during a save into CheckpointError."""
+    try:
+        yield
     except CheckpointError:
         raise
     except OSError as error:
