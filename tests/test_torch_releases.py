@@ -8,9 +8,10 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from ort_trainer import _torch_releases
+from ort_trainer import ExportMismatchError, ORTTrainer, _torch_releases
+from ort_trainer._autodiff import rules
 from ort_trainer._torch_releases import NEWEST_TESTED, must_check_export
-from tests.support import ROOT
+from tests.support import ROOT, classification_batches, mlp
 
 MAJOR, MINOR = NEWEST_TESTED
 
@@ -36,6 +37,20 @@ def test_a_newer_release_is_always_checked_and_warned_of_once(pretend_release, v
         warnings.simplefilter("always")
         assert [must_check_export(asked) for asked in (True, False, False)] == [True, True, True]
     assert [version in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_gradient_that_a_newer_release_changed_is_found_with_the_check_off(pretend_release, monkeypatch):
+    monkeypatch.setitem(rules.RULES, "Tanh", rules.RULES["Sigmoid"])
+    model, (batch,) = mlp(), classification_batches(1)
+    trainer = ORTTrainer(
+        model,
+        optim_config=torch.optim.SGD(model.parameters(), lr=0.1),
+        loss_fn=torch.nn.functional.cross_entropy,
+        options={"debug": {"check_model_export": False}},
+    )
+    pretend_release(f"{MAJOR}.{MINOR + 1}.0")
+    with pytest.warns(UserWarning, match="is tested with PyTorch up to"), pytest.raises(ExportMismatchError):
+        trainer.train_step(batch)
 
 
 def test_the_range_that_is_declared_is_the_one_that_is_run():

@@ -15,6 +15,7 @@ from ort_trainer._errors import ConfigError
 from ort_trainer._export.subject import Call
 from ort_trainer._graph import OPSET
 from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._torch_releases import must_check_export
 from ort_trainer._trainer import inference, saving, standalone
 from ort_trainer._trainer.bundle.exporting import BundleExport
 from ort_trainer._trainer.bundle.loading import find_bundle, open_bundle
@@ -56,7 +57,7 @@ class Exports:
         with self._weights.on_host():
             call, inputs = inference.without_labels(self._programs.subject_for(call, inputs, training=False), inputs)
             subject = self._programs.subject_for(call, inputs, training=False)
-            inference.export(path, subject, inputs, opset, self._options.debug.check_model_export)
+            inference.export(path, subject, inputs, opset, must_check_export(self._options.debug.check_model_export))
 
     def export_training_bundle(self, folder: Path, updates: int | None, overwrite: bool) -> None:
         require(updates is None or (is_integer(updates) and updates > 0), "updates", updates, "a whole number above 0")

@@ -16,6 +16,7 @@ from ort_trainer._import.file import FileModule
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._torch_releases import must_check_export
 from ort_trainer._trainer import heap
 from ort_trainer._trainer.file_source import FileSource
 from ort_trainer._trainer.gradient_memory import GradientMemory
@@ -118,7 +119,7 @@ class Programs:
                 return entry, noise
         with plain_autograd(), heap.rare_collections():
             program = self._build(call, inputs, training)
-        self._entries.append(_Entry(program, situation, not self._options.debug.check_model_export))
+        self._entries.append(_Entry(program, situation, not must_check_export(self._options.debug.check_model_export)))
         self._make_current(self._entries[-1])
         return self._entries[-1], self._source.noise_shapes(program, inputs) or []
 
