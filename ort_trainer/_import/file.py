@@ -19,6 +19,7 @@ from ort_trainer._errors import ConfigError, UnsupportedModelError
 from ort_trainer._graph import ORIGIN, attribute, is_used, operands, passes
 from ort_trainer._import.tensors import assign_roles
 from ort_trainer._lowering.portable import LOSS, UNTRAINABLE, keep_outputs
+from ort_trainer._torch_compat import own_buffers, own_parameters, unsaved_buffer_names
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
@@ -50,12 +51,12 @@ class FileModule(nn.Module):
         passes.refuse(_obstacles(model.graph, roles.weights))
         self.statistics = [str(value.name) for value in roles.statistics]
         for value in roles.weights:
-            self._parameters[str(value.name)] = nn.Parameter(_as_tensor(value))
+            own_parameters(self)[str(value.name)] = nn.Parameter(_as_tensor(value))
         for value in (*roles.statistics, *roles.fixed):
-            self._buffers[str(value.name)] = _as_tensor(value)
+            own_buffers(self)[str(value.name)] = _as_tensor(value)
         for value in roles.constants:  # known by name, since lists of frozen weights have them
-            self._buffers[str(value.name)] = torch.empty(0)
-            self._non_persistent_buffers_set.add(str(value.name))
+            own_buffers(self)[str(value.name)] = torch.empty(0)
+            unsaved_buffer_names(self).add(str(value.name))
         for value in (*roles.weights, *roles.statistics, *roles.fixed):
             _into_input(model.graph, value)
 

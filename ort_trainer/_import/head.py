@@ -14,6 +14,7 @@ from ort_trainer._export.subject import Call, Subject
 from ort_trainer._import.file import STATE
 from ort_trainer._import.outputs import Outputs
 from ort_trainer._nesting import Container
+from ort_trainer._torch_compat import own_buffers, own_parameters
 
 
 class OnnxOutputs(nn.Module):
@@ -24,7 +25,7 @@ class OnnxOutputs(nn.Module):
         self.names = names
 
     def forward(self, *given: Tensor) -> Tensor | Outputs:
-        values: Any = given or tuple(self._parameters.values())
+        values: Any = given or tuple(own_parameters(self).values())
         return (
             values[0] if len(values) == 1 else Outputs(values, {name: index for index, name in enumerate(self.names)})
         )
@@ -51,12 +52,12 @@ class Head:
         """Has the outputs for weights, so that a check against PyTorch covers their gradients."""
         model = OnnxOutputs(self.outputs)
         for name, example in zip(self.outputs, examples, strict=False):
-            model._parameters[name] = nn.Parameter(example.detach(), requires_grad=example.is_floating_point())
+            own_parameters(model)[name] = nn.Parameter(example.detach(), requires_grad=example.is_floating_point())
         trainable = file.trainable | {name for name, weight in model.named_parameters() if weight.requires_grad}
         return self._rehearsed(model, self.label, examples[len(self.outputs) :], replace(file, trainable=trainable))
 
     def _rehearsed(self, model: nn.Module, call: Call, inputs: Sequence[Tensor], file: Subject) -> Subject:
-        inventory, own = Inventory(model, self.loss_fn), {*file.model._parameters, *file.model._buffers}
+        inventory, own = Inventory(model, self.loss_fn), {*own_parameters(file.model), *own_buffers(file.model)}
         state = {name: tensor for name, tensor in file.state.items() if name not in own} | inventory.tensors
         state = {name: tensor for name, tensor in state.items() if not name.startswith("outside.")}
         trainable = file.trainable.intersection(state)

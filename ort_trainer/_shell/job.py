@@ -17,6 +17,7 @@ from ort_trainer._import.batch_size import fit_batch_size
 from ort_trainer._import.file import FileModule, batch_inputs
 from ort_trainer._import.interface import Interface
 from ort_trainer._shell.arrays import Arrays, Batches, read_arrays, sample_count, take
+from ort_trainer._torch_compat import own_parameters
 from ort_trainer._trainer.standalone import write_file
 from ort_trainer._trainer.trainer import ORTTrainer
 from ort_trainer._validation import suggestion, warn
@@ -160,7 +161,7 @@ def _options(job: Job, module: FileModule, accumulate: int, total: int) -> dict[
 
 
 def _frozen(job: Job, module: FileModule) -> list[str]:
-    names, frozen = list(module._parameters), []
+    names, frozen = list(own_parameters(module)), []
     for given in job.freeze:
         prefixes = tuple(f"{given.rstrip('./')}{separator}" for separator in "./")
         found = [

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ort_trainer._errors import ConfigError
 from ort_trainer._import.file import FileModule
+from ort_trainer._torch_compat import COMPILED_MODULE, own_modules
 from ort_trainer._validation import suggestion
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -35,7 +36,7 @@ def unwrap_model(model: Any, loss_fn: Any) -> nn.Module:
             _check_process_group(model)
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
-        elif isinstance(compiled := model._modules.get("_orig_mod"), nn.Module):
+        elif isinstance(compiled := own_modules(model).get(COMPILED_MODULE), nn.Module):
             model = compiled
         else:
             unwrapped: nn.Module = model

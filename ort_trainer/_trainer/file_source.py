@@ -34,6 +34,7 @@ from ort_trainer._lowering import portable
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Container
 from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._torch_compat import own_parameters
 from ort_trainer._trainer.check import check_against_pytorch
 from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._trainer.program import Conditions, NoiseShapes, Outcome, Program, RunError
@@ -50,7 +51,7 @@ class FileSource:
     def __init__(self, module: FileModule, loss_fn: Any, desc: ModelDesc | None, weights: Weights) -> None:
         self._module, self._loss_fn, self._desc, self._weights = module, loss_fn, desc, weights
         self._interface = Interface(module.model, loss_fn, desc)
-        if module._parameters and weights.optimizer.weights.keys().isdisjoint(module._parameters):
+        if own_parameters(module) and weights.optimizer.weights.keys().isdisjoint(own_parameters(module)):
             raise ConfigError(
                 "An ONNX model has no parameters to make a torch.optim optimizer from. "
                 "Pass a config from ort_trainer.optim, such as optim.AdamConfig(lr=1e-3)."
@@ -63,13 +64,13 @@ class FileSource:
         module, interface, tensors = self._module, self._interface, self._weights.tensors
         values = ir.convenience.create_value_mapping(module.model.graph)
         read = {value.name for value in upstream(values[name] for name in interface.scored or interface.returned)}
-        weights = [name for name in module._parameters if f"{STATE}{name}" in read]
+        weights = [name for name in own_parameters(module) if f"{STATE}{name}" in read]
         trained = [name for name in weights if name in self._weights.trainable]
         size = sum(tensors[name].numel() for name in trained)
         groups = {
             f"Training {len(trained)} weights ({size:,} numbers) of {module.title}": trained,
             "Frozen": [name for name in weights if name not in trained],
-            "Not reaching the loss": [name for name in module._parameters if name not in weights],
+            "Not reaching the loss": [name for name in own_parameters(module) if name not in weights],
             "Running statistics": module.statistics,
         }
         return "\n".join(

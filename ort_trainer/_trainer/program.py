@@ -23,6 +23,7 @@ from ort_trainer._lowering.recompute import recompute
 from ort_trainer._runtime.gradients import BUFFER_FAULTS, GRADIENT_NORM, LOSS_SCALE, exact_norm, step_graph
 from ort_trainer._runtime.noise import draw, site_keys
 from ort_trainer._runtime.session import Session, SessionSettings
+from ort_trainer._torch_compat import copy_all
 from ort_trainer._trainer import cuda, heap
 from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._validation import warn
@@ -163,7 +164,7 @@ class Program:
         """Copies the last run's buffer values into the module."""
         if self.buffers:
             with torch.no_grad():
-                torch._foreach_copy_([self.subject.state[name] for name in self.buffers], list(self.buffers.values()))
+                copy_all([self.subject.state[name] for name in self.buffers], list(self.buffers.values()))
 
     def _state_kinds(self) -> list[tuple]:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in self.subject.state.values()]

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import onnx_ir as ir
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ort_trainer._errors import ConfigError
 from ort_trainer._export.capture import Capture, capture
@@ -15,6 +14,7 @@ from ort_trainer._export.subject import Subject
 from ort_trainer._graph import operands, origin
 from ort_trainer._lowering import portable
 from ort_trainer._lowering.sizes import deciding, enforce_sizes
+from ort_trainer._torch_compat import BatchNormBase
 from ort_trainer._trainer.check import matches_pytorch
 from ort_trainer._trainer.interface import name_interface, output_names
 from ort_trainer._trainer.standalone import evaluate, graph_inputs, move_to_opset, write_with_weights
@@ -80,7 +80,7 @@ def _note_statistics(captured: Capture, subject: Subject) -> Iterator[str]:
         module = owners.get(operands(node)[3].name)
         if module is not None and module not in in_training:
             node.metadata_props[portable.STATISTICS] = "frozen"
-        elif isinstance(module, _BatchNorm) and module.momentum is not None and module.track_running_stats:
+        elif isinstance(module, BatchNormBase) and module.momentum is not None and module.track_running_stats:
             node.attributes["momentum"] = ir.AttrFloat32("momentum", 1 - module.momentum)
             counters.add(inventory.names.get(id(module.num_batches_tracked)))
         else:

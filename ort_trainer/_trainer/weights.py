@@ -14,12 +14,13 @@ from ort_trainer._export.inventory import Inventory
 from ort_trainer._graph.passes import refuse
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
+from ort_trainer._torch_compat import accumulation_hooks, gradient_hooks, is_flat_parameter
 from ort_trainer._trainer import host
 from ort_trainer._trainer.spilling import spilled_activations
 from ort_trainer._update.optimizers import Optimizer, known_weights
 
 _requires_grad = attrgetter("requires_grad")
-_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+_HOOKS = gradient_hooks, accumulation_hooks
 
 
 class Weights:
@@ -138,7 +139,7 @@ class Weights:
 
 
 def _is_sharded(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "DTensor" or hasattr(tensor, "_is_flat_param")
+    return type(tensor).__name__ == "DTensor" or is_flat_parameter(tensor)
 
 
 def _lies_outside(module: nn.Module, device: torch.device) -> bool:
