@@ -2,8 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from support import Lambda, assert_follows_pytorch, mlp
 from torch import nn
+
+from tests.support import Lambda, assert_follows_pytorch, mlp
 
 
 def test_views_find_the_strides_that_pytorch_gives():
