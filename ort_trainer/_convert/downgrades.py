@@ -5,11 +5,13 @@ What a rule leaves alone is the business of `signatures`, which refuses all that
 
 import itertools
 
+import numpy as np
 import onnx_ir as ir
 
+from ort_trainer._convert import composites
 from ort_trainer._convert.rewriter import END, Result, Rewriter, Rule
-from ort_trainer._convert.tensor_types import evaluate, rank_of
-from ort_trainer._convert.upgrades import FLOAT, GRID_SAMPLE_MODES, REDUCTIONS, SOFTMAXES
+from ort_trainer._convert.tensor_types import evaluate, rank_of, schema_at
+from ort_trainer._convert.upgrades import FLOAT, GRID_SAMPLE_MODES, OLD_HAMMING, REDUCTIONS, SOFTMAXES
 from ort_trainer._graph import UnsupportedNodeError, attribute, operands
 
 
@@ -65,13 +67,44 @@ def _split_count(op: Rewriter, node: ir.Node) -> Result:
 
 
 def _reshape(op: Rewriter, node: ir.Node) -> Result:
-    """`allowzero` matters for empty tensors only. A shape that is computed at run time is taken to have no zero."""
+    """Without `allowzero`, a zero in the shape copies the data's size. So the data is given a zero there first."""
     if not attribute(node, "allowzero"):
         return None
     data, shape = operands(node, 2)
-    if (known := evaluate(shape)) is not None and not known.all():
+    known = evaluate(shape)
+    if known is not None and not known.all():
         return op.cast_like(op.ConstantOfShape(shape), data)
+    if known is None and not _copies_only_zeros(data, node.outputs[0]):
+        zeros_and_ones = op.Cast(op.Cast(shape, to=ir.DataType.BOOL), to=ir.DataType.INT64)
+        data = op.Expand(op.Reshape(data, [-1]), zeros_and_ones)
     return op.like([data, shape], allowzero=None)
+
+
+def _copies_only_zeros(data: ir.Value, result: ir.Value) -> bool:
+    """Whether each size of the result that may be zero is known to be the data's size on the same axis."""
+    if data.shape is None or result.shape is None:
+        return False
+    for axis, size in enumerate(result.shape):
+        if isinstance(size, int) and size > 0:
+            continue
+        if result.shape.is_unknown_dim(axis) or axis >= len(data.shape) or data.shape[axis] != size:
+            return False
+    return True
+
+
+def _hamming_window(op: Rewriter, node: ir.Node) -> Result:
+    """The older form has other coefficients than the newer one's defaults."""
+    if all(np.float32(attribute(node, name, 0)) == np.float32(old) for name, old in OLD_HAMMING.items()):
+        return op.like(node.inputs, **dict.fromkeys(OLD_HAMMING))
+    return _spelled_out(op, node)
+
+
+def _spelled_out(op: Rewriter, node: ir.Node) -> Result:
+    """For an operator whose older form computes something else."""
+    rule = composites.rule_for(schema_at(node.op_type, node.version))
+    if rule is None:
+        raise UnsupportedNodeError("older versions compute something else")
+    return rule(op, node)
 
 
 def _shape(op: Rewriter, node: ir.Node) -> Result:
@@ -231,4 +264,6 @@ RULES: dict[tuple[str, int], Rule] = {
     ("ScatterElements", 29): _unless("reduction", "mean"),
     ("ScatterND", 29): _unless("reduction", "mean", then=_int64_indices),
     ("Gemm", 29): _gemm,
+    ("HammingWindow", 29): _hamming_window,
+    ("MeanVarianceNormalization", 29): _spelled_out,  # the older kernel has no epsilon
 }

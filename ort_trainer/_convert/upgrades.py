@@ -18,6 +18,7 @@ REDUCTIONS = [
 ]
 SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+OLD_HAMMING: dict[str, Any] = {"alpha": 25 / 46, "beta": 21 / 46}
 
 
 def _to_inputs(*names: str) -> Rule:
@@ -134,7 +135,7 @@ def _softmax(op: Rewriter, node: ir.Node) -> Result:
     (data,), axis = operands(node, 1), attribute(node, "axis", 1)
     if axis == -1 or rank_of(data) == axis + 1:
         return op.like([data], axis=axis)
-    return op.Reshape(op.like([op.Flatten(data, axis=axis)], axis=-1)[0], op.Shape(data))
+    return op.Reshape(op.like([op.Flatten(data, axis=axis)], axis=-1)[0], op.Shape(data), allowzero=1)
 
 
 def _roi_align(op: Rewriter, node: ir.Node) -> Result:
@@ -177,4 +178,5 @@ RULES: dict[tuple[str, int], Rule] = {
     ("Split", 18): _split,
     ("DFT", 20): _dft,
     ("GridSample", 20): _grid_sample,
+    ("HammingWindow", 29): lambda op, node: op.like(node.inputs, **OLD_HAMMING),
 }
