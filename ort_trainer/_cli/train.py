@@ -50,6 +50,7 @@ _OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop", "adagrad", "adadelta", "lamb")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Decides that order, and dropout.")
 @click.option("--device", default="cpu", help="cpu, cuda or cuda:N.")
 @click.option("--threads", type=_COUNT, help="[default: PyTorch's number]")
+@click.option("--check/--no-check", default=True, help="Verify the axis of the samples, the outputs and the gradients.")
 @click.option("--progress/--no-progress", default=True, help="Show progress on stderr.")
 def train(**settings: Any) -> None:
     """Train the ONNX file MODEL on DATA, an .npz file with an array for each input, and `label`.

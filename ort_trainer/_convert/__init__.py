@@ -1,6 +1,6 @@
 """Brings ONNX models to a chosen opset, in standard operators and with standard `Dropout`. Never imports torch."""
 
-from ort_trainer._convert.conversion import convert, working_model
+from ort_trainer._convert.conversion import convert, make_working, working_model
 from ort_trainer._convert.dropout import TRAINING_MODE, switches_of
 from ort_trainer._convert.opsets import check_opset, set_opset
 from ort_trainer._convert.reading import read_model
@@ -11,6 +11,7 @@ __all__ = [
     "check_opset",
     "convert",
     "infer_types",
+    "make_working",
     "read_model",
     "set_opset",
     "switches_of",

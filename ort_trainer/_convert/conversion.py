@@ -32,7 +32,11 @@ def convert(model: ir.Model, opset: int | None = None, *, inference: bool = Fals
 
 def working_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
     """A copy at the working opset, for the trainer. The only inputs with a default are `switches_of` it."""
-    model = read_model(source)
+    return make_working(read_model(source))
+
+
+def make_working(model: ir.Model) -> ir.Model:
+    """Makes a model that has been read into a working model, in place."""
     graph = model.graph
     for value in [value for value in graph.inputs if value.is_initializer() and value.dtype != ir.DataType.BOOL]:
         graph.inputs.remove(value)

@@ -9,60 +9,101 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ort_trainer._graph import attribute, operands
+from ort_trainer._graph import attribute, is_floating, operands
 from ort_trainer._graph.builder import Builder
-from ort_trainer._import.dependence import read_by
+from ort_trainer._import.dependence import decided_by, read_by, upstream
 from ort_trainer._import.draft import bad_batch
 from ort_trainer._import.file import FileModule, batch_inputs, is_numeric
 from ort_trainer._import.interface import other_batch_size
+from ort_trainer._import.pooling import Pooled
 from ort_trainer._import.probe import Probe, ProbeError, Shapes, forget_shapes
 from ort_trainer._import.sizes import SizeInference, Term
+from ort_trainer._validation import warn
 
 BATCH = "batch"
 
 
-def fit_batch_size(module: FileModule, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> bool:
-    """Frees the module's batch size if this batch needs that. Returns False if it cannot be. Raises InputError."""
+class BuiltInSizeError(Exception):
+    """Says why a file keeps to its batch size."""
+
+    def __init__(self, reason: str = "That batch size is built into its graph") -> None:
+        super().__init__(reason)
+
+
+def fit_batch_size(
+    module: FileModule, inputs: Sequence[Tensor], state: Mapping[str, Tensor], *, trusts_losses: bool = False
+) -> None:
+    """Frees the module's batch size if this batch needs that. Raises BuiltInSizeError and InputError."""
     if not (freed := other_batch_size(module.model.graph, inputs)):
-        return True
+        return
     try:
-        free = _with_free_batch(module.model, freed, inputs, state)
+        module.model = _with_free_batch(module.model, freed, inputs, state, trusts_losses)
     except ProbeError as error:
         raise bad_batch(module.model.graph, inputs, error) from error
-    module.model = free or module.model
-    return free is not None
 
 
 def _with_free_batch(
-    model: ir.Model, freed: Sequence[int], inputs: Sequence[Tensor], state: Mapping[str, Tensor]
-) -> ir.Model | None:
+    model: ir.Model, freed: Sequence[int], inputs: Sequence[Tensor], state: Mapping[str, Tensor], trusts_losses: bool
+) -> ir.Model:
     """A copy in which the first axis of the inputs `freed` may have any size. Raises ProbeError for a bad batch.
 
-    Returns None unless a double batch gives, for each half, what the file gives for that half alone.
+    A double batch must give, for each half, what the file gives for that half alone.
     """
     size = int(str(_shape_of(batch_inputs(model.graph)[freed[0]])[0]))
-    rows = [torch.arange(start, start + size) % len(inputs[freed[0]]) for start in (0, size)]
-    halves = [[x[taken] if index in freed else x for index, x in enumerate(inputs)] for taken in rows]
+    halves = _two_batches(inputs, freed, size)
     free = model.clone()
     repair = _Repair(free.graph, freed, Probe(model, [], state).run(halves[0]).shapes)
     ends = repair.run()
     if ends is None:
-        return None
-    reference = Probe(model, ends, state)
+        raise BuiltInSizeError
+    totals = repair.pooled_outputs()
+    reference = Probe(model, [*ends, *totals], state)
     expected = [reference.run(half).values for half in halves]
-    try:
-        double = [x[torch.cat(rows)] if index in freed else x for index, x in enumerate(inputs)]
-        actual = Probe(free, ends, state).run(double).values
-    except ProbeError:
-        return None
-    for end, joint, *parts in zip(ends, actual, *expected, strict=True):
+    candidate = Probe(free, [*ends, *totals], state)
+
+    def run_together(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[np.ndarray]:
+        double = [torch.cat([x, second[index]]) if index in freed else x for index, x in enumerate(first)]
+        try:
+            return candidate.run(double).values
+        except ProbeError:
+            raise BuiltInSizeError from None
+
+    for end, joint, *parts in zip(ends, run_together(*halves), *expected, strict=False):
         outer = repair.elements_before_batch(end)
         wanted = np.concatenate([part.reshape(outer, -1) for part in parts], axis=1).astype(np.float64)
         room = 1e-3 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         if joint.size != wanted.size or not np.allclose(joint.reshape(wanted.shape), wanted, 0, room, equal_nan=True):
-            return None
+            raise BuiltInSizeError
+    if totals and not trusts_losses:
+        repeated = run_together(halves[0], halves[0])[len(ends) :]
+        for total, once, twice in zip(totals, expected[0][len(ends) :], repeated, strict=True):
+            is_sum = not np.allclose(twice, once, 1e-4, 0, equal_nan=True)
+            _judge(repair.describe(total, is_sum), is_exported=bool(model.producer_name))
     repair.declare_shapes()
     return free
+
+
+def _two_batches(inputs: Sequence[Tensor], freed: Sequence[int], size: int) -> list[list[Tensor]]:
+    """Of the file's own size. They differ even if there are too few samples, or a mix-up of the two would not show."""
+    rows = [torch.arange(start, start + size) % len(inputs[freed[0]]) for start in (0, size)]
+    first, second = ([x[taken] if index in freed else x for index, x in enumerate(inputs)] for taken in rows)
+    if all(map(torch.equal, first, second)):
+        for index in freed:
+            second[index] = second[index] * 0.75 if second[index].is_floating_point() else second[index].flip(-1)
+    return [first, second]
+
+
+def _judge(pooled: Pooled, *, is_exported: bool) -> None:
+    name = pooled.value.name
+    if reason := pooled.built_in_size():
+        raise BuiltInSizeError(reason)
+    if pooled.is_sum and pooled.size == 1 and is_exported:
+        raise BuiltInSizeError(f"{name!r} sums over the batch, and exporters drop a division by a batch size of 1")
+    if pooled.is_scaled_sum():
+        warn(
+            f"{name!r} sums over the batch, and has constants that were fixed for a batch of {pooled.size}. If the "
+            "model computed one from its batch size, export it with a dynamic batch axis."
+        )
 
 
 def _shape_of(value: ir.Value) -> list[Any]:
@@ -98,9 +139,27 @@ class _Repair:
         outputs = [value for value in self._graph.outputs if is_numeric(value)]
         if any(self._axis(value) is None and math.prod(self._measured[str(value.name)]) > 1 for value in outputs):
             return None
+        return list(dict.fromkeys([*(v for v in outputs if self._axis(v) is not None), *self._pooled_tensors()]))
+
+    def pooled_outputs(self) -> list[ir.Value]:
+        """The floating outputs that have no samples, such as a loss."""
+        return [v for v in self._graph.outputs if is_numeric(v) and is_floating(v) and self._axis(v) is None]
+
+    def describe(self, output: ir.Value, is_sum: bool) -> Pooled:
+        sources = upstream([output])
+        sample_shapes = []
+        for value in sources.intersection(self._pooled_tensors()):
+            shape = enumerate(self._measured[str(value.name)])
+            axis = self._axis(value)
+            sample_shapes.append(tuple(size // self._size if at == axis else size for at, size in shape))
+        per_sample = {value for value in sources if self._axis(value) is not None}
+        from_batch, _ = decided_by(self._graph, per_sample)
+        return Pooled(output, self._size, is_sum, per_sample, from_batch, sample_shapes)
+
+    def _pooled_tensors(self) -> list[ir.Value]:
         pooling = [n for n in self._graph if n.op_type != "Shape" and all(self._axis(v) is None for v in n.outputs)]
-        ends = dict.fromkeys([*outputs, *(value for node in pooling for value in read_by(node))])
-        return [value for value in ends if self._axis(value) is not None and value.name in self._measured]
+        read = [value for node in pooling for value in read_by(node)]
+        return [value for value in read if self._axis(value) is not None and value.name in self._measured]
 
     def elements_before_batch(self, value: ir.Value) -> int:
         axis = self._axis(value) or 0

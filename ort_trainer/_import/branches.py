@@ -9,7 +9,7 @@ from torch import Tensor
 from ort_trainer._graph import attribute, operands, origin, passes
 from ort_trainer._import import loops
 from ort_trainer._import.dependence import read_by, upstream
-from ort_trainer._import.file import STATE
+from ort_trainer._import.file import state_name
 from ort_trainer._import.probe import Probe, forget_shapes
 
 # Building a graph of this size takes minutes.
@@ -42,7 +42,7 @@ def take_branches(model: ir.Model, inputs: Sequence[Tensor], state: Mapping[str,
 def _is_trained_loop(node: ir.Node) -> bool:
     if node.op_type not in ("Loop", "Scan"):
         return False
-    return any(str(value.name).startswith(STATE) for value in upstream(read_by(node)))
+    return any(state_name(value) is not None for value in upstream(read_by(node)))
 
 
 def _refuse_long(loop: ir.Node, rounds: int) -> None:

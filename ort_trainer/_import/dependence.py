@@ -1,8 +1,10 @@
 """Follows what the values in some tensors decide: other values, and sizes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
+
+LAYERS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN")
 
 # For each operator, the first operand whose values decide a size. Those after it do too.
 _SIZED_BY = {
@@ -38,12 +40,17 @@ def decided_by(graph: ir.Graph, sources: Iterable[ir.Value]) -> tuple[set[ir.Val
     return values, shapes
 
 
-def upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
-    """These values, and all that they are computed from."""
+def upstream(values: Iterable[ir.Value], until: Collection[str] = ()) -> set[ir.Value]:
+    """These values, and all that they are computed from, but not the inputs of the operators `until`."""
     found, pending = set[ir.Value](), list(values)
     while pending:
         if (value := pending.pop()) not in found:
             found.add(value)
-            if (node := value.producer()) is not None:
+            if (node := value.producer()) is not None and node.op_type not in until:
                 pending += read_by(node)
     return found
+
+
+def tail_of(value: ir.Value, until: Collection[str] = ()) -> set[ir.Value]:
+    """What is computed between the last layers and the value."""
+    return upstream([value], (*LAYERS, "Shape", *until))

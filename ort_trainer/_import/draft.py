@@ -17,7 +17,7 @@ from ort_trainer._graph import ORIGIN, operands, origin, passes
 from ort_trainer._import import modes
 from ort_trainer._import.branches import take_branches
 from ort_trainer._import.dependence import decided_by, upstream
-from ort_trainer._import.file import PLACE, STATE, batch_inputs
+from ort_trainer._import.file import PLACE, STATE, batch_inputs, state_name
 from ort_trainer._import.probe import LOSSES, Probe, ProbeError, Shapes, brief, forget_shapes
 from ort_trainer._import.sizes import SizeInference
 
@@ -57,6 +57,7 @@ class Draft:
         values = (*batch_inputs(graph), *(value for node in graph for value in node.outputs))
         self._dims = {str(v.name): [d if isinstance(d, int) else str(d) for d in v.shape or ()] for v in values}
         self._dims = {name: dims for name, dims in self._dims.items() if name in shapes}
+        self.unfinished = model.clone()  # stays as it is, while `model` becomes the forward graph
 
     def run(self, inputs: Sequence[Tensor]) -> tuple[Shapes, dict[str, Tensor]]:
         """All shapes and the wanted outputs, from the runtime's own kernels. Raises InputError."""
@@ -84,6 +85,9 @@ class Draft:
 
     def dims_of(self, output: str) -> list[int | str]:
         return self._dims[self._outputs[self.wanted.index(output)]]
+
+    def value_of(self, output: str) -> ir.Value:
+        return self.unfinished.graph.outputs[self.wanted.index(output)]
 
     def _measure(self, inputs: Sequence[Tensor]) -> tuple[Shapes, list[np.ndarray]]:
         try:
@@ -173,7 +177,9 @@ def _working_copy(file: ir.Model, wanted: Sequence[str], training: bool) -> ir.M
         if PLACE in node.meta:
             node.metadata_props[ORIGIN] = node.meta[PLACE]
     for value in list(_all_values(graph)):
-        if value.name and not value.name.startswith(STATE):
+        if (tensor_name := state_name(value)) is not None:
+            value.name = f"{STATE}{tensor_name}"
+        elif value.name:
             _rename(value, f"file/{next(serial)}")
     for index, value in enumerate(batch_inputs(graph)):
         value.name = f"input/{index}"

@@ -11,7 +11,7 @@ from ort_trainer._export.capture import Capture
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._export.rehearsal import rehearse
 from ort_trainer._export.subject import Call, Subject
-from ort_trainer._import.file import STATE
+from ort_trainer._import.file import STATE, mark_as_state
 from ort_trainer._import.outputs import Outputs
 from ort_trainer._nesting import Container
 from ort_trainer._torch_compat import own_buffers, own_parameters
@@ -82,7 +82,10 @@ def attach(graph: ir.Graph, head: Capture, outputs: Sequence[ir.Value]) -> tuple
     for value in inputs:
         if value.name in known and value not in arguments:
             value.replace_all_uses_with(known[value.name])
-        elif value in arguments[len(outputs) :] or (str(value.name).startswith(STATE) and value.uses()):
+        elif value in arguments[len(outputs) :]:
+            graph.inputs.append(value)
+        elif str(value.name).startswith(STATE) and value.uses():
+            mark_as_state(value, str(value.name).removeprefix(STATE))
             graph.inputs.append(value)
     _move_constants(source.initializers, graph)
     for value in (value for node in nodes for value in node.outputs):

@@ -1,23 +1,22 @@
 """What a file takes and gives, seen together with the trainer's `model_desc` and `loss_fn`."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
-import torch.nn.functional as F
 from torch import Tensor
 
 from ort_trainer._errors import ConfigError, InputError
 from ort_trainer._export.rehearsal import describe
-from ort_trainer._graph import is_floating, operands, produced_by
+from ort_trainer._graph import is_floating, operands
 from ort_trainer._import.file import batch_inputs, is_numeric
-from ort_trainer._import.named_losses import is_named
+from ort_trainer._import.named_losses import is_named, takes_logits
+from ort_trainer._import.scores import Classes, are_normalized, listed_classes, squashing_node
 from ort_trainer._lowering.portable import LOSS
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._validation import suggestion, warn
-
-_SQUASHING = {F.cross_entropy: "Softmax", F.binary_cross_entropy_with_logits: "Sigmoid"}
 
 
 class Interface:
@@ -26,7 +25,8 @@ class Interface:
         self._values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
         self._desc, self._noted_loss = desc, model.metadata_props.get(LOSS)
         self.inputs = [str(value.name) for value in batch_inputs(graph)]
-        self.label = None if loss_fn is None else "label" if "label" not in self.inputs else "target"
+        self._loss_fn = loss_fn
+        self.label = None if loss_fn is None else _name_for_label(self.inputs)
         self.order = self.inputs  # of positional arguments
         # Strings and sequences, such as scikit-learn's class names, are left out.
         self.outputs = list(dict.fromkeys(str(value.name) for value in graph.outputs if is_numeric(value)))
@@ -53,6 +53,12 @@ class Interface:
             outputs = ", ".join(f"{name!r} ({describe(examples[name])})" for name in self.returned)
             raise ConfigError(
                 f"The model has no loss among its outputs: {outputs}. Pass loss_fn, and a label with each batch."
+            )
+        if not named and len(candidates) > 1:
+            names = [self.returned[index] for index in candidates]
+            warn(
+                f"Each of the outputs {names} could be the loss, and {names[0]!r} is taken. To choose, mark one with "
+                "is_loss in model_desc, or name it with --output."
             )
         return candidates[0]
 
@@ -87,17 +93,36 @@ class Interface:
             )
         return str(candidates[0].name)
 
-    def mention_probabilities(self, loss_fn: Any) -> None:
-        if not is_named(loss_fn):
+    def classes(self) -> Classes:
+        """Those that the file lists for the columns of the output that a classifier's loss takes."""
+        if not takes_logits(self._loss_fn):
+            return []
+        return listed_classes(self._values[self.scored[0]]) or []
+
+    def mention_probabilities(self, example: Tensor | None = None) -> None:
+        """Warns if a loss for logits gets probabilities. An example of the output shows those that the graph hides."""
+        if not takes_logits(self._loss_fn):
             return
-        source = self._values[self.scored[0]]
-        while copy := produced_by(source, "Identity"):
-            source = operands(copy)[0]
-        if squash := produced_by(source, _SQUASHING.get(loss_fn, "")):
+        name = self.scored[0]
+        squash = squashing_node(self._values[name])
+        if squash is not None and example is None:
+            is_softmax = squash.op_type == "Softmax"
+            loss = "cross_entropy" if is_softmax else "bce_with_logits"
             warn(
-                f"The loss takes logits, but {self.scored[0]!r} comes out of a {squash.op_type}, and so will train "
-                f"poorly. Train on {operands(squash)[0].name!r} instead: name it in model_desc, or with --output."
+                f"The loss takes logits, but {name!r} comes out of a {squash.op_type}. It holds probabilities, and so "
+                f"will train poorly. Train on {operands(squash)[0].name!r} instead, with {loss}: name it in "
+                "model_desc, or with --output."
             )
+        elif squash is None and example is not None and are_normalized(self._values[name], example):
+            warn(
+                f"The loss takes logits, but {name!r} holds probabilities, and so will train poorly. Train on the "
+                "scores that they are made from: name those in model_desc, or with --output."
+            )
+
+
+def _name_for_label(inputs: Sequence[str]) -> str:
+    names = itertools.chain(["label", "target"], (f"label_{number}" for number in itertools.count(1)))
+    return next(name for name in names if name not in inputs)
 
 
 def other_batch_size(graph: ir.Graph, inputs: Sequence[Tensor]) -> list[int]:

@@ -1,7 +1,7 @@
 """Gives the nodes that mean something else in training that meaning: dropout, statistics, sampling and our notes."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
@@ -60,7 +60,7 @@ def apply_mode(model: ir.Model, statistics: Collection[str], training: bool) -> 
 
     rules: dict[str, passes.Rewrite] = {"BatchNormalization": batch_norm, "Dropout": dropout}
     passes.rewrite(
-        model, rules | dict.fromkeys(SAMPLERS, _sample) | dict.fromkeys(("Identity", "Clip", "Gather"), _noted)
+        model, rules | dict.fromkeys(SAMPLERS, sample) | dict.fromkeys(("Identity", "Clip", "Gather"), _noted)
     )
     for state, value in latest.items():
         value.name = f"next/{str(state.name).removeprefix(STATE)}"
@@ -71,20 +71,20 @@ def _draw(op: Builder, op_type: str, like: ir.Value) -> ir.Value:
     return op.node(op_type, [op.zeros(op.dims(like), _FLOAT)])[0]
 
 
-def _sample(op: Builder, node: ir.Node) -> ir.Value:
-    """In terms of the two standard distributions, which are all that the trainer draws from."""
+def sample(op: Builder, node: ir.Node, draw: Callable[[Builder, str, ir.Value], ir.Value] = _draw) -> ir.Value:
+    """Rewrites a sampler in terms of the two standard distributions, which are all that the trainer draws from."""
     result = node.outputs[0]
     if node.op_type == "Multinomial":
         raise UnsupportedNodeError("sampling with Multinomial is not built. Sample outside, and pass the result in")
     if node.op_type == "Bernoulli":
-        sample = op.Less(_draw(op, "RandomUniformLike", result), op.cast(operands(node)[0], _FLOAT))
+        drawn = op.Less(draw(op, "RandomUniformLike", result), op.cast(operands(node)[0], _FLOAT))
     elif "Normal" in node.op_type:
-        spread = op.Mul(_draw(op, "RandomNormalLike", result), attribute(node, "scale", 1.0))
-        sample = op.Add(spread, attribute(node, "mean", 0.0))
+        spread = op.Mul(draw(op, "RandomNormalLike", result), attribute(node, "scale", 1.0))
+        drawn = op.Add(spread, attribute(node, "mean", 0.0))
     else:
         low, high = attribute(node, "low", 0.0), attribute(node, "high", 1.0)
-        sample = op.Add(op.Mul(_draw(op, "RandomUniformLike", result), high - low), low)
-    return op.cast(sample, result.dtype)
+        drawn = op.Add(op.Mul(draw(op, "RandomUniformLike", result), high - low), low)
+    return op.cast(drawn, result.dtype)
 
 
 def _noted(op: Builder, node: ir.Node) -> ir.Value | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ort_trainer._errors import UnsupportedModelError
 from ort_trainer._graph import attribute, operands, passes
 from ort_trainer._graph.builder import Builder
-from ort_trainer._import.file import STATE, batch_inputs, is_numeric
+from ort_trainer._import.file import batch_inputs, is_numeric, state_inputs
 
 LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
@@ -42,20 +42,20 @@ class Probe:
         ]
         self._measured = [str(value.name) for value in measured]
         self._inputs = [str(value.name) for value in batch_inputs(graph)]
-        self._state_inputs = [str(value.name) for value in graph.inputs if str(value.name).startswith(STATE)]
+        self._state_inputs = {str(value.name): name for name, value in state_inputs(graph).items()}
         for value in batch_inputs(graph):
             value.shape = _rank_only(value)
         graph.outputs.clear()
         readings = [("Shape", value) for value in measured] + [("Identity", values[str(v.name)]) for v in wanted]
         for index, (op_type, value) in enumerate(readings):
-            graph.append(reading := ir.node(op_type, [value], outputs=[ir.Value(name=f"reading/{index}")]))
+            graph.append(reading := ir.node(op_type, [value], outputs=[ir.Value(name=f"//reading/{index}")]))
             graph.outputs.append(reading.outputs[0])
         passes.rewrite(model, dict.fromkeys(LOSSES, _keep_labels_in_range))
         self._session = _open(model)
 
     def run(self, inputs: Sequence[Tensor]) -> Measurement:
         tensors = dict(zip(self._inputs, inputs, strict=True))
-        tensors |= {name: self._state[name.removeprefix(STATE)] for name in self._state_inputs}
+        tensors |= {place: self._state[name] for place, name in self._state_inputs.items()}
         try:
             results = self._session.run(None, {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()})
         except Exception as error:

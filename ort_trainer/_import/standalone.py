@@ -14,7 +14,7 @@ from ort_trainer._export.capture import Capture
 from ort_trainer._graph import is_floating, passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._import.dependence import upstream
-from ort_trainer._import.file import STATE, batch_inputs, remove_outputs
+from ort_trainer._import.file import batch_inputs, remove_outputs, state_inputs
 from ort_trainer._import.head import attach
 from ort_trainer._lowering import portable
 from ort_trainer._lowering.sizes import deciding, enforce_sizes, fail_unless
@@ -68,7 +68,7 @@ def fill_in(model: ir.Model, arrays: Mapping[str, np.ndarray], trainable: Collec
     """Makes the state initializers again. With `trainable`, notes which of them train."""
     graph = model.graph
     passes.prune(model)
-    state = portable.inputs_under(model, STATE)
+    state = state_inputs(graph)
     for name, value in state.items():
         graph.inputs.remove(value)
         value.name, value.const_value = name, ir.tensor(arrays[name], name=name)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +11,8 @@ from onnx_ir.passes import common
 
 from ort_trainer._errors import ConfigError
 from ort_trainer._graph import is_floating, is_used, operands, produced_by
+from ort_trainer._import.tables import known_tables, likely_tables
+from ort_trainer._import.torch_notes import declared_tensors
 from ort_trainer._lowering.portable import TRAINABLE
 from ort_trainer._validation import warn
 
@@ -35,6 +37,9 @@ class Roles:
     statistics: list[ir.Value]
     fixed: list[ir.Value]  # saved with the state, and never changed by a step
     constants: list[ir.Value]  # part of the graph
+    # Of the weights. Checkpoints have always held these among them, so tables are weights that are frozen.
+    tables: set[ir.Value] = field(default_factory=set)
+    likely_tables: list[str] = field(default_factory=list)
 
 
 def assign_roles(model: ir.Model) -> Roles:
@@ -47,6 +52,7 @@ def assign_roles(model: ir.Model) -> Roles:
             _lift_constants(graph, filter(_may_train, _constant_results(graph)))
         if model.producer_name == "pytorch":
             _undo_merging(graph)
+    tables = known_tables(graph, list(filter(_may_train, graph.initializers.values())))
     _separate_statistics(graph)
     roles = Roles([], [], [], [])
     for value in graph.initializers.values():
@@ -59,9 +65,17 @@ def assign_roles(model: ir.Model) -> Roles:
         else:
             is_table = _tensor(value).nbytes > _MAX_CONSTANT_BYTES and _tensor(value).dtype.numpy().kind in "biuf"
             (roles.fixed if is_table or _may_train(value) else roles.constants).append(value)
-    if listed is None and model.producer_name == "pytorch":
-        _mention_merged(roles.weights)
+    if listed is None:
+        roles.tables = tables
+        roles.likely_tables = likely_tables(graph, roles.weights)
+        if model.producer_name == "pytorch":
+            _mention_merged([value for value in roles.weights if value not in tables])
+            _mention_scalars(graph, roles.constants)
     return roles
+
+
+def has_generated_name(name: str) -> bool:
+    return _GENERATED_NAME.fullmatch(name) is not None
 
 
 def _listed_weights(model: ir.Model) -> list[str] | None:
@@ -102,7 +116,7 @@ def _may_train(value: ir.Value) -> bool:
 
 def _reads_scalar(node: ir.Node, index: int, name: str) -> bool:
     if node.op_type == "Mul":  # as by the scale of attention. A learned factor has a name
-        return _GENERATED_NAME.fullmatch(name) is not None
+        return has_generated_name(name)
     is_epsilon = node.op_type == "Add" and any(after.op_type == "Sqrt" for after in node.successors())
     return is_epsilon or index in _SCALAR_PLACES.get(node.op_type, ())
 
@@ -151,6 +165,17 @@ def _mention_merged(weights: list[ir.Value]) -> None:
         warn(
             f"Several nodes read each of {names}, whose elements are all equal. If the exporter has merged equal "
             "weights of different layers, those now train as one: export again with optimize=False."
+        )
+
+
+def _mention_scalars(graph: ir.Graph, constants: list[ir.Value]) -> None:
+    """A scalar that has kept its name from a module, such as a temperature, was a parameter or a buffer there."""
+    parameters = declared_tensors(graph, "PARAMETER")
+    names = [str(value.name) for value in constants if is_floating(value) and _tensor(value).size == 1]
+    if names := [name for name in names if (name in parameters if parameters else not has_generated_name(name))]:
+        warn(
+            f"The scalars {names} stay constant, though they seem to be parameters. To train them, list the names of "
+            f"all weights in the model's metadata {TRAINABLE!r}, as JSON."
         )
 
 

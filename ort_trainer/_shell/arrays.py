@@ -1,6 +1,7 @@
 """Reads an .npz file, fits its arrays to a model's inputs, and cuts them into batches."""
 
 import math
+import reprlib
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,16 +10,26 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from ort_trainer._errors import InputError
+from ort_trainer._import.labels import IGNORED, are_listed, check_binary
+from ort_trainer._import.scores import Classes
 from ort_trainer._validation import warn
 
 Arrays = dict[str, np.ndarray]
 
 
-def read_arrays(path: Path, inputs: Sequence[ir.Value], label: str | None, loss: str | None) -> Arrays:
+def read_arrays(
+    path: Path, inputs: Sequence[ir.Value], label: str | None, loss: str | None, classes: Classes
+) -> Arrays:
     """An array for each input, in its type, and then the label. One without axes goes with every batch."""
     arrays = _load(path, [*(str(value.name) for value in inputs), *filter(None, [label])], has_loss=loss is not None)
+    if label is not None and arrays[label].dtype.kind in "US" and classes:
+        arrays[label] = _numbered(arrays[label], classes)
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"The array {name!r} of {str(path)!r} does not hold numbers. Encode it as numbers first.")
     for value in inputs:
         name = str(value.name)
         array = _in_shape(arrays[name], value.shape)
@@ -33,6 +44,32 @@ def read_arrays(path: Path, inputs: Sequence[ir.Value], label: str | None, loss:
     return arrays
 
 
+def settle_labels(sets: Sequence[Arrays], label: str, loss: str | None, classes: Classes) -> None:
+    """Judges all labels at once, where a trainer sees one batch. Numbers of columns become the file's classes."""
+    numbered = [name for name in classes if isinstance(name, int)]
+    values = torch.from_numpy(np.concatenate([np.unique(arrays[label]) for arrays in sets]))
+    first = sets[0][label]
+    names_classes = first.size == len(np.atleast_1d(first)) or not set(values.tolist()) <= {0, 1}  # or it is one-hot
+    takes_classes = len(numbered) == 2 if loss == "bce_with_logits" else bool(numbered)
+    if takes_classes and names_classes and (values == values.round()).all():
+        if not are_listed(values, numbered):
+            for arrays in sets:
+                columns = arrays[label].astype(np.int64)
+                listed = np.where(columns == IGNORED, IGNORED, np.take(numbered, columns, mode="clip"))
+                arrays[label] = listed.astype(first.dtype)
+    elif loss == "bce_with_logits":
+        check_binary(values)
+
+
+def _numbered(names: np.ndarray, classes: Classes) -> np.ndarray:
+    """For labels that are text: the column of each, or its class if the file's classes are numbers."""
+    numbers = {str(name): name if isinstance(name, int) else column for column, name in enumerate(classes)}
+    names = names.astype(str)
+    if strangers := sorted(set(names.ravel().tolist()) - numbers.keys()):
+        raise InputError(f"The labels have {strangers[0]!r}, but the file lists the classes {reprlib.repr(classes)}.")
+    return np.array([numbers[name] for name in names.ravel()], np.int64).reshape(names.shape)
+
+
 def _load(path: Path, names: Sequence[str], *, has_loss: bool) -> Arrays:
     title = repr(str(path))
     try:
@@ -42,7 +79,7 @@ def _load(path: Path, names: Sequence[str], *, has_loss: bool) -> Arrays:
             file.seek(0)
             archive = np.load(file, allow_pickle=False)
             _check_names(title, archive.files, names, has_loss)
-            arrays = {name: archive[name] for name in names}
+            return {name: np.asarray(archive[name]) for name in names}
     except FileNotFoundError:
         raise InputError(f"There is no file {title}.") from None
     except InputError:
@@ -51,10 +88,6 @@ def _load(path: Path, names: Sequence[str], *, has_loss: bool) -> Arrays:
         if "allow_pickle" in str(error):
             raise InputError(f"{title} holds Python objects. Pad rows of unequal length, and save numbers.") from error
         raise InputError(f"{title} is damaged: {error}.") from error
-    for name, array in arrays.items():
-        if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
-            raise InputError(f"The array {name!r} of {title} does not hold numbers. Encode it as numbers first.")
-    return arrays
 
 
 def _check_names(title: str, present: Sequence[str], names: Sequence[str], has_loss: bool) -> None:

@@ -1,6 +1,5 @@
 """Makes a trainer and loaders of the command's settings, runs `fit`, and writes the trained file."""
 
-import fnmatch
 import math
 import random
 from dataclasses import dataclass
@@ -13,11 +12,15 @@ import torch
 
 from ort_trainer import optim
 from ort_trainer._errors import ConfigError, InputError
-from ort_trainer._import.batch_size import fit_batch_size
+from ort_trainer._import.batch_size import BuiltInSizeError, fit_batch_size
 from ort_trainer._import.file import FileModule, batch_inputs
 from ort_trainer._import.interface import Interface
-from ort_trainer._shell.arrays import Arrays, Batches, read_arrays, sample_count, take
+from ort_trainer._loop.starting_model import began_without_note, check_starting_model, note_starting_model
+from ort_trainer._model_desc import ModelDesc
+from ort_trainer._shell.arrays import Arrays, Batches, read_arrays, sample_count, settle_labels, take
+from ort_trainer._shell.samples import check_order_is_free
 from ort_trainer._torch_compat import own_parameters
+from ort_trainer._trainer.arguments import resolve_loss
 from ort_trainer._trainer.standalone import write_file
 from ort_trainer._trainer.trainer import ORTTrainer
 from ort_trainer._validation import suggestion, warn
@@ -31,6 +34,7 @@ _SCHEDULES: dict[str, Any] = {
     "cosine": optim.CosineWarmupLRScheduler,
 }
 _NAMES_SHOWN = 12
+_ROWS_REORDERED = 8
 
 
 @dataclass
@@ -61,6 +65,7 @@ class Job:
     seed: int
     device: str
     threads: int | None
+    check: bool
     progress: bool
 
 
@@ -70,10 +75,13 @@ def run_job(job: Job) -> None:
     for seed in (random.seed, np.random.seed, torch.manual_seed):  # so that equal runs give equal checkpoints
         seed(job.seed)
     module = FileModule(job.model, without_loss=job.loss is not None)
-    inputs, label = batch_inputs(module.model.graph), Interface(module.model, job.loss, None).label
-    arrays = read_arrays(job.data, inputs, label, job.loss)
-    held_out = job.eval_data and read_arrays(job.eval_data, inputs, label, job.loss)
-    fixed = _fixed_batch_size(module, arrays)
+    check_starting_model(job.folder, module.fingerprint)
+    # A run of the first release goes on as it began: with that release's batches, and its clipping for lamb.
+    is_old_run = began_without_note(job.folder)
+    arrays, held_out = _read_data(job, module)
+    fixed, why_fixed = _fixed_batch_size(module, arrays, is_old_run)
+    if job.shuffle and job.check and not is_old_run:
+        check_order_is_free(module, arrays, min(fixed or _ROWS_REORDERED, sample_count(arrays)))
     size, accumulate = (
         (fixed, job.accumulate * max(1, job.batch_size // fixed)) if fixed else (job.batch_size, job.accumulate)
     )
@@ -82,18 +90,22 @@ def run_job(job: Job) -> None:
     if fixed and (fixed != job.batch_size or sample_count(arrays) % fixed):
         warn(
             f"The model takes batches of exactly {fixed}, so an update has {accumulate} of those, and an epoch has "
-            f"{len(loader) * fixed} of the {sample_count(arrays)} samples."
+            f"{len(loader) * fixed} of the {sample_count(arrays)} samples. {why_fixed}."
         )
     epochs = job.epochs or (None if job.steps else 1)
     total = min(filter(None, (job.steps, epochs and len(loader) * epochs // accumulate)), default=0)
     if not total or not len(loader):
         raise ConfigError(f"{sample_count(arrays)} samples are too few for one update of {accumulate} x {size}.")
-    options = _options(job, module, accumulate, total)
-    trainer = ORTTrainer(module, _description(job, module, arrays), _optimizer(job, module), job.loss, options)
+    options = _options(job, module, accumulate, total, is_old_run)
+    trainer = ORTTrainer(module, _description(job, module, _ranks(arrays)), _optimizer(job, module), job.loss, options)
     source = trainer._programs.file
     assert source is not None
     if job.progress:
         click.echo(source.plan(_NAMES_SHOWN), err=True)
+    if not is_old_run:
+        note_starting_model(job.folder, module.fingerprint)
+    elif job.optimizer == "lamb" and job.max_grad_norm is None:
+        warn("This run began with lamb's gradients clipped to a norm of 1, and goes on so. A new run does not clip.")
     history = trainer.fit(
         loader,
         epochs=epochs,
@@ -120,24 +132,47 @@ def _check(job: Job, result: Path) -> None:
             raise ConfigError(f"--{name.replace('_', '-')} must be a finite number.")
 
 
-def _fixed_batch_size(module: FileModule, arrays: Arrays) -> int | None:
-    """If the file has one that cannot be freed."""
+def _read_data(job: Job, module: FileModule) -> tuple[Arrays, Arrays | None]:
+    """The arrays for training, and those for evaluation."""
+    inputs, loss = batch_inputs(module.model.graph), resolve_loss(job.loss)
+    interface = Interface(module.model, loss, None)
+    label = interface.label
+    if described := _description(job, module, dict.fromkeys(filter(None, [*interface.inputs, label]), 0)):
+        interface = Interface(module.model, loss, ModelDesc(described))
+    paths = filter(None, [job.data, job.eval_data])
+    classes = interface.classes()
+    sets = [read_arrays(path, inputs, label, job.loss, classes) for path in paths]
+    if label is not None:
+        settle_labels(sets, label, job.loss, classes)
+    return sets[0], sets[1] if job.eval_data else None
+
+
+def _fixed_batch_size(module: FileModule, arrays: Arrays, is_old_run: bool) -> tuple[int | None, str]:
+    """The file's batch size if that cannot be freed, and the reason."""
     inputs = batch_inputs(module.model.graph)
     declared = next((value.shape[0] for value in inputs if value.shape), None)
     if not isinstance(declared, int):
-        return None
+        return None, ""
     batch = take(arrays, np.arange(2 * declared) % sample_count(arrays))
     tensors = [torch.from_numpy(batch[str(value.name)]) for value in inputs]
-    return None if fit_batch_size(module, tensors, dict(module.state_dict())) else declared
+    try:
+        fit_batch_size(module, tensors, dict(module.state_dict()), trusts_losses=is_old_run)
+    except BuiltInSizeError as reason:
+        return declared, str(reason)
+    return None, ""
 
 
-def _description(job: Job, module: FileModule, arrays: Arrays) -> dict[str, Any] | None:
+def _ranks(arrays: Arrays) -> dict[str, int]:
+    return {name: array.ndim for name, array in arrays.items()}
+
+
+def _description(job: Job, module: FileModule, ranks: dict[str, int]) -> dict[str, Any] | None:
     if job.output is None:
         return None
     values = [value.name for node in module.model.graph for value in node.outputs if value.name]
     if job.output not in values:
         raise ConfigError(f"--output {job.output!r} is no tensor of the model.{suggestion(job.output, values)}")
-    inputs = [(name, [f"{name} {axis}" for axis in range(array.ndim)]) for name, array in arrays.items()]
+    inputs = [(name, [f"{name} {axis}" for axis in range(rank)]) for name, rank in ranks.items()]
     names = [job.output] if job.loss is None else [f"loss of {job.output}", job.output]
     return {"inputs": inputs, "outputs": [(name, [], name == names[0]) for name in names]}
 
@@ -151,23 +186,25 @@ def _optimizer(job: Job, module: FileModule) -> Any:
     return _OPTIMIZERS[job.optimizer](weights, lr=job.lr, weight_decay=job.weight_decay, **momentum)
 
 
-def _options(job: Job, module: FileModule, accumulate: int, total: int) -> dict[str, Any]:
+def _options(job: Job, module: FileModule, accumulate: int, total: int, is_old_run: bool) -> dict[str, Any]:
     return {
         "batch": {"gradient_accumulation_steps": accumulate},
+        "debug": {"check_model_export": job.check},
         "device": {"id": job.device, "threads": job.threads},
         "lr_scheduler": _SCHEDULES[job.schedule](total, warmup=job.warmup),
-        "utils": {"frozen_weights": _frozen(job, module), "max_grad_norm": job.max_grad_norm, "seed": job.seed},
+        "utils": {
+            "frozen_weights": _frozen(job, module),
+            "grad_norm_clip": is_old_run,  # LambConfig's own clipping
+            "max_grad_norm": job.max_grad_norm,
+            "seed": job.seed,
+        },
     }
 
 
 def _frozen(job: Job, module: FileModule) -> list[str]:
     names, frozen = list(own_parameters(module)), []
     for given in job.freeze:
-        prefixes = tuple(f"{given.rstrip('./')}{separator}" for separator in "./")
-        found = [
-            name for name in names if name == given or name.startswith(prefixes) or fnmatch.fnmatchcase(name, given)
-        ]
-        if not found:
+        if not (found := module.weights_under(given)):
             raise ConfigError(f"--freeze {given!r} matches no weight of the model.{suggestion(given, names)}")
         frozen += found
     return list(dict.fromkeys(frozen))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,38 +14,41 @@ import torch
 from torch import Tensor
 
 from ort_trainer._convert.dropout import drive_dropouts, remove_dropouts
-from ort_trainer._errors import ConfigError, ExportMismatchError, InputError, UnsupportedModelError
+from ort_trainer._errors import ConfigError, InputError, UnsupportedModelError
 from ort_trainer._export.capture import Capture, capture
 from ort_trainer._export.subject import Call, Subject, plain_autograd
 from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
-from ort_trainer._import import named_losses, standalone
-from ort_trainer._import.batch_size import fit_batch_size
+from ort_trainer._import import standalone
+from ort_trainer._import.batch_size import BuiltInSizeError, fit_batch_size
 from ort_trainer._import.dependence import upstream
 from ort_trainer._import.draft import Draft, bad_batch, is_about_indices
-from ort_trainer._import.file import STATE, FileModule, batch_inputs
+from ort_trainer._import.file import FileModule, batch_inputs, state_inputs, state_name
 from ort_trainer._import.forms import to_usual_forms
 from ort_trainer._import.fusions import fuse_layers
 from ort_trainer._import.guards import FileGuards
 from ort_trainer._import.head import Head, attach
 from ort_trainer._import.interface import Interface, misfit, other_batch_size
 from ort_trainer._import.modes import apply_mode
+from ort_trainer._import.named_losses import NamedLoss, is_named
 from ort_trainer._import.outputs import Outputs
+from ort_trainer._import.probe import ProbeError
+from ort_trainer._import.reference import Reference
+from ort_trainer._import.scores import feature_axis
 from ort_trainer._lowering import portable
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Container
 from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._torch_compat import own_parameters
 from ort_trainer._trainer.check import check_against_pytorch
+from ort_trainer._trainer.file_check import check_gradients, check_outputs
 from ort_trainer._trainer.gradient_memory import GradientMemory
 from ort_trainer._trainer.program import Conditions, NoiseShapes, Outcome, Program, RunError
 from ort_trainer._trainer.snapshot import as_array
 from ort_trainer._trainer.weights import Weights
+from ort_trainer._validation import warn
 
 _logger = logging.getLogger("ort_trainer")
-
-# As a share of an output's norm: our kernels and the runtime's differ in rounding only.
-_TOLERANCE = 1e-3
 
 
 class FileSource:
@@ -56,15 +60,25 @@ class FileSource:
                 "An ONNX model has no parameters to make a torch.optim optimizer from. "
                 "Pass a config from ort_trainer.optim, such as optim.AdamConfig(lr=1e-3)."
             )
-        self._interface.mention_probabilities(loss_fn)
+        self._interface.mention_probabilities()
+        self._classes = self._interface.classes()
+        numbered = [name for name in self._classes if isinstance(name, int)]
+        self._named_loss = NamedLoss(loss_fn, numbered) if is_named(loss_fn) else None
+        if tables := [name for name in module.likely_tables if name in weights.trainable]:
+            warn(
+                f"{tables} will train, but look like fixed tables, such as an input's mean or sinusoidal positions. "
+                "To keep them, name them in the option utils.frozen_weights, or with --freeze."
+            )
         _logger.info("%s", self.plan())
 
     def plan(self, limit: int | None = None) -> str:
         """Says what will train, with at most `limit` names on a line."""
         module, interface, tensors = self._module, self._interface, self._weights.tensors
         values = ir.convenience.create_value_mapping(module.model.graph)
-        read = {value.name for value in upstream(values[name] for name in interface.scored or interface.returned)}
-        weights = [name for name in own_parameters(module) if f"{STATE}{name}" in read]
+        read = {
+            state_name(value) for value in upstream(values[name] for name in interface.scored or interface.returned)
+        }
+        weights = [name for name in own_parameters(module) if name in read]
         trained = [name for name in weights if name in self._weights.trainable]
         size = sum(tensors[name].numel() for name in trained)
         groups = {
@@ -72,6 +86,8 @@ class FileSource:
             "Frozen": [name for name in weights if name not in trained],
             "Not reaching the loss": [name for name in own_parameters(module) if name not in weights],
             "Running statistics": module.statistics,
+            "The loss takes the output": interface.scored if self._named_loss and interface.outputs[1:] else [],
+            "Its columns are the classes": list(map(repr, self._classes)),
         }
         return "\n".join(
             f"{title}: {', '.join(names[:limit])}"
@@ -92,7 +108,7 @@ class FileSource:
     def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
         subject, count = self.subject_for(call, inputs, training), len(self._interface.inputs)
         draft = self._draft(inputs[:count], training)
-        head, captured, loss_index = self._head(call, draft), None, None
+        head, captured, loss_index = self._head(call, draft, inputs[count:]), None, None
         if head is not None:
             examples = _examples(head, draft.examples, inputs[count:])
             head_subject = head.subject(examples, subject)
@@ -126,31 +142,57 @@ class FileSource:
         return program.noise_shapes([tensor.shape for tensor in inputs])
 
     def check(self, program: Program, inputs: Sequence[Tensor], run_pinned: Callable[[], Outcome]) -> bool:
-        """The outputs against the file in the runtime's own kernels, and a user's loss_fn against PyTorch."""
-        guards = _guards_of(program)
-        _, expected = guards.draft.run(inputs[: guards.input_count])
-        if not program.graph.noise and not program.capture.written:
-            for name, actual in zip(guards.returned, run_pinned().outputs, strict=True):
-                if name is not None and not _are_close(actual.cpu(), expected[name]):
-                    raise ExportMismatchError(
-                        f"The output {name!r} differs from what ONNX Runtime computes for the file. Nothing was "
-                        "trained. If you accept the difference, set the option debug.check_model_export to False."
-                    )
-        if guards.head is None or not program.subject.training or named_losses.is_named(self._loss_fn):
+        """Outputs and gradients against the file in the runtime's own kernels, and a user's loss_fn against PyTorch.
+
+        Raises ExportMismatchError. Returns False if this batch proves nothing.
+        """
+        guards, subject = _guards_of(program), program.subject
+        outcome = run_pinned()
+        given = inputs[: guards.input_count]
+        statistics = self._module.statistics if subject.training else []
+        try:
+            reference = Reference(guards.draft, given, self._weights.tensors, statistics, subject.trainable)
+        except ProbeError as error:
+            raise bad_batch(self._module.model.graph, given, error) from error
+        outputs = zip(guards.returned, outcome.outputs, strict=True)
+        check_outputs(reference, {name: output.cpu() for name, output in outputs if name is not None})
+        if not subject.training:
             return True
         labels = [tensor.cpu() for tensor in inputs[guards.input_count :]]
-        on_cpu = SessionSettings(program.settings.threads, program.settings.native, program.settings.contrib)
+        cotangents = self._cotangents(program, reference.outputs, labels)
+        if cotangents is None or not math.isfinite(outcome.gradient_norm):
+            return False
+        check_gradients(reference, cotangents, program.gradients)
+        return True
+
+    def _cotangents(
+        self, program: Program, outputs: dict[str, Tensor], labels: Sequence[Tensor]
+    ) -> dict[str, Tensor] | None:
+        """The gradients of the loss by the file's outputs, as PyTorch has them. None if they are not finite."""
+        guards = _guards_of(program)
+        if guards.head is None:
+            loss = str(guards.returned[program.capture.loss_index or 0])
+            return {loss: torch.ones_like(outputs[loss])}
         with plain_autograd(), self._weights.on_host():
-            subject = guards.head.subject_to_check(_examples(guards.head, expected, labels), program.subject)
+            examples = _examples(guards.head, outputs, labels)
+            if self._named_loss is not None:
+                (gradient,) = torch.autograd.grad(guards.head.loss_fn(*examples), examples[0])
+                return {guards.head.outputs[0]: gradient}
+            on_cpu = SessionSettings(program.settings.threads, program.settings.native, program.settings.contrib)
+            subject = guards.head.subject_to_check(examples, program.subject)
             alone = Program(subject, capture(subject, labels), on_cpu, GradientMemory())
             shapes = alone.noise_shapes([tensor.shape for tensor in labels]) or []
-            return check_against_pytorch(alone, labels, lambda: alone.run(labels, shapes, Conditions(None)))
+            if not check_against_pytorch(alone, labels, lambda: alone.run(labels, shapes, Conditions(None))):
+                return None
+            return {name: alone.gradients[name] for name in guards.head.outputs if name in alone.gradients}
 
     def explain(self, program: Program, inputs: Sequence[Tensor], error: RunError) -> Exception:
         guards = _guards_of(program)
         try:
             _, outputs = guards.draft.run(inputs[: guards.input_count])
             if guards.head is not None:
+                if self._named_loss is not None:
+                    self._named_loss.check(outputs[guards.head.outputs[0]], inputs[-1])
                 with plain_autograd():
                     guards.head.subject(_examples(guards.head, outputs, inputs[guards.input_count :]), program.subject)
         except InputError as diagnosis:
@@ -181,7 +223,7 @@ class FileSource:
             subject = self.subject_for(call, inputs, training=True)
             if len(inputs) > count:
                 draft = self._draft(inputs[:count], training=False)
-                head = self._head(call, draft)
+                head = self._head(call, draft, inputs[count:])
                 assert head is not None
                 examples = _examples(head, draft.examples, inputs[count:])
                 subject = head.subject(examples, subject)
@@ -202,27 +244,30 @@ class FileSource:
 
     def _filled(self, model: ir.Model, trained: Subject | None = None) -> ir.Model:
         tensors = self._weights.tensors | ({} if trained is None else trained.state)
-        arrays = {name: as_array(tensors[name].cpu()) for name in portable.inputs_under(model, STATE)}
+        arrays = {name: as_array(tensors[name].cpu()) for name in state_inputs(model.graph)}
         return standalone.fill_in(model, arrays, None if trained is None else self._weights.trainable)
 
     def _draft(self, inputs: Sequence[Tensor], training: bool) -> Draft:
         module, state, interface = self._module, self._weights.tensors, self._interface
-        if not fit_batch_size(module, inputs, state):
+        try:
+            fit_batch_size(module, inputs, state)
+        except BuiltInSizeError as reason:
             index = other_batch_size(module.model.graph, inputs)[0]
-            remark = " That batch size is built into its graph. Keep to it, or export with a dynamic batch axis."
-            raise misfit(batch_inputs(module.model.graph)[index], inputs[index], remark)
+            remark = f" {reason}. Keep to that size, or export with a dynamic batch axis."
+            raise misfit(batch_inputs(module.model.graph)[index], inputs[index], remark) from None
         wanted = list(dict.fromkeys([*(interface.returned or interface.outputs), *interface.scored]))
         return Draft(module.model, wanted, inputs, state, module.statistics, training)
 
-    def _head(self, call: Call, draft: Draft) -> Head | None:
+    def _head(self, call: Call, draft: Draft, labels: Sequence[Tensor]) -> Head | None:
         assert isinstance(call.layout, Container)
         (_, keywords, *label), loss_fn, scored = call.layout.children, self._loss_fn, self._interface.scored
         if not label:
             return None
-        if named_losses.is_named(loss_fn):  # the number of classes is fixed, and a length is not
-            dims = draft.dims_of(scored[0])
-            classes_last = len(dims) > 2 and not isinstance(dims[1], int) and isinstance(dims[-1], int)
-            loss_fn = named_losses.adapted(loss_fn, classes_last=classes_last)
+        if self._named_loss is not None:
+            output = draft.examples[scored[0]]
+            self._interface.mention_probabilities(output)
+            features = feature_axis(draft.value_of(scored[0]))
+            loss_fn = self._named_loss.fitted(output, labels[0], draft.dims_of(scored[0]), features)
         layout = call.layout._replace(children=(Container(tuple, None, ()), keywords, *label))
         return Head(loss_fn, scored, Call(layout, call.names[len(self._interface.inputs) :]))
 
@@ -261,10 +306,3 @@ def _examples(head: Head, outputs: dict[str, Tensor], labels: Sequence[Tensor]) 
     """The outputs carry a gradient, so that the export sees where loss_fn stops it."""
     scored = [outputs[name].clone() for name in head.outputs]
     return [*(value.requires_grad_(value.is_floating_point()) for value in scored), *labels]
-
-
-def _are_close(actual: Tensor, expected: Tensor) -> bool:
-    if actual.shape != expected.shape or not expected.is_floating_point():  # rounding may tip an ArgMax
-        return actual.shape == expected.shape
-    actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
-    return bool(torch.dist(actual, expected) <= _TOLERANCE * expected.norm() + 1e-5 * expected.numel() ** 0.5)

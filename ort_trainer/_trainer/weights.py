@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ort_trainer._errors import ConfigError, DeviceError
 from ort_trainer._export.inventory import Inventory
 from ort_trainer._graph.passes import refuse
+from ort_trainer._import.file import FileModule
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._torch_compat import accumulation_hooks, gradient_hooks, is_flat_parameter
@@ -55,11 +56,15 @@ class Weights:
             self._attach()
         flags = list(map(_requires_grad, self.optimizer.weights.values())), list(self._options.utils.frozen_weights)
         if flags != self._flags:
-            frozen = known_weights(flags[1], self.inventory, "The option utils.frozen_weights")
+            listed = self._with_layers_expanded(flags[1])
+            frozen = known_weights(listed, self.inventory, "The option utils.frozen_weights")
             names = zip(self.optimizer.weights, flags[0], strict=True)
             self.trainable = frozenset(name for name, wanted in names if wanted).difference(frozen)
             self._trained = [self.tensors[name] for name in self.trainable]
             self._flags = flags
+
+    def _with_layers_expanded(self, names: list[str]) -> list[str]:
+        return self._model.with_layers_expanded(names) if isinstance(self._model, FileModule) else names
 
     def _attach(self) -> None:
         self._attached = None  # until it has worked

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+from ort_trainer import checkpoint
 from ort_trainer._cli import cli
 from tests.onnx_files.files import initializers_of, parsed, run
 
@@ -112,3 +113,31 @@ def test_a_mistake_gets_one_message(arrays, options, message, tmp_path):
 def test_the_input_is_never_replaced(tmp_path):
     (tmp_path / "regression.onnx").rename("model.onnx")
     assert "would replace" in train("model.onnx numbers.npz --dir .")[2]
+
+
+def test_a_runs_folder_refuses_another_model(tmp_path):
+    assert train("regression.onnx numbers.npz --dir run")[0] == 0
+    before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    onnx.save(parsed(REGRESSION.format("n", "y = MatMul(x, w)"), w=(4,)), "other.onnx")
+    status, _, error = train("other.onnx numbers.npz --dir run --epochs 2")
+    assert status == 1 and "started from another model" in error
+    assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
+    onnx.save(onnx.load("regression.onnx"), "moved.onnx", save_as_external_data=True, size_threshold=0)
+    assert "Resumed from step 3" in train("moved.onnx numbers.npz --dir run --epochs 2")[2]
+
+
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_lamb_clips_only_when_asked(limit, tmp_path):
+    flag = f"--max-grad-norm {limit}" if limit else ""
+    np.savez("steep.npz", **{name: 5 * array for name, array in np.load("numbers.npz").items()})
+    assert train(f"regression.onnx steep.npz --dir run --optimizer lamb --batch-size 65 {flag}")[0] == 0
+    assert rows("run")[0]["grad_norm"] > 1
+    moment = checkpoint.load(*(tmp_path / "run").glob("step-*"))["optimizer"]["w"]["Moment_1"]
+    assert np.linalg.norm(moment) == pytest.approx(0.1 * (limit or rows("run")[0]["grad_norm"]), rel=1e-4)
+
+
+def test_a_first_axis_of_time_is_not_shuffled():
+    onnx.save(parsed(REGRESSION.format("n", "h = MatMul(x, w) y = CumSum(h, axis)"), w=(4,), axis=0), "steps.onnx")
+    status, _, error = train("steps.onnx numbers.npz --dir run")
+    assert status == 1 and "that axis does not count samples" in error
+    assert train("steps.onnx numbers.npz --dir run --no-shuffle")[0] == 0
