@@ -43,6 +43,7 @@ class Memory:
     """What one call of `fit` leaves for the next on the same trainer."""
 
     changes: Changes
+    fingerprint: str | None = None  # of the ONNX model that the trainer was made from
     state: LoopState | None = None  # a load replaces this object
     feed: Feed | None = None
     newest: Saved | None = None  # of the folder, if the trainer has grown from it and so need not load it

@@ -22,6 +22,7 @@ from ort_trainer._loop.metrics import Metrics, Row
 from ort_trainer._loop.plan import Plan, Position
 from ort_trainer._loop.resuming import LoopState, Memory
 from ort_trainer._loop.signals import Interrupted, StopSignals
+from ort_trainer._loop.starting_model import check_starting_model, note_starting_model
 from ort_trainer._loop.team import Team
 from ort_trainer._step_info import TrainStepInfo
 from ort_trainer._turns import turn
@@ -90,6 +91,8 @@ class _Run:
 
     def _resume_from(self, folder: RunFolder, stack: contextlib.ExitStack) -> Saved | None:
         stack.enter_context(folder.opened(self._plan.resume))
+        if (fingerprint := self._memory.fingerprint) is not None:
+            self._team.leader(lambda: check_starting_model(folder.path, fingerprint))
         newest, memory = folder.newest_whole(), self._memory
         must_load = newest != memory.newest or self._progress.loop is not memory.state
         if newest is not None and self._team.maxima(must_load)[0]:
@@ -97,6 +100,8 @@ class _Run:
             self._is_passing = any(self._team.each(load))
             self._display.say(f"Resumed from step {self._info.optimization_step} ({newest.parts[0]}).")
         folder.clear_leftovers()
+        if fingerprint is not None:
+            self._team.leader(lambda: note_starting_model(folder.path, fingerprint))
         return newest
 
     def _take_position(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ort_trainer._atomic import atomic_write
 from ort_trainer._errors import CheckpointError
-from ort_trainer._loop import catalog
+from ort_trainer._loop import catalog, metrics
 
 NOTE_NAME = "starting-model.json"
 
@@ -20,8 +20,13 @@ def check_starting_model(folder: Path, fingerprint: str) -> None:
     if note is not None and note["fingerprint"] != fingerprint and _has_checkpoints(folder):
         raise CheckpointError(
             f"{folder} holds a run that started from another model: its nodes or weights differ from this one's. "
-            "Give that model to go on, or choose another folder to train this one."
+            "Give that model to go on, or choose another folder to train this one. If your script makes the model "
+            f"anew with random weights, seed it, and delete {NOTE_NAME} once."
         )
+
+
+def has_held_a_run(folder: Path) -> bool:
+    return _has_checkpoints(folder) or metrics.has_rows(folder)
 
 
 def began_without_note(folder: Path) -> bool:
@@ -36,13 +41,12 @@ def note_starting_model(folder: Path, fingerprint: str) -> None:
     if is_begun and _read_note(folder) is not None:
         return
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / NOTE_NAME, overwrite=True) as path:
             path.write_text(json.dumps({"fingerprint": fingerprint, "began_without_note": is_begun}) + "\n")
     except CheckpointError:
         raise
     except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
+        cause = error.strerror or error
         raise CheckpointError(f"Cannot keep checkpoints in {folder}: {cause}. Choose another folder.") from error
 
 

@@ -15,7 +15,7 @@ from ort_trainer._errors import ConfigError, InputError
 from ort_trainer._import.batch_size import BuiltInSizeError, fit_batch_size
 from ort_trainer._import.file import FileModule, batch_inputs
 from ort_trainer._import.interface import Interface
-from ort_trainer._loop.starting_model import began_without_note, check_starting_model, note_starting_model
+from ort_trainer._loop.starting_model import began_without_note, check_starting_model, has_held_a_run
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._shell.arrays import Arrays, Batches, read_arrays, sample_count, settle_labels, take
 from ort_trainer._shell.samples import check_order_is_free
@@ -102,9 +102,7 @@ def run_job(job: Job) -> None:
     assert source is not None
     if job.progress:
         click.echo(source.plan(_NAMES_SHOWN), err=True)
-    if not is_old_run:
-        note_starting_model(job.folder, module.fingerprint)
-    elif job.optimizer == "lamb" and job.max_grad_norm is None:
+    if is_old_run and job.optimizer == "lamb" and job.max_grad_norm is None:
         warn("This run began with lamb's gradients clipped to a norm of 1, and goes on so. A new run does not clip.")
     history = trainer.fit(
         loader,
@@ -125,6 +123,8 @@ def run_job(job: Job) -> None:
 def _check(job: Job, result: Path) -> None:
     if result.exists() and job.model.exists() and result.samefile(job.model):
         raise ConfigError(f"The trained model would replace {str(job.model)!r}. Choose another --dir.")
+    if result.exists() and not has_held_a_run(job.folder):
+        raise ConfigError(f"The trained model would replace {str(result)!r}, which no run wrote. Choose another --dir.")
     if job.momentum and job.optimizer not in ("sgd", "rmsprop"):
         raise ConfigError(f"--momentum is for sgd and rmsprop, not for {job.optimizer}.")
     for name in ("lr", "weight_decay", "momentum", "warmup", "max_grad_norm"):
@@ -179,7 +179,12 @@ def _description(job: Job, module: FileModule, ranks: dict[str, int]) -> dict[st
 
 def _optimizer(job: Job, module: FileModule) -> Any:
     if not (weights := list(module.parameters())):
-        raise ConfigError(f"{module.title} has no weights: none of its initializers is a floating tensor with axes.")
+        problem = f"{module.title} has no weights: none of its initializers is a floating tensor with axes."
+        if linear := {node.op_type for node in module.model.graph} & {"LinearClassifier", "LinearRegressor"}:
+            problem += f" Its coefficients are attributes of a node. Export it with skl2onnx's black_op={linear}."
+        raise ConfigError(
+            problem
+        )
     if job.optimizer == "lamb":
         return optim.LambConfig(lr=job.lr, lambda_coef=job.weight_decay)
     momentum = {"momentum": job.momentum} if job.momentum else {}

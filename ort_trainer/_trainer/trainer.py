@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ort_trainer import _nesting
 from ort_trainer._errors import CheckpointError, ConfigError, NotCopyableError
 from ort_trainer._export.capture import Capture
+from ort_trainer._import.file import FileModule
 from ort_trainer._interrupts import point_of_no_return, undisturbed
 from ort_trainer._loop.changes import Changes
 from ort_trainer._loop.feed import END
@@ -74,7 +75,8 @@ class ORTTrainer:
             memory = self._programs.gradient_memory
             self._progress = start_progress(optim_config, self._weights, memory, self._options, settings)
         self._exports = Exports(self._programs, self._weights, self._progress, self._options)
-        self._fit_memory = Memory(Changes(Settings(self._weights, optim_config, loss, self._options)))
+        fingerprint = model.fingerprint if isinstance(model, FileModule) else None
+        self._fit_memory = Memory(Changes(Settings(self._weights, optim_config, loss, self._options)), fingerprint)
         self._last_call: object = None
         self._has_warned_of_mean = False
         optimizer.settings()  # refuses those that are not supported

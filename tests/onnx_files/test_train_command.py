@@ -7,9 +7,9 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from ort_trainer import checkpoint
+from ort_trainer import CheckpointError, checkpoint
 from ort_trainer._cli import cli
-from tests.onnx_files.files import initializers_of, parsed, run
+from tests.onnx_files.files import initializers_of, parsed, run, sgd
 
 CLASSIFIER = """(float[1, 4] x) => (float[1, 3] y) {
     t = Gemm(x, "first.w", "first.b") u = BatchNormalization(t, s, b, mean, var) r = Relu(u)
@@ -113,6 +113,41 @@ def test_a_mistake_gets_one_message(arrays, options, message, tmp_path):
 def test_the_input_is_never_replaced(tmp_path):
     (tmp_path / "regression.onnx").rename("model.onnx")
     assert "would replace" in train("model.onnx numbers.npz --dir .")[2]
+
+
+def test_a_model_that_no_run_wrote_is_never_replaced(tmp_path):
+    (tmp_path / "classifier.onnx").rename("model.onnx")
+    before = (tmp_path / "model.onnx").read_bytes()
+    assert "which no run wrote" in train("regression.onnx numbers.npz --dir .")[2]
+    assert (tmp_path / "model.onnx").read_bytes() == before
+
+
+def test_fit_refuses_another_model_too(tmp_path):
+    def fit(model, epochs):
+        return sgd(model).fit([dict(np.load("numbers.npz"))], epochs=epochs, checkpoint_dir="run", progress=False)
+
+    fit("regression.onnx", 1)
+    other = parsed(REGRESSION.format("n", "y = MatMul(x, w)"), w=(4,))
+    with pytest.raises(CheckpointError, match="started from another model"):
+        fit(other, 2)
+    assert len(fit(onnx.load("regression.onnx"), 2)) == 2
+    (tmp_path / "run" / "starting-model.json").unlink()
+    assert len(fit(other, 3)) == 3
+    with pytest.raises(CheckpointError, match="started from another model"):
+        fit("regression.onnx", 4)
+
+
+def test_a_run_without_a_note_goes_on_with_lamb_clipped(tmp_path):
+    np.savez("steep.npz", **{name: 5 * array for name, array in np.load("numbers.npz").items()})
+    command = "regression.onnx steep.npz --optimizer lamb --lr 0.1"
+    assert train(f"{command} --dir whole --epochs 3 --max-grad-norm 1")[0] == 0
+    assert train(f"{command} --dir old --max-grad-norm 1")[0] == 0
+    (tmp_path / "old" / "starting-model.json").unlink()
+    for epochs in 2, 3:
+        with pytest.warns(UserWarning, match="goes on so"):
+            assert train(f"{command} --dir old --epochs {epochs}")[0] == 0
+    found, expected = (checkpoint.load(f"{folder}/step-00000009.ckpt")["optimizer"]["w"] for folder in ("old", "whole"))
+    np.testing.assert_allclose(found["Moment_1"], expected["Moment_1"], rtol=1e-5)
 
 
 def test_a_runs_folder_refuses_another_model(tmp_path):
