@@ -55,7 +55,7 @@ def matching(given: str, weights: dict[str, Whereabouts]) -> list[str]:
             paths += [*place.names, *place.layers, *place.nodes]
             names += [*place.names, *place.layers, *(place.nodes if "/" in given else ())]
         is_below = any(f"{_dotted(other)}.".startswith(f"{path}.") for other in paths)
-        return is_below or any(fnmatch.fnmatchcase(other, given) for other in names)
+        return is_below or any(fnmatch.fnmatchcase(other, form) for other in names for form in (given, f"{given}.*"))
 
     return [name for name, place in weights.items() if is_meant(name, place)]
 

@@ -19,7 +19,10 @@ def stack():
 
 def sizes_under(model, *patterns):
     module = FileModule(model)
-    return [sorted(module._parameters[name].numel() for name in module.weights_under(given)) for given in patterns]
+    return [
+        sorted(dict(module.named_parameters())[name].numel() for name in module.weights_under(given))
+        for given in patterns
+    ]
 
 
 def test_a_layer_is_found_by_the_paths_of_the_older_exporter():
@@ -27,6 +30,7 @@ def test_a_layer_is_found_by_the_paths_of_the_older_exporter():
     assert any(name.startswith("onnx::MatMul") for name in initializers_of(model))
     found = sizes_under(model, "body.0", "body.1", "body/1", "body.1.0.weight", "body.0.*.bias", "body.1*", "bod")
     assert found == [[3, 6], [12], [12], [12], [3], [12, 13, 156], []]
+    assert sizes_under(model, "body.[01]") == [[3, 6, 12]]
 
 
 def test_a_layer_is_found_by_the_notes_of_the_newer_exporter():
