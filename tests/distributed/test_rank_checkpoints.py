@@ -1,8 +1,11 @@
 """ZeRO's shards, and each rank's checkpoint with and without it."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ort_trainer import CheckpointError, checkpoint, optim
@@ -58,6 +61,32 @@ def test_a_run_goes_from_one_rank_to_three_to_two_and_back(tmp_path, kind):
         for part in "model", "optimizer":
             torch.testing.assert_close(state[part], expected[part], rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(checkpoint.aggregate_checkpoints(shards), reference.state_dict(pytorch_format=True))
+
+
+def save_to_one_path(rank, size, path):
+    trainer, _ = plain_trainer("amsgrad", stage=1)
+    for count, batch in enumerate(joined_batches(3)):
+        train(trainer, rank, size, [batch])
+        time.sleep(0.2 * ((rank + count) % size))  # each time, another rank comes first
+        trainer.save_checkpoint(path, overwrite=count > 0)
+        dist.barrier()
+        state = trainer.state_dict()
+        train(trainer, rank, size, [batch])
+        trainer.load_checkpoint(path)
+        assert_identical(trainer.state_dict(), state)
+        dist.barrier()
+
+
+def test_ranks_that_save_to_one_path_lose_no_shard(tmp_path):
+    run_ranks(3, save_to_one_path, tmp_path / "run.ckpt")
+    assert len(list(tmp_path.iterdir())) == 3
+    (reference, _), (alone, _) = (plain_trainer("amsgrad", stage=0) for _ in range(2))
+    reference.load_checkpoint(*tmp_path.iterdir())
+    alone.load_checkpoint(tmp_path / "run.ckpt")
+    assert alone.train_step_info.step == 3
+    assert_identical(alone.state_dict()["optimizer"], reference.state_dict()["optimizer"])
+    merged = checkpoint.aggregate_checkpoints([tmp_path / "run.ckpt"], pytorch_format=False)
+    assert_identical(merged["optimizer"], reference.state_dict()["optimizer"])
 
 
 def files(folder, step, ranks=range(3)):
