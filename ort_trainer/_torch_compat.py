@@ -22,7 +22,7 @@ try:
     from torch._C import DisableTorchFunction as function_modes_off
     from torch._C import _construct_storage_from_data_pointer as storage_at_address
     from torch._C import _DisableTorchDispatch as dispatch_modes_off
-    from torch._C._nn import cross_entropy_loss, nll_loss_nd
+    from torch._C._nn import cross_entropy_loss, leaky_relu, nll_loss_nd
     from torch._decomp import decomposition_table
     from torch._ops import HigherOrderOperator
     from torch.autograd.function import FunctionMeta, _is_setup_context_defined, _SingleLevelFunction
@@ -48,9 +48,12 @@ __all__ = [
     "CAUSAL_MASK_DETECTOR",
     "COMPILED_MODULE",
     "EXTRA_STATE_KEY",
+    "FORWARD_HOOK_TABLES",
+    "GLOBAL_BACKWARD_HOOKS",
+    "GLOBAL_FORWARD_HOOKS",
     "LOADER_ITERATOR",
     "MODULE_CALL",
-    "MODULE_TABLES",
+    "TENSOR_AND_MODULE_TABLES",
     "BatchNormBase",
     "GuardOnDataDependentSymNode",
     "HigherOrderOperator",
@@ -75,6 +78,7 @@ __all__ = [
     "insert_type_promotion_nodes",
     "is_composite",
     "is_flat_parameter",
+    "leaky_relu",
     "mark_stepped",
     "member_schedulers",
     "nll_loss_nd",
@@ -120,8 +124,11 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters"
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 unsaved_buffer_names: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
-MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+TENSOR_AND_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
+GLOBAL_FORWARD_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+GLOBAL_BACKWARD_HOOKS = (nn.modules.module._global_backward_hooks, nn.modules.module._global_backward_pre_hooks)
 MODULE_CALL = "_call_impl"  # the method that is on the stack while a module runs
 COMPILED_MODULE = "_orig_mod"  # where the result of torch.compile keeps the module
 EXTRA_STATE_KEY = "_extra_state"  # in a state_dict

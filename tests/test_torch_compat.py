@@ -151,11 +151,20 @@ def test_tables_of_a_module():
 
     module.register_forward_hook(print)
     module.register_forward_pre_hook(print)
-    assert [len(getattr(module, name)) for name in compat.MODULE_TABLES] == [1, 2, 1, 1, 1]
+    assert [len(getattr(module, name)) for name in compat.TENSOR_AND_MODULE_TABLES] == [1, 2, 1]
+    assert [len(getattr(module, name)) for name in compat.FORWARD_HOOK_TABLES] == [1, 1]
     assert not any(getattr(module, name) for name in compat.BACKWARD_HOOK_TABLES)
     module.register_full_backward_hook(print)
     module.register_full_backward_pre_hook(print)
     assert all(getattr(module, name) for name in compat.BACKWARD_HOOK_TABLES)
+
+
+def test_tables_of_global_hooks():
+    hooks = nn.modules.module
+    with hooks.register_module_forward_hook(print), hooks.register_module_forward_pre_hook(print):
+        assert all(compat.GLOBAL_FORWARD_HOOKS) and not any(compat.GLOBAL_BACKWARD_HOOKS)
+    with hooks.register_module_full_backward_hook(print), hooks.register_module_full_backward_pre_hook(print):
+        assert all(compat.GLOBAL_BACKWARD_HOOKS) and not any(compat.GLOBAL_FORWARD_HOOKS)
 
 
 def test_a_running_module_is_on_the_stack():

@@ -15,19 +15,19 @@ import onnxscript.version_converter
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ort_trainer._errors import ORTTrainerError, UnsupportedModelError
 from ort_trainer._export import decompositions, translations
-from ort_trainer._export.attributes import AttributeSnapshot
 from ort_trainer._export.custom_functions import traced_backward_passes
 from ort_trainer._export.guards import LIBRARY_FOLDERS, ShapeGuards
+from ort_trainer._export.python_trace import global_hooks, traced_forward, traced_state
 from ort_trainer._export.semantics import TrainingSemantics, traceable_momentum
 from ort_trainer._export.subject import Subject, plain_autograd
 from ort_trainer._export.torch_internals import Translator, exporting
 from ort_trainer._graph import IR_VERSION, OPSET, passes, produced_by
 from ort_trainer._graph.builder import Builder
 from ort_trainer._nesting import Layout
+from ort_trainer._torch_compat import GuardOnDataDependentSymNode
 
 
 @dataclass
@@ -48,7 +48,8 @@ def capture(subject: Subject, inputs: Sequence[Tensor], *, batch_statistics: boo
     for dynamic_axes, size_one_is_dynamic in ((None, True), (None, False), (1, False), (0, False)):
         function = _Function(subject, batch_statistics)
         try:
-            with plain_autograd(), exporting(size_one_is_dynamic=size_one_is_dynamic):
+            with plain_autograd(), traced_state(subject) as hooks, exporting(size_one_is_dynamic=size_one_is_dynamic):
+                function.notes.global_hooks = hooks
                 return _capture(function, inputs, dynamic_axes)
         except ORTTrainerError:
             raise
@@ -71,9 +72,15 @@ class _Function(nn.Module):
         self.notes = _Notes()
 
     def forward(self, state: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        inventory = self.subject.inventory
-        with self.semantics, traced_backward_passes(self.semantics.report), traceable_momentum(inventory):
-            result = self.subject.run(dict(zip(self.subject.state, state, strict=True)), inputs)
+        subject, named = self.subject, dict(zip(self.subject.state, state, strict=True))
+        with (
+            self.semantics,
+            global_hooks(self.notes.global_hooks),
+            traced_forward(subject, named),
+            traced_backward_passes(self.semantics.report),
+            traceable_momentum(subject.inventory),
+        ):
+            result = subject.run(named, inputs)
         passes.refuse(self.semantics.problems)
         self.notes.layout, self.notes.loss_index = result.layout, result.loss_index
         self.notes.numbers = [index for index, output in enumerate(result.outputs) if not isinstance(output, Tensor)]
@@ -87,6 +94,7 @@ class _Notes:
     layout: Layout
     loss_index: int | None
     numbers: list[int]
+    global_hooks: Any
 
 
 @functools.cache
@@ -98,12 +106,7 @@ def _capture(function: _Function, inputs: Sequence[Tensor], dynamic_axes: int | 
     subject = function.subject
     state, examples = list(subject.stand_ins().values()), [tensor.clone() for tensor in inputs]
     shapes = [None] * len(state), [dict.fromkeys(range(x.dim())[:dynamic_axes], Dim.AUTO) for x in examples]
-    with subject.inventory.in_mode(subject.training):
-        attributes = AttributeSnapshot(subject.inventory.modules)
-        try:
-            program = torch.export.export(function, (state, examples), dynamic_shapes=shapes, strict=False)
-        finally:
-            attributes.restore()
+    program = torch.export.export(function, (state, examples), dynamic_shapes=shapes, strict=False)
     _refuse_baked_state(subject, program)
     program = _translator().decompose(program)
     model = _translator().translate(program)

@@ -29,6 +29,8 @@ def _with_statistics(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
 
 stop = _define("stop(Tensor x) -> Tensor", _copy)
 dropout = _define("dropout(Tensor x, float ratio) -> Tensor", _copy, random=True)
+# The draws of a dropout whose ratio is at this position among the numbers that vary.
+dropout_bits = _define("dropout_bits(Tensor x, int position) -> Tensor", _copy, random=True)
 uniform_like = _define("uniform_like(Tensor x) -> Tensor", _copy, random=True)
 normal_like = _define("normal_like(Tensor x) -> Tensor", _copy, random=True)
 

@@ -1,46 +1,98 @@
 """One forward in PyTorch before each export: it tells a bad batch from a model that cannot be captured."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import reprlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ort_trainer._errors import InputError, ORTTrainerError
-from ort_trainer._export.attributes import AttributeSnapshot, GlobalGenerators
+from ort_trainer._export import memory
 from ort_trainer._export.eager import Observer
-from ort_trainer._export.subject import Result, Subject, plain_autograd
+from ort_trainer._export.generators import GlobalGenerators
+from ort_trainer._export.influence import Probe
+from ort_trainer._export.subject import PythonState, Result, Subject, plain_autograd
 from ort_trainer._graph.passes import refuse
+from ort_trainer._live.undo import Undo
+from ort_trainer._live.values import is_number
+from ort_trainer._live.walk import Walk
+
+_MAX_NUMBERS = 4096  # that a graph may be fed from those that vary
 
 
-def rehearse(subject: Subject, inputs: Sequence[Tensor], usual: Mapping[str, str] | None = None) -> list[Tensor]:
-    """Changes nothing. Returns the tensors that the forward reads from outside the subject's state.
+def rehearsed(subject: Subject, inputs: Sequence[Tensor], usual: Mapping[str, str] | None = None) -> Subject:
+    """The subject with its Python state, and with the tensors that the forward reads from outside its state.
 
-    `usual` describes the inputs of an earlier batch, for error messages.
+    Nothing is changed. `usual` describes the inputs of an earlier batch, for error messages.
     """
-    inventory = subject.inventory
     if subject.training:
-        hooked = inventory.modules_with_backward_hooks()
-        refuse(f"{inventory.label(module)}: its backward hooks would never run. Remove them." for module in hooked)
-    # Copies, because two inputs may share memory.
-    inputs = [tensor.clone() for tensor in inputs]
-    with plain_autograd(), inventory.in_mode(subject.training):
+        refuse(
+            f"{place}: its backward hooks would never run. Remove them." for place in subject.inventory.backward_hooks()
+        )
+    python = PythonState(subject.python.varying, subject.roots())
+    subject = replace(subject, python=python)
+    outside, writes = _rehearse(subject, inputs, usual or {})
+    probe = Probe(subject, inputs)
+    if python.has_custom_backward:
+        probe.run_as_it_is()  # to record what the backward pass reads
+    walk = Walk(subject.roots(), probe.reads)
+    memory.check_unread([*writes.moving, *memory.hidden_state(walk)], probe, walk)
+    hooks = memory.idle_hooks(probe, walk)
+    python.records = [*memory.records(writes, probe, walk), *map(memory.describe_hook, hooks)]
+    python.idle_hooks, python.reads = [hook.path for hook in hooks], probe.reads
+    python.varying = [path for path in python.varying if path in walk.places and is_number(walk.places[path].value)]
+    if python.varying:
+        python.numbers = torch.zeros(_MAX_NUMBERS, dtype=torch.float64, device="cpu")
+        outside.append(python.numbers)
+    names = (name for index in count() if (name := f"outside.{index}") not in subject.state)
+    return replace(subject, state=subject.state | dict(zip(names, outside, strict=False)))
+
+
+def _rehearse(
+    subject: Subject, inputs: Sequence[Tensor], usual: Mapping[str, str]
+) -> tuple[list[Tensor], memory.Writes]:
+    """A forward may fill a cache, but a second call on the same batch must do just what the first did."""
+    inputs = [tensor.clone() for tensor in inputs]  # two of them may share memory
+    roots, reads, generators = subject.roots(), subject.python.reads, GlobalGenerators()
+    with plain_autograd(), Undo(roots, reads) as undo, undo.recording(), subject.in_mode():
         state = subject.stand_ins()
         observer = Observer(subject, state, inputs)
-        before, generators = AttributeSnapshot(inventory.modules), GlobalGenerators()
+        writes = memory.Writes([], observer, reads)
         try:
-            first = _run(subject, state, inputs, observer, usual or {})
-            _refuse_python_state(subject, generators, first)
-            if before.replaced():
-                between = AttributeSnapshot(inventory.modules)
-                observer.start_again([*state.values(), *inputs])
-                _refuse_memory(subject, between, first, _run(subject, state, inputs, observer, {}))
+            with Undo(roots, reads) as first_call:
+                with first_call.recording():
+                    first = _first_call(subject, state, inputs, observer, usual, generators)
+                if changes := first_call.changes():
+                    second_call = Undo(roots, reads)
+                    observer.start_again([*state.values(), *inputs])
+                    result = _run(subject, state, inputs, observer, usual)
+                    if observer.of_result(result, state) != first or observer.is_stale((result.outputs, result.state)):
+                        memory.refuse_memory(second_call.changes() or changes)
+                    writes = memory.Writes(second_call.changes(), observer, reads)
+                    del result, second_call
         finally:
             observer.undo_outside_writes()
-            before.restore()
-            if generators.drawn_from():
-                generators.restore()
-    del first
-    return list({id(tensor): tensor for tensor in observer.outside_tensors()}.values())
+            generators.restore()
+    del first_call, undo
+    return list({id(tensor): tensor for tensor in observer.outside_tensors()}.values()), writes
+
+
+def _first_call(
+    subject: Subject,
+    state: dict[str, Tensor],
+    inputs: Sequence[Tensor],
+    observer: Observer,
+    usual: Mapping[str, str],
+    generators: GlobalGenerators,
+) -> Hashable:
+    """Returns the fingerprint."""
+    result = _run(subject, state, inputs, observer, usual)
+    _refuse_python_state(subject, generators, result)
+    subject.python.has_custom_backward = subject.training and _has_custom_backward(result.outputs)
+    return observer.of_result(result, state)
 
 
 def describe(tensor: Tensor) -> str:
@@ -51,14 +103,15 @@ def _run(
     subject: Subject, state: dict[str, Tensor], inputs: Sequence[Tensor], observer: Observer, usual: Mapping[str, str]
 ) -> Result:
     try:
-        with observer, observer.calls:
+        with observer.running():
             return subject.run(state, inputs)
     except ORTTrainerError:
         raise
     except Exception as error:
         place, blamed = observer.failure or ("the forward", set())
         named = dict(zip(subject.call.names, inputs, strict=True))
-        details = "".join(f"\n  {line}" for line in _input_lines(named, blamed or named, usual))
+        lines = [*_input_lines(named, blamed or named, usual), *([] if blamed else _argument_lines(subject))]
+        details = "".join(f"\n  {line}" for line in lines)
         raise InputError(f"PyTorch cannot run this batch. In {place}: {error}{details}") from error
 
 
@@ -69,6 +122,13 @@ def _input_lines(inputs: Mapping[str, Tensor], blamed: Iterable[str], usual: Map
             if tensor.numel() and tensor.dtype in (torch.int64, torch.int32):
                 line += f" with values from {tensor.min().item()} to {tensor.max().item()}"
             yield line if usual.get(name) in (None, describe(tensor)) else f"{line}; earlier it was {usual[name]}"
+
+
+def _argument_lines(subject: Subject) -> Iterator[str]:
+    for name, value in subject.call.arguments.items():
+        if not isinstance(value, Tensor):
+            yield f"input {name!r} is no tensor, but the {type(value).__name__} {reprlib.repr(value)}"
+    yield from (f"input {name!r} is no tensor, but {value}" for name, value in subject.call.flags)
 
 
 def _refuse_python_state(subject: Subject, generators: GlobalGenerators, result: Result) -> None:
@@ -85,13 +145,11 @@ def _refuse_python_state(subject: Subject, generators: GlobalGenerators, result:
     refuse(problems)
 
 
-def _refuse_memory(subject: Subject, between: AttributeSnapshot, first: Result, second: Result) -> None:
-    """A forward may fill a cache, but a second call on the same batch must do just what the first did."""
-    way_out = "The graph would be stuck at the first call: keep that state in a buffer, or pass it in as a tensor."
-    label = subject.inventory.label
-    refuse(
-        (f"{label(module)}: each call changes its attribute {key!r}." for module, key in between.moved_on()), way_out
-    )
-    pairs = zip([*first.outputs, *first.state.values()], [*second.outputs, *second.state.values()], strict=False)
-    if not all(a.shape == b.shape and torch.allclose(a, b, equal_nan=True) for a, b in pairs):
-        refuse(["the forward sets Python attributes that change what its next call computes."], way_out)
+def _has_custom_backward(outputs: Sequence[Tensor]) -> bool:
+    nodes = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(nodes)
+    while nodes and not isinstance(nodes[-1], BackwardCFunction):
+        earlier = {node for node, _ in nodes.pop().next_functions if node is not None} - seen
+        seen |= earlier
+        nodes += earlier
+    return bool(nodes)

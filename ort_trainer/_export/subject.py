@@ -3,27 +3,50 @@
 import contextlib
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from ort_trainer import _nesting
 from ort_trainer._errors import ConfigError
 from ort_trainer._export.inventory import Inventory
+from ort_trainer._live.numbers import Tape
+from ort_trainer._live.places import Path
+from ort_trainer._live.reads import Reads
+from ort_trainer._live.stand_ins import StandIn
+from ort_trainer._live.undo import Undo
+from ort_trainer._live.walk import Roots
 from ort_trainer._model_desc import ModelDesc
-from ort_trainer._nesting import Constant, Layout
+from ort_trainer._nesting import Constant, Layout, Opaque
+from ort_trainer._torch_compat import tree_map_only
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A batch without its tensors. Equal calls are one object."""
+    """A batch without its tensors. Batches of one form share a call."""
 
     layout: Layout  # of (args, kwargs), followed by the label if there is one
     names: tuple[str, ...]
+    # The layout's named parts, as the latest batch had them. They are Python state, like the model's attributes.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    flags: tuple[tuple[str, bool | None], ...] = ()  # the arguments that are a part of the layout
+
+
+@dataclass
+class PythonState:
+    """What the rehearsal and the capture find out about the Python state that the forward uses."""
+
+    varying: list[Path] = field(default_factory=list)  # the places whose numbers the graph takes as an input
+    roots: Roots | None = None  # None until a rehearsal
+    reads: Reads = field(default_factory=Reads)
+    records: list[str] = field(default_factory=list)  # describes what the forward writes for the user alone
+    idle_hooks: list[Path] = field(default_factory=list)  # those that change nothing in the results
+    has_custom_backward: bool = False
+    numbers: Tensor | None = None  # the input that the tape feeds. It is a part of the subject's state
+    tape: Tape | None = None
 
 
 @dataclass
@@ -45,6 +68,20 @@ class Subject:
     # The inventory's tensors, and those that the forward finds elsewhere, such as in a closure.
     state: dict[str, Tensor]
     trainable: frozenset[str]
+    keep_eval_mode: bool = False
+    python: PythonState = field(default_factory=PythonState)
+
+    def roots(self) -> Roots:
+        return Roots(self.inventory.modules, self.loss_fn, self.call.arguments)
+
+    def in_mode(self) -> contextlib.AbstractContextManager[None]:
+        return self.inventory.in_mode(self.training, self.keep_eval_mode)
+
+    @contextlib.contextmanager
+    def sandbox(self) -> Iterator[None]:
+        """Sets the mode, and afterwards takes back what the forward has written to Python state."""
+        with Undo(self.roots(), self.python.reads), self.in_mode():
+            yield
 
     def may_write(self, name: str) -> bool:
         return name not in self.inventory.parameters and not self.state[name].requires_grad
@@ -56,8 +93,12 @@ class Subject:
     def run(self, state: Mapping[str, Tensor], inputs: Sequence[Tensor], *, backward: bool = False) -> Result:
         """Changes the values of neither argument: what the forward may write to is copied first."""
         state = {name: tensor.clone() if self.may_write(name) else tensor for name, tensor in state.items()}
-        args, kwargs, *label = _nesting.join(self.call.layout, (tensor.clone() for tensor in inputs))
         substitutes = {id(tensor): state[name] for name, tensor in self.state.items()}
+        args, kwargs, *label = _nesting.join(
+            self.call.layout,
+            (tensor.clone() for tensor in inputs),
+            lambda name: _private_copy(self.call.arguments[name], substitutes),
+        )
         with self.inventory.replaced_by(state) as read_back:
             with _Substitution(substitutes):
                 returned = self.model(*args, **kwargs)
@@ -131,6 +172,15 @@ class _Substitution(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def _private_copy(argument: Any, substitutes: Mapping[int, Tensor]) -> Any:
+    """The forward may take an argument's containers apart."""
+    if type(argument) in (list, tuple):
+        return type(argument)(_private_copy(item, substitutes) for item in argument)
+    if type(argument) is dict:
+        return {key: _private_copy(item, substitutes) for key, item in argument.items()}
+    return substitutes.get(id(argument), argument)
+
+
 def _is_loss(value: Any, *, any_rank: bool = True) -> bool:
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return False
@@ -145,6 +195,8 @@ def _describe(value: Any) -> str:
 def _sort_output(value: Any) -> Constant | None:
     if isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
         return None
+    if isinstance(value, StandIn):
+        return Constant(Opaque, value._as_output())
     # Anything but plain data, such as a cache object, comes back as None.
     is_plain = isinstance(value, bool | int | float | str | bytes | enum.Enum)
     return Constant(type(value), value) if is_plain else Constant(type(None), None)

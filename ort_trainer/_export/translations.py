@@ -64,6 +64,10 @@ def _dropout(x: Any, ratio: float) -> Any:
     return emit("", "Dropout", [x, ratio_value, training], {"seed": next(_dropout_sites)})[0]
 
 
+def _dropout_bits(x: Any, position: int) -> Any:
+    return emit(DOMAIN, "DropoutBits", [x], {"position": position, "seed": next(_dropout_sites)})[0]
+
+
 def _split(x: Any, lengths: Sequence[Any], dim: int = 0) -> Any:
     return emit("", "Split", [x, op.Concat(*map(_as_vector, lengths), axis=0)], {"axis": dim}, outputs=len(lengths))
 
@@ -154,6 +158,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.recurrent: _recurrent,
     markers.scatter: _scatter,
     markers.dropout: _dropout,
+    markers.dropout_bits: _dropout_bits,
     markers.uniform_like: lambda x: op.RandomUniformLike(x),
     markers.normal_like: lambda x: op.RandomNormalLike(x),
     aten.embedding.default: _embedding,

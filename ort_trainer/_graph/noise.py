@@ -9,7 +9,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from ort_trainer._graph import UnsupportedNodeError, add_input, operands, passes, scalar_of
+from ort_trainer._graph import UnsupportedNodeError, add_input, attribute, operands, passes, scalar_of
 from ort_trainer._graph.builder import Builder, Dim
 
 # Dropout compares 16 random bits an element, so its ratio is rounded to a multiple of 1/65536.
@@ -29,6 +29,7 @@ class NoiseSite:
     distribution: Distribution
     dims: tuple[Dim, ...]
     origin: str
+    ratio_position: int | None = None  # among the numbers that vary, for a dropout whose ratio is one
 
 
 def feed_noise(model: ir.Model, supply: Callable[[Builder, NoiseSite, int], ir.Value] | None = None) -> list[NoiseSite]:
@@ -38,8 +39,8 @@ def feed_noise(model: ir.Model, supply: Callable[[Builder, NoiseSite, int], ir.V
     """
     sites: list[NoiseSite] = []
 
-    def draw(op: Builder, like: ir.Value, distribution: Distribution) -> ir.Value:
-        site = NoiseSite(f"noise/{len(sites)}", distribution, tuple(op.dims(like)), op.origin or "")
+    def draw(op: Builder, like: ir.Value, distribution: Distribution, position: int | None = None) -> ir.Value:
+        site = NoiseSite(f"noise/{len(sites)}", distribution, tuple(op.dims(like)), op.origin or "", position)
         sites.append(site)
         if supply is not None:
             return supply(op, site, len(sites) - 1)
@@ -57,5 +58,9 @@ def feed_noise(model: ir.Model, supply: Callable[[Builder, NoiseSite, int], ir.V
         result = node.outputs[0]
         return op.cast(draw(op, result, "normal" if node.op_type == "RandomNormalLike" else "uniform"), result.dtype)
 
-    passes.rewrite(model, {"Dropout": dropout, "RandomUniformLike": sample, "RandomNormalLike": sample})
+    def dropout_bits(op: Builder, node: ir.Node) -> ir.Value:
+        return op.cast(draw(op, node.outputs[0], "bits", attribute(node, "position")), ir.DataType.FLOAT)
+
+    samplers = {"RandomUniformLike": sample, "RandomNormalLike": sample}
+    passes.rewrite(model, {"Dropout": dropout, "DropoutBits": dropout_bits, **samplers})
     return sites

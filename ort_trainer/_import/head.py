@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ort_trainer._export.capture import Capture
 from ort_trainer._export.inventory import Inventory
-from ort_trainer._export.rehearsal import rehearse
-from ort_trainer._export.subject import Call, Subject
+from ort_trainer._export.rehearsal import rehearsed
+from ort_trainer._export.subject import Call, PythonState, Subject
 from ort_trainer._import.file import STATE, mark_as_state
 from ort_trainer._import.outputs import Outputs
 from ort_trainer._nesting import Container
@@ -54,7 +54,8 @@ class Head:
         for name, example in zip(self.outputs, examples, strict=False):
             own_parameters(model)[name] = nn.Parameter(example.detach(), requires_grad=example.is_floating_point())
         trainable = file.trainable | {name for name, weight in model.named_parameters() if weight.requires_grad}
-        return self._rehearsed(model, self.label, examples[len(self.outputs) :], replace(file, trainable=trainable))
+        file = replace(file, trainable=trainable, python=PythonState())
+        return self._rehearsed(model, self.label, examples[len(self.outputs) :], file)
 
     def _rehearsed(self, model: nn.Module, call: Call, inputs: Sequence[Tensor], file: Subject) -> Subject:
         inventory, own = Inventory(model, self.loss_fn), {*own_parameters(file.model), *own_buffers(file.model)}
@@ -62,8 +63,7 @@ class Head:
         state = {name: tensor for name, tensor in state.items() if not name.startswith("outside.")}
         trainable = file.trainable.intersection(state)
         subject = Subject(model, self.loss_fn, None, inventory, call, file.training, state, trainable)
-        outside = {f"outside.{index}": tensor for index, tensor in enumerate(rehearse(subject, inputs))}
-        return replace(subject, state=state | outside)
+        return rehearsed(replace(subject, python=PythonState(file.python.varying)), inputs)
 
 
 def attach(graph: ir.Graph, head: Capture, outputs: Sequence[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:

@@ -182,9 +182,7 @@ def _optimizer(job: Job, module: FileModule) -> Any:
         problem = f"{module.title} has no weights: none of its initializers is a floating tensor with axes."
         if linear := {node.op_type for node in module.model.graph} & {"LinearClassifier", "LinearRegressor"}:
             problem += f" Its coefficients are attributes of a node. Export it with skl2onnx's black_op={linear}."
-        raise ConfigError(
-            problem
-        )
+        raise ConfigError(problem)
     if job.optimizer == "lamb":
         return optim.LambConfig(lr=job.lr, lambda_coef=job.weight_decay)
     momentum = {"momentum": job.momentum} if job.momentum else {}

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,9 +12,11 @@ from ort_trainer._errors import InputError
 from ort_trainer._export.subject import Call
 from ort_trainer._import.file import FileModule
 from ort_trainer._model_desc import ModelDesc
-from ort_trainer._nesting import Layout
+from ort_trainer._nesting import Constant, Container, Layout, Named
+from ort_trainer._trainer.batch_layout import Parts, is_same, with_names
 from ort_trainer._trainer.file_batches import FileBatchReader
-from ort_trainer._trainer.tensors import Leaf, bindable, is_bindable, sort_input
+from ort_trainer._trainer.tensors import bindable, is_bindable
+from ort_trainer._trainer.weights import Weights
 
 _ONLY_TENSORS = {Tensor}
 _MAX_FORMS = 1024
@@ -26,58 +28,94 @@ class _Arguments(NamedTuple):
     label: tuple[Any, ...]  # empty or one item
 
 
+class _Form(NamedTuple):
+    call: Call
+    order: list[int]  # of the tensors
+    names: list[tuple[str, int]]  # of the other parts
+
+
+class _Leaf:
+    """Stands for a tensor, or for another part, while the arguments are sorted out."""
+
+    def __init__(self, index: int, is_tensor: bool) -> None:
+        self.index, self.is_tensor = index, is_tensor
+
+
 class BatchReader:
-    def __init__(self, model: nn.Module, loss_fn: Any, desc: ModelDesc | None, device: str = "cpu") -> None:
-        self._device = device
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        desc: ModelDesc | None,
+        device: str,
+        is_in_optimizer: Callable[[Tensor], bool],
+    ) -> None:
+        self._device, self._is_in_optimizer = device, is_in_optimizer
         self._signature = inspect.signature(model.forward)
         self._title = f"{type(model).__name__}.forward({', '.join(self._signature.parameters)})"
         self._has_loss_fn = loss_fn is not None
         self._desc = desc
-        self._forms: dict[tuple[bool, Any], tuple[Call, list[int]]] = {}
-        self._calls: dict[Layout, Call] = {}
+        self._forms: dict[tuple[bool, Any], _Form] = {}
+        self._calls: dict[tuple[bool, Layout], Call] = {}
         # The latest form of a training batch, which settles whether one for evaluation has a label.
         self._training_count: int | None = None  # of arguments, label included
         self._training_inputs: Layout = None  # without the label
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
-        leaves: Any = args
-        if kwargs or set(map(type, args)) != _ONLY_TENSORS:
-            leaves = []
-            layout: Any = _nesting.split((args, kwargs), leaves, sort_input)
-        else:
-            layout = len(args)
-        if (form := self._forms.get((training, layout))) is None:
-            form = self._learn(layout, training)
-        call, order = form
-        tensors = [leaves[index] for index in order]
+        if not kwargs and set(map(type, args)) == _ONLY_TENSORS and all(map(is_bindable, args)):
+            form = self._forms.get((training, len(args))) or self._learn(len(args), training)
+            return form.call, [args[index] for index in form.order]
+        parts = Parts(self._is_in_optimizer)
+        layout = parts.split(args, kwargs)
+        call, order, names = self._forms.get((training, layout)) or self._learn(layout, training)
+        tensors = [parts.tensors[index] for index in order]
         for index, tensor in enumerate(tensors):
             if type(tensor) is not Tensor or not is_bindable(tensor):
                 tensors[index] = bindable(tensor, call.names[index], training, self._device)
+        for name, index in names:
+            # An equal value leaves the old one in its place, so that the watch sees no change.
+            if name not in call.arguments or not is_same(call.arguments[name], parts.others[index]):
+                call.arguments[name] = parts.others[index]
         return call, tensors
 
-    def _learn(self, layout: Any, training: bool) -> tuple[Call, list[int]]:
+    def _learn(self, layout: Any, training: bool) -> _Form:
         if len(self._forms) >= _MAX_FORMS:
             self._forms.clear()
             self._calls.clear()
-        leaves = map(Leaf, itertools.count())
-        args, kwargs = (
-            (tuple(map(Leaf, range(layout))), {}) if isinstance(layout, int) else _nesting.join(layout, leaves)
-        )
+        tensors, others = (_Leaf(index, True) for index in itertools.count()), itertools.count()
+        if isinstance(layout, int):
+            args, kwargs = tuple(itertools.islice(tensors, layout)), {}
+        else:
+            args, kwargs = _nesting.join(layout, tensors, lambda _: _Leaf(next(others), False))
         arguments = self._unpack(args, kwargs, training)
         if training:
             self._training_count = len(arguments.args) + len(arguments.kwargs) + len(arguments.label)
-            self._training_inputs = _nesting.split((arguments.args, arguments.kwargs), [], sort_input)
-        ordered: list[Leaf] = []
-        call_layout = _nesting.split((arguments.args, arguments.kwargs, *arguments.label), ordered, sort_input)
-        call = self._calls.setdefault(call_layout, Call(call_layout, self._names(arguments)))
-        self._forms[training, layout] = call, [leaf.index for leaf in ordered]
+            self._training_inputs = _layout_of((arguments.args, arguments.kwargs))
+        self._forms[training, layout] = self._form_of(arguments, training)
         return self._forms[training, layout]
+
+    def _form_of(self, arguments: _Arguments, training: bool) -> _Form:
+        values = [*arguments.args, *arguments.kwargs.values(), *arguments.label]
+        titles, leaves, other_names = self._titles(arguments), list[_Leaf](), list[str]()
+        layouts = [_layout_of(value, leaves) for value in values]
+        parts = [with_names(layout, title, other_names) for title, layout in zip(titles, layouts, strict=True)]
+        count, end = len(arguments.args), len(arguments.args) + len(arguments.kwargs)
+        positional = Container(tuple, None, tuple(parts[:count]))
+        keywords = Container(dict, tuple(arguments.kwargs), tuple(parts[count:end]))
+        layout = Container(tuple, None, (positional, keywords, *parts[end:]))
+        titled = list(zip(titles, parts, strict=True))
+        names = tuple(path for title, part in titled for path in _nesting.leaf_paths(part, title))
+        flags = tuple((title, part.value) for title, part in titled if isinstance(part, Constant))
+        call = self._calls.setdefault((training, layout), Call(layout, names, flags=flags))
+        others = [leaf.index for leaf in leaves if not leaf.is_tensor]
+        order = [leaf.index for leaf in leaves if leaf.is_tensor]
+        return _Form(call, order, list(zip(other_names, others, strict=True)))
 
     def _unpack(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
         """One list, tuple or mapping is the whole batch, unless only the model's single argument fits."""
         if len(args) != 1 or kwargs or not isinstance(args[0], list | tuple | Mapping):
             return self._resolve(args, kwargs, training)
-        if not training and _nesting.split((args, kwargs), [], sort_input) == self._training_inputs:
+        if not training and _layout_of((args, kwargs)) == self._training_inputs:
             return self._resolve(args, kwargs, training)
         inner = ((), dict(args[0])) if isinstance(args[0], Mapping) else (tuple(args[0]), {})
         try:
@@ -138,20 +176,34 @@ class BatchReader:
             return _Arguments((), {name: given[name] for name in names}, label)
         return _Arguments(tuple(given[name] for name in names), {}, label)
 
-    def _names(self, arguments: _Arguments) -> tuple[str, ...]:
+    def _titles(self, arguments: _Arguments) -> list[str]:
+        """A name for each positional argument, each keyword and the label."""
         if self._desc is not None:
             positional, label = [entry.name for entry in self._desc.inputs], self._desc.inputs[-1].name
         else:
             kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
             positional, label = [p.name for p in self._signature.parameters.values() if p.kind in kinds], "label"
         positional += [f"input_{index}" for index in range(len(positional), len(arguments.args))]
-        named = [*zip(positional, arguments.args, strict=False), *arguments.kwargs.items()]
-        named += [(label, value) for value in arguments.label]
-        layouts = [(name, _nesting.split(value, [], sort_input)) for name, value in named]
-        return tuple(path for name, layout in layouts for path in _nesting.leaf_paths(layout, name))
+        titles = [*positional[: len(arguments.args)], *arguments.kwargs]
+        return titles + [label] * len(arguments.label)
 
 
-def reader_for(model: nn.Module, loss_fn: Any, desc: ModelDesc | None, device: str) -> BatchReader | FileBatchReader:
+def _layout_of(value: Any, leaves: list[_Leaf] | None = None) -> Layout:
+    """Appends the leaves of both kinds."""
+
+    def sort_leaf(leaf: Any) -> Constant | Named | None:
+        if not isinstance(leaf, _Leaf):
+            return Constant(type(leaf), leaf)
+        if leaves is not None:
+            leaves.append(leaf)
+        return None if leaf.is_tensor else Named("")
+
+    return _nesting.split(value, [], sort_leaf)
+
+
+def reader_for(
+    model: nn.Module, loss_fn: Any, desc: ModelDesc | None, weights: Weights
+) -> BatchReader | FileBatchReader:
     if isinstance(model, FileModule):
-        return FileBatchReader(model, loss_fn, desc, device)
-    return BatchReader(model, loss_fn, desc, device)
+        return FileBatchReader(model, loss_fn, desc, str(weights.device))
+    return BatchReader(model, loss_fn, desc, str(weights.device), weights.is_in_optimizer)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._errors import ExportMismatchError
-from ort_trainer._export.attributes import AttributeSnapshot
-from ort_trainer._export.eager import PinnedRandomness
+from ort_trainer._export.pinned import PinnedRandomness
 from ort_trainer._export.subject import Subject, plain_autograd
 from ort_trainer._trainer import heap
 from ort_trainer._trainer.host import on_host
@@ -87,19 +86,15 @@ def _reference_for(program: Program, inputs: Sequence[Tensor], nudge: float = 0.
 
 
 def _reference(subject: Subject, inputs: Sequence[Tensor], nudge: float = 0.0) -> _Results:
-    with plain_autograd(), subject.inventory.in_mode(subject.training):
+    with plain_autograd(), subject.sandbox():
         state, inputs = subject.stand_ins(), [tensor.clone() for tensor in inputs]
         if nudge:
             generator = torch.Generator().manual_seed(0)
             for tensor in (*(state[name] for name in state if not subject.may_write(name)), *inputs):
                 if tensor.is_floating_point():
                     tensor.data = tensor.data * (1 + nudge * torch.randn(tensor.shape, generator=generator)).to(tensor)
-        attributes = AttributeSnapshot(subject.inventory.modules)
-        try:
-            with PinnedRandomness():
-                result = subject.run(state, inputs, backward=subject.training)
-        finally:
-            attributes.restore()
+        with PinnedRandomness():
+            result = subject.run(state, inputs, backward=subject.training)
     gradients = {name: tensor.grad.to_dense() for name, tensor in state.items() if tensor.grad is not None}
     return _Results(_label(subject, result.outputs, result.loss_index, result.state), gradients)
 

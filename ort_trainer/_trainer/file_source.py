@@ -16,7 +16,7 @@ from torch import Tensor
 from ort_trainer._convert.dropout import drive_dropouts, remove_dropouts
 from ort_trainer._errors import ConfigError, InputError, UnsupportedModelError
 from ort_trainer._export.capture import Capture, capture
-from ort_trainer._export.subject import Call, Subject, plain_autograd
+from ort_trainer._export.subject import Call, PythonState, Subject, plain_autograd
 from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._import import standalone
@@ -35,6 +35,7 @@ from ort_trainer._import.outputs import Outputs
 from ort_trainer._import.probe import ProbeError
 from ort_trainer._import.reference import Reference
 from ort_trainer._import.scores import feature_axis
+from ort_trainer._live.places import Path
 from ort_trainer._lowering import portable
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Container
@@ -105,15 +106,18 @@ class FileSource:
             self._module, self._loss_fn, self._desc, weights.inventory, call, training, weights.tensors, trainable
         )
 
-    def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
+    def forward(
+        self, call: Call, inputs: Sequence[Tensor], training: bool, varying: Sequence[Path] = ()
+    ) -> tuple[Subject, Capture]:
+        """The numbers in the `varying` places, which loss_fn reads, become inputs of the graph."""
         subject, count = self.subject_for(call, inputs, training), len(self._interface.inputs)
         draft = self._draft(inputs[:count], training)
         head, captured, loss_index = self._head(call, draft, inputs[count:]), None, None
         if head is not None:
             examples = _examples(head, draft.examples, inputs[count:])
-            head_subject = head.subject(examples, subject)
+            head_subject = head.subject(examples, replace(subject, python=PythonState([*varying])))
             subject, captured = (
-                replace(subject, state=subject.state | head_subject.state),
+                replace(subject, state=subject.state | head_subject.state, python=head_subject.python),
                 capture(head_subject, examples),
             )
             loss_index = 0 if self._desc is None else self._desc.loss_index

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ort_trainer import _nesting
 from ort_trainer._errors import ConfigError, ExportMismatchError
-from ort_trainer._export.attributes import AttributeSnapshot
 from ort_trainer._export.capture import Capture, capture
 from ort_trainer._export.subject import Call, Result, Subject
 from ort_trainer._graph import attribute, is_floating, passes
@@ -111,14 +110,11 @@ def _is_gone(losses: list[str], remaining: list[str] | None) -> bool:
 
 
 def _try(subject: Subject, inputs: Sequence[Tensor]) -> Result | None:
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), subject.inventory.in_mode(False):
-        attributes = AttributeSnapshot(subject.inventory.modules)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), subject.sandbox():
         try:
             return subject.run(subject.stand_ins(), inputs)
         except Exception:
             return None
-        finally:
-            attributes.restore()
 
 
 def _names(captured: Capture, subject: Subject) -> list[str]:

@@ -1,8 +1,8 @@
 """One captured graph, ready to run on the module's own tensors."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ort_trainer._errors import DeviceError, UnsupportedModelError
 from ort_trainer._export.capture import Capture
+from ort_trainer._export.inventory import Inventory
 from ort_trainer._export.subject import Subject
 from ort_trainer._graph import is_used
 from ort_trainer._graph.noise import NOISE_KEYS, Distribution
@@ -79,6 +80,7 @@ class Program:
             for site in self.graph.noise
             if not capture.guards.is_known(site.dims)
         )
+        self._gradient_memory = gradient_memory
         self.gradients = gradient_memory.allocate({name: subject.state[name] for name in self.graph.trained})
         state = subject.state
         self.buffers = {
@@ -89,6 +91,9 @@ class Program:
         self._statuses = [name for name in (GRADIENT_NORM, BUFFER_FAULTS) if name in outputs]
         self._status = np.zeros(2, np.float32)
         self._keys = np.zeros(len(self.graph.noise), np.uint64)
+        self._ratios = {
+            i: site.ratio_position for i, site in enumerate(self.graph.noise) if site.ratio_position is not None
+        }
         self._output_names = [f"output/{index}" for index in range(capture.output_count)]
         # Outputs of rank 0, as a loss is, are written to memory of our own. The runtime allocates the others.
         self._scalars = {
@@ -99,7 +104,7 @@ class Program:
         self._requested = [name for name in self._output_names if name not in self._scalars]
         self._input_names = [f"input/{index}" for index in range(len(subject.call.names))]
         self._kinds = self._state_kinds()
-        self._memory = MemoryWatch(state.values())
+        self._memory, self._is_rebound = MemoryWatch(state.values()), False
         # A GPU selects as fast as it multiplies, and in mixed precision a non-finite gradient is routine.
         self._exact_masks = self._on_gpu or self._is_mixed
         self._variant: _Variant | None = None
@@ -109,12 +114,24 @@ class Program:
         sizes = self.capture.guards.admit(shapes)
         return None if sizes is None else [self.capture.guards.evaluate(site.dims, sizes) for site in self.graph.noise]
 
+    def rebind(self, tensors: Mapping[str, Tensor], inventory: Inventory | None = None) -> None:
+        """Takes other tensors for these names of the state. Call `follow_state` before the next run."""
+        subject = self.subject
+        if inventory is not None or any(tensor is not subject.state[name] for name, tensor in tensors.items()):
+            self.subject = replace(
+                subject, inventory=inventory or subject.inventory, state={**subject.state, **tensors}
+            )
+            self._is_rebound = True
+
     def follow_state(self) -> bool:
         """Binds tensors that have moved. Returns False if one has another shape or type than it was captured with."""
-        if self._memory.moved() or self._memory.reshaped():
+        if self._is_rebound or self._memory.moved() or self._memory.reshaped():
             if self._state_kinds() != self._kinds:
                 return False
-            self._memory = MemoryWatch(self.subject.state.values())
+            self._memory, self._is_rebound = MemoryWatch(self.subject.state.values()), False
+            gradients = self._gradient_memory.allocate({name: self.subject.state[name] for name in self.gradients})
+            if any(gradients[name] is not tensor for name, tensor in self.gradients.items()):
+                self.gradients, self._variant = gradients, None
             if self._variant is not None:
                 self._bind_state(self._variant)
         return True
@@ -143,7 +160,7 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
         if noise_shapes:
-            self._keys[:] = site_keys(conditions.stream, list(map(math.prod, noise_shapes)))
+            self._set_keys(conditions.stream, list(map(math.prod, noise_shapes)))
         if self._is_mixed or self._on_gpu:
             if conditions.stream is None and (plain := self.settings.in_float32()) != self.settings:
                 # Rounding would hide a wrong export from the check.
@@ -165,6 +182,17 @@ class Program:
         if self.buffers:
             with torch.no_grad():
                 copy_all([self.subject.state[name] for name in self.buffers], list(self.buffers.values()))
+
+    def _set_keys(self, stream: tuple[int, ...] | None, counts: list[int]) -> None:
+        """A dropout with a fixed ratio of 0 or 1 has no site. So one that varies takes no key at those ratios."""
+        if not self._ratios:
+            self._keys[:] = site_keys(stream, counts)
+            return
+        assert self.subject.python.numbers is not None
+        numbers = self.subject.python.numbers.numpy()
+        drawing = [i for i in range(len(counts)) if i not in self._ratios or 0 < numbers[self._ratios[i]] < 1]
+        if drawing:
+            self._keys[drawing] = site_keys(stream, [counts[index] for index in drawing])
 
     def _state_kinds(self) -> list[tuple]:
         return [(tensor.shape, tensor.dtype, tensor.device) for tensor in self.subject.state.values()]

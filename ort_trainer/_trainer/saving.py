@@ -1,5 +1,6 @@
 """Writes the forward and loss as a standard ONNX file, with the notes that let it train again in the same way."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,9 @@ from dataclasses import replace
 import onnx_ir as ir
 from torch import Tensor
 
-from ort_trainer._errors import ConfigError
+from ort_trainer._errors import ConfigError, InputError, UnsupportedModelError
 from ort_trainer._export.capture import Capture, capture
+from ort_trainer._export.rehearsal import rehearsed
 from ort_trainer._export.subject import Subject
 from ort_trainer._graph import operands, origin
 from ort_trainer._lowering import portable
@@ -40,7 +42,7 @@ def save_trainable(path: str | os.PathLike[str], subject: Subject, inputs: Seque
 def _capture_both_modes(subject: Subject, inputs: Sequence[Tensor]) -> tuple[Capture, list[str]]:
     """Only a trace in training mode shows every dropout. It serves if it equals evaluation once dropout is off."""
     try:
-        captured = _portable(capture(replace(subject, training=True), inputs, batch_statistics=False), switched=True)
+        captured = _portable(capture(_in_training(subject, inputs), inputs, batch_statistics=False), switched=True)
     except ConfigError:
         return _evaluation_only(subject, inputs), ["it was saved before any batch with a label"]
     kinds = {node.op_type for node in captured.model.graph}
@@ -50,6 +52,14 @@ def _capture_both_modes(subject: Subject, inputs: Sequence[Tensor]) -> tuple[Cap
     if "Dropout" in kinds:
         warn("The model's two modes differ in more than dropout, so the file has evaluation mode only.")
     return _evaluation_only(subject, inputs), ["it has evaluation mode only, and training differs in more than dropout"]
+
+
+def _in_training(subject: Subject, inputs: Sequence[Tensor]) -> Subject:
+    """With the same state, but with what the forward reads in training mode, so that the trace can be undone."""
+    training = replace(subject, training=True)
+    with contextlib.suppress(InputError, UnsupportedModelError):  # the trace has the last word
+        return replace(training, python=rehearsed(training, inputs).python)
+    return training
 
 
 def _evaluation_only(subject: Subject, inputs: Sequence[Tensor]) -> Capture:
@@ -72,7 +82,7 @@ def _note_statistics(captured: Capture, subject: Subject) -> Iterator[str]:
     """Says on each BatchNormalization how it trains. Yields what else training changes, which no file can say."""
     inventory, counters = subject.inventory, set()
     owners = {f"state/{inventory.names.get(id(getattr(m, 'running_mean', None)))}": m for m in inventory.modules}
-    with inventory.in_mode(True):
+    with inventory.in_mode(True, subject.keep_eval_mode):
         in_training = {module for module in inventory.modules if module.training}
     for node in captured.model.graph:
         if node.op_type != "BatchNormalization":

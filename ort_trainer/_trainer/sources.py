@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from ort_trainer._errors import InputError, UnsupportedModelError
 from ort_trainer._export.capture import Capture, capture
-from ort_trainer._export.rehearsal import rehearse
-from ort_trainer._export.subject import Call, Subject
+from ort_trainer._export.rehearsal import rehearsed
+from ort_trainer._export.subject import Call, PythonState, Subject
+from ort_trainer._live.places import Path
 from ort_trainer._model_desc import ModelDesc
+from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._trainer import heap
 from ort_trainer._trainer.check import check_against_pytorch
 from ort_trainer._trainer.program import NoiseShapes, Outcome, Program, RunError
@@ -23,14 +25,18 @@ class ModuleSource:
     loss_fn: Any
     desc: ModelDesc | None
     weights: Weights
+    options: ORTTrainerOptions
     usual: Mapping[str, str]  # describes the inputs of earlier batches, for error messages
 
     def subject_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> Subject:
         """Raises InputError if PyTorch cannot run the batch."""
         return self._rehearsed(self._plain_subject(call, training), inputs)
 
-    def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[Subject, Capture]:
-        subject = self.subject_for(call, inputs, training)
+    def forward(
+        self, call: Call, inputs: Sequence[Tensor], training: bool, varying: Sequence[Path] = ()
+    ) -> tuple[Subject, Capture]:
+        """The numbers in the `varying` places become inputs of the graph."""
+        subject = self._rehearsed(replace(self._plain_subject(call, training), python=PythonState([*varying])), inputs)
         return subject, capture(subject, inputs)
 
     def noise_shapes(self, program: Program, inputs: Sequence[Tensor]) -> NoiseShapes | None:
@@ -45,7 +51,7 @@ class ModuleSource:
         """PyTorch has the better account of what is wrong with a batch."""
         try:
             with self.weights.sparing_memory():
-                rehearse(program.subject, inputs, self.usual)
+                rehearsed(program.subject, inputs, self.usual)
         except InputError as diagnosis:
             return diagnosis
         return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")
@@ -54,12 +60,21 @@ class ModuleSource:
         weights = self.weights
         weights.check_kinds()
         trainable = weights.trainable if training else frozenset()
+        keep_eval_mode = self.options.utils.keep_eval_mode
         return Subject(
-            self.model, self.loss_fn, self.desc, weights.inventory, call, training, weights.tensors, trainable
+            self.model,
+            self.loss_fn,
+            self.desc,
+            weights.inventory,
+            call,
+            training,
+            weights.tensors,
+            trainable,
+            keep_eval_mode,
         )
 
     def _rehearsed(self, subject: Subject, inputs: Sequence[Tensor]) -> Subject:
         with self.weights.sparing_memory():
-            outside = {f"outside.{index}": t for index, t in enumerate(rehearse(subject, inputs, self.usual))}
+            subject = rehearsed(subject, inputs, self.usual)
         heap.trim()
-        return replace(subject, state=subject.state | outside)
+        return subject

@@ -13,17 +13,12 @@ from ort_trainer._nesting import Constant
 from ort_trainer._validation import warn
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType)
-
-
-class Leaf:
-    """Stands for one tensor while the arguments are sorted out."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
+TENSOR_TYPES = (Tensor, np.ndarray, np.number, np.bool_)
 
 
 def sort_input(value: Any) -> Constant | None:
-    if isinstance(value, Tensor | np.ndarray | np.number | np.bool_ | Leaf):
+    """For the label of an ONNX file."""
+    if isinstance(value, TENSOR_TYPES):
         return None
     if not isinstance(value, _PLAIN):
         raise InputError(

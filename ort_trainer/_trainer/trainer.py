@@ -70,7 +70,7 @@ class ORTTrainer:
             settings = devices.session_settings(model, self._options)
             optimizer = wrap_optimizer(optim_config)
             self._weights = Weights(model, loss, optimizer, self._options, settings)
-            self._batches = reader_for(model, loss, self._desc, settings.device)
+            self._batches = reader_for(model, loss, self._desc, self._weights)
             self._programs = Programs(model, loss, self._desc, self._weights, self._options, settings)
             memory = self._programs.gradient_memory
             self._progress = start_progress(optim_config, self._weights, memory, self._options, settings)
@@ -210,7 +210,7 @@ class ORTTrainer:
 
     @undisturbed
     def rebuild(self) -> None:
-        """Has the next step export the model again, as is needed after changing its Python attributes."""
+        """Has the next step export the model again, as is needed after a change that no watch can see."""
         self._programs.clear()
 
     @undisturbed

@@ -66,6 +66,10 @@ class Weights:
     def _with_layers_expanded(self, names: list[str]) -> list[str]:
         return self._model.with_layers_expanded(names) if isinstance(self._model, FileModule) else names
 
+    def is_in_optimizer(self, tensor: Tensor) -> bool:
+        self.refresh()
+        return any(tensor is weight for weight in self.optimizer.weights.values())
+
     def _attach(self) -> None:
         self._attached = None  # until it has worked
         self.optimizer.attach(self.inventory)

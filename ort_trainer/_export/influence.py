@@ -1,0 +1,113 @@
+"""Finds out, by runs in PyTorch, whether a part of the Python state has any say in what the forward computes."""
+
+import contextlib
+import functools
+import io
+import warnings
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from ort_trainer._export.eager import Observer
+from ort_trainer._export.generators import GlobalGenerators
+from ort_trainer._export.subject import Subject, plain_autograd
+from ort_trainer._live.places import Path
+from ort_trainer._live.spy import Inquiry, Spy
+from ort_trainer._live.stand_ins import shadowed_functions
+from ort_trainer._live.undo import Undo
+from ort_trainer._live.values import is_plain
+
+# Of one question. A forward that has more ways through its branches counts as depending on them.
+_MAX_RUNS = 8
+
+
+class Probe:
+    """Changes nothing, not even what the subject knows of its reads."""
+
+    def __init__(self, subject: Subject, inputs: Sequence[Tensor]) -> None:
+        self._subject, self._inputs = subject, inputs
+        self.reads = subject.python.reads.copy()  # grows by the branches that the questions go down
+
+    def run_as_it_is(self) -> Hashable:
+        return self._usual
+
+    def unread(self, paths: Collection[Path], *, lenient: bool = False) -> set[Path] | None:
+        """None if the values in these places may matter. Otherwise the places, with all others that share a value."""
+        spied: set[Path] = set()
+        plans: list[list[bool]] = [[]]
+        for _ in range(_MAX_RUNS):
+            inquiry = Inquiry(plans.pop(), lenient=lenient)
+            place_spies = functools.partial(_place_spies, paths, inquiry, spied)
+            if not self._is_usual(self._subject, place_spies) or inquiry.needed_value:
+                return None
+            plans += inquiry.alternatives()
+            if not plans:
+                return spied
+        return None
+
+    def is_same_without(self, hooks: Collection[Path]) -> bool:
+        return self._is_usual(self._subject, functools.partial(remove_hooks, hooks))
+
+    def is_same_in_eval_mode(self) -> bool:
+        return self._is_usual(replace(self._subject, keep_eval_mode=True), lambda _: None)
+
+    @functools.cached_property
+    def _usual(self) -> Hashable:
+        return next(iter(self._fingerprints(self._subject, lambda _: None)), None)
+
+    def _is_usual(self, subject: Subject, prepare: Callable[[Undo], None]) -> bool:
+        return self._usual is not None and set(self._fingerprints(subject, prepare)) == {self._usual}
+
+    def _fingerprints(self, subject: Subject, prepare: Callable[[Undo], None]) -> list[Hashable]:
+        """One for each call. It is empty if the forward raises."""
+        generators = GlobalGenerators()
+        try:
+            with _quietly(), plain_autograd(), Undo(subject.roots(), self.reads) as undo:
+                prepare(undo)
+                with shadowed_functions(undo, self.reads), undo.recording(), subject.in_mode():
+                    return self._call(subject)
+        except Exception:
+            return []
+        finally:
+            generators.restore()
+
+    def _call(self, subject: Subject) -> list[Hashable]:
+        """Calls twice if the forward writes to Python state, since a spy may reach the results by that way."""
+        state, inputs = subject.stand_ins(), [tensor.clone() for tensor in self._inputs]
+        observer, fingerprints = Observer(subject, state, inputs), list[Hashable]()
+        backward = subject.training and subject.python.has_custom_backward
+        try:
+            with Undo(subject.roots(), self.reads) as written, written.recording():
+                while not fingerprints or (len(fingerprints) == 1 and written.changes()):
+                    observer.start_again([*state.values(), *inputs])
+                    for tensor in state.values():
+                        tensor.grad = None
+                    with observer.running(backward=backward):
+                        result = subject.run(state, inputs, backward=backward)
+                    fingerprints.append(observer.of_result(result, state))
+                    del result
+        finally:
+            observer.undo_outside_writes()
+        return fingerprints
+
+
+def remove_hooks(paths: Collection[Path], undo: Undo) -> None:
+    for place in map(undo.places.__getitem__, paths):
+        del place.holder[place.key]
+
+
+def _place_spies(paths: Collection[Path], inquiry: Inquiry, spied: set[Path], undo: Undo) -> None:
+    values = [undo.places[path].value for path in paths]
+    spies = {id(value): Spy(inquiry, value) for value in values}
+    shared = {id(value) for value in values if not is_plain(value) and not isinstance(value, tuple)}
+    for path, place in list(undo.places.items()):
+        if path in paths or id(place.value) in shared:
+            place.write(spies[id(place.value)])
+            spied.add(path)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        yield

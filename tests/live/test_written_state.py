@@ -1,0 +1,210 @@
+"""What the forward itself writes to Python state: it is carried, refused, or named in one warning."""
+
+import collections
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from ort_trainer import ORTTrainer, UnsupportedModelError, optim
+from tests.live.twin import assert_same_as_pytorch, net
+from tests.support import classification_batches, mlp
+
+CALLS = 0
+
+
+def counter_that_matters_later():
+    def forward(self, y):
+        self.schedule.calls += 1
+        return y * 2 if self.schedule.calls > 1000 else y
+
+    return net(forward, schedule=types.SimpleNamespace(calls=0)), "'schedule.calls'"
+
+
+def global_counter():
+    def forward(self, y):
+        global CALLS
+        CALLS += 1
+        return y * min(1.0, CALLS / 20)
+
+    return net(forward), "global 'CALLS'"
+
+
+def average_of_tensors():
+    average = torch.zeros(())
+
+    def forward(self, y):
+        nonlocal average
+        average = 0.9 * average + 0.1 * y.mean().detach()
+        return y - average
+
+    return net(forward), "variable 'average'"
+
+
+def average_of_floats():
+    def forward(self, y):
+        self.stats["mean"] = 0.9 * self.stats["mean"] + 0.1 * y.mean().item()
+        return y - self.stats["mean"]
+
+    return net(forward, stats={"mean": 0.0}), "stats['mean']"
+
+
+def value_of_the_last_batch():
+    def forward(self, y):
+        result = y - self.last
+        self.last = y.mean().item()
+        return result
+
+    return net(forward, last=0.0), "'last'"
+
+
+def queue_that_is_read_once_full():
+    def forward(self, y):
+        self.queue.append(y.detach().mean())
+        return y - torch.stack(list(self.queue)).mean() if len(self.queue) == 10 else y
+
+    return net(forward, queue=collections.deque(maxlen=10)), "'queue'"
+
+
+def iterator():
+    return net(lambda s, y: y * next(s.scales), scales=itertools.chain([1.0] * 9, itertools.repeat(2.0))), "'scales'"
+
+
+def own_generator():
+    return net(lambda s, y: y * 2 if s.dice.random() < 0.001 else y, dice=random.Random(0)), "'dice'"
+
+
+def numpy_generator():
+    return net(lambda s, y: y * s.dice.uniform(), dice=np.random.default_rng(0)), "'dice'"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(counter_that_matters_later, global_counter, average_of_tensors, average_of_floats, value_of_the_last_batch),
+        *(queue_that_is_read_once_full, iterator, own_generator, numpy_generator),
+    ],
+)
+def test_state_that_the_next_call_computes_with_is_refused_by_name(make):
+    model, name = make()
+    before = repr({key: value for key, value in vars(model).items() if not key.startswith("_")}), CALLS
+    trainer = ORTTrainer(model, optim_config=optim.SGDConfig(), loss_fn=F.cross_entropy)
+    with pytest.raises(UnsupportedModelError, match="buffer") as caught:
+        trainer.train_step(*classification_batches(1)[0])
+    assert name in str(caught.value)
+    assert (repr({key: value for key, value in vars(model).items() if not key.startswith("_")}), CALLS) == before
+
+
+def test_a_tensor_that_a_closure_updates_in_place_is_carried():
+    def script(run):
+        average = torch.zeros(())
+        run.start(net(lambda s, y: y - average.mul_(0.5).add_(y.mean().detach())))
+        for _ in range(4):
+            run.step()
+        run.losses.append(average)
+
+    assert_same_as_pytorch(script, builds=1)
+
+
+def test_a_cache_is_no_record():
+    def forward(self, y):
+        if self.table is None or len(self.table) < 3:
+            self.table = torch.arange(3.0)
+        return y + self.table
+
+    def script(run):
+        run.start(net(forward, table=None))
+        for rows in (3, 4, 5):
+            run.step(rows=rows)
+
+    assert_same_as_pytorch(script, builds=1)
+
+
+def test_features_that_a_hook_hands_to_the_loss_are_no_record():
+    def script(run):
+        model, features = mlp(), {}
+        model[1].register_forward_hook(lambda module, inputs, output: features.update(hidden=output))
+        run.start(model, lambda output, label: F.mse_loss(output, label) + features["hidden"].square().mean())
+        for _ in range(3):
+            run.step()
+            model(torch.zeros(2, 6))  # as a user's own evaluation would
+
+    assert_same_as_pytorch(script, builds=2)
+
+
+RECORDERS = {
+    "tensors": lambda log, y: log.append(y.detach()),
+    "floats": lambda log, y: log.append(y.mean().item()),
+    "float()": lambda log, y: log.append(float(y.detach().mean())),
+    "arrays": lambda log, y: log.append(y.detach().cpu().numpy()),
+    "a window": lambda log, y: log.append(y.mean().item()) or (len(log) > 50 and print(sum(log[-50:]) / 50)),
+}
+
+
+@pytest.mark.parametrize("recorder", RECORDERS)
+@pytest.mark.parametrize("place", ["hook", "loss_fn"])
+def test_a_record_is_named_once_and_gets_nothing_from_the_trace(recorder, place):
+    logs = []
+
+    def script(run):
+        model, log, record = mlp(), [], RECORDERS[recorder]
+        logs.append(log)
+
+        def keep(module, inputs, output):
+            record(log, output)
+
+        def loss_fn(output, label):
+            record(log, output)
+            return F.mse_loss(output, label)
+
+        if place == "hook":
+            model[1].register_forward_hook(keep)
+        run.start(model, loss_fn if place == "loss_fn" else F.mse_loss)
+        for _ in range(3):
+            run.step()
+            run.evaluate()
+
+    assert_same_as_pytorch(script, builds=2, warns=["variable 'log'"])
+    assert len(logs[0]) == 6
+    assert logs[1] == []
+
+
+def test_a_hook_that_only_prints_is_named(capsys):
+    def script(run):
+        def show(module, inputs, output):
+            print(output.mean().item())
+
+        run.start(mlp())[1].register_forward_hook(show)
+        run.step()
+        run.step()
+
+    assert_same_as_pytorch(script, builds=1, warns=["show' of module '1'"])
+
+
+def test_attributes_that_only_record_are_named():
+    def forward(self, y):
+        self.calls += 1
+        self.attention = y.softmax(1)
+        return y
+
+    def script(run):
+        model = run.start(net(forward, calls=0))
+        for _ in range(3):
+            run.step()
+            model.calls = 5
+
+    assert_same_as_pytorch(script, builds=1, warns=["'calls' of the model and the attribute 'attention'"])
+
+
+def test_a_global_backward_hook_is_refused():
+    trainer = ORTTrainer(mlp(), optim_config=optim.SGDConfig(), loss_fn=F.cross_entropy)
+    trainer.train_step(*classification_batches(1)[0])
+    with nn.modules.module.register_module_full_backward_pre_hook(lambda *_: None):
+        with pytest.raises(UnsupportedModelError, match="backward hooks would never run"):
+            trainer.train_step(*classification_batches(1)[0])
+    trainer.train_step(*classification_batches(1)[0])
