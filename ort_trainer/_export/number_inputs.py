@@ -182,7 +182,7 @@ class NumberInputs(TorchFunctionMode):
         *rest, smoothing = args
         if len(rest) != 5 or isinstance(smoothing, int | float) or not 0 <= smoothing <= 1:
             return None
-        plain, uniform = (cross_entropy_loss(*(*rest, fraction)) for fraction in (0.0, 1.0))
+        plain, uniform = (cross_entropy_loss(*rest, label_smoothing=fraction) for fraction in (0.0, 1.0))  # type: ignore[misc]
         loss: Tensor = plain * (1 - smoothing) + uniform * smoothing
         return loss
 

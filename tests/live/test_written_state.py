@@ -204,7 +204,7 @@ def test_attributes_that_only_record_are_named():
 def test_a_global_backward_hook_is_refused():
     trainer = ORTTrainer(mlp(), optim_config=optim.SGDConfig(), loss_fn=F.cross_entropy)
     trainer.train_step(*classification_batches(1)[0])
-    with nn.modules.module.register_module_full_backward_pre_hook(lambda *_: None):
-        with pytest.raises(UnsupportedModelError, match="backward hooks would never run"):
-            trainer.train_step(*classification_batches(1)[0])
+    hook = nn.modules.module.register_module_full_backward_pre_hook(lambda *_: None)
+    with hook, pytest.raises(UnsupportedModelError, match="backward hooks would never run"):
+        trainer.train_step(*classification_batches(1)[0])
     trainer.train_step(*classification_batches(1)[0])
