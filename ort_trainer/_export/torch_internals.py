@@ -72,6 +72,8 @@ def exporting(*, size_one_is_dynamic: bool) -> Iterator[None]:
             # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),
+            # The export turns cuDNN off, which the CPU does not need, and fails there on cuDNN's fp32_precision.
+            mock.patch("torch.backends.cudnn.set_flags", return_value=()),
             mock.patch(compat.CAUSAL_MASK_DETECTOR, _is_declared_causal),
             torch.fx.traceback.preserve_node_meta(),  # or nodes forget the module that they come from
             contextlib.redirect_stderr(io.StringIO()),
