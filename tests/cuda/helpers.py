@@ -1,14 +1,38 @@
 """What the tests of CUDA share."""
 
+import re
+
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
+import torch
+from torch import nn
 
 from models.workloads import WORKLOADS
 from ort_trainer import ORTTrainer, optim
+from ort_trainer._lowering.cuda import finish
+from ort_trainer._options import ORTTrainerOptions
+from ort_trainer._runtime.session import Session
+from ort_trainer._trainer.cuda import copy_outputs
+from ort_trainer._trainer.devices import session_settings
 
+# As docs/cuda.md lists them.
+LEFT_TO_THE_CPU = re.compile(
+    r'\b(Asinh?|Acosh?|Atanh?|Sinh|Cosh)\(|LpNorm|MeanVarianceNorm|"wrap"|RNN<.*"Relu"|GRU<(?!.*linear_before_reset)'
+)
 # Both warnings of a step that leaves the GPU, and the one of a step that is not deterministic.
 STRICT = pytest.mark.filterwarnings("error:These nodes")
+
+OPTIMIZERS = {
+    "SGD": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "Adam": lambda weights: torch.optim.Adam(weights, amsgrad=True),
+    "RMSprop": lambda weights: torch.optim.RMSprop(weights, centered=True, momentum=0.5),
+    "Adagrad": torch.optim.Adagrad,
+    "Adadelta": torch.optim.Adadelta,
+    "AdamConfig": lambda weights: optim.AdamConfig(),
+    "LambConfig": lambda weights: optim.LambConfig(),
+}
 
 
 def sgd(model, options=None, loss_fn="cross_entropy"):
@@ -33,3 +57,26 @@ def workload(name):
 def parsed(text, opset=20):
     proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> test {text}')
     return ir.from_proto(onnx.shape_inference.infer_shapes(proto))
+
+
+def run_on_cpu(model, feeds):
+    """The outputs of a lowered graph as a GPU would get it, from the CPU's kernels."""
+    finish(model)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    named = {value.name: tensor.numpy() for value, tensor in zip(model.graph.inputs, feeds, strict=True)}
+    return session.run(None, named)
+
+
+def run_on_gpu(model, feeds):
+    """The outputs of a lowered graph in full float32, as arrays."""
+    settings = session_settings(nn.Identity(), ORTTrainerOptions({"device": {"id": "cuda:0"}}))
+    session, feeds = Session(model, settings.in_float32()), [tensor.cuda(0) for tensor in feeds]
+    for value, tensor in zip(model.graph.inputs, feeds, strict=True):
+        session.bind_input(value.name, tensor.data_ptr(), tensor.shape)
+    for value in model.graph.outputs:
+        session.request_output(value.name)
+    session.run()
+    outputs = copy_outputs(session.requested_outputs(len(model.graph.outputs)), "cuda:0")
+    return [tensor.cpu().numpy() for tensor in outputs]

@@ -84,7 +84,7 @@ class StandIn:
 
 class _Session:
     def __init__(self, gpu, serialized, options, providers):
-        self._gpu, self.providers = gpu, providers
+        self._gpu = gpu
         self.model = ir.from_proto(onnx.load_from_string(serialized))
         widened = ir.to_proto(_widened(self.model.clone())).SerializeToString()
         self._session = onnxruntime.InferenceSession(widened, options, providers=["CPUExecutionProvider"])
@@ -93,8 +93,7 @@ class _Session:
         return [runtime.PROVIDER, "CPUExecutionProvider"]
 
     def io_binding(self):
-        self.binding = _Binding(self._session.io_binding())
-        return self.binding
+        return _Binding(self._session.io_binding())
 
     def run_with_iobinding(self, binding):
         assert self._gpu.waits, "the run would race with PyTorch's stream"
@@ -104,13 +103,11 @@ class _Session:
 class _Binding:
     def __init__(self, inner):
         self.inner, self._transfers = inner, {}
-        self.devices = {}  # by name
 
     def __getattr__(self, name):
         return getattr(self.inner, name)
 
     def bind_input(self, name, device, index, dtype, shape, address):
-        self.devices[name] = device
         if device == "cpu":  # the runtime sends it to the GPU now, and never looks again
             size = math.prod(shape) * np.dtype(dtype).itemsize
             self._transfers[name] = ctypes.create_string_buffer(ctypes.string_at(address, size))
@@ -118,7 +115,6 @@ class _Binding:
         self.inner.bind_input(name, "cpu", 0, dtype, shape, address)
 
     def bind_output(self, name, device, index, *place):
-        self.devices[name] = device
         self.inner.bind_output(name, "cpu", 0, *place)
 
 

@@ -1,11 +1,8 @@
-"""The graphs for a GPU: their nodes against the provider's published kernels, and their numbers on the CPU."""
+"""The graphs for a GPU: their nodes against the provider's published kernels, and their numbers."""
 
 import dataclasses
-import re
 
-import onnx
 import onnx_ir as ir
-import onnxruntime
 import pytest
 import torch
 
@@ -15,28 +12,14 @@ from ort_trainer._lowering import lower
 from ort_trainer._lowering.cuda import finish
 from ort_trainer._lowering.cuda_kernels import computing_from_data, nodes_without_kernel
 from tests import test_gradient_rules as rules
+from tests.cuda.helpers import LEFT_TO_THE_CPU, parsed, workload
 
-# As docs/cuda.md lists them.
-LEFT_TO_THE_CPU = re.compile(
-    r'\b(Asinh?|Acosh?|Atanh?|Sinh|Cosh)\(|LpNorm|MeanVarianceNorm|"wrap"|RNN<.*"Relu"|GRU<(?!.*linear_before_reset)'
-)
+# Some rows take sizes as inputs, or have no CUDA kernel.
+pytestmark = pytest.mark.filterwarnings("ignore:These nodes")
 
 
 def lacking(model):
     return {(node.op_type, node.inputs[0].dtype) for node in nodes_without_kernel(model)}
-
-
-def parsed(text, opset=20):
-    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> test {text}')
-    return ir.from_proto(onnx.shape_inference.infer_shapes(proto))
-
-
-def run_on_cpu(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
-    named = {value.name: tensor.numpy() for value, tensor in zip(model.graph.inputs, feeds, strict=True)}
-    return session.run(None, named)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +29,7 @@ def run_on_cpu(model, feeds):
 )
 def test_workload(name, whole, stand_in):
     """The trainer's own check compares the float32 graph with PyTorch. The step itself is in float16."""
-    model, batches = WORKLOADS[name]()
+    model, batches = workload(name)
     if not whole:  # the other layers have the same nodes, and only lengthen the export
         del model.model.bert.encoder.layer[1:]
     options = {"mixed_precision": {"enabled": True}}
@@ -66,15 +49,15 @@ def test_workload(name, whole, stand_in):
 
 
 @pytest.mark.parametrize("case", rules.ROWS, ids=lambda case: case.rule)
-def test_gradient_rule(case, monkeypatch):
+def test_gradient_rule(case, run_graph, monkeypatch):
     """The rule's own test, on the lowering for CUDA."""
 
     def run(model, feeds, **kernels):
         lower(model, contrib=True, exact_masks=True, cuda=True)
-        finish(model)
+        outputs = run_graph(model, feeds)
         on_cpu = computing_from_data(model, nodes_without_kernel(model))
         assert bool(on_cpu) == bool(LEFT_TO_THE_CPU.search(case.code))
-        return run_on_cpu(model, feeds)
+        return outputs
 
     monkeypatch.setattr(rules, "run", run)
     rules.test_rule_matches_autograd(case, dynamic=True, native=False)
@@ -119,11 +102,10 @@ BIG, FLAGS = torch.tensor([2**40 + 1, -3]), torch.tensor([True, False])
         ("(float[1] x) => (float[1] y) { y = ReduceL1(x) }", [torch.tensor([-3.0])], [3]),
     ],
 )
-def test_forms_that_the_provider_gets_wrong_are_avoided(text, feeds, expected):
+def test_forms_that_the_provider_gets_wrong_are_avoided(text, feeds, expected, run_graph):
     model = parsed(text)
     (before,) = [(node.op_type, node.inputs[0].dtype) for node in model.graph]
     lower(model, cuda=True)
-    finish(model)
+    assert run_graph(model, feeds)[0].tolist() == expected
     assert before not in [(node.op_type, node.inputs[0].dtype) for node in model.graph]
     assert lacking(model) == set()
-    assert run_on_cpu(model, feeds)[0].tolist() == expected

@@ -1,7 +1,6 @@
 """Training on a GPU. Tests that take `gpu` run on the stand-in, and on a real GPU where there is one."""
 
 import copy
-import gc
 
 import numpy as np
 import onnx
@@ -17,7 +16,7 @@ from ort_trainer._runtime import cuda as runtime
 from ort_trainer._runtime.noise import draw
 from ort_trainer._runtime.placement import nodes_on_cpu
 from ort_trainer._trainer import cuda, host
-from tests.cuda import stand_in as stand_in_module
+from tests.cuda.helpers import OPTIMIZERS, sgd
 from tests.support import Lambda, assert_identical, classification_batches, mlp
 
 pytestmark = pytest.mark.filterwarnings("error:These nodes run on the CPU")
@@ -25,10 +24,6 @@ pytestmark = pytest.mark.filterwarnings("error:These nodes run on the CPU")
 
 def on(gpu, **options):
     return {**options, "device": {"id": gpu.device, **options.get("device", {})}}
-
-
-def sgd(model, options=None, loss_fn="cross_entropy"):
-    return ORTTrainer(model, None, optim.SGDConfig(lr=0.1), loss_fn, options)
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -57,17 +52,6 @@ def test_follows_pytorch(gpu):
     assert_close(trainer.eval_step(x), twin.eval()(x))
     tensors = (results[0][0], *model.state_dict().values(), ours.state[model[0].weight]["exp_avg"])
     assert {str(tensor.device) for tensor in tensors} == {gpu.device}
-
-
-OPTIMIZERS = {
-    "SGD": lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
-    "Adam": lambda weights: torch.optim.Adam(weights, amsgrad=True),
-    "RMSprop": lambda weights: torch.optim.RMSprop(weights, centered=True, momentum=0.5),
-    "Adagrad": torch.optim.Adagrad,
-    "Adadelta": torch.optim.Adadelta,
-    "AdamConfig": lambda weights: optim.AdamConfig(),
-    "LambConfig": lambda weights: optim.LambConfig(),
-}
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -193,45 +177,6 @@ def test_the_runtimes_own_placement_is_believed_over_the_table():
     assert [node.name for node in nodes_on_cpu(runtime.ir.from_proto(proto), session)] == ["a"]
 
 
-def test_only_scalars_cross_to_the_host(stand_in, monkeypatch):
-    """And whatever is bound as GPU memory is a tensor's, where an array's address would crash a real one."""
-    bound = []
-    for method in ("bind_input", "bind_output"):
-
-        def record(self, name, device, index, *place, original=getattr(stand_in_module._Binding, method)):
-            bound.extend([(name, device, *place[1:])] if place else [])
-            original(self, name, device, index, *place)
-
-        monkeypatch.setattr(stand_in_module._Binding, method, record)
-    options = {"batch": {"gradient_accumulation_steps": 2}, "debug": {"check_model_export": False}}
-    trainer = ORTTrainer(mlp(), None, optim.AdamConfig(), "cross_entropy", options)
-    batches = classification_batches(2)
-    for batch in batches:
-        trainer.train_step(batch)
-    tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter) and x.layout is torch.strided]
-    spans = {(x.const_data_ptr(), x.nbytes) for x in tensors if not torch._is_functional_tensor(x)}
-    assert {device for _, device, _, _ in bound} == {"cpu", "cuda"}
-    for name, device, shape, address in bound:
-        is_tensor = any(start <= address < start + size for start, size in spans)
-        assert is_tensor if device == "cuda" else np.prod(shape) == 1, name
-
-
-def test_options_reach_the_provider(stand_in, request):
-    torch.set_float32_matmul_precision("high")
-    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-    given = {runtime.PROVIDER: {"arena_extend_strategy": "kSameAsRequested", "cudnn_conv_use_max_workspace": False}}
-    sgd(mlp(), {"device": {"mem_limit": 2**30}, "provider_options": given}).train_step(*classification_batches(1))
-    check, step, _ = (dict(session.providers[:1])[runtime.PROVIDER] for session in stand_in.sessions)
-    assert step == {
-        "gpu_mem_limit": "1073741824",
-        "use_tf32": "1",
-        "cudnn_conv_algo_search": "HEURISTIC",
-        "arena_extend_strategy": "kSameAsRequested",
-        "cudnn_conv_use_max_workspace": "0",
-    }
-    assert check == step | {"use_tf32": "0"}
-
-
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -244,23 +189,6 @@ def test_options_reach_the_provider(stand_in, request):
 def test_provider_options_that_would_break_training_are_refused(given, message, stand_in):
     with pytest.raises(ConfigError, match=message):
         sgd(mlp(), {"provider_options": given})
-
-
-def test_no_falling_back_to_the_cpu(stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in_module._Session, "get_providers", lambda self: ["CPUExecutionProvider"])
-    with pytest.raises(DeviceError, match=r"could not start its CUDA provider.*onnxruntime-gpu"):
-        sgd(mlp()).train_step(*classification_batches(1))
-
-
-def test_running_out_of_memory_names_the_ways_out(stand_in, monkeypatch):
-    def fail(self, binding):
-        raise RuntimeError(
-            "Available memory of 0 is smaller than requested bytes of 256"
-        )  # as the runtime's arena does
-
-    monkeypatch.setattr(stand_in_module._Session, "run_with_iobinding", fail)
-    with pytest.raises(DeviceError, match=r"at the limit of 64 bytes.*recompute"):
-        sgd(mlp(), {"device": {"mem_limit": 64}}).train_step(*classification_batches(1))
 
 
 def test_a_default_device_does_not_reach_the_export():

@@ -29,8 +29,9 @@ class Tf32(enum.Flag):
 def choose_tf32(model: ir.Model, allowed: Tf32) -> bool:
     """Returns the provider's switch. To let convolutions have it, a light head is moved to float64."""
     nodes = [node for node in model.graph.all_nodes() if node.inputs and _is_float32(node.inputs[0])]
-    convolutions = [node for node in nodes if _is_learned_convolution(node)]
-    if convolutions and Tf32.CONVOLUTION not in allowed:
+    # Without the switch, the provider keeps even 16-bit convolutions off the tensor cores.
+    convolutions = [node for node in model.graph.all_nodes() if _is_learned_convolution(node)]
+    if any(map(_is_learned_convolution, nodes)) and Tf32.CONVOLUTION not in allowed:
         return False
     if any(node.op_type in ("RNN", "GRU", "LSTM") for node in nodes) and Tf32.RECURRENCE not in allowed:
         return False
