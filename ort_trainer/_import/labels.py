@@ -10,6 +10,7 @@ from ort_trainer._errors import InputError
 from ort_trainer._validation import warn
 
 IGNORED = -100  # PyTorch's label for a place without a loss
+_ROUNDING = 1e-3  # of labels that are mixed or smoothed
 
 
 def are_listed(label: Tensor, classes: Sequence[int]) -> bool:
@@ -35,7 +36,7 @@ def _first_unlisted(label: Tensor, classes: Sequence[int]) -> float | None:
 
 
 def check_binary(label: Tensor) -> None:
-    if len(strangers := label[(label < 0) | (label > 1)]):
+    if len(strangers := label[(label - 0.5).abs() > 0.5 + _ROUNDING]):
         raise InputError(
             f"Input 'label' has {strangers[0].item():g}, but bce_with_logits takes labels from 0 to 1. "
             "Give one class as 0 and the other as 1."

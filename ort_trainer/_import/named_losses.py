@@ -20,6 +20,10 @@ def is_named(loss_fn: Any) -> bool:
     return any(loss_fn is loss for loss in (F.cross_entropy, *_ELEMENTWISE))
 
 
+def is_binary(loss_fn: Any) -> bool:
+    return loss_fn is _BINARY
+
+
 def takes_logits(loss_fn: Any) -> bool:
     return loss_fn is F.cross_entropy or loss_fn is _BINARY
 

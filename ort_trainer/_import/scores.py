@@ -41,12 +41,30 @@ def squashing_node(value: ir.Value) -> ir.Node | None:
 
 
 def are_normalized(value: ir.Value, example: Tensor) -> bool:
-    """Whether the value holds probabilities that the file spells out, as with Exp and Div."""
+    """Whether the value holds probabilities that the file spells out, as with Exp and Div, or averages."""
+    if example.numel() and _is_blend(value) and 0 <= example.min() <= example.max() <= 1:
+        return True
     kinds = {node.op_type for earlier in tail_of(value) if (node := earlier.producer())}
     if kinds.isdisjoint(("Exp", *_SQUASHING)) or not example.numel() or example.min() < 0:
         return False
     sums = [example.sum(axis).float() for axis in range(1, example.dim()) if example.shape[axis] > 1]
     return any(torch.allclose(total, torch.ones(()), atol=1e-4) for total in sums)
+
+
+def _is_blend(value: ir.Value) -> bool:
+    """Whether it is a weighted sum of probabilities, which may be spelled as 1 / (1 + exp(-x))."""
+    node = value.producer()
+    if node is None or node.op_type in _SQUASHING:
+        return node is not None
+    computed = [given for given in operands(node) if given is not None and _is_computed(given)]
+    if node.op_type in ("Reciprocal", "Div") and computed == operands(node)[-1:]:
+        total = produced_by(computed[0], "Add")
+        return total is not None and any(produced_by(term, "Exp") for term in operands(total))
+    if node.op_type in (*_KEEPING_PROBABILITIES, "Dropout"):
+        return _is_blend(operands(node)[0])
+    is_scaling = node.op_type in ("Mul", "Div", "Sub") and len(computed) == 1
+    is_joining = node.op_type in ("Add", "Sum", "Mean", "Concat") and bool(computed)
+    return (is_scaling or is_joining) and all(map(_is_blend, computed))
 
 
 def feature_axis(value: ir.Value) -> int | None:

@@ -13,7 +13,8 @@ from ort_trainer._export.rehearsal import describe
 from ort_trainer._export.subject import Call
 from ort_trainer._import.file import FileModule, batch_inputs
 from ort_trainer._import.interface import Interface
-from ort_trainer._import.named_losses import is_named
+from ort_trainer._import.labels import check_binary
+from ort_trainer._import.named_losses import is_binary, is_named
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Container, Layout
 from ort_trainer._trainer.tensors import bindable, is_bindable, sort_input
@@ -28,6 +29,7 @@ class FileBatchReader:
         declared = [value.dtype for value in batch_inputs(module.model.graph)]
         self._dtypes = [None if dtype is None else getattr(torch, dtype.numpy().name, None) for dtype in declared]
         self._has_named_loss = is_named(loss_fn)
+        self._has_binary_labels = is_binary(loss_fn) and not any(isinstance(name, int) for name in interface.classes())
         self._calls: dict[tuple[Layout, ...], Call] = {}
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
@@ -43,6 +45,8 @@ class FileBatchReader:
                 leaves[index] = _cast(leaves[index], dtype, call.names[index])
         if label and self._has_named_loss:
             leaves[-1] = leaves[-1].float() if leaves[-1].is_floating_point() else leaves[-1].long()
+            if self._has_binary_labels:  # the loss itself takes any number, and a first batch may have only ones
+                check_binary(leaves[-1])
         return call, leaves
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> dict[Any, Any]:

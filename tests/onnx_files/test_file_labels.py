@@ -63,6 +63,24 @@ def test_a_binary_loss_refuses_labels_of_minus_one():
     model = parsed("(float[n, 4] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=(4, 1))
     with pytest.raises(InputError, match="has -1, but bce_with_logits takes labels from 0 to 1"):
         loss_of(model, torch.randn(2, 4), torch.tensor([1.0, -1.0]), "bce_with_logits")
+    trainer = sgd(model, "bce_with_logits")
+    trainer.train_step(torch.randn(2, 4), torch.tensor([1.0, 1.0000001]))
+    with pytest.raises(InputError, match="has -1"):
+        trainer.train_step(torch.randn(2, 4), torch.tensor([1.0, -1.0]))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "m = Neg(s) e = Exp(m) d = Add(e, one) y = Div(one, d)",
+        "m = Neg(s) e = Exp(m) d = Add(one, e) r = Reciprocal(d) y = Mul(r, one)",
+        "p = Sigmoid(s) m = Neg(s) q = Sigmoid(m) t = Add(p, q) y = Div(t, two)",
+    ],
+)
+def test_one_probability_that_is_spelled_out_or_averaged_is_not_taken_for_a_logit(ending):
+    model = parsed(f"(float[n, 4] x) => (float[n, 1] y) {{ s = MatMul(x, w) {ending} }}", w=(4, 1), one=1.0, two=2.0)
+    with pytest.warns(UserWarning, match="'y' holds probabilities"):
+        loss_of(model, torch.randn(2, 4), torch.ones(2), "bce_with_logits")
 
 
 @pytest.mark.parametrize(
