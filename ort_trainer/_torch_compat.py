@@ -181,12 +181,20 @@ def redispatch_function(function: Any, kinds: Any, args: Any, kwargs: Any) -> An
     """Runs the body of a Python function of PyTorch, so that function modes see the calls inside it instead."""
     if installed_release() >= (2, 13):
         return torch.overrides.redispatch_function(function, kinds, args, kwargs)
-    # Such a function begins by asking one of these whether to hand itself over to the mode.
+    return _ignoring_modes(function)(*args, **kwargs)
+
+
+def _ignoring_modes(function: Any) -> Any:
+    """A copy of a function that begins by asking whether to hand itself over to a mode, and is told no."""
+    if not inspect.isfunction(function):
+        return function
     questions = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     namespace = function.__globals__ | dict.fromkeys(questions, lambda *_: False)
-    body = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    # max_pool2d and its kin only choose between two functions in their closure, and those do the asking.
+    cells = tuple(types.CellType(_ignoring_modes(cell.cell_contents)) for cell in function.__closure__ or ())
+    body = types.FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
     body.__kwdefaults__ = function.__kwdefaults__
-    return body(*args, **kwargs)
+    return body
 
 
 # Custom autograd Functions

@@ -134,6 +134,15 @@ def test_a_mode_looks_inside_python_functions():
     torch.testing.assert_close((sample.sum(), loss), (torch.tensor(2.0), torch.tensor(3.0)))
 
 
+@pytest.mark.parametrize("return_indices", [False, True])
+@pytest.mark.parametrize("pool", [nn.functional.max_pool2d, nn.functional.adaptive_max_pool2d])
+def test_a_mode_looks_inside_functions_that_choose_between_two(pool, return_indices):
+    x = torch.randn(1, 2, 4, 4)
+    with Functions():
+        actual = pool(x, 2, return_indices=return_indices)
+    torch.testing.assert_close(actual, pool(x, 2, return_indices=return_indices))
+
+
 def test_packing_a_sequence_reaches_function_modes():
     with Functions() as functions:
         nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1, 3), [2])
