@@ -236,6 +236,13 @@ def test_losses_on_labels_reach_function_modes():
     assert {compat.cross_entropy_loss.__name__, compat.nll_loss_nd.__name__} <= set(functions.seen)
 
 
+def test_leaky_relu_reaches_function_modes():
+    with Functions() as functions:
+        result = nn.functional.leaky_relu(torch.tensor(-2.0), 0.25)
+    assert functions.seen.count(compat.leaky_relu.__name__) == 2  # the Python function, then this one
+    assert result == compat.leaky_relu(torch.tensor(-2.0), 0.25) == -0.5
+
+
 def test_decompositions_of_operators():
     assert compat.is_composite(aten.linear.default) and not compat.is_composite(aten.hardswish.default)
     assert compat.decomposition_table[aten.hardswish.default](torch.tensor(1.5)) == 1.125
