@@ -22,7 +22,7 @@ try:
     from torch._C import DisableTorchFunction as function_modes_off
     from torch._C import _construct_storage_from_data_pointer as storage_at_address
     from torch._C import _DisableTorchDispatch as dispatch_modes_off
-    from torch._C._nn import cross_entropy_loss, leaky_relu, nll_loss_nd
+    from torch._C._nn import cross_entropy_loss, huber_loss, leaky_relu, nll_loss_nd, smooth_l1_loss
     from torch._decomp import decomposition_table
     from torch._ops import HigherOrderOperator
     from torch.autograd.function import FunctionMeta, _is_setup_context_defined, _SingleLevelFunction
@@ -75,6 +75,7 @@ __all__ = [
     "get_onnx_implemented_overloads",
     "gradient_hooks",
     "has_step_hooks",
+    "huber_loss",
     "insert_type_promotion_nodes",
     "is_composite",
     "is_flat_parameter",
@@ -92,6 +93,7 @@ __all__ = [
     "schema_of",
     "setup_context_of",
     "size_oblivious",
+    "smooth_l1_loss",
     "statically_known_true",
     "storage_at_address",
     "to_onnx_program",

@@ -236,6 +236,15 @@ def test_losses_on_labels_reach_function_modes():
     assert {compat.cross_entropy_loss.__name__, compat.nll_loss_nd.__name__} <= set(functions.seen)
 
 
+@pytest.mark.parametrize("loss", [compat.huber_loss, compat.smooth_l1_loss])
+def test_robust_losses_reach_function_modes(loss):
+    x, target = torch.tensor([3.0]), torch.zeros(1)
+    with Functions() as functions:
+        result = getattr(nn.functional, loss.__name__)(x, target)
+    assert functions.seen.count(loss.__name__) == 2  # the Python function, then this one
+    assert result == loss(x, target, 1, 1.0) == 2.5
+
+
 def test_leaky_relu_reaches_function_modes():
     with Functions() as functions:
         result = nn.functional.leaky_relu(torch.tensor(-2.0), 0.25)

@@ -27,15 +27,21 @@ _EXPORTED_WHOLE = (torch.cosine_similarity, torch.nn.functional.gaussian_nll_los
 
 
 class _CallTracker(TorchFunctionMode):
-    """Knows the running PyTorch function."""
+    """Knows the running PyTorch function, and whether values have left their tensors."""
 
-    current: Any = None
-    has_read_data = False  # into Python
+    def __init__(self) -> None:
+        super().__init__()
+        self.current: Any = None
+        self.has_read_data = False  # into Python
+        self.integers_read: set[int] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.current = function
         self.has_read_data |= function in _READERS
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if function in _READERS and type(result) is int:
+            self.integers_read.add(result)
+        return result
 
 
 class Observer(Fingerprints):

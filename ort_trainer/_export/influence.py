@@ -12,7 +12,7 @@ from torch import Tensor
 from ort_trainer._export.eager import Observer
 from ort_trainer._export.generators import GlobalGenerators
 from ort_trainer._export.subject import Subject, plain_autograd
-from ort_trainer._live.places import Path
+from ort_trainer._live.places import Path, Place
 from ort_trainer._live.spy import Inquiry, Spy
 from ort_trainer._live.stand_ins import shadowed_functions
 from ort_trainer._live.undo import Undo
@@ -32,25 +32,39 @@ class Probe:
     def run_as_it_is(self) -> Hashable:
         return self._usual
 
-    def unread(self, paths: Collection[Path], *, lenient: bool = False) -> set[Path] | None:
+    def unread(self, paths: Collection[Path]) -> set[Path] | None:
         """None if the values in these places may matter. Otherwise the places, with all others that share a value."""
         spied: set[Path] = set()
-        plans: list[list[bool]] = [[]]
-        for _ in range(_MAX_RUNS):
-            inquiry = Inquiry(plans.pop(), lenient=lenient)
-            place_spies = functools.partial(_place_spies, paths, inquiry, spied)
-            if not self._is_usual(self._subject, place_spies) or inquiry.needed_value:
-                return None
-            plans += inquiry.alternatives()
-            if not plans:
-                return spied
-        return None
+        return spied if self._passes(functools.partial(_place_spies, paths, spied), lenient=False) else None
+
+    def never_reach_results(self, places: Collection[Place]) -> bool:
+        """The forward may take their values apart, as for a report. An attribute among them need not exist yet."""
+
+        def place_spies(inquiry: Inquiry, undo: Undo) -> None:
+            _place_spies([place.path for place in places if place.path in undo.places], set(), inquiry, undo)
+            for place in places:
+                if place.path not in undo.places:
+                    place.write(Spy(inquiry))
+
+        return self._passes(place_spies, lenient=True)
 
     def is_same_without(self, hooks: Collection[Path]) -> bool:
         return self._is_usual(self._subject, functools.partial(remove_hooks, hooks))
 
     def is_same_in_eval_mode(self) -> bool:
         return self._is_usual(replace(self._subject, keep_eval_mode=True), lambda _: None)
+
+    def _passes(self, place_spies: Callable[[Inquiry, Undo], None], *, lenient: bool) -> bool:
+        """Whether the forward computes as usual on each way that the spies' answers lead it."""
+        plans: list[list[bool]] = [[]]
+        for _ in range(_MAX_RUNS):
+            inquiry = Inquiry(plans.pop(), lenient=lenient)
+            if not self._is_usual(self._subject, functools.partial(place_spies, inquiry)) or inquiry.needed_value:
+                return False
+            plans += inquiry.alternatives()
+            if not plans:
+                return True
+        return False
 
     @functools.cached_property
     def _usual(self) -> Hashable:
@@ -97,7 +111,7 @@ def remove_hooks(paths: Collection[Path], undo: Undo) -> None:
         del place.holder[place.key]
 
 
-def _place_spies(paths: Collection[Path], inquiry: Inquiry, spied: set[Path], undo: Undo) -> None:
+def _place_spies(paths: Collection[Path], spied: set[Path], inquiry: Inquiry, undo: Undo) -> None:
     values = [undo.places[path].value for path in paths]
     spies = {id(value): Spy(inquiry, value) for value in values}
     shared = {id(value) for value in values if not is_plain(value) and not isinstance(value, tuple)}

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
 
 
-def _reduce(losses: Tensor, reduction: int) -> Tensor:
+def reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
@@ -46,7 +46,7 @@ def _negative_log_likelihood(
         weighted = scores if weight is None else scores * _along_classes(weight, scores)
         losses = losses * (1 - smoothing) - weighted.mean(axis) * smoothing
     losses = torch.where(counted, losses, 0.0)
-    return losses.sum() / shares.sum() if reduction == _MEAN else _reduce(losses, reduction)
+    return losses.sum() / shares.sum() if reduction == _MEAN else reduced(losses, reduction)
 
 
 def _cross_entropy(
@@ -69,7 +69,7 @@ def _cross_entropy(
     losses = -(scores * target).sum(axis)
     if label_smoothing:
         losses = losses * (1 - label_smoothing) - scores.mean(axis) * label_smoothing
-    return _reduce(losses, reduction)
+    return reduced(losses, reduction)
 
 
 def _binary_cross_entropy(
@@ -80,7 +80,7 @@ def _binary_cross_entropy(
     fixed = markers.stop(chance)
     losses = (target - 1) * torch.log1p(-fixed).clamp(min=-100) - target * torch.log(fixed).clamp(min=-100)
     losses = losses + (chance - fixed) * markers.stop((fixed - target) / ((1 - fixed) * fixed).clamp(min=1e-12))
-    return _reduce(losses if weight is None else losses * weight, reduction)
+    return reduced(losses if weight is None else losses * weight, reduction)
 
 
 def _binary_cross_entropy_with_logits(
@@ -92,7 +92,7 @@ def _binary_cross_entropy_with_logits(
 ) -> Tensor:
     surprise = aten.softplus(-logits)
     losses = (1 - target) * logits + (surprise if pos_weight is None else surprise * ((pos_weight - 1) * target + 1))
-    return _reduce(losses if weight is None else losses * weight, reduction)
+    return reduced(losses if weight is None else losses * weight, reduction)
 
 
 def _gaussian_negative_log_likelihood(
@@ -103,7 +103,7 @@ def _gaussian_negative_log_likelihood(
     # PyTorch raises for a negative variance, which here makes the step non-finite. Its bound leaves the slope alone.
     var = (var - markers.cut(var)) * torch.where(var < 0, math.nan, 1.0) + markers.cut(var.clamp(min=eps))
     losses = (var.log() + (input - target) ** 2 / var + full * math.log(math.tau)) / 2
-    return _reduce(losses, ("none", "mean", "sum").index(reduction))
+    return reduced(losses, ("none", "mean", "sum").index(reduction))
 
 
 def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
@@ -114,11 +114,11 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Ten
     classes = target * listed
     is_other = torch.zeros_like(x).scatter_add(-1, classes, listed.to(x.dtype)) == 0
     margins = (1 - x.gather(-1, classes).unsqueeze(-1) + x.unsqueeze(-2)).relu()
-    return _reduce((margins * listed.unsqueeze(-1) * is_other.unsqueeze(-2)).sum(-2).mean(-1), reduction)
+    return reduced((margins * listed.unsqueeze(-1) * is_other.unsqueeze(-2)).sum(-2).mean(-1), reduction)
 
 
 def _mean_squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
-    return _reduce((x - target) ** 2, reduction)
+    return reduced((x - target) ** 2, reduction)
 
 
 def _with_long_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -23,6 +23,7 @@ from ort_trainer._live.places import Entry, Item, Path, Place, listed
 from ort_trainer._live.reads import Reads
 from ort_trainer._live.values import is_plain, plain_fact
 from ort_trainer._live.walk import CONTAINERS, Walk, is_hook_table
+from ort_trainer._torch_compat import tree_leaves
 
 _MAX_PROBED = 4  # places or hooks that get runs of their own
 
@@ -30,7 +31,8 @@ _MAX_PROBED = 4  # places or hooks that get runs of their own
 class Writes:
     """What a second call on the same batch has changed. Make it before that is undone."""
 
-    def __init__(self, changes: Sequence[Place], observer: Observer, reads: Reads) -> None:
+    def __init__(self, changes: Sequence[Place], observer: Observer, reads: Reads, kept: Sequence[Place] = ()) -> None:
+        self.kept = kept  # what the first call may have taken from its batch
         self.moving: list[Place] = []  # may hold something else after each call
         self.containers: dict[Path, Place] = {}  # records, unless the call itself reads them back
         self.unread: list[Place] = []  # attributes that get data, and that no code loads
@@ -49,6 +51,19 @@ class Writes:
                 self.unread.append(place)
 
 
+def taken_from_data(changes: Sequence[Place], observer: Observer) -> list[Place]:
+    """The changes of a first call that may hold values of its batch, such as a loss that later ones are scaled by."""
+
+    def may_be_data(value: Any) -> bool:
+        if type(value) is int:
+            return value in observer.calls.integers_read
+        return isinstance(value, float | np.floating | np.ndarray)
+
+    if not observer.calls.has_read_data:
+        return []
+    return [place for place in changes if any(map(may_be_data, tree_leaves(place.read())))]
+
+
 def hidden_state(walk: Walk) -> list[Place]:
     return [place for place in walk.places.values() if place.first is place and hides_its_state(place.value)]
 
@@ -64,12 +79,11 @@ def refuse_memory(places: Iterable[Place]) -> NoReturn:
 
 def check_unread(places: Sequence[Place], probe: Probe, walk: Walk) -> None:
     """Refuses the model if the values in these places may reach its results."""
-    known = {place.path: place for place in (_as_before(place, walk) for place in places) if place is not None}
-    if known and probe.unread(known, lenient=True) is None:
-        alone = [
-            path for path in list(known)[:_MAX_PROBED] if len(known) > 1 and not probe.unread([path], lenient=True)
-        ]
-        refuse_memory(map(known.__getitem__, alone or known))
+    outermost = [_outermost_new(place, walk) for place in places]
+    known = list({place.path: place for place in outermost if _may_be_read(place, walk, probe.reads)}.values())
+    if known and not probe.never_reach_results(known):
+        guilty = [place for place in known[:_MAX_PROBED] if known[1:] and not probe.never_reach_results([place])]
+        refuse_memory(guilty or known)
 
 
 def records(writes: Writes, probe: Probe, walk: Walk) -> list[str]:
@@ -120,11 +134,18 @@ def _differ(a: Any, b: Any) -> bool:
     return is_plain(a) and is_plain(b) and plain_fact(a) != plain_fact(b)
 
 
-def _as_before(place: Place | None, walk: Walk) -> Place | None:
-    """The nearest place that was there before the first call. None for an attribute that nothing reads."""
-    if place is None or place.path in walk.places:
-        return place
-    return _as_before(place.parent, walk) if isinstance(place, Item) else None
+def _outermost_new(place: Place, walk: Walk) -> Place:
+    """For a place that the first call made: the attribute that it added, or the container that it added to."""
+    while place.path not in walk.places and place.parent is not None:
+        owner = walk.places.get(place.parent.path)
+        if isinstance(place, Entry) and owner is not None and owner.value is place.parent.value:
+            break
+        place = place.parent
+    return place
+
+
+def _may_be_read(place: Place, walk: Walk, reads: Reads) -> bool:
+    return place.path in walk.places or (isinstance(place, Entry) and place.key in reads.attributes)
 
 
 def _function_of(hook: Any) -> Any:

@@ -15,10 +15,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._export import decompositions, losses, markers
+from ort_trainer._export.number_forms import FORMS
 from ort_trainer._graph.noise import MASK_LEVELS
 from ort_trainer._live.numbers import SIZES, LiveNumber, Tape, fixed
 from ort_trainer._live.stand_ins import COMPARISONS, StandIn
-from ort_trainer._torch_compat import cross_entropy_loss, leaky_relu, redispatch_function, tree_leaves, tree_map_only
+from ort_trainer._torch_compat import redispatch_function, tree_leaves, tree_map_only
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")
 _METHODS = (
@@ -105,6 +106,8 @@ class NumberInputs(TorchFunctionMode):
         with self:
             if is_python and function not in losses.REWRITES:
                 return redispatch_function(function, types, args, kwargs)
+            if function in FORMS and (result := FORMS[function](*args, **kwargs)) is not None:
+                return result
             if function in _SPECIAL and (result := _SPECIAL[function](self, *args, **kwargs)) is not None:
                 return result
         if getattr(function, "__name__", "") in _ELEMENTWISE:
@@ -151,7 +154,11 @@ class NumberInputs(TorchFunctionMode):
         return options
 
     def _tensor(self, data: Any, **options: Any) -> Tensor | None:
-        return self._full((), data, **options) if isinstance(data, StandIn) else None
+        if options.get("dtype") is None and any(map(self._is_fraction, tree_leaves(data))):
+            options["dtype"] = torch.get_default_dtype()
+        if isinstance(data, list | tuple):
+            return torch.stack([torch.tensor(item, **options) for item in data])
+        return self._full((), data, **options)
 
     def _full(self, size: Any, fill_value: Any, **options: Any) -> Tensor | None:
         return self._filled(torch.zeros(size, **self._own_type(fill_value, options)), fill_value)
@@ -163,28 +170,16 @@ class NumberInputs(TorchFunctionMode):
         return self._filled(input.new_zeros(size, **options), fill_value)
 
     def _new_tensor(self, input: Tensor, data: Any, **options: Any) -> Tensor | None:
-        return self._new_full(input, (), data, **options)
+        return self._tensor(data, **{"dtype": input.dtype, "device": input.device, **options})
 
     def _bernoulli(self, input: Tensor, p: Any, **options: Any) -> Tensor | None:
         return input.bernoulli_(self.as_tensor(p, torch.float32), **options)
-
-    def _leaky_relu(self, input: Tensor, negative_slope: Any) -> Tensor:
-        return torch.where(input > 0, input, input * negative_slope)
 
     def _batch_norm(self, *args: Any) -> Tensor | None:
         if not isinstance(args[6], LiveNumber):
             return None
         with_tensor: tuple[Any, ...] = *args[:6], self.as_tensor(args[6], args[0].dtype), *args[7:]
         return torch.batch_norm(*with_tensor)
-
-    def _cross_entropy(self, *args: Any) -> Tensor | None:
-        """The loss is linear in the label smoothing."""
-        *rest, smoothing = args
-        if len(rest) != 5 or isinstance(smoothing, int | float) or not 0 <= smoothing <= 1:
-            return None
-        plain, uniform = (cross_entropy_loss(*rest, label_smoothing=fraction) for fraction in (0.0, 1.0))  # type: ignore[misc]
-        loss: Tensor = plain * (1 - smoothing) + uniform * smoothing
-        return loss
 
     def _dropout(self, input: Tensor, p: Any, train: bool) -> Tensor:
         """Draws what a dropout with a fixed ratio draws, so that a resumed run has the same masks."""
@@ -241,9 +236,6 @@ _SPECIAL: dict[Any, Callable[..., Tensor | None]] = {
     torch.dropout_: _in_place(NumberInputs._dropout),
     torch.feature_dropout: NumberInputs._feature_dropout,
     torch.feature_dropout_: _in_place(NumberInputs._feature_dropout),
-    leaky_relu: NumberInputs._leaky_relu,
-    functional.leaky_relu_: _in_place(NumberInputs._leaky_relu),
     torch.batch_norm: NumberInputs._batch_norm,
-    cross_entropy_loss: NumberInputs._cross_entropy,
     functional.scaled_dot_product_attention: NumberInputs._attention,
 }

@@ -39,7 +39,7 @@ def rehearsed(subject: Subject, inputs: Sequence[Tensor], usual: Mapping[str, st
     if python.has_custom_backward:
         probe.run_as_it_is()  # to record what the backward pass reads
     walk = Walk(subject.roots(), probe.reads)
-    memory.check_unread([*writes.moving, *memory.hidden_state(walk)], probe, walk)
+    memory.check_unread([*writes.kept, *writes.moving, *memory.hidden_state(walk)], probe, walk)
     hooks = memory.idle_hooks(probe, walk)
     python.records = [*memory.records(writes, probe, walk), *map(memory.describe_hook, hooks)]
     python.idle_hooks, python.reads = [hook.path for hook in hooks], probe.reads
@@ -66,12 +66,12 @@ def _rehearse(
                 with first_call.recording():
                     first = _first_call(subject, state, inputs, observer, usual, generators)
                 if changes := first_call.changes():
-                    second_call = Undo(roots, reads)
+                    kept, second_call = memory.taken_from_data(changes, observer), Undo(roots, reads)
                     observer.start_again([*state.values(), *inputs])
                     result = _run(subject, state, inputs, observer, usual)
                     if observer.of_result(result, state) != first or observer.is_stale((result.outputs, result.state)):
                         memory.refuse_memory(second_call.changes() or changes)
-                    writes = memory.Writes(second_call.changes(), observer, reads)
+                    writes = memory.Writes(second_call.changes(), observer, reads, kept)
                     del result, second_call
         finally:
             observer.undo_outside_writes()

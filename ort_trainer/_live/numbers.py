@@ -4,6 +4,7 @@ The trace sees a `LiveNumber` in the number's place. Python's arithmetic on it g
 Python before each step. So the graph is fed the very values that PyTorch would be given.
 """
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +36,7 @@ class Tape:
         self._followed: list[Any] | None = None
 
     def record(self, function: Callable[..., Any], *operands: Any) -> "LiveNumber":
-        self.values.append(function(*self._resolve(operands, self.values)))
+        self.values.append(function(*self.resolve(operands, self.values)))
         self._operations.append((function, operands))
         return LiveNumber(self, len(self.values) - 1)
 
@@ -71,7 +72,7 @@ class Tape:
         values = list(numbers)
         try:
             for function, operands in self._operations:
-                values.append(function(*self._resolve(operands, values)))
+                values.append(function(*self.resolve(operands, values)))
             if any(type(values[i]) is not type(value) or values[i] != value for i, value in self._required):
                 return False
             self._fed[: len(self._fed_indices)] = [float(values[index]) for index in self._fed_indices]
@@ -83,7 +84,7 @@ class Tape:
         return True
 
     @staticmethod
-    def _resolve(operands: tuple[Any, ...], values: list[Any]) -> list[Any]:
+    def resolve(operands: tuple[Any, ...], values: list[Any]) -> list[Any]:
         return [values[operand.index] if type(operand) is LiveNumber else operand for operand in operands]
 
 
@@ -112,6 +113,8 @@ class LiveNumber(StandIn):
         if any(isinstance(other, (*SIZES, StandIn)) for other in others):
             assert tape.with_sizes is not None
             return tape.with_sizes(function, operands)
+        if all(map(_is_table, others)) and is_number(function(*tape.resolve(operands, tape.values))):
+            return tape.record(function, *(x if type(x) is LiveNumber else copy.copy(x) for x in operands))
         return function(*map(fixed, operands))
 
     def _as_output(self) -> Opaque:
@@ -150,6 +153,11 @@ class LiveNumber(StandIn):
         if name.startswith("__") or not hasattr(self.value, name):
             raise AttributeError(name)
         return getattr(fixed(self), name)
+
+
+def _is_table(value: Any) -> bool:
+    """As `numpy.interp` takes them."""
+    return isinstance(value, np.ndarray) or (isinstance(value, list | tuple) and all(map(is_number, value)))
 
 
 def fixed(value: Any) -> Any:

@@ -51,8 +51,7 @@ class BatchReader:
         is_in_optimizer: Callable[[Tensor], bool],
     ) -> None:
         self._device, self._is_in_optimizer = device, is_in_optimizer
-        self._signature = inspect.signature(model.forward)
-        self._title = f"{type(model).__name__}.forward({', '.join(self._signature.parameters)})"
+        self._model = model
         self._has_loss_fn = loss_fn is not None
         self._desc = desc
         self._forms: dict[tuple[bool, Any], _Form] = {}
@@ -79,6 +78,7 @@ class BatchReader:
         return call, tensors
 
     def _learn(self, layout: Any, training: bool) -> _Form:
+        self._signature = inspect.signature(self._model.forward)  # anew, since it may have been patched
         if len(self._forms) >= _MAX_FORMS:
             self._forms.clear()
             self._calls.clear()
@@ -133,7 +133,8 @@ class BatchReader:
             arguments = self._split_label(args, kwargs, training) if self._has_loss_fn else _Arguments(args, kwargs, ())
         if problem := self._misfit(arguments.args, arguments.kwargs):
             label = " The last input is the label for loss_fn." if arguments.label else ""
-            raise InputError(f"The batch does not fit {self._title}: {problem}.{label}")
+            title = f"{type(self._model).__name__}.forward({', '.join(self._signature.parameters)})"
+            raise InputError(f"The batch does not fit {title}: {problem}.{label}")
         if training and self._has_loss_fn and not arguments.label:
             name = "label" if self._desc is None else self._desc.inputs[-1].name
             raise InputError(f"The input {name!r} is missing. loss_fn needs it: pass it last, or by keyword.")

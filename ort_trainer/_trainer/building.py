@@ -12,6 +12,7 @@ from ort_trainer._export.influence import Probe
 from ort_trainer._export.rehearsal import describe
 from ort_trainer._export.subject import Call, Subject, plain_autograd
 from ort_trainer._live.places import Path, UnwritableError, listed
+from ort_trainer._live.walk import Walk
 from ort_trainer._options import ORTTrainerOptions
 from ort_trainer._runtime.session import SessionSettings
 from ort_trainer._trainer import heap
@@ -55,6 +56,7 @@ class Building:
             if training:
                 _save_graphs(program, self._options.debug.graph_save_paths)
             self._warn_of_records(program.subject)
+            _warn_of_cut_gradients(program.subject)
             self._warn_of_mode(program.subject, inputs)
         return program
 
@@ -120,6 +122,18 @@ class Building:
         warn(
             "The model is in eval() mode, but train_step runs it as after model.train(), and that changes what it "
             "computes. Call model.train() first, or set the option utils.keep_eval_mode to train in eval() mode."
+        )
+
+
+def _warn_of_cut_gradients(subject: Subject) -> None:
+    computed = {id(tensor) for tensor in subject.state.values() if tensor.grad_fn is not None}
+    if computed and subject.training and subject.python.roots is not None:
+        places = Walk(subject.python.roots, subject.python.reads).places.values()
+        names = [name for name in subject.inventory.tensors if id(subject.state[name]) in computed]
+        described = [*map(repr, names), *(place.describe() for place in places if id(place.value) in computed)]
+        warn(
+            f"No gradient flows back through {listed(described) or 'a tensor'}, which was computed outside the step. "
+            "To train what computed it, make that a part of the model; otherwise detach it."
         )
 
 

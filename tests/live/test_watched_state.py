@@ -251,6 +251,16 @@ def test_a_replaced_layer_in_a_closure_is_followed():
     assert_same_as_pytorch(script, builds=1)
 
 
+def test_a_patched_forward_may_take_other_arguments():
+    def script(run):
+        model = run.start(mlp())
+        run.step()
+        model.forward = lambda x, gain: model[2](model[0](x)) * gain
+        run.step(2.0)
+
+    assert_same_as_pytorch(script, builds=2)
+
+
 def test_a_branch_that_adds_zeros_today_is_not_taken_for_unread():
     def script(run):
         model = net(lambda s, y: y + s.late if s.epoch >= 3 else y, late=nn.Parameter(torch.zeros(3)))

@@ -71,6 +71,23 @@ def queue_that_is_read_once_full():
     return net(forward, queue=collections.deque(maxlen=10)), "'queue'"
 
 
+def counter_that_the_first_call_adds():
+    def forward(self, y):
+        self.calls = getattr(self, "calls", 0) + 1
+        return y * 2 if self.calls > 50 else y
+
+    return net(forward), "'calls'"
+
+
+def scale_from_the_first_batch():
+    def forward(self, y):
+        if self.scale is None:
+            self.scale = y.abs().mean().item()
+        return y / self.scale
+
+    return net(forward, scale=None), "'scale'"
+
+
 def iterator():
     return net(lambda s, y: y * next(s.scales), scales=itertools.chain([1.0] * 9, itertools.repeat(2.0))), "'scales'"
 
@@ -88,6 +105,7 @@ def numpy_generator():
     [
         *(counter_that_matters_later, global_counter, average_of_tensors, average_of_floats, value_of_the_last_batch),
         *(queue_that_is_read_once_full, iterator, own_generator, numpy_generator),
+        *(counter_that_the_first_call_adds, scale_from_the_first_batch),
     ],
 )
 def test_state_that_the_next_call_computes_with_is_refused_by_name(make):
@@ -199,6 +217,13 @@ def test_attributes_that_only_record_are_named():
             model.calls = 5
 
     assert_same_as_pytorch(script, builds=1, warns=["'calls' of the model and the attribute 'attention'"])
+
+
+def test_a_tensor_that_was_computed_outside_the_step_is_named():
+    model = net(lambda s, y: y * s.gate, gate=torch.ones(3, requires_grad=True) * 2)
+    trainer = ORTTrainer(model, optim_config=optim.SGDConfig(), loss_fn=F.cross_entropy)
+    with pytest.warns(UserWarning, match="No gradient flows back through the attribute 'gate'"):
+        trainer.train_step(*classification_batches(1)[0])
 
 
 def test_a_global_backward_hook_is_refused():
