@@ -5,11 +5,11 @@ import math
 
 import onnx_ir as ir
 
-from ort_trainer._autodiff.rules import Gradients, derivative, gradient_rule, masked
+from ort_trainer._autodiff.rules import Gradients, derivative, gradient_rule, masked, sign
 from ort_trainer._graph import attribute, operands, scalar_of
 from ort_trainer._graph.builder import Builder
 
-derivative("Abs", lambda op, x, y: op.Sign(x))
+derivative("Abs", lambda op, x, y: sign(op, x))
 derivative("Exp", lambda op, x, y: y)
 derivative("Reciprocal", lambda op, x, y: op.Neg(op.Mul(y, y)))
 derivative("Erf", lambda op, x, y: op.Mul(op.Exp(op.Neg(op.Mul(x, x))), 2 / math.sqrt(math.pi)))
@@ -128,11 +128,14 @@ def _clip(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     # The bounds themselves pass the gradient, as in torch.clamp.
     x, low, high = operands(node, 3)
     y = node.outputs[0]
-    return [
-        masked(op, grad, op.Equal(x, y)),
-        None if low is None else masked(op, grad, op.Less(x, y)),
-        None if high is None else masked(op, grad, op.Greater(x, y)),
-    ]
+    is_kept, is_raised, is_lowered = op.Equal(x, y), op.Less(x, y), op.Greater(x, y)
+    if low is not None and high is not None and None in (scalar_of(low), scalar_of(high)):
+        # Where the bounds cross, the upper one is the result.
+        is_crossed = op.Less(high, low)
+        is_kept = op.And(is_kept, op.Not(is_crossed))
+        is_raised = op.And(is_raised, op.Less(low, high))
+        is_lowered = op.Or(is_lowered, is_crossed)
+    return [masked(op, grad, keep) for keep in (is_kept, is_raised, is_lowered)]
 
 
 @gradient_rule("Trilu")

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ort_trainer._autodiff.rules import Gradients, constant_axes, gradient_rule, masked
+from ort_trainer._autodiff.rules import Gradients, constant_axes, gradient_rule, masked, sign
 from ort_trainer._graph import attribute, operands
 from ort_trainer._graph.builder import Builder
 
@@ -50,7 +50,7 @@ def _product(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("ReduceL1")
 def _l1(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    return [op.Mul(_aligned(op, node, grad), op.Sign(node.inputs[0]))]
+    return [op.Mul(_aligned(op, node, grad), sign(op, operands(node)[0]))]
 
 
 @gradient_rule("ReduceSumSquare")

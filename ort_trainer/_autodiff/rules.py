@@ -42,6 +42,11 @@ def masked(op: Builder, grad: ir.Value, keep: ir.Value) -> ir.Value:
     return op.high_level("Mask", grad, keep, like=grad)
 
 
+def sign(op: Builder, x: ir.Value) -> ir.Value:
+    """0 for NaN, as in PyTorch and unlike Sign. So an absolute error trains on labels whose gaps are masked."""
+    return op.Sub(op.cast(op.Greater(x, 0.0), x.dtype), op.cast(op.Less(x, 0.0), x.dtype))
+
+
 def constant_axes(op: Builder, axes: ir.Value, of: ir.Value) -> list[int]:
     array = constant_of(axes)
     if array is None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._export.promotion import as_tensor
+from ort_trainer._export.torch_internals import constant, op, stock_translation, without_gradient
 from ort_trainer._torch_releases import installed_release
 
 aten = torch.ops.aten
@@ -62,6 +63,35 @@ def with_flat_clamps(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
     return call
 
+
+def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    if not x.dtype.is_floating_point():
+        return stock_translation(aten.clamp.default)(x, min, max)
+    # For a missing bound the runtime takes the largest finite number, which would hide an infinity.
+    low = -math.inf if min is None else min
+    high = math.inf if max is None else max
+    return op.Clip(x, *(constant(b, x.dtype) if isinstance(b, int | float) else op.CastLike(b, x) for b in (low, high)))
+
+
+def _is_nan(x: Any) -> Any:
+    return op.Not(op.Equal(x, x))  # IsNaN takes no integers
+
+
+def _clip_by_tensors(x: Any, min: Any = None, max: Any = None) -> Any:
+    """The stock translation takes Max and Min, which would halve the gradient at a bound."""
+    low, high = min, max
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if all(len(bound.shape) == 0 for bound in bounds):
+        # Clip would ignore a bound that is NaN.
+        nans = [op.Where(_is_nan(bound), without_gradient(bound), constant(0, x.dtype)) for bound in bounds]
+        return op.Add(_clip(x, low, high), functools.reduce(op.Add, nans))
+    if low is not None:
+        raised = low if high is None else op.Where(op.Less(low, high), low, without_gradient(low))
+        x = op.Where(op.Or(op.Less(x, low), _is_nan(low)), raised, x)
+    return x if high is None else op.Where(op.Or(op.Greater(x, high), _is_nan(high)), high, x)
+
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {aten.clamp.default: _clip, aten.clamp.Tensor: _clip_by_tensors}
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.clamp_min.default: lambda x, bound: x.clamp(min=bound),

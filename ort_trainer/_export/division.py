@@ -1,4 +1,7 @@
-"""Rounded division and remainders as ONNX nodes. The stock translations round the quotient to float32 first."""
+"""Rounded division, remainders and shifts as ONNX nodes.
+
+The stock translations round the quotient to float32 first, and give a shifted uint8 a sign.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ort_trainer._export.torch_internals import constant, emit, op
-from ort_trainer._graph import DOMAIN
+from ort_trainer._export.torch_internals import constant, op, without_gradient
 
 aten = torch.ops.aten
 _INT64 = ir.DataType.INT64
@@ -54,23 +56,19 @@ def _float_trunc(a: Any, b: Any) -> Any:
     return op.Mul(op.Floor(op.Abs(quotient)), op.Sign(quotient))
 
 
-def _fixed(x: Any) -> Any:
-    return emit(DOMAIN, "StopGradient", [x], like=x)[0]
-
-
 def _with_zero_gradient(divide: Division) -> Division:
     """Zeros that went back through the division itself would become NaN where it overflows."""
 
     def flat(a: Any, b: Any) -> Any:
         zeros = op.Mul(op.Add(op.Sign(a), op.Sign(b)), op.CastLike(0, a))
-        return op.Add(divide(_fixed(a), _fixed(b)), zeros)
+        return op.Add(divide(without_gradient(a), without_gradient(b)), zeros)
 
     return flat
 
 
 def _float_fmod(a: Any, b: Any) -> Any:
     # PyTorch's slope for b comes from the rounded quotient, and Mod's from the exact one. A zero term adds the gap.
-    fixed_a, fixed_b = _fixed(a), _fixed(b)
+    fixed_a, fixed_b = without_gradient(a), without_gradient(b)
     exact = _whole_times(fixed_a, fixed_b, op.Mod(fixed_a, fixed_b, fmod=1))
     is_rounded_away = op.Greater(op.Abs(_float_trunc(fixed_a, fixed_b)), op.Abs(exact))
     zeros = op.Where(is_rounded_away, op.Sub(fixed_b, b), op.CastLike(0, b))
@@ -99,9 +97,28 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return {None: op.Div, "floor": _floor_divide, "trunc": _trunc_divide}[rounding_mode](a, b)
 
 
+def _shift(x: Any, bits: Any, *, left: bool) -> Any:
+    dtype: Any = (x if isinstance(x, ir.Value) else bits).dtype
+    x, bits = (op.Cast(v, to=_INT64) if isinstance(v, ir.Value) else constant(v, _INT64) for v in (x, bits))
+    powers = [2**count for count in range(63)] + [-(2**63)]
+    leaves_some = op.And(op.GreaterOrEqual(bits, 0), op.Less(bits, 64 if left else 63))
+    power = op.Gather(constant(powers, _INT64), op.Mul(bits, op.Cast(leaves_some, to=_INT64)))
+    if left:
+        return op.Cast(op.Where(leaves_some, op.Mul(x, power), 0), to=dtype)
+    sign_bits = op.Neg(op.Cast(op.Less(x, 0), to=_INT64))
+    return op.Cast(op.Where(leaves_some, _integer_floor(x, power), sign_bits), to=dtype)
+
+
+def _shifts(function: Any, symbol: Any, *, left: bool) -> dict[Any, Callable[..., Any]]:
+    overloads = (function.Tensor, function.Tensor_Scalar, function.Scalar_Tensor, symbol.Tensor, symbol.Scalar)
+    return dict.fromkeys(overloads, lambda x, bits: _shift(x, bits, left=left))
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
     **dict.fromkeys((aten.floor_divide.default, aten.floor_divide.Scalar), _floor_divide),
     **dict.fromkeys((aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor), _remainder),
     **dict.fromkeys((aten.fmod.Tensor, aten.fmod.Scalar), _fmod),
+    **_shifts(aten.bitwise_left_shift, aten.__lshift__, left=True),
+    **_shifts(aten.bitwise_right_shift, aten.__rshift__, left=False),
 }

@@ -87,6 +87,12 @@ def _erfc(x: Tensor) -> Tensor:
     return torch.where(x > _ERFC_TAIL, (-far * far).exp() / (fraction * math.sqrt(math.pi)), 1 - x.erf())
 
 
+def _logit(x: Tensor, eps: float | None = None) -> Any:
+    if eps is None or eps < 0:
+        return aten.logit(x) if eps else NotImplemented
+    return torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x)).logit()  # which lets a NaN through
+
+
 def _round_to_decimals(x: Tensor, *, decimals: int) -> Any:
     if decimals >= 0:
         return NotImplemented
@@ -114,6 +120,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.logaddexp2.default: on_floats(functools.partial(_logaddexp, log_of_base=math.log(2))),
     aten.log2.default: on_floats(functools.partial(_logarithm, base=2)),
     aten.log10.default: on_floats(functools.partial(_logarithm, base=10)),
+    aten.logit.default: _logit,
+    aten.heaviside.default: lambda x, at_zero: torch.where(x == 0, at_zero, (x > 0).to(x.dtype)),
     aten.atan2.default: on_floats(_atan2),
     aten.signbit.default: on_floats(_signbit),
     # The stock translations of these take a large float64 for infinite.

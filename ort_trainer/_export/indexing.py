@@ -32,6 +32,14 @@ def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [part.squeeze(dim) for part in x.split_with_sizes([1] * int(x.shape[dim]), dim)]
 
 
+def _repeat_each(x: Tensor, repeats: int, dim: int | None = None, *, output_size: int | None = None) -> Tensor:
+    # The stock translation expands the wrong axis if `repeats` is a size, and fails on an empty tensor.
+    x, axis = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = x.unsqueeze(axis + 1).expand(*before, length, repeats, *after)
+    return copies.clone(memory_format=torch.contiguous_format).view(*before, length * repeats, *after)
+
+
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     # The stock translation multiplies by an identity matrix, so an infinity anywhere would reach the diagonal.
     row, column = max(-offset, 0), max(offset, 0)
@@ -116,6 +124,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.diagonal.default: _diagonal,
     aten.diagonal_copy.default: _diagonal,
     aten.one_hot.default: _one_hot,
+    aten.repeat_interleave.self_int: _repeat_each,
     aten.unbind.int: _unbind,
     aten.index_fill.int_Scalar: _index_fill,
     aten.index_fill.int_Tensor: _index_fill,

@@ -121,6 +121,17 @@ def _mean_squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Te
     return reduced((x - target) ** 2, reduction)
 
 
+def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
+    error = x - target
+    is_far = error.abs() >= delta
+    near = error.masked_fill(is_far, 0)  # squaring an infinite error would make its gradient NaN
+    return reduced(torch.where(is_far, delta * (error.abs() - delta / 2), near * near / 2), reduction)
+
+
+def _smooth_absolute_error(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1.0) -> Tensor:
+    return _huber(x, target, reduction, beta) / beta if beta else reduced((x - target).abs(), reduction)
+
+
 def _with_long_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """PyTorch's kernels take uint8 labels, but what traces them does not."""
 
@@ -144,4 +155,6 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.binary_cross_entropy_with_logits.default: _binary_cross_entropy_with_logits,
     aten.multilabel_margin_loss.default: _multilabel_margin,
     aten.mse_loss.default: _mean_squared_error,
+    aten.huber_loss.default: _huber,
+    aten.smooth_l1_loss.default: _smooth_absolute_error,
 }

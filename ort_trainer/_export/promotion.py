@@ -11,6 +11,8 @@ aten = torch.ops.aten
 
 # Their translations take fractions as float64.
 _EXACT_READERS = (aten.scalar_tensor.default, aten.arange.default, aten.arange.start, aten.arange.start_step)
+# A higher power of any integer but 0, 1 and -1 has overflowed many times over.
+_EXPONENT_BITS = 16
 
 
 def widen_fractions(module: fx.GraphModule) -> None:
@@ -60,17 +62,31 @@ def on_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _power(base: Any, exponent: Any) -> Any:
     # In ONNX, the result has the type of the base.
     dtype = torch.result_type(base, exponent)
+    if not dtype.is_floating_point:
+        return _whole_power(as_tensor(base, torch.int64), as_tensor(exponent, torch.int64)).to(dtype)
     if all(isinstance(x, Tensor) and x.dtype == dtype for x in (base, exponent)):
         return NotImplemented
     return aten.pow.Tensor_Tensor(as_tensor(base, dtype), as_tensor(exponent, dtype))
 
 
+def _whole_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring. The runtime takes an integer's power in float64, which drops the low digits."""
+    result, square = torch.ones_like(exponent), base
+    for bit in range(_EXPONENT_BITS):
+        result = torch.where(exponent // 2**bit % 2 == 1, result * square, result)
+        square = square * square
+    vanishes = ((exponent < 0) & (base.abs() != 1)) | ((exponent >= 64) & (base % 2 == 0))
+    return result.masked_fill(vanishes, 0)
+
+
 def _power_of_tensor(base: Tensor, exponent: Any) -> Any:
     if not isinstance(exponent, int | float):
         return _power(base, exponent)
+    if exponent in (0.5, -0.5):  # as PyTorch does, which differs at -inf and -0.0
+        return base.sqrt() if exponent > 0 else base.rsqrt()
     if base.is_floating_point() or not isinstance(exponent, int) or exponent < 2:
         return NotImplemented
-    # The runtime takes an integer's power in float64, which drops the low digits.
+    # As in _whole_power, with the bits known now.
     half = base if exponent < 4 else base ** (exponent // 2)
     return half * half * base if exponent % 2 else half * half
 

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ort_trainer._export.torch_internals import constant, op, without_gradient
+
 aten = torch.ops.aten
 
 # How many elements each pass of logcumsumexp joins.
@@ -74,6 +76,19 @@ def _log_cumulative_sum_exp(x: Tensor, dim: int) -> Tensor:
         reach *= _SCAN_WIDTH
     return x.transpose(dim, -1)
 
+
+def _log_sum_exp(x: Any, dim: Sequence[int], keepdim: bool = False) -> Any:
+    """Where a row begins with -inf, the runtime subtracts no negative maximum, and the rest of the row underflows."""
+    if len(x.shape) == 0:
+        return op.Identity(x)
+    axes = list(dim or range(len(x.shape)))
+    peak = op.ReduceMax(without_gradient(x), axes, keepdims=True)
+    peak = op.Where(op.Less(op.Abs(peak), constant(math.inf, x.dtype)), peak, constant(0, x.dtype))
+    result = op.Add(op.ReduceLogSumExp(op.Sub(x, peak), axes, keepdims=True), peak)
+    return result if keepdim else op.Squeeze(result, axes)
+
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {aten.logsumexp.default: _log_sum_exp}
 
 _deviation = functools.partial(_variance, root=True)
 

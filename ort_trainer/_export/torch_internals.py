@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from ort_trainer import _torch_compat as compat
 from ort_trainer._export import promotion, strides
-from ort_trainer._graph import OPSET, ORIGIN
+from ort_trainer._graph import DOMAIN, OPSET, ORIGIN
 from ort_trainer._graph.passes import refuse
 
 op: Any = onnxscript.opset18
@@ -56,6 +56,10 @@ def emit(
     node = ir.node(op_type, inputs, attributes or {}, domain=domain, outputs=results, version=1 if domain else 18)
     compat.add_translated_node(node)
     return results
+
+
+def without_gradient(x: Any) -> Any:
+    return emit(DOMAIN, "StopGradient", [x], like=x)[0]
 
 
 @contextlib.contextmanager

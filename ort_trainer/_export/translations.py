@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ort_trainer._export import division, markers, ranges, sizes
-from ort_trainer._export.torch_internals import emit, op, stock_translation
+from ort_trainer._export import clamping, division, markers, ranges, reductions, sizes
+from ort_trainer._export.torch_internals import constant, emit, op, stock_translation
 from ort_trainer._graph import DOMAIN
 
 aten = torch.ops.aten
@@ -58,6 +58,17 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return op.Reshape(rows, op.Concat(op.Shape(x, end=-1), op.Shape(weight, end=1), axis=0), allowzero=1)
 
 
+def _unread_if_beta_is_zero(operator: Any) -> Callable[..., Any]:
+    """Multiplying by that zero would turn a mask's infinities into NaN."""
+
+    def translate(x: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
+        if beta == 0:
+            x = op.Where(constant(False, _BOOL), x, constant(0, x.dtype))
+        return stock_translation(operator)(x, a, b, beta=beta, alpha=alpha)
+
+    return translate
+
+
 def _dropout(x: Any, ratio: float) -> Any:
     ratio_value, training = (op.Constant(value=ir.tensor(v, dtype=t)) for v, t in ((ratio, _FLOAT), (True, _BOOL)))
     # The seed is never used. It keeps two sites with the same input from being merged.
@@ -76,15 +87,6 @@ def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     if threshold < 17:  # from there on, float32 cannot tell softplus(x) from x
         return stock_translation(aten.softplus.default)(x, beta, threshold)
     return op.Softplus(x) if beta == 1 else op.Div(op.Softplus(op.Mul(x, float(beta))), float(beta))
-
-
-def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    low, high = min, max
-    # The stock translation takes Max and Min, which would halve the gradient at a bound.
-    if all(bound is None or len(bound.shape) == 0 for bound in (low, high)):
-        return op.Clip(x, low, high)
-    x = x if low is None else op.Where(op.Less(x, low), low, x)
-    return x if high is None else op.Where(op.Greater(x, high), high, x)
 
 
 def _any(x: Any, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
@@ -137,6 +139,7 @@ def _attach(results: Any, cotangents: Any, arguments: Any, gradients: Any) -> An
 
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
+_ADDED_PRODUCTS = (aten.addmv.default, aten.addbmm.default, aten.baddbmm.default)
 _INDEXED = (
     aten.gather.default,
     aten.index_select.default,
@@ -146,8 +149,10 @@ _INDEXED = (
 )
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    **clamping.TRANSLATIONS,
     **division.TRANSLATIONS,
     **ranges.TRANSLATIONS,
+    **reductions.TRANSLATIONS,
     **sizes.TRANSLATIONS,
     markers.stop: lambda x: emit(DOMAIN, "StopGradient", [x])[0],
     markers.cotangent: lambda result, site: emit(DOMAIN, "Cotangent", [result], {"site": site})[0],
@@ -165,11 +170,11 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     aten.split_with_sizes.default: _split,
     aten.softplus.default: _softplus,
-    aten.clamp.Tensor: _clamp,
     **dict.fromkeys((aten.any.default, aten.any.dim, aten.any.dims), _any),
     aten.copy.default: _copy,
     aten.hardtanh.default: _hardtanh,
     aten._upsample_bilinear2d_aa.default: _antialiased(aten._upsample_bilinear2d_aa.default, "linear"),
     aten._upsample_bicubic2d_aa.default: _antialiased(aten._upsample_bicubic2d_aa.default, "cubic"),
     **{operator: _with_checked_indices(operator) for operator in _INDEXED},
+    **{operator: _unread_if_beta_is_zero(operator) for operator in _ADDED_PRODUCTS},
 }

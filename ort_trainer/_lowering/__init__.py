@@ -46,7 +46,7 @@ def lower(
         native_kernels.rewrite(model)
     has_masks = any(node.op_type in elementwise.FAST_MASKS and node.domain == DOMAIN for node in model.graph)
     masks = elementwise.EXACT_MASKS if exact_masks else elementwise.FAST_MASKS
-    passes.rewrite(model, _STANDARD | masks | ({} if cuda else sums.RULES))  # a GPU adds in pairs
+    passes.rewrite(model, _STANDARD | masks | (sums.FOR_GPUS if cuda else sums.FOR_CPUS))
     if cuda:
         cuda_forms.adapt(model, contrib=contrib)
     products.tidy(model, contrib=contrib)

@@ -1,12 +1,13 @@
-"""Long sums. The runtime adds float32 in sequence, which unlike PyTorch loses digits over a batch of images."""
+"""Sums and means where the runtime loses digits that PyTorch keeps, or takes the mean of nothing for 0."""
 
 import onnx_ir as ir
 
-from ort_trainer._graph import attribute, constant_of, operands
-from ort_trainer._graph.builder import Builder, Dim
+from ort_trainer._graph import attribute, constant_of, is_floating, operands, produced_by
+from ort_trainer._graph.builder import INT64, Builder, Dim
 from ort_trainer._graph.passes import Rewrite
 
 _SHORT = 4096
+_WORD = 2**32
 
 
 def _is_long(dim: Dim) -> bool:
@@ -14,7 +15,7 @@ def _is_long(dim: Dim) -> bool:
 
 
 def _accurate_sum(op: Builder, node: ir.Node) -> ir.Value | None:
-    """For sums down to one number, or one for each sample."""
+    """For sums down to one number, or one for each sample. The runtime adds float32 in sequence."""
     x, given = operands(node, 2)
     known = constant_of(given)
     if x.dtype != ir.DataType.FLOAT or not x.shape or (given is not None and (known is None or not known.size)):
@@ -34,4 +35,33 @@ def _accurate_sum(op: Builder, node: ir.Node) -> ir.Value | None:
     return op.cast(total, ir.DataType.FLOAT)
 
 
-RULES: dict[str, Rewrite] = dict.fromkeys(("ReduceSum", "ReduceMean"), _accurate_sum)
+def _mean_of_any_count(op: Builder, node: ir.Node) -> ir.Value | None:
+    """Dividing by the count gives NaN for no elements."""
+    x, given = operands(node, 2)
+    axes = constant_of(given)
+    if not is_floating(x) or not x.shape or axes is None:
+        return None
+    dims = [op.dims(x)[axis] for axis in axes.reshape(-1)]
+    if all(isinstance(dim, int) for dim in dims):
+        return None
+    return op.Div(op.ReduceSum(x, given, **node.attributes), op.size(op.product(dims), x.dtype))
+
+
+def _exact_integer_sum(op: Builder, node: ir.Node) -> ir.Value | None:
+    """The runtime adds integers in float64, which would garble a hash. So the high and low words are added apart."""
+    x, *axes = operands(node)
+    widening = produced_by(x, "Cast")
+    if x.dtype != INT64 or (widening and operands(widening)[0].dtype == ir.DataType.BOOL):
+        return None
+    high = op.Div(x, _WORD)
+    low = op.Sub(x, op.Mul(high, _WORD))
+    high, low = (op.ReduceSum(words, *axes, **node.attributes) for words in (high, low))
+    return op.Add(op.Mul(high, _WORD), low)
+
+
+# A GPU adds floats in pairs, and its means are mended with its other reductions.
+FOR_GPUS: dict[str, Rewrite] = {"ReduceSum": _exact_integer_sum}
+FOR_CPUS: dict[str, Rewrite] = {
+    "ReduceSum": lambda op, node: _accurate_sum(op, node) or _exact_integer_sum(op, node),
+    "ReduceMean": lambda op, node: _accurate_sum(op, node) or _mean_of_any_count(op, node),
+}
