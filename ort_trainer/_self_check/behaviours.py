@@ -15,8 +15,11 @@ _WORDS, _LENGTH, _CLASSES = 20, 16, 4
 
 
 def for_device(device: torch.device) -> dict[str, Callable[[torch.device], Finding]]:
+    checks: dict[str, Callable[[torch.device], Finding]]
     checks = {"resume": resume, "bad index": bad_index, "empty selection": empty_selection}
-    return checks | {"stream order": stream_order} if device.type == "cuda" else checks
+    if device.type == "cuda":
+        checks["stream order"] = stream_order
+    return checks
 
 
 def resume(device: torch.device) -> Finding:
