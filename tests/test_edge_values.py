@@ -73,6 +73,17 @@ def test_activations():
     assert_later_batches_agree(functions, ordinary(1), [column(FINITE), of_any_size(300, 1)], atol=1e-6)
 
 
+def test_fake_quantization_passes_gradients_within_its_range():
+    scales, zero_points = torch.tensor([0.1, 0.03]), torch.tensor([3, -20], dtype=torch.int32)
+    functions = {
+        "by numbers": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15),
+        "by tensors": lambda x: torch.fake_quantize_per_tensor_affine(x, scales[0], zero_points[0], 0, 255),
+        "by channel": lambda x: torch.fake_quantize_per_channel_affine(x, scales, zero_points, 1, -128, 127),
+    }
+    # PyTorch's export fixes the sizes of these operators.
+    assert_later_batches_agree(functions, torch.rand(300, 2), [torch.randn(300, 2) * 5, of_any_size(300, 2)])
+
+
 def test_functions_of_two_numbers():
     functions = {
         **by_name(torch, "div pow remainder fmod atan2 maximum minimum logaddexp isclose"),
@@ -127,6 +138,18 @@ def test_reductions_over_ties_and_masked_elements():
     }
     masked = pairs([value for value in FEW if value != INF])
     assert_later_batches_agree(functions, ordinary(2), [masked], atol=1e-7, gradient_atol=1e-5)
+
+
+def test_a_nan_spreads_wherever_the_docs_make_no_exception():
+    functions = {
+        **by_name(F, "relu relu6 leaky_relu gelu silu mish softplus logsigmoid hardtanh hardsigmoid"),
+        **{name: lambda x, name=name: getattr(x, name)(1) for name in ("sum", "prod", "logsumexp", "softmax", "var")},
+        "maximum": lambda x: x[:, 0].maximum(x[:, 1]),
+        "top": lambda x: x.topk(1).values,
+        "sort": lambda x: x.sort(1).values,
+    }
+    later = [pairs([1.0, -2.0, NAN])]
+    assert_later_batches_agree(functions, ordinary(2), later, atol=1e-6, gradient_atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8], ids=str)
