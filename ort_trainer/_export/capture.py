@@ -43,6 +43,7 @@ class Capture:
 
 def capture(subject: Subject, inputs: Sequence[Tensor], *, batch_statistics: bool = True) -> Capture:
     """With `batch_statistics` off, normalization layers use their running statistics even in training mode."""
+    _keep_autograd_usable_after_a_fork()
     failures = []
     # From the most general graph to the least: all sizes may change, all but those of 1, the first axis only, none.
     for dynamic_axes, size_one_is_dynamic in ((None, True), (None, False), (1, False), (0, False)):
@@ -59,6 +60,17 @@ def capture(subject: Subject, inputs: Sequence[Tensor], *, batch_statistics: boo
             if isinstance(error, GuardOnDataDependentSymNode):
                 break
     raise UnsupportedModelError(_explain(subject, failures[-1])) from failures[-1]
+
+
+@functools.cache
+def _keep_autograd_usable_after_a_fork() -> None:
+    """Without a GPU, tracing makes a CUDA build of PyTorch pretend to have one.
+
+    The first backward pass would start a thread for it, after which autograd refuses to run in forked processes.
+    """
+    if not torch.cuda.is_available():
+        with plain_autograd():
+            torch.zeros((), requires_grad=True).backward()
 
 
 class _Function(nn.Module):

@@ -4,6 +4,7 @@ import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # autograd's threads for a GPU would not survive the fork
 
 import torch
 
