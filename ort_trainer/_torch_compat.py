@@ -53,6 +53,7 @@ __all__ = [
     "GLOBAL_FORWARD_HOOKS",
     "LOADER_ITERATOR",
     "MODULE_CALL",
+    "PARAMETER_MARK",
     "TENSOR_AND_MODULE_TABLES",
     "BatchNormBase",
     "GuardOnDataDependentSymNode",
@@ -113,6 +114,7 @@ autocast_enables: Callable[[torch.autocast], bool] = attrgetter("_enabled")
 copy_all = torch._foreach_copy_
 assume = torch._check  # of sizes, while tracing
 pack_padded_sequence = torch._pack_padded_sequence
+PARAMETER_MARK = "_is_param"  # the attribute with which any tensor is an instance of nn.Parameter
 
 
 def is_flat_parameter(tensor: Tensor) -> bool:

@@ -94,6 +94,13 @@ def test_an_autocast_tells_whether_it_enables(enabled):
     assert compat.autocast_enables(torch.autocast("cpu", enabled=enabled)) is enabled
 
 
+def test_the_mark_of_a_parameter():
+    tensor = torch.ones(2)
+    assert not isinstance(tensor, nn.Parameter)
+    setattr(tensor, compat.PARAMETER_MARK, True)
+    assert isinstance(tensor, nn.Parameter)
+
+
 def test_flat_parameter():
     from torch.distributed.fsdp import FlatParameter
 

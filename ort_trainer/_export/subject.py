@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ort_trainer import _nesting
 from ort_trainer._errors import ConfigError
 from ort_trainer._export.inventory import Inventory
+from ort_trainer._export.substitution import Substitution, lent_attributes
 from ort_trainer._live.numbers import Tape
 from ort_trainer._live.places import Path
 from ort_trainer._live.reads import Reads
@@ -21,7 +21,6 @@ from ort_trainer._live.undo import Undo
 from ort_trainer._live.walk import Roots
 from ort_trainer._model_desc import ModelDesc
 from ort_trainer._nesting import Constant, Layout, Opaque
-from ort_trainer._torch_compat import tree_map_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +41,7 @@ class PythonState:
     varying: list[Path] = field(default_factory=list)  # the places whose numbers the graph takes as an input
     roots: Roots | None = None  # None until a rehearsal
     reads: Reads = field(default_factory=Reads)
+    flags_read: dict[str, bool] = field(default_factory=dict)  # each `requires_grad` of the state that it asks for
     records: list[str] = field(default_factory=list)  # describes what the forward writes for the user alone
     idle_hooks: list[Path] = field(default_factory=list)  # those that change nothing in the results
     has_custom_backward: bool = False
@@ -93,14 +93,14 @@ class Subject:
     def run(self, state: Mapping[str, Tensor], inputs: Sequence[Tensor], *, backward: bool = False) -> Result:
         """Changes the values of neither argument: what the forward may write to is copied first."""
         state = {name: tensor.clone() if self.may_write(name) else tensor for name, tensor in state.items()}
-        substitutes = {id(tensor): state[name] for name, tensor in self.state.items()}
+        substitution = Substitution(self.state, state, self.python.flags_read)
         args, kwargs, *label = _nesting.join(
             self.call.layout,
             (tensor.clone() for tensor in inputs),
-            lambda name: _private_copy(self.call.arguments[name], substitutes),
+            lambda name: _private_copy(self.call.arguments[name], substitution.stand_ins),
         )
-        with self.inventory.replaced_by(state) as read_back:
-            with _Substitution(substitutes):
+        with self.inventory.replaced_by(state) as read_back, lent_attributes(self.state, state):
+            with substitution:
                 returned = self.model(*args, **kwargs)
                 loss = self._apply_loss_fn(returned, *label) if label else None
             result = self._collect(returned, loss, read_back())
@@ -158,18 +158,6 @@ def plain_autograd() -> Iterator[None]:
     """Undoes the caller's no_grad, inference_mode and autocast."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         yield
-
-
-class _Substitution(TorchFunctionMode):
-    """Catches state that the forward reaches past the modules, as through a list of parameters or a closure."""
-
-    def __init__(self, substitutes: dict[int, Tensor]) -> None:
-        super().__init__()
-        self._substitutes = substitutes
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda tensor: self._substitutes.get(id(tensor), tensor), (args, kwargs))
-        return function(*args, **(kwargs or {}))
 
 
 def _private_copy(argument: Any, substitutes: Mapping[int, Tensor]) -> Any:

@@ -44,6 +44,6 @@ def _is_library(name: str, file: str) -> bool:
     package = name.partition(".")[0]
     if package in _LIBRARIES:
         return name == _MODULE_MACHINERY or not f"{name}.".startswith(_PARTS_OF_MODELS)
-    if name == "collections":  # UserDict and ChainMap keep their items in attributes
+    if name in ("collections", "configparser"):  # their mappings keep the items in attributes
         return False
     return package in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY) or "dynload" in file)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -147,3 +148,23 @@ class Answer(Place):
 
     def read(self) -> Any:
         return self.holder()
+
+
+class Referent(Place):
+    """Takes over from a place that holds a weak proxy, which would pass for its object in some tests and not others."""
+
+    __slots__ = ()
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place.parent, place, place.key, place.path[-1], place.title)
+
+    def read(self) -> Any:
+        value = self.holder.read()
+        if type(value) not in weakref.ProxyTypes:
+            return value
+        with contextlib.suppress(ReferenceError):
+            return value.__repr__.__self__  # a method is bound to the object itself
+        return MISSING
+
+    def spelling(self) -> str:
+        return str(self.holder.spelling())

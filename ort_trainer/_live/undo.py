@@ -94,7 +94,7 @@ class Undo(Walk):
         self._variables[key] = owner, namespace, dict(namespace)
         if isinstance(owner.value, nn.Module):  # PyTorch itself fills these, as in register_buffer
             for name, value in namespace.items():
-                if isinstance(value, CONTAINERS):
+                if issubclass(type(value), CONTAINERS):
                     self._keep_contents(self.places.get((*owner.path, name)) or Entry(owner, namespace, name))
 
     def _changed_variables(self) -> Iterator[Place]:

@@ -6,12 +6,15 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from ort_trainer._nesting import Opaque
+from ort_trainer._torch_compat import write_count
 
 # Beyond these, comparing everything in every step would cost more than a small model's step.
 MAX_ITEMS, MAX_ARRAY_BYTES = 10_000, 1 << 20
-_SAMPLES = 4096
+_SAMPLES, _LISTED_ELEMENTS = 4096, 256
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, range)
 _NUMBERS = (int, float, np.integer, np.floating)
@@ -39,6 +42,14 @@ def key_fact(key: Any) -> Hashable:
     if type(key) is tuple:
         return tuple(map(key_fact, key))
     return plain_fact(key) if is_plain(key) else Opaque(key)
+
+
+def tensor_fact(tensor: Tensor) -> Hashable:
+    """Writes through `.data` or NumPy are not counted, so a small tensor is known by its values."""
+    is_readable = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    if is_readable and not tensor.is_nested and not tensor.is_quantized and tensor.numel() <= _LISTED_ELEMENTS:
+        return repr(tensor.tolist())
+    return None if tensor.is_inference() else write_count(tensor)
 
 
 def array_fact(array: np.ndarray) -> Hashable:

@@ -1,7 +1,6 @@
 """Finds every place that a forward may read, by following the recorded names from the model and the loss."""
 
 import argparse
-import contextvars
 import functools
 import os
 import sys
@@ -17,11 +16,18 @@ import numpy as np
 from torch import Tensor, nn
 
 from ort_trainer._live.libraries import is_library, is_library_class, is_pytorch
-from ort_trainer._live.places import MISSING, Answer, Entry, Item, Part, Path, Place, Slot
+from ort_trainer._live.opaque import question_for
+from ort_trainer._live.places import MISSING, Answer, Entry, Item, Part, Path, Place, Referent, Slot
 from ort_trainer._live.reads import Reads
 from ort_trainer._live.values import MAX_ITEMS, array_fact, is_plain, key_fact, plain_fact
 from ort_trainer._nesting import Opaque
-from ort_trainer._torch_compat import FORWARD_HOOK_TABLES, GLOBAL_FORWARD_HOOKS, TENSOR_AND_MODULE_TABLES
+from ort_trainer._torch_compat import (
+    FORWARD_HOOK_TABLES,
+    GLOBAL_FORWARD_HOOKS,
+    TENSOR_AND_MODULE_TABLES,
+    own_buffers,
+    own_parameters,
+)
 
 CONTAINERS = (list, deque, dict, set)
 # The inventory watches these for the model's own modules.
@@ -35,7 +41,17 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     slice: ("start", "stop", "step"),
 }
-_BAGS = (types.SimpleNamespace, argparse.Namespace, nn.Module)  # library classes that hold nothing but attributes
+
+
+class _Attributes:
+    """Shares those of a tensor. The tensor itself is the inventory's business."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.__dict__ = vars(tensor)
+
+
+# Library classes that hold nothing but attributes.
+_BAGS = (types.SimpleNamespace, argparse.Namespace, nn.Module, _Attributes)
 
 
 @dataclass
@@ -54,10 +70,12 @@ class Walk:
         self.namespaces: list[tuple[Place, Mapping[str, Any]]] = []  # each with its owner
         self._roots, self._reads, self._closed = roots, reads, closed
         self._seen: dict[int, Place] = {}
+        self._in_modules: set[int] = set()  # the ids of their parameters and buffers
         self._queue: deque[Place] = deque()
         for module, path in roots.modules.items():
             owner = f"module {path!r}" if path else "the model"
             self._add(Place(None, module, ("module", path, id(module)), title=f"the attribute {{}} of {owner}"))
+            self._add_tensor_attributes(module, path)
         self._add(Place(None, roots.loss_fn, "loss_fn", title="the attribute {} of loss_fn"))
         for name in roots.arguments:
             self._add(Entry(None, roots.arguments, name, ("argument", name), title="the argument {}"))
@@ -68,6 +86,13 @@ class Walk:
 
     def _postpone(self, owner: Place, unread: Iterable[Hashable]) -> None:
         """Hears of the names and code that would lead further from this place, if they were read."""
+
+    def _add_tensor_attributes(self, module: nn.Module, path: str) -> None:
+        for key, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
+            if tensor is not None and id(tensor) not in self._in_modules:
+                self._in_modules.add(id(tensor))
+                name = f"{path}.{key}".removeprefix(".")
+                self._add(Place(None, _Attributes(tensor), ("tensor", name), title=f"the attribute {{}} of {name!r}"))
 
     def _add_globals(self) -> None:
         for used in self._reads.globals.values():
@@ -87,6 +112,8 @@ class Walk:
             self._add(Answer(None, look_up, ("environment", name), title=f"the environment variable {name}"))
 
     def _add(self, place: Place) -> None:
+        if type(place.value) in weakref.ProxyTypes:
+            place = Referent(place)
         if self.places.setdefault(place.path, place) is not place:
             return
         value = place.value
@@ -113,6 +140,8 @@ class Walk:
         value, kind = place.value, type(place.value)
         if issubclass(kind, Tensor):
             place.fact = kind
+            if id(value) not in self._in_modules:
+                self._add_entries(place, vars(value))
         elif issubclass(kind, np.ndarray):
             place.fact = array_fact(value)
         elif kind in _PARTS:
@@ -124,9 +153,9 @@ class Walk:
         elif kind is types.BuiltinMethodType and isinstance(value.__self__, (*CONTAINERS, type)):
             place.fact = kind, value.__name__
             self._add(Part(place, value, "__self__"))
-        elif kind is weakref.ref or kind is contextvars.ContextVar:
+        elif (question := question_for(value)) is not None:
             place.fact = kind
-            self._add(Answer(place, value if kind is weakref.ref else functools.partial(value.get, None), "target"))
+            self._add(Answer(place, question, "target"))
         elif issubclass(kind, type | types.ModuleType):
             self._open_class_or_module(place)
         elif issubclass(kind, (tuple, frozenset, *CONTAINERS)):

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ort_trainer._live.places import MISSING, Answer, Entry, Item, Path, Place, Slot
+from ort_trainer._live.places import MISSING, Answer, Entry, Item, Path, Place, Referent, Slot
 from ort_trainer._live.reads import Reads
-from ort_trainer._live.values import MAX_ITEMS, array_fact, is_number
+from ort_trainer._live.values import MAX_ITEMS, array_fact, is_number, is_plain, plain_fact, tensor_fact
 from ort_trainer._live.walk import Roots, Walk
 from ort_trainer._nesting import Opaque
-from ort_trainer._torch_compat import write_count
 
 
 class Watch:
@@ -80,7 +79,7 @@ class Watch:
 
     def _is_unused_tensor(self, place: Place) -> bool:
         is_used = place.path in self._inputs or place.path in self._ignored or id(place.value) in self._weights
-        return isinstance(place.value, Tensor) and not is_used and not place.value.is_inference()
+        return isinstance(place.value, Tensor) and not is_used
 
     def _facts_of(self, walk: Walk) -> dict[Path, tuple[Any, Hashable]]:
         facts = {path: (type(place.value), place.fact) for path, place in walk.places.items()}
@@ -101,7 +100,7 @@ class Watch:
         if place.path in self._inputs:
             return tensor.dtype, tensor.shape, tensor.device, tensor.layout, tensor.requires_grad
         # No operator took it, but `tolist` may have.
-        return Opaque(tensor), None if tensor.is_inference() else write_count(tensor)
+        return Opaque(tensor), tensor_fact(tensor)
 
 
 class Tripwire:
@@ -128,8 +127,9 @@ class Tripwire:
 
         self._keyed = [c for c in containers if isinstance(c, dict | set) and 0 < len(c) <= MAX_ITEMS]
         self._members = list(chain.from_iterable(self._keyed))
-        self._tensors, self._writes = tensors, list(map(write_count, tensors))
-        self._asked = [p for p in places if isinstance(p, Answer) or (isinstance(p, Slot) and p.value is MISSING)]
+        self._tensors, self._writes = tensors, list(map(tensor_fact, tensors))
+        self._asked = [place for place in places if isinstance(place, Answer | Referent)]
+        self._asked += [place for place in places if isinstance(place, Slot) and place.value is MISSING]
         self._arrays = [place for place in places if isinstance(place.value, np.ndarray) and place.first is place]
         self._typed = [walk.places[path] for path in ignored if path in walk.places]
         self._has_rare = any((self._keyed, tensors, self._asked, self._arrays, self._typed))
@@ -149,7 +149,7 @@ class Tripwire:
     def _rare_kinds_hold(self) -> bool:
         return (
             all(map(is_, chain.from_iterable(self._keyed), self._members))
-            and list(map(write_count, self._tensors)) == self._writes
+            and list(map(tensor_fact, self._tensors)) == self._writes
             and all(_is_same_answer(place.read(), place.value) for place in self._asked)
             and all(array_fact(place.value) == place.fact for place in self._arrays)
             and all(type(place.read()) is type(place.value) for place in self._typed)
@@ -157,4 +157,4 @@ class Tripwire:
 
 
 def _is_same_answer(now: Any, before: Any) -> bool:
-    return now is before or (type(now) is str and now == before)
+    return now is before or (is_plain(now) and plain_fact(now) == plain_fact(before))

@@ -22,6 +22,7 @@ class StateGuard:
         assert python.roots is not None
         self.program, self._tape, self._weights = program, python.tape, weights
         self._watch = Watch(python.roots, python.reads, weights, python.varying)
+        self._flags_read = dict(python.flags_read)
         self._is_fresh = True  # the watch has seen the current weights
         self._influential: set[frozenset[Path]] = set()
         self.differences: dict[Path, Place | None] = {}  # as of the last review
@@ -35,13 +36,17 @@ class StateGuard:
         """Whether every place holds the very object that it held. Feeds the program the numbers that vary."""
         if not (self._is_fresh and self._watch.tripwire.is_intact()):
             return False
+        if self._flags_read and not self._flags_hold():
+            return False
         return self._tape is None or self._tape.follow(self._watch.numbers())
 
     def review(self) -> bool:
         """Whether every place holds something that acts the same. Binds the tensors that have been replaced."""
         walk = self._watch.look()
         self.differences = self._watch.differences(walk)
-        if self.differences or not (self._tape is None or self._tape.follow(self._watch.numbers_in(walk))):
+        if self.differences or not self._flags_hold():
+            return False
+        if self._tape is not None and not self._tape.follow(self._watch.numbers_in(walk)):
             return False
         self.program.rebind(self._watch.inputs_in(walk))
         self._accept(walk)
@@ -77,6 +82,10 @@ class StateGuard:
             for path, place in self.differences.items()
             if place is not None and is_number(place.value) and is_number_type(self._watch.type_before(path))
         ]
+
+    def _flags_hold(self) -> bool:
+        state = self.program.subject.state
+        return all(state[name].requires_grad is flag for name, flag in self._flags_read.items())
 
     def _accept(self, walk: Walk) -> None:
         inputs = {name: tensor for name, tensor in self.program.subject.state.items() if name not in self._weights}

@@ -1,11 +1,15 @@
 """A change between steps gives PyTorch's result at the next step, and going back needs no new build."""
 
+import configparser
 import dataclasses
 import enum
 import functools
+import multiprocessing
 import os
 import pathlib
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -187,7 +191,60 @@ def read_by_a_backward_pass():
     return net(lambda s, y: Reversal.apply(y)), setting(Reversal, "flips", True, False)
 
 
+def behind_a_weak_proxy():
+    owner = Helper()
+    model = net(lambda s, y: s.owner(y) if s.owner else s.gone, owner=weakref.proxy(owner))
+    vars(model)["gone"] = weakref.proxy(Helper())
+    return model, setting(owner, "squash", True, False)
+
+
+def result_of_a_cached_getter():
+    @functools.cache
+    def settings():
+        return {}
+
+    return net(lambda s, y: squashed(y, settings()["squash"])), setting(settings(), "squash", True, False)
+
+
+def configuration_file():
+    parser = configparser.ConfigParser()
+    model = net(lambda s, y: squashed(y, parser.getboolean("head", "squash")))
+    return model, lambda index: parser.read_dict({"head": {"squash": str(index)}})
+
+
+def event():
+    flag = threading.Event()
+    return net(lambda s, y: squashed(y, flag.is_set())), lambda index: flag.set() if index else flag.clear()
+
+
+def shared_number():
+    shared = multiprocessing.Value("d")
+    return net(lambda s, y: y * shared.value), setting(shared, "value", 0.5, 2.0)
+
+
+def bytes_in_place():
+    flags = bytearray(1)
+    return net(lambda s, y: squashed(y, flags[0])), lambda index: flags.__setitem__(0, index)
+
+
+def tensor_that_is_read_as_a_list():
+    scale = torch.ones(1)
+    return net(lambda s, y: y * scale.tolist()[0]), lambda index: scale.data.fill_(index + 0.5)
+
+
+def attribute_of_a_parameter():
+    model = net(lambda s, y: squashed(y, getattr(s.net[0].weight, "squash", False)))
+    return model, setting(model.net[0].weight, "squash", True, False)
+
+
+def attribute_of_a_tensor_in_a_closure():
+    mask = torch.ones(3)
+    return net(lambda s, y: squashed(y * mask, mask.squash)), setting(mask, "squash", True, False)
+
+
 SWITCHES = [
+    *(behind_a_weak_proxy, result_of_a_cached_getter, configuration_file, event, shared_number, bytes_in_place),
+    *(tensor_that_is_read_as_a_list, attribute_of_a_parameter, attribute_of_a_tensor_in_a_closure),
     *(attribute, attribute_of_a_layer, attribute_that_appears, computed_name, enum_in_a_namespace),
     *(replaced_configuration, callable_helper, class_attribute, closure_cell, global_name, nested_global),
     *(environment_variable, growing_set, array_in_place, keyword_of_a_partial, patched_forward, patched_class),

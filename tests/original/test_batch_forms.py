@@ -94,7 +94,7 @@ def test_batches_that_do_not_fit_are_refused(pair):
         ((), {}, "'a'"),
         ((a, b, y, y, y), {}, "too many|got 5"),
         ((a, b), {"y": y, "z": y}, "'y'|'z'"),
-        ((a, object(), y), {}, "cannot hold a object"),
+        ((a, object(), y), {}, "is no tensor, but the object"),
         ((a, np.array(["text"]), y), {}, "'b'"),
     ]:
         with pytest.raises(InputError, match=message):
