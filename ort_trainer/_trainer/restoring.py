@@ -206,7 +206,7 @@ class _Plan:
             optimizer.states[optimizer.state_key(name)] = entry
 
     def clear_optimizer(self) -> None:
-        self._weights.optimizer.states.clear()
+        self._weights.optimizer.reset_states()
         self._progress.scaling.reset()
 
     def _counters(self) -> tuple[int, int]:

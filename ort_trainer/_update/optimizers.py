@@ -64,6 +64,9 @@ class Optimizer:
     def mark_stepped(self) -> None:
         """Called after each update."""
 
+    def reset_states(self) -> None:
+        self.states.clear()
+
 
 def wrap_optimizer(given: Any) -> Optimizer:
     if isinstance(given, SGDConfig | AdamConfig | LambConfig):
@@ -148,6 +151,13 @@ class _TorchOptimizer(Optimizer):
 
     def mark_stepped(self) -> None:
         mark_stepped(self._optimizer)
+
+    def reset_states(self) -> None:
+        super().reset_states()
+        if isinstance(self._optimizer, torch.optim.Adagrad):  # PyTorch 2.11 makes its state in the constructor alone
+            for group in self._groups:
+                start = group["initial_accumulator_value"]
+                self.states.update(torch.optim.Adagrad(group["params"], initial_accumulator_value=start).state)
 
 
 class _ConfigOptimizer(Optimizer):
