@@ -54,6 +54,9 @@ class Probe:
     def is_same_in_eval_mode(self) -> bool:
         return self._is_usual(replace(self._subject, keep_eval_mode=True), lambda _: None)
 
+    def is_same_with_own_parameters(self) -> bool:
+        return self._is_usual(replace(self._subject, keeps_parameters=True), lambda _: None)
+
     def _passes(self, place_spies: Callable[[Inquiry, Undo], None], *, lenient: bool) -> bool:
         """Whether the forward computes as usual on each way that the spies' answers lead it."""
         plans: list[list[bool]] = [[]]

@@ -15,6 +15,7 @@ from ort_trainer._export.eager import Observer
 from ort_trainer._export.generators import GlobalGenerators
 from ort_trainer._export.influence import Probe
 from ort_trainer._export.subject import PythonState, Result, Subject, plain_autograd
+from ort_trainer._export.substitution import may_tell_apart
 from ort_trainer._graph.passes import refuse
 from ort_trainer._live.undo import Undo
 from ort_trainer._live.values import is_number
@@ -34,11 +35,18 @@ def rehearsed(subject: Subject, inputs: Sequence[Tensor], usual: Mapping[str, st
         )
     python = PythonState(subject.python.varying, subject.roots())
     subject = replace(subject, python=python)
-    outside, writes = _rehearse(subject, inputs, usual or {})
+    try:
+        outside, writes = _rehearse(subject, inputs, usual or {})
+    except InputError as error:
+        if subject.keeps_parameters or not isinstance(error.__cause__, KeyError | AttributeError):
+            raise
+        return rehearsed(replace(subject, keeps_parameters=True), inputs, usual)  # a stand-in may be to blame
     probe = Probe(subject, inputs)
     if python.has_custom_backward:
         probe.run_as_it_is()  # to record what the backward pass reads
     walk = Walk(subject.roots(), probe.reads)
+    if _needs_own_parameters(subject, inputs, probe, walk):
+        return rehearsed(replace(subject, keeps_parameters=True), inputs, usual)
     memory.check_unread([*writes.kept, *writes.moving, *memory.hidden_state(walk)], probe, walk)
     hooks = memory.idle_hooks(probe, walk)
     python.records = [*memory.records(writes, probe, walk), *map(memory.describe_hook, hooks)]
@@ -49,6 +57,15 @@ def rehearsed(subject: Subject, inputs: Sequence[Tensor], usual: Mapping[str, st
         outside.append(python.numbers)
     names = (name for index in count() if (name := f"outside.{index}") not in subject.state)
     return replace(subject, state=subject.state | dict(zip(names, outside, strict=False)))
+
+
+def _needs_own_parameters(subject: Subject, inputs: Sequence[Tensor], probe: Probe, walk: Walk) -> bool:
+    parameters = [subject.state[name] for name in subject.inventory.parameters]
+    if subject.keeps_parameters or not may_tell_apart(parameters, walk, probe.reads):
+        return False
+    if subject.python.has_custom_backward:  # which would get the parameters themselves, and differ for that alone
+        probe = Probe(replace(subject, python=replace(subject.python, has_custom_backward=False)), inputs)
+    return not probe.is_same_with_own_parameters()
 
 
 def _rehearse(

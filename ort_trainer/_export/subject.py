@@ -69,6 +69,8 @@ class Subject:
     state: dict[str, Tensor]
     trainable: frozenset[str]
     keep_eval_mode: bool = False
+    # The modules keep their own parameters, and only operators get the stand-ins. See `substitution.may_tell_apart`.
+    keeps_parameters: bool = False
     python: PythonState = field(default_factory=PythonState)
 
     def roots(self) -> Roots:
@@ -99,15 +101,19 @@ class Subject:
             (tensor.clone() for tensor in inputs),
             lambda name: _private_copy(self.call.arguments[name], substitution.stand_ins),
         )
-        with self.inventory.replaced_by(state) as read_back, lent_attributes(self.state, state):
+        kept = {name: self.state[name] for name in self.inventory.parameters} if self.keeps_parameters else {}
+        with self.inventory.replaced_by(state | kept) as read_back, lent_attributes(self.state, state):
             with substitution:
                 returned = self.model(*args, **kwargs)
                 loss = self._apply_loss_fn(returned, *label) if label else None
-            result = self._collect(returned, loss, read_back())
+            left = read_back()
+            left |= {name: state[name] for name, parameter in kept.items() if left[name] is parameter}
+            result = self._collect(returned, loss, left)
             if backward and result.loss_index is not None and result.outputs[result.loss_index].requires_grad:
                 # Activation checkpointing runs the modules again, on the stand-ins, and may write to them again.
                 result.state = {name: t.clone() if self.may_write(name) else t for name, t in result.state.items()}
-                result.outputs[result.loss_index].backward()
+                leaves = [state[name] for name in self.trainable] if kept else None  # the user's get no `.grad`
+                result.outputs[result.loss_index].backward(inputs=leaves)
         return result
 
     def _apply_loss_fn(self, returned: Any, label: Any) -> Tensor:

@@ -2,13 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._live.libraries import is_library, is_pytorch
+from ort_trainer._live.reads import Reads
+from ort_trainer._live.walk import Walk
 from ort_trainer._torch_compat import PARAMETER_MARK, tree_map_only
 
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
@@ -35,6 +37,16 @@ class Substitution(TorchFunctionMode):
                 self._flags_read[name] = self._own[name].requires_grad
                 return self._flags_read[name]
         return function(*args, **(kwargs or {}))
+
+
+def may_tell_apart(parameters: Collection[Tensor], walk: Walk, reads: Reads) -> bool:
+    """Whether the forward could know a parameter from its stand-in: by identity, as a key, or by its exact class."""
+    names = reads.attributes.union(*(used.read for used in reads.globals.values()))
+    if names & {"id", "Parameter"} or any(type(parameter) is not nn.Parameter for parameter in parameters):
+        return True
+    held = [place.value for place in walk.places.values()]
+    keys = [key for value in held if isinstance(value, dict | set | frozenset) for key in value]
+    return not set(map(id, parameters)).isdisjoint(map(id, (*held, *keys)))
 
 
 @contextlib.contextmanager
