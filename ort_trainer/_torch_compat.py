@@ -10,8 +10,9 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
-from operator import attrgetter
+from operator import attrgetter, floordiv
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +89,7 @@ __all__ = [
     "own_modules",
     "own_parameters",
     "pack_padded_sequence",
+    "pooling_of_any_size",
     "redirect_custom_functions",
     "redispatch_function",
     "remove_assertion_nodes",
@@ -173,6 +175,11 @@ def distributions_validate() -> bool:
 def size_oblivious(enabled: bool) -> contextlib.AbstractContextManager[None]:
     """While enabled, the export does not fix the axes whose example has size 1."""
     return _config.patch(backed_size_oblivious=enabled)  # type: ignore[attr-defined]
+
+
+def pooling_of_any_size() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch 2.11 branches on a remainder as it counts the windows, which would keep a graph to even sizes."""
+    return mock.patch("torch._meta_registrations.div_rtn", floordiv)
 
 
 def add_translated_node(node: Any) -> None:

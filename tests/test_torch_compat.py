@@ -285,6 +285,15 @@ def test_an_axis_of_size_one_can_stay_dynamic(oblivious):
     assert bool(program.range_constraints) == oblivious
 
 
+def test_pooling_serves_even_and_odd_sizes():
+    def pool(x):
+        return nn.functional.avg_pool2d(x[None], 2)
+
+    with compat.pooling_of_any_size():
+        program = export(pool, torch.ones(8, 4))
+    assert program.module()(torch.ones(9, 4)).shape == (1, 4, 2)
+
+
 def test_what_a_trace_knows_of_sizes():
     def forward(x, y):
         known.append(compat.statically_known_true(x.shape[0] == y.shape[0]))

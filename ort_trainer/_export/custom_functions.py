@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from ort_trainer._export import markers
-from ort_trainer._torch_compat import redirect_custom_functions, setup_context_of
+from ort_trainer._torch_compat import redirect_custom_functions, setup_context_of, statically_known_true
 
 _sites = itertools.count()
 
@@ -92,6 +92,8 @@ def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], repo
         and result.is_floating_point()
         and not any(result is constant for constant in context._constant_results)
     ]
+    if all(statically_known_true(results[index].numel() == 0) for index in varying):
+        return returned  # `checkpoint` in PyTorch 2.11 uses such a Function, whose backward raises
     incoming = [torch.zeros_like(result) if isinstance(result, Tensor) else None for result in results]
     for index in varying:
         incoming[index] = markers.cotangent(results[index], next(_sites))
@@ -99,7 +101,7 @@ def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], repo
         outgoing = _backward(function, context, incoming)
     outgoing = outgoing if isinstance(outgoing, tuple | list) else (outgoing,)
     reached = [index for index, live in enumerate(context.needs_input_grad) if live and outgoing[index] is not None]
-    if varying and reached:
+    if reached:
         attached = markers.attach(
             [results[index] for index in varying],
             [incoming[index] for index in varying],

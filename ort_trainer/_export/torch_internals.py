@@ -72,6 +72,7 @@ def exporting(*, size_one_is_dynamic: bool) -> Iterator[None]:
         torch.distributions.Distribution.set_default_validate_args(False)  # validation branches on data
         with (
             compat.size_oblivious(size_one_is_dynamic),
+            compat.pooling_of_any_size(),
             warnings.catch_warnings(action="ignore"),
             # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
             torch.backends.mkldnn.flags(enabled=False),
