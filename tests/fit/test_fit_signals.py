@@ -137,8 +137,9 @@ def test_sigkill_at_any_moment(start, assert_ends_as_unbroken, tmp_path):
 
 
 def test_a_second_ctrl_c_does_not_wait_and_saves_no_half_step(start, assert_ends_as_unbroken, tmp_path):
-    run = start(tmp_path, pause="inside 7")
-    while not run.pipe.poll(0.4):
+    run = start(tmp_path, pause="computing 7")
+    deadline = time.monotonic() + PATIENCE
+    while not run.pipe.poll(0.4) and time.monotonic() < deadline:
         os.kill(run.pid, signal.SIGINT)
     assert run.word() == "KeyboardInterrupt"
     assert run.status() is not None
