@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from ort_trainer._torch_releases import INSTALL_TESTED, installed_release
+from ort_trainer._torch_releases import INSTALL_TESTED
 
 try:
     from torch._C import DisableTorchFunction as function_modes_off
@@ -190,7 +190,7 @@ def add_translated_node(node: Any) -> None:
 
 def redispatch_function(function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
     """Runs the body of a Python function of PyTorch, so that function modes see the calls inside it instead."""
-    if installed_release() >= (2, 13):
+    if hasattr(torch.overrides, "redispatch_function"):  # since PyTorch 2.13
         return torch.overrides.redispatch_function(function, kinds, args, kwargs)
     return _ignoring_modes(function)(*args, **kwargs)
 

@@ -117,7 +117,8 @@ class Translator:
     def decompose(self, program: ExportedProgram) -> ExportedProgram:
         strides.pin(program.graph_module, self._rewritten)
         program = program.run_decompositions(dict(self._decompositions))
-        compat.insert_type_promotion_nodes(program.graph_module)
+        with torch.no_grad():  # or PyTorch 2.11 takes autograd's own calls for the operator, as in `scale * 2`
+            compat.insert_type_promotion_nodes(program.graph_module)
         strides.unpin(program.graph_module)
         compat.remove_assertion_nodes(program.graph_module)
         promotion.widen_fractions(program.graph_module)
