@@ -103,8 +103,15 @@ row("Pow(a, b)", torch.pow, torch.tensor([0.0, 0.0, 2.0]), torch.tensor([0.0, 2.
 row("Mul(a, a)", lambda x: x * x, normal(3))
 row("t = Cast<to=11>(a) y = Cast<to=1>(t)", lambda x: x.double().float(), normal(3))
 row("Where(a, b, c)", torch.where, normal(4, 1) > 0, normal(3), normal(4, 3))
-row("Clip(a, b, c)", torch.clamp, tied(6, 6), torch.tensor(-1.0), torch.tensor(2.0))
-row("Clip(a, b)", torch.clamp, tied(6, 6), torch.tensor(0.0))
+
+
+def clip(x, low, high=torch.inf):
+    """torch.clamp, whose gradient at a bound changed in PyTorch 2.14, as it was before."""
+    return torch.where(x < low, low, torch.where(x > high, high, x))
+
+
+row("Clip(a, b, c)", clip, tied(6, 6), torch.tensor(-1.0), torch.tensor(2.0))
+row("Clip(a, b)", clip, tied(6, 6), torch.tensor(0.0))
 row("PRelu(a, b)", lambda x, slope: F.prelu(x, slope.flatten()), tied(4, 3, 5), normal(3, 1))
 row(f"{DOMAIN}.Hardtanh<low=-1.0,high=2.0>(a)", lambda x: F.hardtanh(x, -1, 2), tied(6, 6))
 row("Trilu<upper=0>(a, b)", lambda x, k: x.tril(int(k)), normal(2, 4, 5), torch.tensor(1))

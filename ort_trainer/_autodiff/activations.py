@@ -1,5 +1,7 @@
 """Activation functions. At each kink the slope is the one PyTorch takes."""
 
+import math
+
 import onnx_ir as ir
 
 from ort_trainer._autodiff.rules import Gradients, derivative, gradient_rule, masked
@@ -17,7 +19,10 @@ def _is_positive(op: Builder, x: ir.Value) -> ir.Value:
 
 
 def _between(op: Builder, x: ir.Value, low: float, high: float) -> ir.Value:
-    return op.And(op.Greater(x, low), op.Less(x, high))
+    """An infinite bound stands for none, so an infinite element lies within it."""
+    if high == math.inf:
+        return op.Greater(x, low)
+    return op.Less(x, high) if low == -math.inf else op.And(op.Greater(x, low), op.Less(x, high))
 
 
 @gradient_rule("Relu")

@@ -125,7 +125,7 @@ def _where(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("Clip", broadcasts=True)
 def _clip(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    # The bounds themselves pass the gradient, as in torch.clamp.
+    # The bounds themselves pass the gradient, as in torch.clamp up to PyTorch 2.13. See _export/clamping.py.
     x, low, high = operands(node, 3)
     y = node.outputs[0]
     is_kept, is_raised, is_lowered = op.Equal(x, y), op.Less(x, y), op.Greater(x, y)

@@ -90,7 +90,8 @@ def _erfc(x: Tensor) -> Tensor:
 def _logit(x: Tensor, eps: float | None = None) -> Any:
     if eps is None or eps < 0:
         return aten.logit(x) if eps else NotImplemented
-    return torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x)).logit()  # which lets a NaN through
+    is_inside = (x >= eps) & (x <= 1 - eps)
+    return torch.where(is_inside, x, markers.stop(x).clamp(eps, 1 - eps)).logit()
 
 
 def _round_to_decimals(x: Tensor, *, decimals: int) -> Any:

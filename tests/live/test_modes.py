@@ -64,6 +64,7 @@ def test_eval_mode_that_changes_nothing_is_not_mentioned():
     assert_same_as_pytorch(script, builds=1)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_scripted_module_is_refused_by_name():
     with warnings.catch_warnings(action="ignore"):
         model = nn.Sequential(mlp(), torch.jit.script(nn.Linear(3, 3)))
