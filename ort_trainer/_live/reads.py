@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import copy
 import dis
+import gc
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -60,6 +61,9 @@ class Reads:
         with contextlib.ExitStack() as stack:
             if not self._listeners:
                 stack.enter_context(self._computed_names(self._tell))
+                if gc.isenabled():  # a collection runs finalizers and callbacks, which are no part of the forward
+                    stack.callback(gc.enable)
+                    gc.disable()
                 stack.callback(sys.settrace, sys.gettrace())
                 sys.settrace(_Tracer(self, self._tell).on_call)
             self._listeners.append(listener)

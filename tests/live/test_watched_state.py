@@ -4,6 +4,7 @@ import configparser
 import dataclasses
 import enum
 import functools
+import gc
 import multiprocessing
 import os
 import pathlib
@@ -359,6 +360,31 @@ def test_an_argument_that_is_never_read_builds_nothing(extra):
             run.step(extra(step))
 
     assert_same_as_pytorch(script, builds=1)
+
+
+COLLECTIONS = 0
+
+
+def test_code_that_the_garbage_collector_runs_is_no_part_of_the_forward():
+    def count(phase, info):
+        global COLLECTIONS
+        COLLECTIONS += 1
+
+    def litter(module, y):
+        [[] for _ in range(200_000)]  # enough to start a collection
+        return y
+
+    def script(run):
+        run.start(net(litter))
+        for _ in range(3):
+            run.step()
+            gc.collect(0)
+
+    gc.callbacks.append(count)
+    try:
+        assert_same_as_pytorch(script, builds=1)
+    finally:
+        gc.callbacks.remove(count)
 
 
 def test_an_argument_is_read_in_part():
