@@ -128,7 +128,7 @@ class Tripwire:
         self._keyed = [c for c in containers if isinstance(c, dict | set) and 0 < len(c) <= MAX_ITEMS]
         self._members = list(chain.from_iterable(self._keyed))
         self._tensors, self._writes = tensors, list(map(tensor_fact, tensors))
-        self._asked = [place for place in places if isinstance(place, Answer | Referent)]
+        self._asked: list[Place] = [place for place in places if isinstance(place, Answer | Referent)]
         self._asked += [place for place in places if isinstance(place, Slot) and place.value is MISSING]
         self._arrays = [place for place in places if isinstance(place.value, np.ndarray) and place.first is place]
         self._typed = [walk.places[path] for path in ignored if path in walk.places]
