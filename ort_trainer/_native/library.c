@@ -59,7 +59,7 @@ typedef struct {
 } Node;
 
 #define DECLARE(name, position, result, parameters) result(*name) parameters;
-static struct { API_FUNCTIONS(DECLARE) } api;
+static struct { API_FUNCTIONS(DECLARE) LATER_API_FUNCTIONS(DECLARE) } api;
 
 float *new_output(Call *call, size_t index, const int64_t *dims, size_t rank) {
   static float nothing;
@@ -124,17 +124,33 @@ void *temporary(Call *call, int64_t count, size_t item_size) {
   return on_cache_line((char *)(block + 1));
 }
 
-static const char *read_input(Call *call, size_t index, char letter, Tensor *tensor) {
-  void *value = NULL, *info = NULL;
-  int type = TYPE_ANY;
-  if ((call->status = api.KernelContext_GetInput(call->context, index, &value)) || !value ||
-      (call->status = api.GetTensorMutableData(value, &tensor->data)) ||
-      (call->status = api.GetTensorTypeAndShape(value, &info)))
-    return "an input is missing";
-  const int is_read = !(call->status = api.GetTensorElementType(info, &type)) &&
+/* Both read a tensor's type and shape, and return 0 if they cannot. The second has the runtime allocate a copy. */
+static int read_shape(Call *call, void *value, int *type, Tensor *tensor) {
+  const int64_t *dims = NULL;
+  call->status = api.GetTensorElementTypeAndShapeDataReference(value, type, &dims, &tensor->rank);
+  if (call->status || tensor->rank > MAX_RANK) return 0;
+  for (size_t axis = 0; axis < tensor->rank; axis++) tensor->dims[axis] = dims[axis];
+  return 1;
+}
+
+static int read_copied_shape(Call *call, void *value, int *type, Tensor *tensor) {
+  void *info = NULL;
+  if ((call->status = api.GetTensorTypeAndShape(value, &info))) return 0;
+  const int is_read = !(call->status = api.GetTensorElementType(info, type)) &&
                       !(call->status = api.GetDimensionsCount(info, &tensor->rank)) && tensor->rank <= MAX_RANK &&
                       !(call->status = api.GetDimensions(info, tensor->dims, tensor->rank));
   api.ReleaseTensorTypeAndShapeInfo(info);
+  return is_read;
+}
+
+static const char *read_input(Call *call, size_t index, char letter, Tensor *tensor) {
+  void *value = NULL;
+  int type = TYPE_ANY;
+  if ((call->status = api.KernelContext_GetInput(call->context, index, &value)) || !value ||
+      (call->status = api.GetTensorMutableData(value, &tensor->data)))
+    return "an input is missing";
+  const int is_read = api.GetTensorElementTypeAndShapeDataReference ? read_shape(call, value, &type, tensor)
+                                                                    : read_copied_shape(call, value, &type, tensor);
   if (!is_read) return "an input has too many axes";
   tensor->size = 1;
   for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= tensor->dims[axis];
@@ -217,6 +233,15 @@ static Status runtime_too_old(const ApiBase *base) {
   return create_status(STATUS_INVALID_ARGUMENT, "the native kernels of ort_trainer need ONNX Runtime 1.17 or later");
 }
 
+/* Going by the release, since a runtime prints a complaint when it is asked for a table that it lacks. */
+static int has_later_api(const ApiBase *base) {
+  const char *release = base->get_release();
+  int minor = 0;
+  if (strncmp(release, "1.", 2)) return 0;
+  for (release += 2; *release >= '0' && *release <= '9'; release++) minor = minor * 10 + (*release - '0');
+  return minor >= LATER_API_VERSION;
+}
+
 /* Python calls this with its lock held, so the first call is alone. The domain lives as long as the library. */
 EXPORTED Status RegisterCustomOps(void *options, const ApiBase *base) {
   static void *domain;
@@ -225,6 +250,9 @@ EXPORTED Status RegisterCustomOps(void *options, const ApiBase *base) {
     if (!table) return runtime_too_old(base);
 #define LOOK_UP(name, position, result, parameters) api.name = (result(*) parameters)table[position];
     API_FUNCTIONS(LOOK_UP)
+    if (has_later_api(base) && (table = base->get_api(LATER_API_VERSION))) {
+      LATER_API_FUNCTIONS(LOOK_UP)
+    }
     void *filling = NULL;
     Status status = api.CreateCustomOpDomain("ort_trainer.native", &filling);
     for (size_t index = 0; index < sizeof entries / sizeof *entries && !status; index++) {

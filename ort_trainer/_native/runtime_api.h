@@ -33,8 +33,14 @@ typedef void *Status; /* NULL for success */
   X(KernelInfoGetAttributeArray_int64, 163, Status, (const void *, const char *, int64_t *, size_t *)) \
   X(KernelContext_ParallelFor, 274, Status, (void *, void (*)(void *, size_t), size_t, size_t, void *))
 
+/* These make a kernel's call quicker, and are used where the runtime has them. */
+#define LATER_API_VERSION 24
+#define LATER_API_FUNCTIONS(X) \
+  X(GetTensorElementTypeAndShapeDataReference, 414, Status, (const void *, int *, const int64_t **, size_t *))
+
 typedef struct {
   const ApiEntry *(*get_api)(uint32_t version);
+  const char *(*get_release)(void); /* as "1.24.2" */
 } ApiBase;
 
 enum { STATUS_INVALID_ARGUMENT = 2, ARGUMENT_VARIADIC = 2 };

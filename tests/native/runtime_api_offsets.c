@@ -8,7 +8,9 @@
 #define MEMBER(ours, theirs) SAME(offsetof(Operator, ours), offsetof(OrtCustomOp, theirs))
 
 API_FUNCTIONS(FUNCTION)
+LATER_API_FUNCTIONS(FUNCTION)
 SAME(offsetof(ApiBase, get_api), offsetof(OrtApiBase, GetApi))
+SAME(offsetof(ApiBase, get_release), offsetof(OrtApiBase, GetVersionString))
 
 MEMBER(version, version)
 MEMBER(name, GetName)
