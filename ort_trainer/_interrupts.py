@@ -18,7 +18,7 @@ from typing import Any, ParamSpec, TypeVar
 import onnx_ir as ir
 from torch import fx, nn
 
-from ort_trainer._turns import turn
+from ort_trainer._turns import in_turn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -129,16 +129,16 @@ if hasattr(os, "register_at_fork"):
 def undisturbed(function: Callable[P, T]) -> Callable[P, T]:
     """Has the function wait for its thread's turn, and holds signals while it runs."""
 
+    @in_turn
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-        with turn():
-            if _hold.is_in_call:
-                return function(*args, **kwargs)
-            try:
-                _hold.begin()
-                return function(*args, **kwargs)
-            finally:
-                _hold.end()
+        if _hold.is_in_call:
+            return function(*args, **kwargs)
+        try:
+            _hold.begin()
+            return function(*args, **kwargs)
+        finally:
+            _hold.end()
 
     return guarded
 

@@ -43,8 +43,7 @@ def signalled(action, moment, number=signal.SIGINT, event="line"):
 
     def trace(frame, seen, _):
         nonlocal count
-        # A tracer sees a `with` statement again as its block ends, where no signal can land.
-        if seen == event and frame.f_code.co_name != "guarded":
+        if seen == event:
             count += 1
             if count == moment:
                 sys.settrace(None)
@@ -102,6 +101,31 @@ def test_ctrl_c_at_any_line_leaves_the_old_state_or_the_new(run, name):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert sys.getprofile() is None
     assert outcomes == {True, False}
+
+
+def other_thread_gets_a_turn(trainer):
+    thread = threading.Thread(target=trainer.state_dict, daemon=True)
+    thread.start()
+    thread.join(30)
+    return not thread.is_alive()
+
+
+@pytest.mark.parametrize("name", ["step", "save", "load"])
+def test_a_call_that_is_broken_off_as_it_begins_or_ends_keeps_no_thread_waiting(run, tmp_path, name):
+    trainer, path = run[0], tmp_path / "run.ckpt"
+    trainer.save_checkpoint(path)
+    action = {
+        "step": lambda: trainer.eval_step(X, Y),
+        "save": lambda: trainer.save_checkpoint(path, overwrite=True),
+        "load": lambda: trainer.load_checkpoint(path),
+    }[name]
+    assert other_thread_gets_a_turn(trainer)
+    action()
+    lines = signalled(action, 0)
+    for moment in [*range(1, 30), *range(lines - 30, lines + 1)]:
+        with contextlib.suppress(KeyboardInterrupt):
+            signalled(action, moment)
+        assert other_thread_gets_a_turn(trainer)
 
 
 def test_a_handler_that_saves_sees_a_whole_step(run, tmp_path):

@@ -29,7 +29,7 @@ from ort_trainer._trainer.joint_progress import start_progress
 from ort_trainer._trainer.programs import Programs
 from ort_trainer._trainer.shard_files import write_shard
 from ort_trainer._trainer.weights import Weights
-from ort_trainer._turns import turn
+from ort_trainer._turns import in_turn, turn
 from ort_trainer._update.optimizers import wrap_optimizer
 from ort_trainer._validation import suggestion, warn
 from ort_trainer.checkpoint._load import to_torch
@@ -241,6 +241,7 @@ class ORTTrainer:
         point_of_no_return()
         restoring.restore(self._weights, self._progress, state_dict, strict, parts)
 
+    @in_turn  # signals are not held for the writing, which may be long and is safe to break off
     def save_checkpoint(
         self,
         path: Path,
@@ -252,17 +253,17 @@ class ORTTrainer:
         """Writes the state and `user_dict` to one file, which is either whole or absent."""
         if not isinstance(user_dict, Mapping | None):
             raise CheckpointError(f"user_dict must be a dict, not {type(user_dict).__name__}.")
-        with turn():  # signals are not held for the writing, which may be long and is safe to break off
-            state = self._live_state()
-            if not include_optimizer_states:
-                del state["optimizer"]
-            if user_dict:
-                state["user_dict"] = user_dict
-            if is_shard(state) and isinstance(path, str | os.PathLike):
-                write_shard(pathlib.Path(path), state, overwrite=overwrite)
-            else:
-                write(path, state, overwrite=overwrite)
+        state = self._live_state()
+        if not include_optimizer_states:
+            del state["optimizer"]
+        if user_dict:
+            state["user_dict"] = user_dict
+        if is_shard(state) and isinstance(path, str | os.PathLike):
+            write_shard(pathlib.Path(path), state, overwrite=overwrite)
+        else:
+            write(path, state, overwrite=overwrite)
 
+    @in_turn
     def load_checkpoint(
         self,
         *paths: Path,
@@ -276,10 +277,7 @@ class ORTTrainer:
         Given the folder of a training bundle, it loads the state that has been trained there.
         """
         flags = {"restore_optimizer": restore_optimizer, "restore_steps": restore_steps, "restore_lr": restore_lr}
-        with (
-            turn(),
-            self._exports.open_bundle(paths, restore_lr) or open_checkpoint(*paths, to_tensor=to_torch) as state,
-        ):
+        with self._exports.open_bundle(paths, restore_lr) or open_checkpoint(*paths, to_tensor=to_torch) as state:
             self.load_state_dict(state, strict, **flags)
             return state.get("user_dict", {})
 
