@@ -11,7 +11,7 @@ from ort_trainer import ORTTrainer
 from ort_trainer._lowering import lower
 from ort_trainer._lowering.cuda import finish
 from ort_trainer._lowering.cuda_kernels import computing_from_data, nodes_without_kernel
-from tests import test_gradient_rules as rules
+from tests import gradient_harness, gradient_rows
 from tests.cuda.helpers import LEFT_TO_THE_CPU, parsed, workload
 
 # Some rows take sizes as inputs, or have no CUDA kernel.
@@ -48,7 +48,7 @@ def test_workload(name, whole, stand_in):
         assert dtype in {node.outputs[0].dtype.name for node in graph.graph if node.op_type in ("Gemm", "MatMul")}
 
 
-@pytest.mark.parametrize("case", rules.ROWS, ids=lambda case: case.rule)
+@pytest.mark.parametrize("case", gradient_rows.ROWS, ids=lambda case: case.rule)
 def test_gradient_rule(case, run_graph, monkeypatch):
     """The rule's own test, on the lowering for CUDA."""
 
@@ -59,8 +59,8 @@ def test_gradient_rule(case, run_graph, monkeypatch):
         assert bool(on_cpu) == bool(LEFT_TO_THE_CPU.search(case.code))
         return outputs
 
-    monkeypatch.setattr(rules, "run", run)
-    rules.test_rule_matches_autograd(case, dynamic=True, native=False)
+    monkeypatch.setattr(gradient_harness, "run", run)
+    gradient_harness.assert_matches_autograd(case, dynamic=True, native=False)
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from ort_trainer._lowering import lower
-from tests import test_gradient_rules as rules
+from tests import gradient_harness, gradient_rows
 from tests.cuda.helpers import LEFT_TO_THE_CPU, run_on_gpu
 
 pytestmark = pytest.mark.cuda_mock
 
 # Over the mock, no size can come from a kernel. The rows of these rules have sizes as inputs, which become constants.
 TAKING_SIZES = ("Reshape", "Expand", "Tile", "Slice", "Pad", "TopK")
-ROWS = [case for case in rules.ROWS if case.rule != "Compress"]  # a kernel counts what it selects
+ROWS = [case for case in gradient_rows.ROWS if case.rule != "Compress"]  # a kernel counts what it selects
 
 
 def with_integers_as_constants(model, feeds):
@@ -34,11 +34,11 @@ def test_gradient_rule(case, monkeypatch):
         lower(model, contrib=True, exact_masks=True, cuda=True)
         return run_on_gpu(model, feeds)
 
-    monkeypatch.setattr(rules, "run", run)
+    monkeypatch.setattr(gradient_harness, "run", run)
     result = case.reference(*case.inputs)
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
-        actual = rules.gradients(case.code, case.inputs, result, torch.randn(result.shape), dynamic=True)
+        actual = gradient_harness.gradients(case.code, case.inputs, result, torch.randn(result.shape), dynamic=True)
     expected = [result, *filter(torch.is_floating_point, case.inputs)]
     assert [array.shape for array in actual] == [tensor.shape for tensor in expected]
     if not LEFT_TO_THE_CPU.search(case.code):
