@@ -25,7 +25,7 @@ from ort_trainer._loop.signals import Interrupted, StopSignals
 from ort_trainer._loop.starting_model import check_starting_model, note_starting_model
 from ort_trainer._loop.team import Team
 from ort_trainer._step_info import TrainStepInfo
-from ort_trainer._turns import turn
+from ort_trainer._turns import in_turn, turn
 from ort_trainer._validation import warn
 
 if TYPE_CHECKING:
@@ -314,14 +314,14 @@ class _Run:
         self._save_is_due, self._saved_at = False, time.monotonic()
         self._clock += time.perf_counter() - started
 
+    @in_turn
     def _write(self, path: Path) -> None:
-        with turn():
-            self._memory.changes.note(self._position)
-            try:
-                self._publish(saved_by_fit=True)
-                self._trainer.save_checkpoint(path, overwrite=True)
-            finally:
-                self._publish()
+        self._memory.changes.note(self._position)
+        try:
+            self._publish(saved_by_fit=True)
+            self._trainer.save_checkpoint(path, overwrite=True)
+        finally:
+            self._publish()
 
     def _end_early(self) -> None:
         self._save()
