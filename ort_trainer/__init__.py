@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ort_trainer._errors import (
+from ort_trainer._base.errors import (
     CheckpointError,
     ConfigError,
     DeviceError,
@@ -15,10 +15,10 @@ from ort_trainer._errors import (
 
 if TYPE_CHECKING:
     from ort_trainer import amp, checkpoint, optim
-    from ort_trainer._autodiff.registration import register_gradient
-    from ort_trainer._options import ORTTrainerOptions
-    from ort_trainer._step_info import TrainStepInfo
-    from ort_trainer._trainer.trainer import ORTTrainer
+    from ort_trainer._base.options import ORTTrainerOptions
+    from ort_trainer._base.step_info import TrainStepInfo
+    from ort_trainer._compile.autodiff.registration import register_gradient
+    from ort_trainer._trainer import ORTTrainer
 
 __all__ = [
     "CheckpointError",
@@ -39,10 +39,10 @@ __all__ = [
 
 # Imported on first use, so that the commands which need no PyTorch start at once.
 _HOMES = {
-    "ORTTrainer": "_trainer.trainer",
-    "ORTTrainerOptions": "_options",
-    "TrainStepInfo": "_step_info",
-    "register_gradient": "_autodiff.registration",
+    "ORTTrainer": "_trainer",
+    "ORTTrainerOptions": "_base.options",
+    "TrainStepInfo": "_base.step_info",
+    "register_gradient": "_compile.autodiff.registration",
 }
 
 

@@ -2,8 +2,8 @@
 
 import math
 
-from ort_trainer._step_info import TrainStepInfo
-from ort_trainer._validation import is_integer, is_number, require
+from ort_trainer._base.step_info import TrainStepInfo
+from ort_trainer._base.validation import is_integer, is_number, require
 
 __all__ = ["DynamicLossScaler", "LossScaler"]
 

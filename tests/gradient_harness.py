@@ -4,11 +4,13 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from ort_trainer._autodiff import differentiate
+from ort_trainer._compile.autodiff import differentiate
+from ort_trainer._compile.lowering import lower
 from ort_trainer._graph import DOMAIN, IR_VERSION, OPSET, passes
 from ort_trainer._graph.builder import Builder
-from ort_trainer._lowering import lower
-from ort_trainer._runtime.session import Session, SessionSettings
+from ort_trainer._graph.target import Target
+from ort_trainer._runtime.device import CpuDevice
+from ort_trainer._torch.tensors import as_ref
 
 
 def build(code, inputs, result, dynamic):
@@ -40,15 +42,15 @@ def build(code, inputs, result, dynamic):
 
 
 def run(model, feeds, **kernels):
-    lower(model, **kernels)
-    kernels.pop("exact_masks", None)
-    session = Session(model, SessionSettings(threads=2, **kernels))
+    target = Target(threads=2, **kernels)
+    lower(model, target)
+    session = CpuDevice(target).open(model)
     for value, tensor in zip(model.graph.inputs, feeds, strict=True):
-        session.bind_input(value.name, tensor.data_ptr(), tensor.shape)
+        session.bind_input(value.name, as_ref(tensor.detach()))
     for value in model.graph.outputs:
         session.request_output(value.name)
     session.run()
-    return session.requested_outputs(len(model.graph.outputs))
+    return [output.numpy() for output in session.requested_outputs(len(model.graph.outputs))]
 
 
 def gradients(code, inputs, result, seed, dynamic=False, **kernels):

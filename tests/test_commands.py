@@ -41,7 +41,7 @@ def test_info():
 
 
 def test_graph_code_imports_no_torch():
-    modules = "ort_trainer._autodiff, ort_trainer._lowering, ort_trainer._loop.curves"
+    modules = "ort_trainer._compile.autodiff, ort_trainer._compile.lowering, ort_trainer._cli.curves"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 

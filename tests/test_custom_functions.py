@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
-from ort_trainer._torch_releases import installed_release
+from ort_trainer._torch.releases import installed_release
 from tests.support import Lambda, assert_follows_pytorch
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ort_trainer import ExportMismatchError, ORTTrainer, UnsupportedModelError, optim
-from ort_trainer._autodiff import RULES
+from ort_trainer._compile.autodiff import RULES
 from tests.support import Lambda, assert_follows_pytorch, assert_identical
 
 

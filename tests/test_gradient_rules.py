@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ort_trainer import UnsupportedModelError
-from ort_trainer._autodiff import RULES
+from ort_trainer._compile.autodiff import RULES
 from tests.gradient_harness import assert_matches_autograd, gradients
 from tests.gradient_rows import ROWS
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from models.workloads import Classifier, DecoderBlock
 from ort_trainer import ExportMismatchError, ORTTrainer, amp
-from ort_trainer._lowering import elementwise
+from ort_trainer._compile.lowering import elementwise
 from tests.support import Lambda, assert_identical, classification_batches, mlp
 
 DTYPES = ["float16", "bfloat16"]

@@ -1,4 +1,4 @@
-"""Only _torch_compat.py may use a private name of PyTorch, so that a new release breaks one file at most."""
+"""Only _torch/compat.py may use a private name of PyTorch, so that a new release breaks one file at most."""
 
 import ast
 import functools
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from tests.support import ROOT
 
-COMPAT = ROOT / "ort_trainer" / "_torch_compat.py"
+COMPAT = ROOT / "ort_trainer" / "_torch" / "compat.py"
 
 
 def is_private(name):
@@ -38,7 +38,7 @@ def sources():
 
 @functools.cache
 def private_members():
-    """Of the objects that PyTorch hands us, unless we have such a name too; and all that _torch_compat.py quotes."""
+    """Of the objects that PyTorch hands us, unless we have such a name too; and all that _torch/compat.py quotes."""
     weight = nn.Parameter(torch.ones(1))
     optimizer = torch.optim.SGD([weight])
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
@@ -84,7 +84,7 @@ def private_uses(nodes):
 def test_private_names_stand_in_one_file():
     assert len(sources()) > 100
     uses = [f"{path}:{line}: {name}" for path, nodes in sources().items() for line, name in private_uses(nodes)]
-    assert not uses, "Move these into _torch_compat.py:\n" + "\n".join(uses)
+    assert not uses, "Move these into _torch/compat.py:\n" + "\n".join(uses)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Recompute gives the same bits, from less memory."""
 
-import copy
 import dataclasses
 import errno
 import io
@@ -12,9 +11,13 @@ import torch
 from torch import nn
 
 from ort_trainer import ORTTrainer, optim
-from ort_trainer._lowering.recompute import Recompute
-from ort_trainer._trainer import spilling
-from ort_trainer._trainer.program import Conditions, Program
+from ort_trainer._compile.step import compile_step
+from ort_trainer._graph.target import Recompute
+from ort_trainer._runtime.device import CpuDevice
+from ort_trainer._runtime.gradient_memory import GradientMemory
+from ort_trainer._runtime.program import Conditions, Program
+from ort_trainer._torch import spilling
+from ort_trainer._torch.tensors import as_ref
 from tests.support import assert_identical, classification_batches, mlp
 
 EVERYTHING = dict.fromkeys(("transformer_layer_recompute", "gelu_recompute", "attn_dropout_recompute"), True)
@@ -44,18 +47,17 @@ def program():
     trainer = ORTTrainer(model, None, optim.AdamConfig(), "mse", options)
     trainer.train_step(*torch.randn(2, 3, 5, 8))
     program = trainer._programs._entries[0].program
-    assert program.settings.recompute == Recompute(layers=True, gelu=True, attention_dropout=True)
+    assert program._device.target.recompute == Recompute(layers=True, gelu=True, attention_dropout=True)
     return program
 
 
 def run_with(program, batch, **settings):
     """The outputs and gradients, and the graph that gave them."""
-    variant, graphs = copy.copy(program), []
-    variant.settings = dataclasses.replace(program.settings, **settings)
-    variant.lowered = lambda *args, **kwargs: graphs.append(Program.lowered(variant, *args, **kwargs)) or graphs[-1]
-    variant.release()
-    outcome = variant.run(batch, program.noise_shapes([x.shape for x in batch]), Conditions((1, 2, 0)))
-    return [outcome.outputs, copy.deepcopy(program.gradients)], graphs[0][0]
+    device = CpuDevice(dataclasses.replace(program._device.target, **settings))
+    variant = Program(program.forward, program.state, device, GradientMemory(device))
+    noise_shapes = variant.noise_shapes(program.forward.guards.admit([x.shape for x in batch]))
+    outcome = variant.run(list(map(as_ref, batch)), noise_shapes, Conditions((1, 2, 0)))
+    return [x.numpy() for x in (*outcome.outputs, *outcome.gradients.values())], variant.step.model
 
 
 def kept_for_backward(model):
@@ -95,7 +97,8 @@ def test_all_options_together_in_mixed_precision_on_standard_operators(program):
 
 
 def test_copies_cannot_run_before_the_backward_pass_in_any_order(program):
-    model, _ = program.lowered(dataclasses.replace(program.settings, recompute=Recompute(layers=True)))
+    target = dataclasses.replace(program._device.target, recompute=Recompute(layers=True))
+    model = compile_step(program.forward, target).model
     late = {model.graph.outputs[1]}  # the model's output
     for node in model.graph:
         if not late.isdisjoint(node.inputs):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ort_trainer import ConfigError, UnsupportedModelError, register_gradient
-from ort_trainer._autodiff import rules
+from ort_trainer._compile.autodiff import rules
 from tests.support import ROOT, Lambda, assert_follows_pytorch
 
 PAGE = ROOT / "docs" / "operators.md"

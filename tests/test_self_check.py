@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from ort_trainer import ORTTrainer
 from ort_trainer._cli import cli
-from ort_trainer._self_check import behaviours, comparison, trials
+from ort_trainer._cli.self_check import behaviours, comparison, trials
 
 CPU = torch.device("cpu")
 

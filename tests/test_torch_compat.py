@@ -13,7 +13,7 @@ from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
-from ort_trainer import _torch_compat as compat
+from ort_trainer._torch import compat
 from tests.support import Lambda
 
 aten = torch.ops.aten

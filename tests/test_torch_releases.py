@@ -8,9 +8,10 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from ort_trainer import ExportMismatchError, ORTTrainer, _torch_releases
-from ort_trainer._autodiff import rules
-from ort_trainer._torch_releases import NEWEST_TESTED, must_check_export
+from ort_trainer import ExportMismatchError, ORTTrainer
+from ort_trainer._compile.autodiff import rules
+from ort_trainer._torch import releases
+from ort_trainer._torch.releases import NEWEST_TESTED, must_check_export
 from tests.support import ROOT, classification_batches, mlp
 
 MAJOR, MINOR = NEWEST_TESTED
@@ -18,9 +19,9 @@ MAJOR, MINOR = NEWEST_TESTED
 
 @pytest.fixture
 def pretend_release(monkeypatch):
-    _torch_releases._warn_once.cache_clear()
+    releases._warn_once.cache_clear()
     yield lambda version: monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    _torch_releases._warn_once.cache_clear()
+    releases._warn_once.cache_clear()
 
 
 @pytest.mark.filterwarnings("error")

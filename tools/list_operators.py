@@ -4,8 +4,8 @@ import collections
 
 import onnx
 
-from ort_trainer._autodiff import RULES
-from ort_trainer._autodiff.rules import derivative
+from ort_trainer._compile.autodiff import RULES
+from ort_trainer._compile.autodiff.rules import derivative
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from torch.testing._internal import common_methods_invocations as database
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from ort_trainer import ORTTrainer, ORTTrainerError
-from ort_trainer._torch_compat import tree_leaves
+from ort_trainer._torch.compat import tree_leaves
 
 VERDICTS = ("wrong", "refused", "right", "not exported")  # of an entry's samples, the first that occurs decides
 TOLERANCE = 1e-3  # of the difference's norm, relative to that of PyTorch's result or to 1

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from ort_trainer._base.errors import ORTTrainerError
 from ort_trainer._cli.convert import convert
 from ort_trainer._cli.demo import demo
 from ort_trainer._cli.info import info
@@ -15,7 +16,6 @@ from ort_trainer._cli.inspector import diff, extract, inspect, verify
 from ort_trainer._cli.plot import plot
 from ort_trainer._cli.text import printable_lines
 from ort_trainer._cli.train import train
-from ort_trainer._errors import ORTTrainerError
 
 
 class _Program(click.Group):

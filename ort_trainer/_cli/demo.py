@@ -19,6 +19,6 @@ _MORE_STEPS = 600
 )
 def demo(steps: int | None, folder: Path) -> None:
     """Train a small character-level transformer on Python's own help text. A second run resumes."""
-    from ort_trainer._demo import run_demo  # loads PyTorch, which the other commands do without
+    from ort_trainer._cli.demo_training import run_demo
 
     run_demo(steps, _MORE_STEPS, folder)

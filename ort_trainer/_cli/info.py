@@ -24,7 +24,7 @@ def info(device: str | None) -> None:
         raise click.BadParameter(f"{device!r} is not cpu, cuda or cuda:N.", param_hint="--check")
     _show_installation()
     if device is not None:
-        from ort_trainer._self_check import run_checks  # loads PyTorch
+        from ort_trainer._cli.self_check import run_checks
 
         if not run_checks(device, click.echo):
             raise click.exceptions.Exit(1)

@@ -22,7 +22,7 @@ def plot(folder: Path, output: Path | None) -> None:
 
     DIR is the checkpoint_dir of fit, or the metrics.jsonl in it. The run may still be going.
     """
-    from ort_trainer._loop.metrics import path_in, read_rows
+    from ort_trainer._fit.metrics import path_in, read_rows
 
     path = path_in(folder) if folder.is_dir() else folder
     if not path.is_file():
@@ -31,7 +31,7 @@ def plot(folder: Path, output: Path | None) -> None:
         raise click.ClickException(printable(f"{path} holds no steps to draw."))
     if importlib.util.find_spec("matplotlib") is None:
         raise click.ClickException("Drawing needs matplotlib. Run `pip install matplotlib`.")
-    from ort_trainer._loop.curves import draw, save
+    from ort_trainer._cli.curves import draw, save
 
     output = output or path.with_suffix(".png")
     save(draw(rows, printable(path.absolute().parent.name)), output)

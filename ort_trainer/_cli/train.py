@@ -57,6 +57,6 @@ def train(**settings: Any) -> None:
 
     The same command again resumes, and a higher --epochs trains on.
     """
-    from ort_trainer._shell import Job, run_job  # loads PyTorch, which the other commands do without
+    from ort_trainer._cli.file_training import Job, run_job
 
     run_job(Job(**settings))

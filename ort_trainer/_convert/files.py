@@ -12,16 +12,15 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from ort_trainer._atomic import atomic_write
+from ort_trainer._base.atomic import atomic_write
+from ort_trainer._base.errors import ConfigError, ConversionError
 from ort_trainer._convert import comparison, runtime
 from ort_trainer._convert.comparison import CannotRunError, Sample
 from ort_trainer._convert.conversion import convert
 from ort_trainer._convert.dropout import switches_of
-from ort_trainer._convert.errors import ConversionError
 from ort_trainer._convert.external import external_files
 from ort_trainer._convert.opsets import OLDEST_TARGET, Changes, check_opset
 from ort_trainer._convert.reading import read_model, read_proto
-from ort_trainer._errors import ConfigError
 from ort_trainer._graph.files import write_model
 
 _SKIP = "Nothing was written. Try another --opset, or pass --no-check to write it all the same."

@@ -12,14 +12,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from ort_trainer._base.errors import ConfigError, ConversionError
+from ort_trainer._base.validation import is_integer
 from ort_trainer._convert import composites, downgrades, upgrades
-from ort_trainer._convert.errors import ConversionError
 from ort_trainer._convert.rewriter import Names, Rewriter, Rule
 from ort_trainer._convert.signatures import fit_signature
 from ort_trainer._convert.tensor_types import enter_subgraphs, infer_node, schema_at
-from ort_trainer._errors import ConfigError
 from ort_trainer._graph import IR_VERSION, OPSET, UnsupportedNodeError, origin
-from ort_trainer._validation import is_integer
 
 OLDEST_SOURCE = 7
 OLDEST_TARGET = 12  # the first with a Dropout that can be switched off

@@ -14,9 +14,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 
-from ort_trainer._convert.errors import ModelNotFoundError
+from ort_trainer._base.errors import ConfigError, ModelNotFoundError
 from ort_trainer._convert.external import all_graphs, link_external_data
-from ort_trainer._errors import ConfigError
 
 MAX_PROTOBUF_BYTES = 2**31 - 1
 

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_trainer._graph import DOMAIN, OPSET, ORIGIN, UnsupportedNodeError, constant_of, is_floating
+from ort_trainer._graph.ports import Role, has_role
 
 Dim = int | ir.SymbolicDim
 INT64 = ir.DataType.INT64
@@ -206,7 +207,7 @@ class Builder:
                 f"d{next(_serial)}" if isinstance(dim, ir.SymbolicDim) and dim.value is None else dim
                 for dim in value.shape
             )
-        if value.dtype == ir.DataType.UINT16 and str(value.name).startswith("noise/"):
+        if value.dtype == ir.DataType.UINT16 and has_role(value, Role.NOISE):
             return  # dropout's bits need not exist at run time, where a kernel draws them itself
         for axis, dim in enumerate(value.shape):
             if not isinstance(dim, int):

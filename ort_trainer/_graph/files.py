@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ort_trainer._atomic import atomic_write
+from ort_trainer._base.atomic import atomic_write
 
 # A protobuf holds less than 2 GiB.
 _MAX_EMBEDDED_BYTES = 1800 << 20

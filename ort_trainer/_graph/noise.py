@@ -11,12 +11,13 @@ import onnx_ir as ir
 
 from ort_trainer._graph import UnsupportedNodeError, add_input, attribute, operands, passes, scalar_of
 from ort_trainer._graph.builder import Builder, Dim
+from ort_trainer._graph.ports import Port, Role
 
 # Dropout compares 16 random bits an element, so its ratio is rounded to a multiple of 1/65536.
 MASK_LEVELS = 1 << 16
 
 # An input with each site's key, for kernels that make their own draws.
-NOISE_KEYS = "noise/keys"
+NOISE_KEYS = Port(Role.SETTING, "noise_keys").name
 
 Distribution = Literal["bits", "uniform", "normal"]
 
@@ -40,7 +41,9 @@ def feed_noise(model: ir.Model, supply: Callable[[Builder, NoiseSite, int], ir.V
     sites: list[NoiseSite] = []
 
     def draw(op: Builder, like: ir.Value, distribution: Distribution, position: int | None = None) -> ir.Value:
-        site = NoiseSite(f"noise/{len(sites)}", distribution, tuple(op.dims(like)), op.origin or "", position)
+        site = NoiseSite(
+            Port(Role.NOISE, len(sites)).name, distribution, tuple(op.dims(like)), op.origin or "", position
+        )
         sites.append(site)
         if supply is not None:
             return supply(op, site, len(sites) - 1)

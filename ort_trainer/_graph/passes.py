@@ -6,7 +6,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 from onnx_ir.passes import common
 
-from ort_trainer._errors import UnsupportedModelError
+from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._graph import DOMAIN, ORIGIN, UnsupportedNodeError, origin
 from ort_trainer._graph.builder import Builder
 

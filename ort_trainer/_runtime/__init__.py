@@ -1,1 +1,1 @@
-"""Runs lowered graphs in ONNX Runtime, on memory that others own."""
+"""Runs compiled graphs in ONNX Runtime, on memory that is bound by address."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_trainer._errors import CheckpointError
+from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint import _dtypes
 from ort_trainer.checkpoint._container import METADATA_KEY
 from ort_trainer.checkpoint._limits import MAX_DEPTH, MAX_VALUES

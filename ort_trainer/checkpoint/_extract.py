@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ort_trainer._atomic import atomic_write
-from ort_trainer._errors import CheckpointError
+from ort_trainer._base.atomic import atomic_write
+from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint import _container
 from ort_trainer.checkpoint._dtypes import as_bytes, code_of
 from ort_trainer.checkpoint._read import open_checkpoint

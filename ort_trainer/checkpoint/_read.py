@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ort_trainer._errors import CheckpointError, CheckpointNotFoundError
+from ort_trainer._base.errors import CheckpointError, CheckpointNotFoundError
 from ort_trainer.checkpoint import _format, _shards
 from ort_trainer.checkpoint._container import LENGTH_BYTES
 from ort_trainer.checkpoint._decode import MakeLeaf

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_trainer._errors import CheckpointError
+from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint._schema import State
 from ort_trainer.checkpoint._stored import AnyArray, in_memory, is_array, same_bits
 

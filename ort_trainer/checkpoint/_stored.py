@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TypeGuard
 
 import numpy as np
 
-from ort_trainer._errors import CheckpointError
+from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint._dtypes import as_bytes, from_name, itemsize
 
 CHUNK_BYTES = 2**20  # small enough to still be in the processor's cache when its checksum is taken

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_trainer._errors import CheckpointError
+from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint._encode import KeyPath, key_text
 from ort_trainer.checkpoint._read import CheckpointFile, PathOrFile, open_file
 from ort_trainer.checkpoint._schema import State

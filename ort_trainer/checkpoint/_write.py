@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ort_trainer._atomic import atomic_write
-from ort_trainer._errors import CheckpointError, CheckpointExistsError
+from ort_trainer._base.atomic import atomic_write
+from ort_trainer._base.errors import CheckpointError, CheckpointExistsError
 from ort_trainer.checkpoint import _container, _format
 from ort_trainer.checkpoint._encode import encode
 from ort_trainer.checkpoint._limits import MAX_HEADER_BYTES

@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from ort_trainer._errors import HyperparameterError
-from ort_trainer._validation import is_number, require, suggestion
+from ort_trainer._base.errors import HyperparameterError
+from ort_trainer._base.validation import is_number, require, suggestion
 
 __all__ = ["AdamConfig", "LambConfig", "SGDConfig"]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ort_trainer import CheckpointError, checkpoint
-from ort_trainer._atomic import atomic_write
+from ort_trainer._base.atomic import atomic_write
 from ort_trainer.checkpoint._write import write
 
 STATE = {"model": {"full_precision": {"w": np.ones(3)}}, "train_step_info": {"step": 1, "optimization_step": 1}}

@@ -11,11 +11,10 @@ from torch import nn
 
 from models.workloads import WORKLOADS
 from ort_trainer import ORTTrainer, optim
-from ort_trainer._lowering.cuda import finish
-from ort_trainer._options import ORTTrainerOptions
-from ort_trainer._runtime.session import Session
-from ort_trainer._trainer.cuda import copy_outputs
-from ort_trainer._trainer.devices import session_settings
+from ort_trainer._base.options import ORTTrainerOptions
+from ort_trainer._compile.lowering.cuda import finish
+from ort_trainer._torch.devices import choose_device
+from ort_trainer._torch.tensors import as_ref
 
 # As docs/cuda.md lists them.
 LEFT_TO_THE_CPU = re.compile(
@@ -71,12 +70,11 @@ def run_on_cpu(model, feeds):
 
 def run_on_gpu(model, feeds):
     """The outputs of a lowered graph in full float32, as arrays."""
-    settings = session_settings(nn.Identity(), ORTTrainerOptions({"device": {"id": "cuda:0"}}))
-    session, feeds = Session(model, settings.in_float32()), [tensor.cuda(0) for tensor in feeds]
+    device = choose_device(nn.Identity(), ORTTrainerOptions({"device": {"id": "cuda:0"}})).in_float32()
+    session = device.open(model)
     for value, tensor in zip(model.graph.inputs, feeds, strict=True):
-        session.bind_input(value.name, tensor.data_ptr(), tensor.shape)
+        session.bind_input(value.name, as_ref(tensor.cuda(0)))
     for value in model.graph.outputs:
         session.request_output(value.name)
     session.run()
-    outputs = copy_outputs(session.requested_outputs(len(model.graph.outputs)), "cuda:0")
-    return [tensor.cpu().numpy() for tensor in outputs]
+    return list(map(device.to_host, session.requested_outputs(len(model.graph.outputs))))

@@ -1,16 +1,16 @@
 """The graphs for a GPU: their nodes against the provider's published kernels, and their numbers."""
 
-import dataclasses
-
 import onnx_ir as ir
 import pytest
 import torch
 
 from models.workloads import WORKLOADS
 from ort_trainer import ORTTrainer
-from ort_trainer._lowering import lower
-from ort_trainer._lowering.cuda import finish
-from ort_trainer._lowering.cuda_kernels import computing_from_data, nodes_without_kernel
+from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.lowering.cuda import finish
+from ort_trainer._compile.lowering.cuda_kernels import computing_from_data, nodes_without_kernel
+from ort_trainer._compile.step import compile_step
+from ort_trainer._graph.target import Target
 from tests import gradient_harness, gradient_rows
 from tests.cuda.helpers import LEFT_TO_THE_CPU, parsed, workload
 
@@ -39,9 +39,9 @@ def test_workload(name, whole, stand_in):
     assert trainer.train_step_info.optimization_step == 1
     (entry,) = trainer._programs._entries
     assert entry.is_checked
-    bfloat16, _ = entry.program.lowered(dataclasses.replace(entry.program.settings, half=ir.DataType.BFLOAT16))
+    bfloat16 = compile_step(entry.program.forward, Target(cuda=True, contrib=True, half=ir.DataType.BFLOAT16)).model
     finish(bfloat16)
-    float32, float16, update = (session.model for session in stand_in.sessions)
+    float32, float16, update = stand_in.models
     for graph in (float32, float16, bfloat16, update):
         assert lacking(graph) == set()
     for graph, dtype in ((float32, "FLOAT"), (float16, "FLOAT16"), (bfloat16, "BFLOAT16")):
@@ -53,7 +53,7 @@ def test_gradient_rule(case, run_graph, monkeypatch):
     """The rule's own test, on the lowering for CUDA."""
 
     def run(model, feeds, **kernels):
-        lower(model, contrib=True, exact_masks=True, cuda=True)
+        lower(model, Target(contrib=True, exact_masks=True, cuda=True))
         outputs = run_graph(model, feeds)
         on_cpu = computing_from_data(model, nodes_without_kernel(model))
         assert bool(on_cpu) == bool(LEFT_TO_THE_CPU.search(case.code))
@@ -105,7 +105,7 @@ BIG, FLAGS = torch.tensor([2**40 + 1, -3]), torch.tensor([True, False])
 def test_forms_that_the_provider_gets_wrong_are_avoided(text, feeds, expected, run_graph):
     model = parsed(text)
     (before,) = [(node.op_type, node.inputs[0].dtype) for node in model.graph]
-    lower(model, cuda=True)
+    lower(model, Target(cuda=True))
     assert run_graph(model, feeds)[0].tolist() == expected
     assert before not in [(node.op_type, node.inputs[0].dtype) for node in model.graph]
     assert lacking(model) == set()

@@ -6,16 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ort_trainer._lowering import lower
-from ort_trainer._lowering.cuda.determinism import fix_order
-from ort_trainer._lowering.cuda_kernels import computing_from_data, nodes_without_kernel
+from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.lowering.cuda.determinism import fix_order
+from ort_trainer._compile.lowering.cuda_kernels import computing_from_data, nodes_without_kernel
+from ort_trainer._graph.target import Target
 from tests.cuda.helpers import parsed
 
 
 @pytest.fixture
 def run(run_graph):
     def lower_and_run(model, *feeds):
-        lower(model, cuda=True)
+        lower(model, Target(cuda=True))
         outputs = run_graph(model, feeds)
         assert computing_from_data(model, nodes_without_kernel(model)) == []
         return [torch.from_numpy(array) for array in outputs]

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from ort_trainer._loop import folder as run_folder
+from ort_trainer._fit import folder as run_folder
 from tests.fit.fitting import BATCHES, restart, shuffled
 
 SETTINGS = {"epochs": 3, "checkpoint_every": 2, "keep": 2, "progress": False}

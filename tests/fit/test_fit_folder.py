@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ort_trainer import CheckpointError, InputError, ORTTrainer, checkpoint
-from ort_trainer._loop import run
+from ort_trainer._fit import run
 from tests.fit.fitting import (
     BATCHES,
     contents,

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ort_trainer import ConfigError
 from ort_trainer._cli import cli
-from ort_trainer._loop.curves import draw
+from ort_trainer._cli.curves import draw
 from tests.fit.fitting import BATCHES, logged, restart
 
 
@@ -76,7 +76,7 @@ def test_a_command_ends_with_130_after_ctrl_c(tmp_path, monkeypatch):
     def run_demo(*arguments):
         restart().fit(BATCHES, epochs=1, on_step=lambda *_: signal.raise_signal(signal.SIGINT))
 
-    monkeypatch.setattr("ort_trainer._demo.run_demo", run_demo)
+    monkeypatch.setattr("ort_trainer._cli.demo_training.run_demo", run_demo)
     result = command("demo", "--dir", tmp_path)
     assert (result.exit_code, "Interrupted at step 1" in result.stderr) == (130, True)
 

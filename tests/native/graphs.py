@@ -7,13 +7,17 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ort_trainer import _native
+from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.step import compile_step
 from ort_trainer._graph import add_input, is_used, new_model
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph.guards import ShapeGuards
 from ort_trainer._graph.noise import NOISE_KEYS
-from ort_trainer._lowering import lower
-from ort_trainer._runtime.gradients import step_graph
+from ort_trainer._graph.target import Target
+from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._runtime.device import CpuDevice
 from ort_trainer._runtime.noise import draw, site_keys
-from ort_trainer._runtime.session import Session, SessionSettings
 
 
 def normal(*shape):
@@ -33,19 +37,20 @@ def build(emit, arrays):
 def run(model, feeds, *, native, threads=2):
     """Returns the outputs, and the names of the native kernels that ran."""
     model = model.clone()
-    lower(model, native=native, exact_masks=True)
+    target = Target(threads=threads, native=native, exact_masks=True)
+    lower(model, target)
     for unused in [value for value in model.graph.inputs if not is_used(value)]:
         model.graph.inputs.remove(unused)
     options = ort.SessionOptions()
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # so that a sanitizer sees each tensor's ends
-    session = Session(model, SessionSettings(threads, native, user_options=options))
+    session = CpuDevice(target, options).open(model)
     for value in model.graph.inputs:
-        session.bind_input(value.name, feeds[value.name].ctypes.data, feeds[value.name].shape)
+        session.bind_input(value.name, TensorRef.of_array(feeds[value.name]))
     for value in model.graph.outputs:
         session.request_output(value.name)
     session.run()
     kernels = [node.op_type for node in model.graph if node.domain == _native.DOMAIN]
-    return session.requested_outputs(len(model.graph.outputs)), kernels
+    return [output.numpy() for output in session.requested_outputs(len(model.graph.outputs))], kernels
 
 
 def assert_agrees(model, feeds, threads=(1, 2, 5)):
@@ -71,7 +76,9 @@ def assert_trains_alike(forward, arrays, fixed=()):
 
     model, feeds = build(emit, arrays)
     trained = [str(index) for index, x in enumerate(arrays) if x.dtype == np.float32 and index not in fixed]
-    sites = step_graph(model, 0, trained).noise
+    graph = ForwardGraph(model, ShapeGuards(), output_count=2, loss_index=0, trainable=frozenset(trained))
+    step = compile_step(graph, Target(), last_pass="differentiate")
+    model, sites = step.model, step.noise
     feeds[NOISE_KEYS] = site_keys((7, 1), [1] * len(sites)).copy()
     for site, key in zip(sites, feeds[NOISE_KEYS].tolist(), strict=True):
         feeds[site.name] = draw("bits", key, math.prod(site.dims)).reshape(site.dims)

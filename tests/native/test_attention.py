@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.lowering.native.kernels import is_kernel
 from ort_trainer._graph import attribute
-from ort_trainer._lowering import lower
-from ort_trainer._lowering.native.kernels import is_kernel
+from ort_trainer._graph.target import Target
 from tests.native.graphs import assert_trains_alike, build, dropout, normal
 
 LOWEST = np.finfo(np.float32).min
@@ -102,6 +103,6 @@ def test_positions_that_reach_no_output_are_left_out(pool, sparse_products):
         if node.op_type == "Dropout":
             node.op_type = "Identity"
             node.resize_inputs(1)
-    lower(model, native=True)
+    lower(model, Target(native=True))
     products = [node for node in model.graph if is_kernel(node, "Product") and not attribute(node, "ints")[1]]
     assert sum(not attribute(node, "absent") & 1 << 3 for node in products) == sparse_products

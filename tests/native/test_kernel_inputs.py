@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ort_trainer import DeviceError, ORTTrainer, _native, optim
-from ort_trainer._lowering.native import kernel
-from ort_trainer._trainer import devices
+from ort_trainer._compile.lowering.native import kernel
+from ort_trainer._torch import devices
 from tests.native.graphs import build, run
 from tests.support import classification_batches, mlp
 

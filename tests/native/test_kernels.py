@@ -7,10 +7,12 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from ort_trainer._compile.update import algorithms
+from ort_trainer._compile.update.multi_tensor import Job, Sweep
 from ort_trainer._graph import DOMAIN
-from ort_trainer._runtime.session import SessionSettings
-from ort_trainer._update import algorithms
-from ort_trainer._update.sweep import Job, Sweep
+from ort_trainer._graph.target import Target
+from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._runtime.device import CpuDevice
 from tests.native.graphs import assert_agrees, assert_trains_alike, build, dropout, normal
 
 SIZES = [(0, 3), (1, 1), (3, 15), (2, 16), (77, 1031), (2, 40001), (40001, 2)]
@@ -254,8 +256,8 @@ def test_updates(algorithm):
     group |= {"ratio_min": 0.5, "ratio_max": 10}
     for native in (True, False):
         rows = [[normal(size), -normal(size), *(normal(size) ** 2 for _ in algorithm.slots)] for size in sizes]
-        sweep = Sweep([Job(algorithm, len(rows[0]), sizes)], SessionSettings(2, native))
-        sweep.bind([[[array.ctypes.data for array in row] for row in rows]])
+        sweep = Sweep([Job(algorithm, len(rows[0]), sizes)], CpuDevice(Target(threads=2, native=native)))
+        sweep.bind([[[TensorRef.of_array(array) for array in row] for row in rows]])
         sweep.run([algorithm.all_scalars(group, 3, 0.5)])
         results.append(np.concatenate([array for row in rows for array in row]))
     np.testing.assert_allclose(*results, rtol=2e-5, atol=2e-6)

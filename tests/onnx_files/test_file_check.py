@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ort_trainer import ExportMismatchError, register_gradient
-from ort_trainer._autodiff import rules
+from ort_trainer._compile.autodiff import rules
 from tests.onnx_files.files import initializers_of, parsed, sgd, weights_of
 
 NETWORK = """(float[n, 4] x) => (float[n, 3] y, float loss) {{

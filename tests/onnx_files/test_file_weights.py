@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ort_trainer import ConfigError
-from ort_trainer._import.file import FileModule
+from ort_trainer._onnx.file import FileModule
 from tests.onnx_files.files import exported, initializers_of, parsed, sgd, weights_of
 from tests.support import Lambda
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ort_trainer import ConfigError, ExportMismatchError, InputError, ORTTrainer, UnsupportedModelError, optim
-from ort_trainer._autodiff import RULES
+from ort_trainer._compile.autodiff import RULES
 from tests.onnx_files.files import initializers_of, parsed, run, sgd, weights_of
 from tests.support import assert_identical, shared_file
 

@@ -3,7 +3,7 @@
 import onnxruntime
 import pytest
 
-from ort_trainer._runtime.session import Session
+from ort_trainer._runtime.cuda.device import CudaSession
 from tests.cuda.mock import controls
 from tests.support import unavailable
 
@@ -13,11 +13,11 @@ def mock_runtime(monkeypatch):
     if not controls.is_loaded():
         unavailable("needs the mock of the CUDA runtime: use tests/cuda/mock/run")
 
-    def run(session, real=Session.run):
+    def run(session, real=CudaSession.run):
         with controls.reading_zeros():
             real(session)
 
-    monkeypatch.setattr(Session, "run", run)
+    monkeypatch.setattr(CudaSession, "run", run)
     yield
     assert controls.take_fault() == ""
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ort_trainer import DeviceError
-from ort_trainer._runtime.cuda import PROVIDER
+from ort_trainer._runtime.cuda.device import PROVIDER
 from tests.cuda.helpers import sgd, unchecked
 from tests.cuda.mock.controls import allocated_bytes, recorded_calls
 from tests.support import classification_batches, mlp

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ort_trainer import ExportMismatchError, ORTTrainer, optim
 from ort_trainer._cli import cli
-from ort_trainer._trainer import check
+from ort_trainer._torch import check
 from tests.cuda.helpers import OPTIMIZERS, STRICT, sgd, unchecked
 from tests.support import Lambda, assert_identical, classification_batches, mlp
 

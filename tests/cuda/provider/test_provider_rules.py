@@ -6,7 +6,8 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from ort_trainer._lowering import lower
+from ort_trainer._compile.lowering import lower
+from ort_trainer._graph.target import Target
 from tests import gradient_harness, gradient_rows
 from tests.cuda.helpers import LEFT_TO_THE_CPU, run_on_gpu
 
@@ -31,7 +32,7 @@ def test_gradient_rule(case, monkeypatch):
     def run(model, feeds, **kernels):
         if case.rule in TAKING_SIZES:
             feeds = with_integers_as_constants(model, feeds)
-        lower(model, contrib=True, exact_masks=True, cuda=True)
+        lower(model, Target(contrib=True, exact_masks=True, cuda=True))
         return run_on_gpu(model, feeds)
 
     monkeypatch.setattr(gradient_harness, "run", run)

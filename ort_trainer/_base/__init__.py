@@ -1,0 +1,1 @@
+"""What every layer uses: errors, options, nested values, atomic writes and signals."""

@@ -1,0 +1,18 @@
+"""Reverse-mode differentiation of an ONNX graph: one driver and a table of rules. Never imports torch."""
+
+from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers its rules)
+    activations,
+    arithmetic,
+    convolution,
+    indexing,
+    layout,
+    losses,
+    normalization,
+    products,
+    recurrent,
+    reductions,
+)
+from ort_trainer._compile.autodiff.driver import differentiate
+from ort_trainer._compile.autodiff.rules import RULES
+
+__all__ = ["RULES", "differentiate"]

@@ -1,0 +1,114 @@
+"""Convolution, pooling and resizing, in any number of dimensions."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_trainer._compile.autodiff.rules import Gradients, gradient_rule
+from ort_trainer._graph import UnsupportedNodeError, attribute, constant_of, operands
+from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.windows import Window
+
+
+def _input_grad(op: Builder, grad: ir.Value, weight: ir.Value, x: ir.Value, window: Window, group: int) -> ir.Value:
+    shape = op.shape(op.dims(x))
+    return op.high_level("ConvInputGrad", grad, weight, shape, like=x, group=group, **window.attributes)
+
+
+@gradient_rule("Conv")
+def _conv(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    x, weight = operands(node, 2)
+    window, group = Window.of(node, weight), attribute(node, "group", 1)
+    return [
+        _input_grad(op, grad, weight, x, window, group),
+        op.high_level("ConvWeightGrad", grad, x, like=weight, group=group, **window.attributes),
+        op.channel_sum(grad),
+    ]
+
+
+@gradient_rule("ConvTranspose")
+def _conv_transpose(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    # It is the adjoint of a Conv from its output to its input, so the two tensors swap roles.
+    x, weight = operands(node, 2)
+    window, group = Window.of(node, weight), attribute(node, "group", 1)
+    if attribute(node, "output_shape") is not None:
+        raise UnsupportedNodeError("the gradient of ConvTranspose with output_shape is not built")
+    grad_x = op.Conv(grad, weight, group=group, **window.attributes)
+    if any(attribute(node, "output_padding", [])):
+        grad_x = op.Slice(grad_x, [0] * window.rank, op.shape(op.dims(x)[2:]), window.axes)
+    return [
+        grad_x,
+        op.high_level("ConvWeightGrad", x, grad, like=weight, group=group, **window.attributes),
+        op.channel_sum(grad),
+    ]
+
+
+@gradient_rule("MaxPool")
+def _max_pool(op: Builder, node: ir.Node, grad: ir.Value, _: None = None) -> Gradients:
+    x = operands(node)[0]
+    attributes = {**Window.of(node).attributes, "ceil_mode": attribute(node, "ceil_mode", 0)}
+    return [op.high_level("MaxPoolGrad", grad, x, node.outputs[0], like=x, **attributes)]
+
+
+@gradient_rule("AveragePool")
+def _average_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    x, window = operands(node)[0], Window.of(node)
+    dims = op.dims(x)
+    if attribute(node, "ceil_mode", 0) or (any(window.pads) and not attribute(node, "count_include_pad", 0)):
+        # Windows at the border have divisors of their own. Pooling ones gives (elements inside) / divisor.
+        ones = op.expand(op.constant(1, x.dtype), [1, 1, *dims[2:]])
+        ratio = op.AveragePool(ones, **node.attributes)
+        overhang = [pad + stride - 1 for pad, stride in zip(window.pads[window.rank :], window.strides, strict=True)]
+        padded = {**window.attributes, "pads": window.pads[: window.rank] + overhang}
+        inside = op.Conv(ones, op.constant(np.ones([1, 1, *window.kernel]), x.dtype), **padded)
+        inside = op.Slice(inside, [0] * window.rank, op.shape(op.dims(grad)[2:]), window.axes)
+        share = op.typed_as(op.Mul(grad, op.Div(ratio, inside)), grad)
+    else:
+        share = op.Div(grad, float(math.prod(window.kernel)))
+    planes = op.product(dims[:2])
+    share = op.reshape(share, [planes, 1, *op.dims(grad)[2:]])
+    box = op.constant(np.ones([1, 1, *window.kernel]), x.dtype)
+    return [op.reshape(_input_grad(op, share, box, op.reshape(x, [planes, 1, *dims[2:]]), window, 1), dims)]
+
+
+@gradient_rule("Resize")
+def _resize(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    # Resizing is linear along each axis in turn, so resizing an identity matrix gives that axis's weights.
+    x, _, scales, sizes = operands(node, 4)
+    if attribute(node, "axes") or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise UnsupportedNodeError("the gradient of Resize with axes or a crop is not built")
+    known_scales = constant_of(scales)
+    for axis, (before, after) in enumerate(zip(op.dims(x), op.dims(grad), strict=True)):
+        if before == after and (known_scales is None or known_scales[axis] == 1):
+            continue
+        positions = op.positions(before)
+        identity = op.cast(op.Equal(op.Unsqueeze(positions, [1]), positions), x.dtype)
+        identity = op.reshape(identity, [1, before, 1, before])
+        if sizes is None:
+            ones = op.constant([1, 1, 1], scales.dtype)
+            resized = op.Resize(identity, None, op.Concat(ones, op.Gather(scales, [axis]), axis=0), **node.attributes)
+        else:
+            resized = op.Resize(identity, None, None, op.shape([1, before, 1, after]), **node.attributes)
+        weights = op.reshape(resized, [before, after])
+        if axis == op.rank(x) - 2:
+            grad = op.MatMul(weights, grad)
+        else:
+            grad = op.swap(op.MatMul(op.swap(grad, axis, -1), op.swap(weights, 0, 1)), axis, -1)
+    return [grad]
+
+
+@gradient_rule("GlobalAveragePool")
+def _global_average_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    dims = op.dims(operands(node)[0])
+    return [op.expand(op.Div(grad, op.size(op.product(dims[2:]), grad.dtype)), dims)]
+
+
+@gradient_rule("GlobalMaxPool")
+def _global_max_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    # Of tied elements the first wins, as in MaxPool.
+    x = operands(node)[0]
+    dims = op.dims(x)
+    planes = op.reshape(x, [*dims[:2], op.product(dims[2:])])
+    winners, grad = op.ArgMax(planes, axis=2), op.reshape(grad, [*dims[:2], 1])
+    return [op.reshape(op.ScatterElements(op.zeros_like(planes), winners, grad, axis=2), dims)]

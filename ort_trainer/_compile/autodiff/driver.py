@@ -1,0 +1,113 @@
+"""Walks a graph backwards, applying rules, undoing broadcasts and adding up contributions."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import takewhile
+from operator import is_not
+
+import onnx_ir as ir
+
+from ort_trainer._compile.autodiff.rules import (
+    BROADCASTING,
+    NOT_DIFFERENTIABLE,
+    RULES,
+    Gradients,
+    gradient_rule,
+    unbroadcast,
+)
+from ort_trainer._graph import UnsupportedNodeError, operands, origin
+from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.passes import refuse
+
+_WAY_OUT = "Write that part with other operations, freeze the weights before it, or add a rule with register_gradient."
+
+
+def differentiate(
+    graph: ir.Graph, loss: ir.Value, weights: Sequence[ir.Value], seed: ir.Value | None = None
+) -> dict[ir.Value, ir.Value]:
+    """Appends the backward pass to a sorted graph. Returns the gradient of each weight that the loss depends on.
+
+    The gradients are of the loss times the scalar `seed`. New nodes inherit the metadata of the node they undo.
+    """
+    active = _depending_on(graph, weights)
+    if loss not in active:
+        return {}
+    forward = list(graph)
+    op = Builder(graph, avoid=_custom_backward_nodes(graph))
+    grads = {loss: op.expand(op.constant(1, loss.dtype) if seed is None else op.cast(seed, loss.dtype), op.dims(loss))}
+    problems = []
+    for node in reversed(forward):
+        if not any(output in grads for output in node.outputs):
+            continue
+        last = graph[-1]
+        try:
+            contributions = _apply_rule(op, node, [grads.pop(output, None) for output in node.outputs], active)
+        except UnsupportedNodeError as error:
+            problems.append(f"{origin(node)}: {error}")
+            # Stand-ins let the walk go on, so that one error can name every problem.
+            contributions = [(value, value) for value in _read_by(node) if value in active]
+        for value, grad in contributions:
+            grads[value] = op.Add(grads[value], grad) if value in grads and not problems else grad
+        for new in takewhile(partial(is_not, last), reversed(graph)):
+            new.metadata_props.update(node.metadata_props)
+    refuse(problems, _WAY_OUT)
+    graph.sort()
+    return {weight: grads[weight] for weight in weights if weight in grads}
+
+
+def _apply_rule(
+    op: Builder, node: ir.Node, output_grads: Gradients, active: set[ir.Value]
+) -> list[tuple[ir.Value, ir.Value]]:
+    if node.op_type not in RULES:
+        raise UnsupportedNodeError(f"there is no gradient rule for {node.op_type}")
+    contributions = []
+    for value, grad in zip(operands(node), RULES[node.op_type](op, node, *output_grads), strict=False):
+        if grad is None or value is None or value not in active:
+            continue
+        if node.op_type in BROADCASTING:
+            grad = unbroadcast(op, grad, value)
+        if grad.producer() is not None:
+            op.dims(value)
+            op.typed_as(grad, value)
+        contributions.append((value, grad))
+    return contributions
+
+
+def _read_by(node: ir.Node) -> Iterable[ir.Value]:
+    """The node's inputs, and whatever its subgraphs read."""
+    yield from (value for value in node.inputs if value is not None)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            for inner in attribute.as_graph():
+                yield from _read_by(inner)
+
+
+def _depending_on(graph: ir.Graph, weights: Iterable[ir.Value]) -> set[ir.Value]:
+    active = set(weights)
+    for node in graph:
+        if node.op_type not in NOT_DIFFERENTIABLE and not active.isdisjoint(_read_by(node)):
+            # A value of unknown type stays in, so that it is refused instead of silently cutting the gradient.
+            active.update(value for value in node.outputs if value.dtype is None or value.dtype.is_floating_point())
+    return active
+
+
+def _custom_backward_nodes(graph: ir.Graph) -> frozenset[ir.Node]:
+    """The nodes that wait for a gradient: they sit among the forward nodes, but run in the backward pass."""
+    waiting: set[ir.Node] = set()
+    for node in graph:
+        reads_gradient = any(value.producer() in waiting for value in _read_by(node))
+        if node.op_type == "Cotangent" or (reads_gradient and node.op_type != "CustomGradient"):
+            waiting.add(node)
+    return frozenset(waiting)
+
+
+@gradient_rule("CustomGradient")
+def _custom_gradient(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
+    """Inputs: results, their Cotangent placeholders, arguments, and the arguments' gradients from the placeholders."""
+    inputs, count = operands(node), len(node.outputs)
+    for result, placeholder, grad in zip(inputs, inputs[count:], grads, strict=False):
+        placeholder.replace_all_uses_with(op.zeros_like(result) if grad is None else grad)
+    rest = operands(node)[2 * count :]
+    node.resize_inputs(count)  # the others now depend on the node's own results
+    arguments, argument_grads = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    return [None] * (2 * count) + [unbroadcast(op, g, x) for x, g in zip(arguments, argument_grads, strict=True)]

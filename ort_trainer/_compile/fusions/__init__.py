@@ -1,0 +1,1 @@
+"""Finds formulas in a forward graph, and makes one composite node of each."""

@@ -1,0 +1,44 @@
+"""Finds the layers that older opsets had to spell out, so that they get the kernels of a module's layers."""
+
+import onnx_ir as ir
+
+from ort_trainer._compile.fusions.gelu import either_order, inputs_of, number_of
+from ort_trainer._graph import attribute, constant_of, passes
+from ort_trainer._graph.builder import Builder
+
+
+def fuse_layers(model: ir.Model) -> None:
+    """Equal computations must have been merged."""
+    passes.rewrite(model, {"Add": lambda op, node: _layer_norm(op, node) or _linear(op, node)})
+
+
+def _averaged(value: ir.Value | None) -> ir.Value | None:
+    """x, if the value is its mean over the last axis."""
+    x, axes = inputs_of(value, "ReduceMean")
+    if (known := constant_of(axes)) is None or not x.shape or known.tolist() not in ([-1], [len(x.shape) - 1]):
+        return None
+    return x if attribute(value.producer(), "keepdims", 1) else None  # type: ignore[union-attr,arg-type]
+
+
+def _layer_norm(op: Builder, node: ir.Node) -> ir.Value | None:
+    for scaled, bias in either_order(node.outputs[0], "Add"):
+        for normal, scale in either_order(scaled, "Mul"):
+            centered, deviation = inputs_of(normal, "Div")
+            x, mean = inputs_of(centered, "Sub")
+            variance, epsilon = inputs_of(inputs_of(deviation, "Sqrt")[0], "Add")
+            base, power = inputs_of(_averaged(variance), "Pow")
+            is_norm = x is not None and _averaged(mean) is x and base is centered and number_of(power) == 2
+            if is_norm and number_of(epsilon) and op.dims(scale) == op.dims(bias) == op.dims(x)[-1:]:
+                return op.LayerNormalization(x, scale, bias, axis=-1, epsilon=number_of(epsilon))
+    return None
+
+
+def _linear(op: Builder, node: ir.Node) -> ir.Value | None:
+    for product, bias in either_order(node.outputs[0], "Add"):
+        x, weight = inputs_of(product, "MatMul")
+        if x is None or x.dtype != ir.DataType.FLOAT or len(product.uses()) > 1 or product.is_graph_output():
+            continue
+        if op.rank(weight) == 2 <= op.rank(x) and op.dims(bias) == op.dims(weight)[1:]:
+            rows = op.reshape(x, [op.product(op.dims(x)[:-1]), op.dims(weight)[0]])
+            return op.reshape(op.Gemm(rows, weight, bias), op.dims(x)[:-1] + op.dims(bias))
+    return None

@@ -1,0 +1,22 @@
+"""Keeps a lowered graph on the GPU, by rewriting what the CUDA provider would leave to the CPU or get wrong."""
+
+import onnx_ir as ir
+
+from ort_trainer._compile.lowering.cuda import integers, operators, reductions
+from ort_trainer._compile.lowering.cuda.constants import fold_small_constants
+from ort_trainer._compile.lowering.cuda.opset import use_older_opset
+from ort_trainer._graph import passes
+
+
+def adapt(model: ir.Model, *, contrib: bool) -> None:
+    """For the graph of a step, as a part of its lowering."""
+    passes.rewrite(model, operators.rules(contrib=contrib) | reductions.FOR_STEPS)
+    passes.rewrite(model, integers.RULES)
+
+
+def finish(model: ir.Model) -> None:
+    """For every graph that goes to a GPU, the update's too, as its last change."""
+    passes.rewrite(model, reductions.NORMS)
+    passes.rewrite(model, reductions.KEEPING_DIMS)
+    fold_small_constants(model)
+    use_older_opset(model)

@@ -1,0 +1,1 @@
+"""The graph that accumulates, clips and applies gradients."""

@@ -1,0 +1,124 @@
+"""Sorts the trainer's state into the tensors that a bundle's graphs use, and a rest that only the trainer needs."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+from ort_trainer._base.errors import ConfigError
+from ort_trainer._compile.update.algorithms import Algorithm, Group
+from ort_trainer._deploy.bundle import layout
+from ort_trainer._deploy.standalone import host_array
+from ort_trainer._engine import snapshot
+from ort_trainer._engine.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAMES
+from ort_trainer._engine.train_state import TrainState
+from ort_trainer._engine.weights import Weights
+from ort_trainer._graph import add_input
+
+
+@dataclass
+class Moments:
+    """The names of one weight's optimizer tensors."""
+
+    slots: list[str] = field(default_factory=list)
+    count: str | None = None  # of the tensor that numbers its coming update
+
+
+class State:
+    def __init__(self, weights: Weights, progress: TrainState) -> None:
+        self._weights, self._progress = weights, progress
+        self.rest = snapshot.take(weights, progress, copy=False)
+        layout_of_ranks = self.rest["trainer_options"]
+        if layout_of_ranks["zero_stage"]:
+            raise ConfigError(
+                "Under ZeRO no rank has the optimizer's whole state. Load the ranks' checkpoints into a trainer in "
+                "one process, and export the bundle from that."
+            )
+        if layout_of_ranks["world_size"] > 1 and progress.window.count:
+            raise ConfigError("The other ranks hold part of the open accumulation window. Call flush on all first.")
+        layout_of_ranks.update(world_rank=0, world_size=1, data_parallel_size=1)
+        info = progress.info
+        self.tensors: dict[str, np.ndarray] = {
+            layout.STEP: np.array(info.step, np.int64),
+            layout.UPDATES: np.array(info.optimization_step, np.int64),
+            layout.RATE: np.array(math.nan if info.lr is None else info.lr, np.float64),
+            layout.NORM: np.array(math.nan if info.grad_norm is None else info.grad_norm, np.float64),
+            layout.ALL_FINITE: np.array(info.all_finite, np.bool_),
+        }
+        # Where in a state dict each tensor goes back to.
+        self.places: dict[str, list[list[str]]] = {}
+        self._outsiders: dict[int, str] = {}
+
+    def add_input(self, graph: ir.Graph, name: str) -> ir.Value:
+        array = self.tensors[name]
+        return add_input(graph, name, ir.DataType.from_numpy(array.dtype), array.shape)
+
+    def add_model_tensor(self, name: str, tensor: Tensor, *, changes: bool) -> str:
+        """Returns its name in the bundle."""
+        if name not in self._weights.tensors:  # each capture numbers those in its own way
+            key = self._outsiders.setdefault(id(tensor), f"constant/{len(self._outsiders)}")
+            self.tensors[key] = host_array(tensor)
+            return key
+        key = f"model/{name}"
+        self.tensors[key] = host_array(tensor)
+        if key not in self.places:
+            saved = [alias for alias, first in self._weights.module_state.saved.items() if first == name]
+            paths = [["model", "full_precision", alias] for alias in saved]
+            if not saved and (changes or name in self.rest["resume"]["other_tensors"]):
+                paths = [["resume", "other_tensors", name]]
+            self._take_over(key, paths)
+        return key
+
+    def add_moments(self, name: str, algorithm: Algorithm, group: Group) -> Moments:
+        if not algorithm.slots:
+            return Moments()
+        entries, moments = self.rest["optimizer"], Moments()
+        entry = dict(entries.get(name, {}))
+        for slot in (SLOT_NAMES.get(slot, slot) for slot in algorithm.slots):
+            start, shape = group.get("initial_accumulator_value", 0), self._weights.tensors[name].shape
+            array = entry[slot] if slot in entry else np.full(shape, start, np.float32)
+            moments.slots.append(self._add_optimizer_tensor(name, slot, array))
+        if not algorithm.counts_steps:  # SGD only needs to know whether its momentum has started
+            moments.count = f"optimizer/{name}/{COUNT}"
+            self.tensors[moments.count] = np.array([1 + bool(entry)], np.int64)
+        elif SHARED in entries:
+            moments.count = f"optimizer/{SHARED}/{SHARED_COUNT}"
+            if moments.count not in self.tensors:
+                self._add_optimizer_tensor(SHARED, SHARED_COUNT, entries[SHARED][SHARED_COUNT])
+        else:
+            moments.count = self._add_optimizer_tensor(name, COUNT, entry[COUNT])
+        return moments
+
+    def add_window(self, trained: Collection[str]) -> None:
+        """Without accumulation, the bundle has none."""
+        window, length, sums = self._progress.window, self._progress.window_length, self.rest["resume"]["gradients"]
+        if length == 1 and not window.count:
+            return
+        if strays := [name for name in sums if name not in trained]:
+            raise ConfigError(
+                f"The open accumulation window has a gradient for {strays[0]!r}, which no longer trains. "
+                "Call flush first."
+            )
+        self.tensors[layout.WINDOW_COUNT] = np.array(window.count, np.int64)
+        self.tensors[layout.WINDOW_LENGTH] = np.array(length, np.int64)
+        for name in trained:
+            # Nothing that is added to NaN makes it finite, so the sums themselves remember a spoiled window.
+            start = np.full(self._weights.tensors[name].shape, math.nan if window.spoiled else 0, np.float32)
+            self.tensors[layout.SUMS + name] = start if window.spoiled else sums.get(name, start)
+        sums.clear()
+
+    def _add_optimizer_tensor(self, owner: str, slot: str, array: np.ndarray) -> str:
+        key = f"optimizer/{owner}/{slot}"
+        self.tensors[key] = array
+        self._take_over(key, [["optimizer", owner, slot]])
+        return key
+
+    def _take_over(self, key: str, paths: list[list[str]]) -> None:
+        self.places[key] = paths
+        for part, table, entry in paths:
+            holder: dict[str, Any] = self.rest[part].setdefault(table, {})
+            holder.pop(entry, None)

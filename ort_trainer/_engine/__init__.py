@@ -1,0 +1,1 @@
+"""Runs steps and keeps the training state, for any frontend."""

@@ -1,0 +1,54 @@
+"""What each call of `fit` has changed in the settings, so that a resume can change it again.
+
+What a script changes between two calls is not noted: it does that again on its way back to where the run stands.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypedDict
+
+from ort_trainer._fit.config import Position
+from ort_trainer._fit.settings import Settings, Table
+
+
+class Change(TypedDict):
+    """The work of one call. A setting that only one of the tables has was added or removed."""
+
+    end: Position
+    before: Table
+    after: Table
+
+
+class Changes:
+    def __init__(self, settings: Settings) -> None:
+        self.made: list[Change] = []  # those that the trainer has now, oldest first
+        self._settings = settings
+        self._earlier: list[Change] = []
+        self._start: Table = {}
+
+    def begin_call(self) -> None:
+        self._earlier, self._start = self.made, self._settings.read()
+
+    def note(self, end: Position) -> None:
+        """Brings the entry of the current call up to date."""
+        before, after = self._settings.difference(self._start, self._settings.read())
+        self.made = [*self._earlier, Change(end=end, before=before, after=after)] if before or after else self._earlier
+
+    @contextlib.contextmanager
+    def moving_to(self, wanted: list[Change]) -> Iterator[None]:
+        """Takes back those that are not wanted and makes those that are. If the block raises, nothing has changed."""
+        shared = 0
+        while shared < min(len(wanted), len(self.made)) and wanted[shared] == self.made[shared]:
+            shared += 1
+        settings = self._settings
+        start = settings.read()
+        try:
+            for change in reversed(self.made[shared:]):
+                settings.change(change["after"], change["before"])
+            for change in wanted[shared:]:
+                settings.change(change["before"], change["after"])
+            yield
+        except BaseException:
+            settings.change(settings.read(), start)
+            raise
+        self.made = wanted

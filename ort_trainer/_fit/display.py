@@ -1,0 +1,93 @@
+"""Progress on stderr: a bar on a terminal, and otherwise a plain line now and then."""
+
+import os
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from ort_trainer._fit.metrics import Row
+
+_SECONDS_BETWEEN_LINES = 30.0
+_SECONDS_BETWEEN_DRAWS = 0.1
+_SMOOTHING = 0.02
+
+
+class Display:
+    def __init__(self, shows: bool) -> None:
+        self._shows = shows
+        self._bar: Any = None
+        self._total: int | None = None
+        self._row: Row | None = None  # the latest, unless a line has shown it
+        self._seconds = self._samples = 0.0  # of an update, smoothed
+        self._updates = 0
+        self._line_due = 0.0
+
+    def start(self, step: int, total: int | None) -> None:
+        self._total = total
+        if self._shows and sys.stderr is not None and sys.stderr.isatty():
+            layout = "{desc} |{bar}| {elapsed}" if total else "{desc}  {elapsed}"
+            self._bar = tqdm(total=total, initial=step, desc="starting", bar_format=layout, **_bar_size())
+
+    def say(self, text: str) -> None:
+        if self._shows and sys.stderr is not None:
+            try:
+                tqdm.write(text, file=sys.stderr)
+                sys.stderr.flush()
+            except OSError:  # Ctrl-C has also ended the `tee` that we write to, and the save must still happen
+                self._shows = False
+
+    def updated(self, row: Row, samples: float, seconds: float) -> None:
+        if not self._shows:
+            return
+        self._row, self._updates = row, self._updates + 1
+        if self._updates > 1:  # the first includes the export
+            weight = max(_SMOOTHING, 1 / (self._updates - 1))
+            self._seconds += (seconds - self._seconds) * weight
+            self._samples += (samples - self._samples) * weight
+        if time.monotonic() < self._line_due:
+            return
+        if self._bar is None:
+            self._print_row()
+        else:
+            self._draw_row()
+        self._line_due = time.monotonic() + (_SECONDS_BETWEEN_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS)
+
+    def _print_row(self) -> None:
+        if self._row is not None:
+            self.say(self._describe(self._row))
+        self._row = None
+
+    def _draw_row(self) -> None:
+        if self._row is not None:
+            self._bar.n = min(self._row["step"], self._total or self._row["step"])
+            self._bar.set_description_str(self._describe(self._row))
+
+    def _describe(self, row: Row) -> str:
+        words = [f"step {row['step']}" + (f"/{self._total}" if self._total else "")]
+        words.append("loss nan" if row["loss"] is None else f"loss {row['loss']:.4g}")
+        words.append(f"lr {row['lr']:.3g}")
+        if self._seconds:
+            rate = self._samples / self._seconds
+            words.append(f"{rate:,.{0 if rate >= 100 else 1}f} samples/s")
+            if self._total:
+                words.append(f"{tqdm.format_interval(max(0, self._total - row['step']) * self._seconds)} left")
+        return "  ".join(words)
+
+    def close(self) -> None:
+        if self._bar is None:
+            self._print_row()
+        else:
+            self._draw_row()
+            self._bar.close()
+        self._bar = self._row = None
+
+
+def _bar_size() -> dict[str, Any]:
+    """On a terminal that reports no size, as those of containers may, tqdm would draw nothing."""
+    try:
+        is_known = all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError):
+        is_known = False
+    return {"dynamic_ncols": True} if is_known else {"ncols": 100, "nrows": 24}

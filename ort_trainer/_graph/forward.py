@@ -1,0 +1,76 @@
+"""The forward graph: an exported model, with all that later stages need to know of it."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from ort_trainer._base import nesting
+from ort_trainer._graph.guards import ShapeGuards
+
+_DESCRIPTION = "ort_trainer.forward_graph"  # in a serialized model's metadata
+
+
+@dataclass(frozen=True)
+class ForwardGraph:
+    """One forward pass and its loss, in one mode. It holds no weights, and no reference to the user's model.
+
+    The model's inputs have the roles STATE and BATCH. Its outputs have the role OUTPUT, and then NEXT for each state
+    tensor that the forward pass changes. Nobody changes the model: a stage that rewrites it works on a clone.
+    """
+
+    model: ir.Model
+    guards: ShapeGuards
+    output_count: int
+    written: tuple[str, ...] = ()  # the state that the forward pass changes
+    loss_index: int | None = None  # among the outputs
+    trainable: frozenset[str] = frozenset()  # the state that should get gradients
+    parameters: frozenset[str] = frozenset()  # the state that is weights, trainable or not
+    layout: nesting.Layout = None  # nests the outputs as the model returns them
+    python_outputs: frozenset[int] = frozenset()  # the outputs that the model returns as Python numbers
+    varying_numbers: str | None = None  # the state tensor that holds the Python numbers which change between steps
+
+    def to_bytes(self) -> bytes:
+        """Serializes the graph as an ONNX model, with the other fields as JSON in its metadata.
+
+        Raises ValueError if the outputs are nested in a class or a constant that has no importable name.
+        """
+        description = {
+            "guards": vars(self.guards),
+            "output_count": self.output_count,
+            "written": self.written,
+            "loss_index": self.loss_index,
+            "trainable": sorted(self.trainable),
+            "parameters": sorted(self.parameters),
+            "layout": nesting.to_json(self.layout),
+            "python_outputs": sorted(self.python_outputs),
+            "varying_numbers": self.varying_numbers,
+        }
+        proto = ir.to_proto(self.model)
+        proto.metadata_props.add(key=_DESCRIPTION, value=json.dumps(description))
+        serialized: bytes = proto.SerializeToString()
+        return serialized
+
+    @classmethod
+    def from_bytes(cls, serialized: bytes) -> "ForwardGraph":
+        """Restores what `to_bytes` gave. It imports and runs nothing that the bytes name."""
+        model = ir.from_proto(onnx.load_from_string(serialized))
+        description = json.loads(model.metadata_props.pop(_DESCRIPTION))
+        return cls(
+            model=model,
+            guards=ShapeGuards.from_json(description["guards"]),
+            output_count=description["output_count"],
+            written=tuple(description["written"]),
+            loss_index=description["loss_index"],
+            trainable=frozenset(description["trainable"]),
+            parameters=frozenset(description["parameters"]),
+            layout=nesting.from_json(description["layout"]),
+            python_outputs=frozenset(description["python_outputs"]),
+            varying_numbers=description["varying_numbers"],
+        )
+
+    def clone(self) -> "ForwardGraph":
+        """Returns a copy whose model the caller may change."""
+        return dataclasses.replace(self, model=self.model.clone())

@@ -1,0 +1,33 @@
+"""Says what a graph is compiled for."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+
+@dataclass(frozen=True)
+class Recompute:
+    """The activations that the backward pass computes again, instead of keeping them."""
+
+    layers: bool = False
+    layer_count: int = 0  # from the first on; 0 is all but the last, whose activations are needed at once
+    gelu: bool = False
+    attention_dropout: bool = False
+
+    def __bool__(self) -> bool:
+        return self.layers or self.gelu or self.attention_dropout
+
+
+@dataclass(frozen=True)
+class Target:
+    """The default is standard operators in float32, which any ONNX Runtime can run."""
+
+    cuda: bool = False
+    threads: int = 1
+    native: bool = False  # admits our own kernels
+    contrib: bool = False  # admits the runtime's non-standard operators
+    half: ir.DataType | None = None  # the 16-bit type of products, in mixed precision
+    recompute: Recompute = Recompute()
+    # Selecting with `Where` takes some twenty times as long as multiplying by 0 and 1, and gives the same unless a
+    # masked element is not finite. So masks multiply unless this is set.
+    exact_masks: bool = False

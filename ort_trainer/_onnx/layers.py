@@ -1,0 +1,101 @@
+"""Tells which layer each of a file's weights belongs to. Exporters often keep that in the names of nodes alone."""
+
+import ast
+import contextlib
+import fnmatch
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ort_trainer._graph import operands
+from ort_trainer._onnx.dependence import decided_by
+from ort_trainer._onnx.tensors import has_generated_name
+from ort_trainer._onnx.torch_notes import folded_from
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_BIAS_PLACES = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2, "LayerNormalization": 2, "LSTM": 3, "GRU": 3, "RNN": 3}
+
+
+@dataclass
+class Whereabouts:
+    """The other ways to address a weight."""
+
+    nodes: set[str]  # the names of the nodes that read it
+    layers: set[str]  # the paths of their layers, with dots
+    names: set[str]  # what the weight was called, or would be, in its model's state dict
+
+
+def locate(graph: ir.Graph, weights: Sequence[ir.Value]) -> dict[str, Whereabouts]:
+    activations, _ = decided_by(graph, graph.inputs)
+    found = {}
+    for weight in weights:
+        readers = list(_readers(weight, activations))
+        place = Whereabouts(
+            nodes={node.name for node, _ in readers if node.name},
+            layers={layer for node, _ in readers if (layer := _layer_of(node))},
+            names={name for name in folded_from(weight) if not has_generated_name(name)},
+        )
+        if not re.search(r"\.(weight|bias)", str(weight.name)):
+            place.names.update(name for node, index in readers for name in _likely_names(node, index))
+        found[str(weight.name)] = place
+    return found
+
+
+def matching(given: str, weights: dict[str, Whereabouts]) -> list[str]:
+    """The weights that a name, a layer's path or a pattern stands for."""
+    path = _dotted(given)
+
+    def is_meant(name: str, place: Whereabouts) -> bool:
+        paths = [name]
+        names = [name]
+        if given not in weights:  # a weight's own name never stands for a node
+            paths += [*place.names, *place.layers, *place.nodes]
+            names += [*place.names, *place.layers, *(place.nodes if "/" in given else ())]
+        is_below = any(f"{_dotted(other)}.".startswith(f"{path}.") for other in paths)
+        return is_below or any(fnmatch.fnmatchcase(other, form) for other in names for form in (given, f"{given}.*"))
+
+    return [name for name, place in weights.items() if is_meant(name, place)]
+
+
+def homeless(weights: dict[str, Whereabouts]) -> list[str]:
+    """The weights whose layer the file does not tell."""
+    return [name for name, place in weights.items() if has_generated_name(name) and not place.names]
+
+
+def _dotted(path: str) -> str:
+    return path.replace("/", ".").strip(".")
+
+
+def _readers(value: ir.Value, activations: set[ir.Value]) -> Iterator[tuple[ir.Node, int]]:
+    """Also looks behind the nodes that only rearrange the weight."""
+    for node, index in value.uses():
+        if node.op_type == "Shape":
+            continue
+        yield node, index
+        if node.op_type in ("Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze") and (
+            node.outputs[0] not in activations
+        ):
+            yield from _readers(node.outputs[0], activations)
+
+
+def _layer_of(node: ir.Node) -> str:
+    with contextlib.suppress(KeyError, ValueError, SyntaxError, IndexError, TypeError):
+        return str(ast.literal_eval(node.metadata_props[_SCOPES])[-2])
+    *scopes, _ = (node.name or "").partition("//")[0].strip("/").split("/")
+    # PyTorch's older exporter repeats a container's name for its members: /layer1/layer1.0/conv1/Conv.
+    pairs = itertools.pairwise([*scopes, ""])
+    return ".".join(scope for scope, inner in pairs if not inner.startswith(f"{scope}."))
+
+
+def _likely_names(node: ir.Node, index: int) -> Iterator[str]:
+    if layer := _layer_of(node):
+        is_bias = node.op_type == "Add" or _BIAS_PLACES.get(node.op_type) == index
+        yield f"{layer}.{'bias' if is_bias else 'weight'}"
+    if node.op_type in ("MatMul", "Gemm", "Conv") and index == 1:  # a bias keeps its name, since it is not transposed
+        additions = [after for after in node.outputs[0].consumers() if after.op_type == "Add"]
+        for neighbour in (value for reader in (node, *additions) for value in operands(reader)):
+            if neighbour is not None and neighbour.is_initializer() and str(neighbour.name).endswith(".bias"):
+                yield f"{str(neighbour.name).removesuffix('.bias')}.weight"

@@ -1,0 +1,167 @@
+"""Reads from a file's graph what an output is: logits or probabilities, on which axis, and for which classes."""
+
+import json
+from collections.abc import Iterator
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ort_trainer._graph import attribute, constant_of, is_floating, operands, produced_by
+from ort_trainer._onnx.dependence import tail_of, upstream
+from ort_trainer._onnx.file import ZIPPED_CLASSES, batch_inputs
+
+_SQUASHING = ("Softmax", "Sigmoid", "HardSigmoid")
+_RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_KEEPING_PROBABILITIES = (*_RESHAPING, "Transpose", "Slice", "Gather", "Split", "Clip", "Normalizer", "ReduceMean")
+_KEEPING_AXES = {
+    *("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Sum", "Neg", "Clip", "Relu", "LeakyRelu", "Tanh", "Sigmoid"),
+    *("Gelu", "Log", "Exp", "Dropout", "Resize", "Pad", "Slice", "MaxPool", "AveragePool", "LayerNormalization"),
+}
+_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization")
+_PICKING_COLUMNS = ("Slice", "Split", "Gather", "ArrayFeatureExtractor")
+
+Classes = list[int] | list[str]
+
+
+def squashing_node(value: ir.Value) -> ir.Node | None:
+    """The Softmax or Sigmoid whose probabilities the value holds, perhaps rearranged or beside their complement."""
+    node = value.producer()
+    if node is None or node.op_type in _SQUASHING:
+        return node
+    inputs = operands(node)
+    if node.op_type in _KEEPING_PROBABILITIES:
+        return squashing_node(inputs[0])
+    if node.op_type == "Sub" and (inputs[0].producer() is None or produced_by(inputs[0], "Constant")):  # 1 - p
+        return squashing_node(inputs[1])
+    if node.op_type in ("Concat", "Mean"):
+        found = [squashing_node(part) for part in inputs]
+        return None if None in found else found[-1]
+    return None
+
+
+def are_normalized(value: ir.Value, example: Tensor) -> bool:
+    """Whether the value holds probabilities that the file spells out, as with Exp and Div, or averages."""
+    if example.numel() and _is_blend(value) and 0 <= example.min() <= example.max() <= 1:
+        return True
+    kinds = {node.op_type for earlier in tail_of(value) if (node := earlier.producer())}
+    if kinds.isdisjoint(("Exp", *_SQUASHING)) or not example.numel() or example.min() < 0:
+        return False
+    sums = [example.sum(axis).float() for axis in range(1, example.dim()) if example.shape[axis] > 1]
+    return any(torch.allclose(total, torch.ones(()), atol=1e-4) for total in sums)
+
+
+def _is_blend(value: ir.Value) -> bool:
+    """Whether it is a weighted sum of probabilities, which may be spelled as 1 / (1 + exp(-x))."""
+    node = value.producer()
+    if node is None or node.op_type in _SQUASHING:
+        return node is not None
+    computed = [given for given in operands(node) if given is not None and _is_computed(given)]
+    if node.op_type in ("Reciprocal", "Div") and computed == operands(node)[-1:]:
+        total = produced_by(computed[0], "Add")
+        return total is not None and any(produced_by(term, "Exp") for term in operands(total))
+    if node.op_type in (*_KEEPING_PROBABILITIES, "Dropout"):
+        return _is_blend(operands(node)[0])
+    is_scaling = node.op_type in ("Mul", "Div", "Sub") and len(computed) == 1
+    is_joining = node.op_type in ("Add", "Sum", "Mean", "Concat") and bool(computed)
+    return (is_scaling or is_joining) and all(map(_is_blend, computed))
+
+
+def feature_axis(value: ir.Value) -> int | None:
+    """The axis on which the last layer before the value has put its features. Values must have their ranks."""
+    node = value.producer()
+    if node is None or value.shape is None or not len(value.shape):
+        return None
+    kind, inputs, last = node.op_type, operands(node), len(value.shape) - 1
+    if kind in _CHANNELS_FIRST:
+        return 1
+    if kind in ("MatMul", "Gemm"):
+        assert node.graph is not None
+        has_weights_last = upstream(inputs[1:2]).isdisjoint(batch_inputs(node.graph))
+        return last if has_weights_last else None
+    if kind in ("Softmax", "LogSoftmax"):
+        return int(attribute(node, "axis", -1)) % (last + 1)
+    if kind == "Transpose" and (axis := feature_axis(inputs[0])) is not None:
+        return list(attribute(node, "perm", range(last, -1, -1))).index(axis)
+    if kind == "Reshape" and inputs[0].shape and inputs[0].shape[-1] == value.shape[-1]:
+        return last if feature_axis(inputs[0]) == len(inputs[0].shape) - 1 else None
+    if kind in _KEEPING_AXES:
+        computed = (given for given in inputs if given is not None and given.producer() and given.shape is not None)
+        source = next((given for given in computed if len(given.shape) == last + 1), None)
+        return None if source is None else feature_axis(source)
+    return None
+
+
+def listed_classes(scores: ir.Value) -> Classes | None:
+    """The class that the file gives for each column of the scores. None if it has no list, or only counts from 0."""
+    assert scores.graph is not None
+    columns = _column_sources(scores)
+    for node in scores.graph:
+        is_reader = node.op_type in ("ArgMax", "Greater") or ZIPPED_CLASSES in node.metadata_props
+        if not is_reader or columns.isdisjoint(_column_sources(operands(node)[0])):
+            continue
+        for classes in _classes_after(node):
+            if all(isinstance(name, str) and name.removeprefix("-").isdecimal() for name in classes):
+                classes = [int(name) for name in classes]
+            if len(set(classes)) == len(classes) > 1 and classes != list(range(len(classes))):
+                return classes
+    return None
+
+
+def _column_sources(value: ir.Value) -> set[ir.Value]:
+    """The computed tensors from which the value has its columns, in their order."""
+    return {found for found in tail_of(value, _PICKING_COLUMNS) if is_floating(found) and _is_computed(found)}
+
+
+def _is_computed(value: ir.Value) -> bool:
+    return value.producer() is not None and not produced_by(value, "Constant")
+
+
+def _classes_after(node: ir.Node) -> Iterator[Classes]:
+    """The tables in which an output of the file looks up the choice that the node makes."""
+    if ZIPPED_CLASSES in node.metadata_props:
+        yield json.loads(node.metadata_props[ZIPPED_CLASSES])
+        return
+    for choice in _reshaped(node.outputs[0]):
+        for reader in choice.consumers():
+            is_shown = any(value.is_graph_output() for value in _reshaped(reader.outputs[0]))
+            if is_shown and (classes := _table_of(reader, choice, _column_count(node))):
+                yield classes
+
+
+def _reshaped(value: ir.Value) -> Iterator[ir.Value]:
+    yield value
+    for node, index in value.uses():
+        if node.op_type in _RESHAPING and index == 0:
+            yield from _reshaped(node.outputs[0])
+
+
+def _column_count(chooser: ir.Node) -> int:
+    """0 if it is not known."""
+    if chooser.op_type == "Greater":
+        return 2
+    shape = operands(chooser)[0].shape
+    count = None if shape is None else shape[attribute(chooser, "axis", 0)]
+    return count if isinstance(count, int) else 0
+
+
+def _table_of(node: ir.Node, choice: ir.Value, count: int) -> Classes | None:
+    if node.op_type in ("LabelEncoder", "CategoryMapper"):
+        keys = attribute(node, "keys_int64s") or attribute(node, "cats_int64s", ())
+        names = attribute(node, "values_int64s") or attribute(node, "values_strings") or attribute(node, "cats_strings")
+        table = dict(zip(keys, names or (), strict=False))
+        return [table[key] for key in sorted(table)] if sorted(table) == list(range(len(table))) else None
+    others = [constant_of(value) for value in node.inputs if value is not choice]
+    constants = [array for array in others if array is not None and array.dtype.kind in "iuOS"]
+    if not constants or len(constants) < len(others):
+        return None
+    items = [
+        item.decode() if isinstance(item, bytes) else item for array in constants for item in array.ravel().tolist()
+    ]
+    if node.op_type in ("Gather", "ArrayFeatureExtractor") and node.inputs[1] is choice and constants[0].ndim == 1:
+        return items
+    if node.op_type == "Where" and len(items) == 2:
+        return items[::-1]
+    if node.op_type == "Add" and len(items) == 1 and isinstance(items[0], int):
+        return list(range(items[0], items[0] + count))
+    return None

@@ -1,0 +1,44 @@
+"""Warns of what makes a step on a GPU wait for the host: nodes that run there, and values that are copied there."""
+
+from collections import Counter
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ort_trainer._base.validation import warn
+from ort_trainer._compile.lowering.cuda_kernels import computing_from_data, nodes_without_kernel
+from ort_trainer._graph import ORIGIN
+
+
+def report_placement(model: ir.Model, session: ort.InferenceSession, placed: onnx.ModelProto) -> None:
+    """`placed` is the model as the session runs it, with the copies that the runtime has put in."""
+    on_cpu = nodes_on_cpu(model, session)
+    report("These nodes run on the CPU, and their tensors leave the GPU in every step:", on_cpu)
+    waiting = [node for node in _reading_copies(model, placed) if node not in on_cpu]
+    report("These nodes need a value from the GPU on the host, which waits for it in every step:", waiting)
+
+
+def nodes_on_cpu(model: ir.Model, session: ort.InferenceSession) -> list[ir.Node]:
+    if hasattr(session, "get_provider_graph_assignment_info"):
+        parts = session.get_provider_graph_assignment_info()
+        names = {node.name for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()}
+        nodes = [node for node in model.graph.all_nodes() if node.name in names]
+    else:
+        nodes = nodes_without_kernel(model)
+    return computing_from_data(model, nodes)
+
+
+def _reading_copies(model: ir.Model, placed: onnx.ModelProto) -> list[ir.Node]:
+    copies = {node.output[0] for node in placed.graph.node if node.op_type == "MemcpyToHost"}
+    names = {node.name for node in placed.graph.node if not copies.isdisjoint(node.input)}
+    return [node for node in model.graph if node.name in names]
+
+
+def report(heading: str, nodes: list[ir.Node]) -> None:
+    """Warns of these nodes, if there are any, by type and by their place in the user's model."""
+    if nodes:
+        origins = {node.op_type: node.metadata_props.get(ORIGIN, "the trainer") for node in reversed(nodes)}
+        counts = Counter(node.op_type for node in nodes)
+        lines = [f"  - {count} x {op_type}, first in {origins[op_type]}" for op_type, count in counts.items()]
+        warn("\n".join([heading, *lines]))

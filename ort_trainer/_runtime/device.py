@@ -1,0 +1,111 @@
+"""The device that a trainer runs on: its sessions and its memory."""
+
+import abc
+import ctypes
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ort_trainer import _native
+from ort_trainer._graph.noise import Distribution
+from ort_trainer._graph.target import Target
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._runtime.noise import draw
+from ort_trainer._runtime.opening import open_session, session_options
+from ort_trainer._runtime.session import Session
+
+_COPIED_OPTIONS = ("enable_cpu_mem_arena", "enable_profiling", "profile_file_prefix", "logid")
+_CACHE_LINE = 64  # bytes
+
+
+class Device(abc.ABC):
+    """All that differs between the CPU and a GPU at run time."""
+
+    def __init__(self, name: str, target: Target, user_options: ort.SessionOptions | None = None) -> None:
+        self.name = name  # as in `TensorRef.device`
+        self.target = target  # what its graphs are compiled for
+        self._user_options = user_options
+
+    @abc.abstractmethod
+    def open(self, model: ir.Model) -> Session:
+        """Opens a session for a graph that was compiled for `target`."""
+
+    @abc.abstractmethod
+    def in_float32(self) -> "Device":
+        """Returns the same device without any 16-bit or TF32 rounding. That is itself if it has none."""
+
+    @abc.abstractmethod
+    def empty(self, shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> TensorRef:
+        """Allocates a tensor."""
+
+    @abc.abstractmethod
+    def fill(self, tensor: TensorRef, value: float) -> None:
+        """Sets every element."""
+
+    @abc.abstractmethod
+    def copy(self, destinations: Sequence[TensorRef], sources: Sequence[TensorRef]) -> None:
+        """Copies each source, from the device or the host, to a destination of its shape."""
+
+    @abc.abstractmethod
+    def to_host(self, tensor: TensorRef) -> np.ndarray:
+        """Returns a tensor's values: a view if they are on the host already, and otherwise a copy."""
+
+    @abc.abstractmethod
+    def draw(self, distribution: Distribution, key: int, shape: tuple[int, ...], *, pinned: bool) -> TensorRef:
+        """Returns the draws of `noise.draw` on the device."""
+
+    def mark_written(self, tensors: Sequence[TensorRef]) -> None:  # noqa: B027 (a plain array need not be told)
+        """Tells the framework that owns these tensors that their values have changed."""
+
+    def _session_options(self) -> ort.SessionOptions:
+        options = session_options(threads=self.target.threads)
+        if self._user_options is not None:
+            for name in _COPIED_OPTIONS:
+                setattr(options, name, getattr(self._user_options, name))
+        options.enable_mem_pattern = False  # each shape's block would come on top of the first run's memory
+        if self.target.recompute:
+            options.enable_mem_reuse = False  # or a dropped activation's buffer waits for the next tensor of its size
+        return options
+
+
+class CpuDevice(Device):
+    def __init__(self, target: Target, user_options: ort.SessionOptions | None = None) -> None:
+        super().__init__(HOST, target, user_options)
+
+    def open(self, model: ir.Model) -> Session:
+        options = self._session_options()
+        if self.target.native:
+            options.register_custom_ops_library(str(_native.library_path()))
+            for node in model.graph.all_nodes():
+                if node.domain == _native.DOMAIN:  # the runtime does not tell a kernel the size of its pool
+                    node.attributes.add(ir.AttrInt64("threads", self.target.threads))
+        return Session(model, open_session(model, options))
+
+    def in_float32(self) -> "CpuDevice":
+        if self.target.half is None:
+            return self
+        return type(self)(dataclasses.replace(self.target, half=None), self._user_options)
+
+    def empty(self, shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> TensorRef:
+        size = math.prod(shape) * dtype.bitwidth // 8
+        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE  # vector loads that cross a cache line are slower
+        return TensorRef.of_array(memory[start : start + size].view(dtype.numpy()).reshape(shape))
+
+    def fill(self, tensor: TensorRef, value: float) -> None:
+        tensor.numpy().fill(value)
+
+    def copy(self, destinations: Sequence[TensorRef], sources: Sequence[TensorRef]) -> None:
+        for destination, source in zip(destinations, sources, strict=True):
+            assert (destination.shape, destination.dtype) == (source.shape, source.dtype)
+            ctypes.memmove(destination.address, source.address, source.nbytes)
+
+    def to_host(self, tensor: TensorRef) -> np.ndarray:
+        return tensor.numpy()
+
+    def draw(self, distribution: Distribution, key: int, shape: tuple[int, ...], *, pinned: bool) -> TensorRef:
+        return TensorRef.of_array(draw(distribution, key, math.prod(shape), pinned=pinned).reshape(shape))

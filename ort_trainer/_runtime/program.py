@@ -1,0 +1,237 @@
+"""Runs a forward graph's step on the trainer's own tensors."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ort_trainer._base import heap
+from ort_trainer._base.errors import DeviceError, UnsupportedModelError
+from ort_trainer._base.validation import warn
+from ort_trainer._compile.gradients import BUFFER_FAULTS, LOSS_SCALE, SQUARED_NORM
+from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
+from ort_trainer._compile.step import StepGraph, compile_step
+from ort_trainer._graph import ports
+from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph.noise import NOISE_KEYS
+from ort_trainer._graph.ports import Port, Role
+from ort_trainer._graph.sizes import Sizes
+from ort_trainer._graph.target import Target
+from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._runtime.device import Device
+from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm
+from ort_trainer._runtime.noise import site_keys
+
+NoiseShapes = list[tuple[int, ...]]
+
+
+class RunError(Exception):
+    """The runtime failed, as it does on an index out of range. Nothing has changed."""
+
+
+class Conditions(NamedTuple):
+    """What a run depends on, besides the state and the batch."""
+
+    stream: tuple[int, ...] | None  # decides all randomness; None pins it, for a check
+    loss_scale: float = 1.0  # the backward pass is scaled by it, and the gradients come out unscaled
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The results of one run. The outputs are the caller's, but the next run overwrites the other tensors."""
+
+    outputs: list[TensorRef]
+    gradients: Mapping[str, TensorRef]  # the same object for as long as they stay in the same memory
+    gradient_norm: float  # not finite only if a gradient is not
+    buffers: Mapping[str, TensorRef]  # the new values of the state that the forward pass changes
+    buffers_finite: bool
+    state: Mapping[str, TensorRef]  # what the run has read
+
+
+class Program:
+    """A compiled forward graph and its session. A run changes no state."""
+
+    def __init__(
+        self, forward: ForwardGraph, state: Mapping[str, TensorRef], device: Device, gradient_memory: GradientMemory
+    ) -> None:
+        self.forward = forward
+        self.step = _compile(forward, device.target)
+        for part in self.step.nothing_to_recompute:
+            warn(f"The option graph_transformer asks to recompute {part}, but the model has none.")
+        self._device = device
+        self._gradient_memory = gradient_memory
+        self._trained = self.step.trained
+        self._buffers = {name: device.empty(state[name].shape, state[name].dtype) for name in forward.written}
+        self._bound: _BoundStep | None = None
+        self.gradients: dict[str, TensorRef] = {}
+        self.bind_state(state)
+
+    def bind_state(self, state: Mapping[str, TensorRef]) -> None:
+        """Takes other memory for the state, in the same shapes and types."""
+        self.state = state
+        gradients = self._gradient_memory.allocate({name: state[name] for name in self._trained})
+        if gradients != self.gradients:
+            self.gradients = gradients
+            self._bound = None
+        if self._bound is not None:
+            self._bound.bind_state(state)
+
+    def release(self) -> None:
+        """Frees the session's memory. The next run makes a new one."""
+        self._bound = None
+
+    def noise_shapes(self, sizes: Sizes) -> NoiseShapes:
+        """Returns what `run` needs to know of a batch that the guards have admitted with these sizes."""
+        return [self.forward.guards.shape_of(site.dims, sizes) for site in self.step.noise]
+
+    def run(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
+        """Raises RunError if the runtime fails on the batch."""
+        if conditions.stream is None and (plain := self._device.in_float32()) is not self._device:
+            # Rounding would hide a wrong export from the check.
+            step = self.step if plain.target == self._device.target else _compile(self.forward, plain.target)
+            return self._bind(step, plain).run(batch, noise_shapes, conditions)
+        if self._bound is None:
+            self._bound = self._bind(self.step, self._device)
+        outcome = self._bound.run(batch, noise_shapes, conditions)
+        if not math.isfinite(outcome.gradient_norm) and self.step.multiplies_masks:
+            # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
+            step = _compile(self.forward, dataclasses.replace(self._device.target, exact_masks=True))
+            exact = self._bind(step, self._device)
+            outcome = exact.run(batch, noise_shapes, conditions)
+            if math.isfinite(outcome.gradient_norm):
+                self.step, self._bound = step, exact
+        return outcome
+
+    def _bind(self, step: StepGraph, device: Device) -> "_BoundStep":
+        bound = _BoundStep(step, device, self.gradients, self._buffers, self.forward.varying_numbers)
+        bound.bind_state(self.state)
+        return bound
+
+
+def _compile(forward: ForwardGraph, target: Target) -> StepGraph:
+    with heap.rare_collections():
+        return compile_step(forward, target)
+
+
+class _BoundStep:
+    """A session of one step graph, with memory for all its ports."""
+
+    def __init__(
+        self,
+        step: StepGraph,
+        device: Device,
+        gradients: Mapping[str, TensorRef],
+        buffers: Mapping[str, TensorRef],
+        varying_numbers: str | None,
+    ) -> None:
+        try:
+            self._session = device.open(step.model)
+        except (DeviceError, Warning):
+            raise
+        except Exception as error:
+            raise UnsupportedModelError(
+                f"ONNX Runtime cannot load this model: {error}\nIts kernels cover float32 best: keep to that type."
+            ) from error
+        self._step = step
+        self._device = device
+        self._gradients = gradients
+        self._buffers = buffers
+        self._varying_numbers = varying_numbers
+        graph = step.model.graph
+        self._batch_names = {index: str(value.name) for index, value in ports.by_position(graph, Role.BATCH).items()}
+        self._drawn_outside = list(ports.by_position(graph, Role.NOISE))  # kernels draw for the other sites
+        self._has_varying_ratio = any(site.ratio_position is not None for site in step.noise)
+        self._bind_outputs()
+        self._keys = self._host_port(NOISE_KEYS, np.zeros(len(step.noise), np.uint64))
+        self._loss_scale = self._host_port(LOSS_SCALE, np.ones((), np.float32))
+        self._squared_norm = self._host_port(SQUARED_NORM, np.zeros((), np.float32))
+        self._buffer_faults = self._host_port(BUFFER_FAULTS, np.zeros((), np.float32))
+        self._index_faults = self._host_port(INDEX_FAULTS, np.zeros(len(step.index_origins), np.float32))
+
+    def bind_state(self, state: Mapping[str, TensorRef]) -> None:
+        self._state = state
+        for name, value in ports.by_name(self._step.model.graph, Role.STATE).items():
+            self._session.bind_input(str(value.name), state[name])
+
+    def run(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
+        session = self._session
+        for index, name in self._batch_names.items():
+            session.feed(name, batch[index])
+        draws = self._feed_noise(noise_shapes, conditions.stream) if noise_shapes else None
+        self._loss_scale[()] = conditions.loss_scale
+        try:
+            session.run()
+            outputs = self._outputs()
+        except DeviceError:
+            raise
+        except Exception as error:
+            raise RunError(error) from error
+        finally:
+            for name in self._requested:  # or the next run would write into the caller's results
+                session.request_output(name)
+        del draws  # alive until here
+        norm = math.sqrt(self._squared_norm)
+        if norm == math.inf:
+            norm = exact_norm(self._gradients.values(), self._device)
+        return Outcome(outputs, self._gradients, norm, self._buffers, not self._buffer_faults, self._state)
+
+    def _bind_outputs(self) -> None:
+        """The runtime allocates the outputs. Only scalars, as a loss is, are quicker to copy from fixed memory."""
+        outputs = ports.by_position(self._step.model.graph, Role.OUTPUT)
+        self._scalars = {
+            index: np.zeros((), value.dtype.numpy())
+            for index, value in outputs.items()
+            if value.shape == [] and value.dtype is not None and not self._device.target.cuda
+        }
+        self._requested = [str(value.name) for index, value in outputs.items() if index not in self._scalars]
+        for name in self._requested:
+            self._session.request_output(name)
+        for index, scalar in self._scalars.items():
+            self._session.bind_output(Port(Role.OUTPUT, index).name, TensorRef.of_array(scalar))
+        for role, tensors in ((Role.GRADIENT, self._gradients), (Role.NEXT, self._buffers)):
+            for name, tensor in tensors.items():
+                self._session.bind_output(Port(role, name).name, tensor)
+
+    def _host_port(self, name: str, array: np.ndarray) -> np.ndarray:
+        """Binds the array to the setting or status of this name, if the graph has that."""
+        graph = self._step.model.graph
+        if any(value.name == name for value in graph.inputs):
+            self._session.bind_input(name, TensorRef.of_array(array))
+        elif any(value.name == name for value in graph.outputs):
+            self._session.bind_output(name, TensorRef.of_array(array))
+        return array
+
+    def _feed_noise(self, shapes: NoiseShapes, stream: tuple[int, ...] | None) -> list[TensorRef]:
+        """Sets every site's key, and returns the draws that the graph takes as inputs."""
+        sites = self._step.noise
+        if not self._has_varying_ratio:
+            self._keys[:] = site_keys(stream, list(map(math.prod, shapes)))
+        elif drawing := self._drawing_sites():
+            self._keys[drawing] = site_keys(stream, [math.prod(shapes[index]) for index in drawing])
+        draws = []
+        for index in self._drawn_outside:
+            key = int(self._keys[index])
+            draws.append(self._device.draw(sites[index].distribution, key, shapes[index], pinned=stream is None))
+            self._session.feed(sites[index].name, draws[-1])
+        return draws
+
+    def _drawing_sites(self) -> list[int]:
+        """A dropout with a fixed ratio of 0 or 1 has no site. So one that varies takes no key at those ratios."""
+        assert self._varying_numbers is not None
+        numbers = self._state[self._varying_numbers].numpy()
+        return [
+            index
+            for index, site in enumerate(self._step.noise)
+            if site.ratio_position is None or 0 < numbers[site.ratio_position] < 1
+        ]
+
+    def _outputs(self) -> list[TensorRef]:
+        if self._step.index_origins and self._index_faults.any():
+            raise IndexError(f"an index is out of range in {self._step.index_origins[self._index_faults.argmax()]}")
+        outputs = self._session.requested_outputs(len(self._requested)) if self._requested else []
+        for index, scalar in self._scalars.items():
+            outputs.insert(index, TensorRef.of_array(scalar.copy()))
+        return outputs

@@ -1,0 +1,1 @@
+"""The PyTorch frontend. No other package of the library imports torch."""

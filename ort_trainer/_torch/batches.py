@@ -1,0 +1,210 @@
+"""From the arguments of a step to the model's call and a flat list of tensors."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ort_trainer._base import nesting
+from ort_trainer._base.errors import InputError
+from ort_trainer._base.model_desc import ModelDesc
+from ort_trainer._base.nesting import Constant, Container, Layout, Named
+from ort_trainer._engine.weights import Weights
+from ort_trainer._onnx.batches import FileBatchReader
+from ort_trainer._onnx.file import FileModule
+from ort_trainer._torch.batch_layout import Parts, is_same, with_names
+from ort_trainer._torch.capture.functional_model import Call
+from ort_trainer._torch.tensors import bindable, is_bindable
+
+_ONLY_TENSORS = {Tensor}
+_MAX_FORMS = 1024
+
+
+class _Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    label: tuple[Any, ...]  # empty or one item
+
+
+class _Form(NamedTuple):
+    call: Call
+    order: list[int]  # of the tensors
+    names: list[tuple[str, int]]  # of the other parts
+
+
+class _Leaf:
+    """Stands for a tensor, or for another part, while the arguments are sorted out."""
+
+    def __init__(self, index: int, is_tensor: bool) -> None:
+        self.index, self.is_tensor = index, is_tensor
+
+
+class BatchReader:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        desc: ModelDesc | None,
+        device: str,
+        is_in_optimizer: Callable[[Tensor], bool],
+    ) -> None:
+        self._device, self._is_in_optimizer = device, is_in_optimizer
+        self._model = model
+        self._has_loss_fn = loss_fn is not None
+        self._desc = desc
+        self._forms: dict[tuple[bool, Any], _Form] = {}
+        self._calls: dict[tuple[bool, Layout], Call] = {}
+        # The latest form of a training batch, which settles whether one for evaluation has a label.
+        self._training_count: int | None = None  # of arguments, label included
+        self._training_inputs: Layout = None  # without the label
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
+        if not kwargs and set(map(type, args)) == _ONLY_TENSORS and all(map(is_bindable, args)):
+            form = self._forms.get((training, len(args))) or self._learn(len(args), training)
+            return form.call, [args[index] for index in form.order]
+        parts = Parts(self._is_in_optimizer)
+        layout = parts.split(args, kwargs)
+        call, order, names = self._forms.get((training, layout)) or self._learn(layout, training)
+        tensors = [parts.tensors[index] for index in order]
+        for index, tensor in enumerate(tensors):
+            if type(tensor) is not Tensor or not is_bindable(tensor):
+                tensors[index] = bindable(tensor, call.names[index], training, self._device)
+        for name, index in names:
+            # An equal value leaves the old one in its place, so that the watch sees no change.
+            if name not in call.arguments or not is_same(call.arguments[name], parts.others[index]):
+                call.arguments[name] = parts.others[index]
+        return call, tensors
+
+    def _learn(self, layout: Any, training: bool) -> _Form:
+        self._signature = inspect.signature(self._model.forward)  # anew, since it may have been patched
+        if len(self._forms) >= _MAX_FORMS:
+            self._forms.clear()
+            self._calls.clear()
+        tensors, others = (_Leaf(index, True) for index in itertools.count()), itertools.count()
+        if isinstance(layout, int):
+            args, kwargs = tuple(itertools.islice(tensors, layout)), {}
+        else:
+            args, kwargs = nesting.join(layout, tensors, lambda _: _Leaf(next(others), False))
+        arguments = self._unpack(args, kwargs, training)
+        if training:
+            self._training_count = len(arguments.args) + len(arguments.kwargs) + len(arguments.label)
+            self._training_inputs = _layout_of((arguments.args, arguments.kwargs))
+        self._forms[training, layout] = self._form_of(arguments, training)
+        return self._forms[training, layout]
+
+    def _form_of(self, arguments: _Arguments, training: bool) -> _Form:
+        values = [*arguments.args, *arguments.kwargs.values(), *arguments.label]
+        titles, leaves, other_names = self._titles(arguments), list[_Leaf](), list[str]()
+        layouts = [_layout_of(value, leaves) for value in values]
+        parts = [with_names(layout, title, other_names) for title, layout in zip(titles, layouts, strict=True)]
+        count, end = len(arguments.args), len(arguments.args) + len(arguments.kwargs)
+        positional = Container(tuple, None, tuple(parts[:count]))
+        keywords = Container(dict, tuple(arguments.kwargs), tuple(parts[count:end]))
+        layout = Container(tuple, None, (positional, keywords, *parts[end:]))
+        titled = list(zip(titles, parts, strict=True))
+        names = tuple(path for title, part in titled for path in nesting.leaf_paths(part, title))
+        flags = tuple((title, part.value) for title, part in titled if isinstance(part, Constant))
+        call = self._calls.setdefault((training, layout), Call(layout, names, flags=flags))
+        others = [leaf.index for leaf in leaves if not leaf.is_tensor]
+        order = [leaf.index for leaf in leaves if leaf.is_tensor]
+        return _Form(call, order, list(zip(other_names, others, strict=True)))
+
+    def _unpack(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
+        """One list, tuple or mapping is the whole batch, unless only the model's single argument fits."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], list | tuple | Mapping):
+            return self._resolve(args, kwargs, training)
+        if not training and _layout_of((args, kwargs)) == self._training_inputs:
+            return self._resolve(args, kwargs, training)
+        inner = ((), dict(args[0])) if isinstance(args[0], Mapping) else (tuple(args[0]), {})
+        try:
+            return self._resolve(*inner, training)
+        except InputError as error:
+            try:
+                return self._resolve(args, kwargs, training)
+            except InputError:
+                raise error from None
+
+    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
+        if self._desc is not None:
+            arguments = self._by_description(self._desc, args, kwargs)
+        else:
+            arguments = self._split_label(args, kwargs, training) if self._has_loss_fn else _Arguments(args, kwargs, ())
+        if problem := self._misfit(arguments.args, arguments.kwargs):
+            label = " The last input is the label for loss_fn." if arguments.label else ""
+            title = f"{type(self._model).__name__}.forward({', '.join(self._signature.parameters)})"
+            raise InputError(f"The batch does not fit {title}: {problem}.{label}")
+        if training and self._has_loss_fn and not arguments.label:
+            name = "label" if self._desc is None else self._desc.inputs[-1].name
+            raise InputError(f"The input {name!r} is missing. loss_fn needs it: pass it last, or by keyword.")
+        return arguments
+
+    def _misfit(self, args: tuple[Any, ...], kwargs: Mapping[Any, Any]) -> str | None:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            return str(error)
+        return None if args or kwargs else "it has no inputs"
+
+    def _split_label(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
+        unknown = [key for key in kwargs if key not in self._signature.parameters]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._signature.parameters.values())
+        if "label" in kwargs or (len(unknown) == 1 and not takes_any):
+            key = "label" if "label" in kwargs else unknown[0]
+            return _Arguments(args, {k: value for k, value in kwargs.items() if k != key}, (kwargs[key],))
+        if unknown and not takes_any:  # so that the error names one of them
+            return _Arguments(args, kwargs, ())
+        is_short = not training and len(args) + len(kwargs) < (self._training_count or 0)
+        if not args or (not self._misfit(args, kwargs) and (is_short or self._misfit(args[:-1], kwargs))):
+            return _Arguments(args, kwargs, ())
+        return _Arguments(args[:-1], kwargs, args[-1:])
+
+    def _by_description(self, desc: ModelDesc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        names = [entry.name for entry in desc.inputs]
+        if self._has_loss_fn and "label" in kwargs and "label" not in names:
+            kwargs = {names[-1] if key == "label" else key: value for key, value in kwargs.items()}
+        if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
+            raise InputError(
+                f"model_desc lists the inputs {names}, but got {len(args)} and the keywords {list(kwargs)}."
+            )
+        given = dict(zip(names, args, strict=False)) | kwargs
+        label = (given.pop(names[-1]),) if self._has_loss_fn and names[-1] in given else ()
+        names = names[:-1] if self._has_loss_fn else names
+        if missing := [name for name in names if name not in given]:
+            raise InputError(f"The input {missing[0]!r} of model_desc is missing.")
+        if names != list(self._signature.parameters)[: len(names)] and not self._misfit((), given):
+            return _Arguments((), {name: given[name] for name in names}, label)
+        return _Arguments(tuple(given[name] for name in names), {}, label)
+
+    def _titles(self, arguments: _Arguments) -> list[str]:
+        """A name for each positional argument, each keyword and the label."""
+        if self._desc is not None:
+            positional, label = [entry.name for entry in self._desc.inputs], self._desc.inputs[-1].name
+        else:
+            kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            positional, label = [p.name for p in self._signature.parameters.values() if p.kind in kinds], "label"
+        positional += [f"input_{index}" for index in range(len(positional), len(arguments.args))]
+        titles = [*positional[: len(arguments.args)], *arguments.kwargs]
+        return titles + [label] * len(arguments.label)
+
+
+def _layout_of(value: Any, leaves: list[_Leaf] | None = None) -> Layout:
+    """Appends the leaves of both kinds."""
+
+    def sort_leaf(leaf: Any) -> Constant | Named | None:
+        if not isinstance(leaf, _Leaf):
+            return Constant(type(leaf), leaf)
+        if leaves is not None:
+            leaves.append(leaf)
+        return None if leaf.is_tensor else Named("")
+
+    return nesting.split(value, [], sort_leaf)
+
+
+def reader_for(
+    model: nn.Module, loss_fn: Any, desc: ModelDesc | None, weights: Weights
+) -> BatchReader | FileBatchReader:
+    if isinstance(model, FileModule):
+        return FileBatchReader(model, loss_fn, desc, str(weights.device))
+    return BatchReader(model, loss_fn, desc, str(weights.device), weights.is_in_optimizer)

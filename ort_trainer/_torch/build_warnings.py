@@ -1,0 +1,56 @@
+"""Tells the user what their model does in PyTorch, and a step will not do."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ort_trainer._base.validation import warn
+from ort_trainer._torch.capture.functional_model import FunctionalModel
+from ort_trainer._torch.capture.influence import Probe
+from ort_trainer._torch.watch.places import listed
+from ort_trainer._torch.watch.walk import Walk
+
+
+class BuildWarnings:
+    """Gives each warning once for a trainer."""
+
+    def __init__(self) -> None:
+        self._named_records: set[str] = set()
+        self._has_warned_of_mode = False
+
+    def of_records(self, functional: FunctionalModel) -> None:
+        """Warns of lists and hooks in which the forward keeps values for the user."""
+        if records := [name for name in functional.python.records if name not in self._named_records]:
+            self._named_records.update(records)
+            warn(
+                f"Steps do not run the model's Python, so {listed(records)} will record nothing from them. "
+                "To see a value in each step, return it from the forward or keep it in a buffer."
+            )
+
+    def needs_mode_test(self, functional: FunctionalModel) -> bool:
+        """Tells whether a step switches a model that is in eval() mode, and the user has not heard of that."""
+        is_switched = functional.training and not functional.keep_eval_mode
+        return is_switched and functional.module_state.is_wholly_in_eval() and not self._has_warned_of_mode
+
+    def of_mode(self, functional: FunctionalModel, inputs: Sequence[Tensor]) -> None:
+        """Runs the model in both modes, and warns if they differ."""
+        if Probe(functional, inputs).is_same_in_eval_mode():
+            return
+        self._has_warned_of_mode = True
+        warn(
+            "The model is in eval() mode, but train_step runs it as after model.train(), and that changes what it "
+            "computes. Call model.train() first, or set the option utils.keep_eval_mode to train in eval() mode."
+        )
+
+    def of_cut_gradients(self, functional: FunctionalModel) -> None:
+        """Warns of tensors that the forward reads, and that were computed with gradients before the step."""
+        computed = {id(tensor) for tensor in functional.state.values() if tensor.grad_fn is not None}
+        if not computed or not functional.training or functional.python.roots is None:
+            return
+        places = Walk(functional.python.roots, functional.python.reads).places.values()
+        described = [repr(name) for name in functional.module_state.tensors if id(functional.state[name]) in computed]
+        described += [place.describe() for place in places if id(place.value) in computed]
+        warn(
+            f"No gradient flows back through {listed(described) or 'a tensor'}, which was computed outside the step. "
+            "To train what computed it, make that a part of the model; otherwise detach it."
+        )

@@ -1,0 +1,113 @@
+"""Traces the backward of each `torch.autograd.Function` beside its forward. The export alone would drop it."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from ort_trainer._torch.compat import redirect_custom_functions, setup_context_of, statically_known_true
+from ort_trainer._torch.operators import markers
+
+_sites = itertools.count()
+
+
+class _Context:
+    """What a Function may use of its `ctx`."""
+
+    def __init__(self, args: tuple[Any, ...], report: Callable[[str], None]) -> None:
+        self.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.input_grad_buffers = (None,) * len(args)  # so that `backward` returns every gradient
+        self._constant_results: tuple[Tensor, ...] = ()
+        self._report = report
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constant_results = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self._report("its autograd.Function works in place. Have it return a new tensor")
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """Only forward-mode differentiation reads these."""
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Zeros always stand in for a missing gradient."""
+
+
+def traced_backward_passes(report: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    def apply(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if function is CheckpointFunction:  # recomputing changes no gradient
+            return args[0](*args[2:])
+        return _trace(function, *_by_position(function, args, kwargs), report)
+
+    return redirect_custom_functions(apply)
+
+
+def _by_position(
+    function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """Puts the arguments in the order of the gradients that `backward` returns."""
+    if setup_context_of(function):
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+    if kwargs:
+        bound = inspect.signature(function.forward).bind("context", *args, **kwargs)
+        return bound.args[1:], bound.kwargs
+    return args, kwargs
+
+
+def _backward(function: Any, context: _Context, incoming: list[Tensor | None]) -> Any:
+    has_vjp = function.vjp is not torch.autograd.Function.vjp  # another name for `backward`
+    backward = function.vjp if has_vjp else function.backward
+    if getattr(function, "boxed_grads_call", False):
+        return backward(context, list(incoming))
+    return backward(context, *incoming)
+
+
+def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], report: Callable[[str], None]) -> Any:
+    context = _Context(args, report)
+    detached = tuple(markers.cut(a) if live else a for a, live in zip(args, context.needs_input_grad, strict=True))
+    with torch.no_grad():
+        if setup_context := setup_context_of(function):
+            returned = function.forward(*detached, **kwargs)
+            setup_context(context, detached, returned)
+        else:
+            returned = function.forward(context, *detached, **kwargs)
+    if not torch.is_grad_enabled() or not any(context.needs_input_grad):
+        return returned
+    results = list(returned) if isinstance(returned, tuple) else [returned]
+    varying = [
+        index
+        for index, result in enumerate(results)
+        if isinstance(result, Tensor)
+        and result.is_floating_point()
+        and not any(result is constant for constant in context._constant_results)
+    ]
+    if all(statically_known_true(results[index].numel() == 0) for index in varying):
+        return returned  # `checkpoint` in PyTorch 2.11 uses such a Function, whose backward raises
+    incoming = [torch.zeros_like(result) if isinstance(result, Tensor) else None for result in results]
+    for index in varying:
+        incoming[index] = markers.cotangent(results[index], next(_sites))
+    with torch.no_grad():
+        outgoing = _backward(function, context, incoming)
+    outgoing = outgoing if isinstance(outgoing, tuple | list) else (outgoing,)
+    reached = [index for index, live in enumerate(context.needs_input_grad) if live and outgoing[index] is not None]
+    if reached:
+        attached = markers.attach(
+            [results[index] for index in varying],
+            [incoming[index] for index in varying],
+            [args[index] for index in reached],
+            [outgoing[index].to(args[index].dtype) for index in reached],
+        )
+        for index, result in zip(varying, attached, strict=True):
+            results[index] = result
+    return tuple(results) if isinstance(returned, tuple) else results[0]

@@ -1,0 +1,186 @@
+"""The user's model and loss as one function of explicit tensors. It is what gets rehearsed, traced and compared."""
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ort_trainer._base import nesting
+from ort_trainer._base.errors import ConfigError
+from ort_trainer._base.model_desc import ModelDesc
+from ort_trainer._base.nesting import Constant, Layout, Opaque
+from ort_trainer._engine.frontend import Call
+from ort_trainer._torch.capture.module_state import ModuleState
+from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
+from ort_trainer._torch.watch.numbers import Tape
+from ort_trainer._torch.watch.places import Path
+from ort_trainer._torch.watch.reads import Reads
+from ort_trainer._torch.watch.stand_ins import StandIn
+from ort_trainer._torch.watch.undo import Undo
+from ort_trainer._torch.watch.walk import Roots
+
+
+@dataclass
+class PythonState:
+    """What the rehearsal and the capture find out about the Python state that the forward uses."""
+
+    varying: list[Path] = field(default_factory=list)  # the places whose numbers the graph takes as an input
+    roots: Roots | None = None  # None until a rehearsal
+    reads: Reads = field(default_factory=Reads)
+    flags_read: dict[str, bool] = field(default_factory=dict)  # each `requires_grad` of the state that it asks for
+    records: list[str] = field(default_factory=list)  # describes what the forward writes for the user alone
+    idle_hooks: list[Path] = field(default_factory=list)  # those that change nothing in the results
+    has_custom_backward: bool = False
+    numbers: Tensor | None = None  # the input that the tape feeds. It is a part of the subject's state
+    tape: Tape | None = None
+
+
+@dataclass
+class Result:
+    outputs: list[Tensor]
+    layout: Layout  # of what the step returns
+    loss_index: int | None
+    state: dict[str, Tensor]  # after the forward
+
+
+@dataclass
+class FunctionalModel:
+    model: nn.Module
+    loss_fn: Callable[[Any, Any], Tensor] | None
+    desc: ModelDesc | None
+    module_state: ModuleState
+    call: Call
+    training: bool
+    # The inventory's tensors, and those that the forward finds elsewhere, such as in a closure.
+    state: dict[str, Tensor]
+    trainable: frozenset[str]
+    keep_eval_mode: bool = False
+    # The modules keep their own parameters, and only operators get the stand-ins. See `substitution.may_tell_apart`.
+    keeps_parameters: bool = False
+    python: PythonState = field(default_factory=PythonState)
+
+    def roots(self) -> Roots:
+        return Roots(self.module_state.modules, self.loss_fn, self.call.arguments)
+
+    def in_mode(self) -> contextlib.AbstractContextManager[None]:
+        return self.module_state.in_mode(self.training, self.keep_eval_mode)
+
+    @contextlib.contextmanager
+    def sandbox(self) -> Iterator[None]:
+        """Sets the mode, and afterwards takes back what the forward has written to Python state."""
+        with Undo(self.roots(), self.python.reads), self.in_mode():
+            yield
+
+    def may_write(self, name: str) -> bool:
+        return name not in self.module_state.parameters and not self.state[name].requires_grad
+
+    def stand_ins(self) -> dict[str, Tensor]:
+        """The state's memory under new leaves, so that no `.grad` is set and no hook runs."""
+        return {name: tensor.detach().requires_grad_(name in self.trainable) for name, tensor in self.state.items()}
+
+    def run(self, state: Mapping[str, Tensor], inputs: Sequence[Tensor], *, backward: bool = False) -> Result:
+        """Changes the values of neither argument: what the forward may write to is copied first."""
+        state = {name: tensor.clone() if self.may_write(name) else tensor for name, tensor in state.items()}
+        substitution = Substitution(self.state, state, self.python.flags_read)
+        args, kwargs, *label = nesting.join(
+            self.call.layout,
+            (tensor.clone() for tensor in inputs),
+            lambda name: _private_copy(self.call.arguments[name], substitution.stand_ins),
+        )
+        kept = {name: self.state[name] for name in self.module_state.parameters} if self.keeps_parameters else {}
+        with self.module_state.replaced_by(state | kept) as read_back, lent_attributes(self.state, state):
+            with substitution:
+                returned = self.model(*args, **kwargs)
+                loss = self._apply_loss_fn(returned, *label) if label else None
+            left = read_back()
+            left |= {name: state[name] for name, parameter in kept.items() if left[name] is parameter}
+            result = self._collect(returned, loss, left)
+            if backward and result.loss_index is not None and result.outputs[result.loss_index].requires_grad:
+                # Activation checkpointing runs the modules again, on the stand-ins, and may write to them again.
+                result.state = {name: t.clone() if self.may_write(name) else t for name, t in result.state.items()}
+                leaves = [state[name] for name in self.trainable] if kept else None  # the user's get no `.grad`
+                result.outputs[result.loss_index].backward(inputs=leaves)
+        return result
+
+    def _apply_loss_fn(self, returned: Any, label: Any) -> Tensor:
+        assert self.loss_fn is not None
+        loss = self.loss_fn(returned, label)
+        if not _is_loss(loss):
+            raise ConfigError(f"loss_fn must return a floating tensor of one element, but returned {_describe(loss)}.")
+        return loss
+
+    def _collect(self, returned: Any, loss: Tensor | None, state: dict[str, Tensor]) -> Result:
+        outputs: list[Any] = []
+        layout = nesting.split(returned, outputs, _sort_output)
+        if loss is None and (self.desc is None or self.loss_fn is not None):
+            index = self._find_loss(returned, outputs) if self.training else None
+            return Result(outputs, layout, index, state)
+        index = 0
+        if loss is not None:
+            outputs.insert(0, loss)
+        if self.desc is not None:
+            outputs, index = self.desc.select_outputs(returned, outputs), self.desc.loss_index
+            if not _is_loss(outputs[index]):
+                raise ConfigError(
+                    f"The is_loss output of model_desc must be a scalar, not {_describe(outputs[index])}."
+                )
+        layout = None if len(outputs) == 1 else nesting.Container(list, None, (None,) * len(outputs))
+        return Result(outputs, layout, index, state)
+
+    @staticmethod
+    def _find_loss(returned: Any, outputs: list[Tensor]) -> int:
+        named = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", None)
+        if named is not None and not _is_loss(named):
+            raise ConfigError(f"The model's 'loss' must be a floating tensor of one element, not {_describe(named)}.")
+        candidates = [index for index, output in enumerate(outputs) if _is_loss(output, any_rank=False)]
+        if named is not None:
+            candidates = [index for index, output in enumerate(outputs) if output is named]
+        elif len(outputs) == 1 and _is_loss(outputs[0]):
+            candidates = [0]
+        if not candidates:
+            raise ConfigError(
+                f"The model returned no loss, only: {', '.join(map(_describe, outputs)) or 'no tensor'}. "
+                "Pass loss_fn, or give the model its labels and have it return a floating scalar."
+            )
+        return candidates[0]
+
+
+@contextlib.contextmanager
+def plain_autograd() -> Iterator[None]:
+    """Undoes the caller's no_grad, inference_mode and autocast."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def _private_copy(argument: Any, substitutes: Mapping[int, Tensor]) -> Any:
+    """The forward may take an argument's containers apart."""
+    if type(argument) in (list, tuple):
+        return type(argument)(_private_copy(item, substitutes) for item in argument)
+    if type(argument) is dict:
+        return {key: _private_copy(item, substitutes) for key, item in argument.items()}
+    return substitutes.get(id(argument), argument)
+
+
+def _is_loss(value: Any, *, any_rank: bool = True) -> bool:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return False
+    # Looking at sizes guards them, so that is done only to a value that has to be the loss.
+    return all(size == 1 for size in value.shape) if any_rank else value.dim() == 0
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+
+def _sort_output(value: Any) -> Constant | None:
+    if isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+        return None
+    if isinstance(value, StandIn):
+        return Constant(Opaque, value._as_output())
+    # Anything but plain data, such as a cache object, comes back as None.
+    is_plain = isinstance(value, bool | int | float | str | bytes | enum.Enum)
+    return Constant(type(value), value) if is_plain else Constant(type(None), None)

@@ -1,0 +1,241 @@
+"""Hands the numbers that vary to PyTorch's functions as tensors, wherever a tensor means the same as a number.
+
+Any other function gets the number's value, and the graph is then right for that value alone.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ort_trainer._graph.noise import MASK_LEVELS
+from ort_trainer._torch.capture.number_forms import FORMS
+from ort_trainer._torch.compat import redispatch_function, tree_leaves, tree_map_only
+from ort_trainer._torch.operators import decompositions, losses, markers
+from ort_trainer._torch.watch.numbers import SIZES, LiveNumber, Tape, fixed
+from ort_trainer._torch.watch.stand_ins import COMPARISONS, StandIn
+
+_OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")
+_METHODS = (
+    *("add", "sub", "subtract", "rsub", "mul", "multiply", "div", "divide", "true_divide", "floor_divide"),
+    *("remainder", "fmod", "pow", "lt", "le", "eq", "ne", "gt", "ge", "less", "greater", "less_equal"),
+    *("greater_equal", "clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "fill", "lerp"),
+    "broadcast_tensors",
+)
+_ELEMENTWISE = {
+    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")),
+    *(f"__{comparison.__name__}__" for comparison in COMPARISONS),
+    *(f"{name}{in_place}" for name in _METHODS for in_place in ("", "_")),
+}
+_WITH_SIZES = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
+_ON_SIZES: dict[Any, Callable[..., Any]] = {int: torch.sym_int, float: torch.sym_float}
+
+
+class _SizedNumber(StandIn):
+    """Arithmetic on a number that varies and a size of the batch. The graph computes it, if a tensor meets it."""
+
+    def __init__(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> None:
+        self.function, self.operands = function, operands
+
+    def _apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        if any(isinstance(operand, Tensor) for operand in operands):
+            return NotImplemented  # so that the tensor's own operator is asked
+        return _with_sizes(function, operands)
+
+    def _as_output(self) -> Any:
+        raise NotImplementedError("the model returns arithmetic on a size and a number that varies")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(StandIn, _fixed, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return bool(_fixed(self))
+
+    def __index__(self) -> int:
+        return operator.index(_fixed(self))
+
+
+def _with_sizes(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    if function in _WITH_SIZES:
+        return _SizedNumber(function, operands)
+    return _ON_SIZES.get(function, function)(*map(_fixed, operands))
+
+
+def _fixed(number: Any) -> Any:
+    if isinstance(number, _SizedNumber):
+        return number.function(*map(_fixed, number.operands))
+    return fixed(number)
+
+
+class _Ratio(float):
+    """Carries a dropout ratio that varies through code that takes only floats."""
+
+    number: LiveNumber
+
+
+class NumberInputs(TorchFunctionMode):
+    def __init__(self, tape: Tape, numbers: Tensor) -> None:
+        """`numbers` is the traced input that the tape feeds."""
+        super().__init__()
+        self._tape, self._numbers = tape, numbers
+        tape.with_sizes = _with_sizes
+
+    def as_tensor(self, number: Any, dtype: torch.dtype) -> Tensor:
+        if isinstance(number, LiveNumber):
+            return self._numbers[self._tape.feed(number)].to(dtype)
+        if isinstance(number, _SizedNumber):
+            exact: Tensor = number.function(*(self.as_tensor(operand, torch.float64) for operand in number.operands))
+            return exact.to(dtype)
+        return torch.full((), number, dtype=dtype)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is markers.dropout and isinstance(args[1], _Ratio):
+            return self._dropout(args[0], args[1].number, True)
+        if not any(isinstance(leaf, StandIn) for leaf in tree_leaves((args, kwargs))):
+            return function(*args, **kwargs)
+        is_python = inspect.isfunction(function) and function.__module__ == "torch.nn.functional"
+        with self:
+            if is_python and function not in losses.REWRITES:
+                return redispatch_function(function, types, args, kwargs)
+            if function in FORMS and (result := FORMS[function](*args, **kwargs)) is not None:
+                return result
+            if function in _SPECIAL and (result := _SPECIAL[function](self, *args, **kwargs)) is not None:
+                return result
+        if getattr(function, "__name__", "") in _ELEMENTWISE:
+            return self._elementwise(function, args, kwargs)
+        args, kwargs = tree_map_only(StandIn, _fixed, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def _is_fraction(self, number: Any) -> bool:
+        """The graph then depends on the answer."""
+        if isinstance(number, LiveNumber):
+            return bool(self._tape.require(self._tape.record(_is_float, number)))
+        if isinstance(number, _SizedNumber):
+            return number.function is operator.truediv or any(map(self._is_fraction, number.operands))
+        return _is_float(number)
+
+    def _elementwise(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(kwargs.get("alpha"), StandIn) and len(args) == 2:
+            with self:
+                return function(args[0], args[1] * kwargs["alpha"])
+        operands = [*args, *(value for name, value in kwargs.items() if name not in ("alpha", "rounding_mode"))]
+        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+        numbers = [operand for operand in operands if _is_scalar(operand)]
+        floating = [tensor for tensor in tensors if tensor.is_floating_point()]
+        if floating:
+            dtype = functools.reduce(torch.promote_types, [t.dtype for t in floating if t.dim()] or [floating[0].dtype])
+        elif any(map(self._is_fraction, numbers)):
+            dtype = torch.get_default_dtype()
+        else:
+            dtype = torch.int64
+
+        def convert(operand: Any) -> Any:
+            return self.as_tensor(operand, dtype) if any(operand is number for number in numbers) else operand
+
+        return function(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
+
+    def _filled(self, like: Tensor, number: Any) -> Tensor | None:
+        if not isinstance(number, StandIn):
+            return None
+        return like + self.as_tensor(number, like.dtype)
+
+    def _own_type(self, number: Any, options: dict[str, Any]) -> dict[str, Any]:
+        if options.get("dtype") is None and isinstance(number, StandIn):
+            return options | {"dtype": torch.get_default_dtype() if self._is_fraction(number) else torch.int64}
+        return options
+
+    def _tensor(self, data: Any, **options: Any) -> Tensor | None:
+        if options.get("dtype") is None and any(map(self._is_fraction, tree_leaves(data))):
+            options["dtype"] = torch.get_default_dtype()
+        if isinstance(data, list | tuple):
+            return torch.stack([torch.tensor(item, **options) for item in data])
+        return self._full((), data, **options)
+
+    def _full(self, size: Any, fill_value: Any, **options: Any) -> Tensor | None:
+        return self._filled(torch.zeros(size, **self._own_type(fill_value, options)), fill_value)
+
+    def _full_like(self, input: Tensor, fill_value: Any, **options: Any) -> Tensor | None:
+        return self._filled(torch.zeros_like(input, **options), fill_value)
+
+    def _new_full(self, input: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor | None:
+        return self._filled(input.new_zeros(size, **options), fill_value)
+
+    def _new_tensor(self, input: Tensor, data: Any, **options: Any) -> Tensor | None:
+        return self._tensor(data, **{"dtype": input.dtype, "device": input.device, **options})
+
+    def _bernoulli(self, input: Tensor, p: Any, **options: Any) -> Tensor | None:
+        return input.bernoulli_(self.as_tensor(p, torch.float32), **options)
+
+    def _batch_norm(self, *args: Any) -> Tensor | None:
+        if not isinstance(args[6], LiveNumber):
+            return None
+        with_tensor: tuple[Any, ...] = *args[:6], self.as_tensor(args[6], args[0].dtype), *args[7:]
+        return torch.batch_norm(*with_tensor)
+
+    def _dropout(self, input: Tensor, p: Any, train: bool) -> Tensor:
+        """Draws what a dropout with a fixed ratio draws, so that a resumed run has the same masks."""
+        if not train:
+            return input
+        bits = markers.dropout_bits(torch.zeros_like(input, dtype=torch.float32), self._tape.feed(p))
+        threshold = self.as_tensor(self._tape.record(_threshold, p), torch.float32)
+        return torch.where(bits >= threshold, input * self.as_tensor(self._tape.record(_scale, p), input.dtype), 0.0)
+
+    def _feature_dropout(self, input: Tensor, p: Any, train: bool) -> Tensor:
+        if not train:
+            return input
+        return input * self._dropout(input.new_ones(*input.shape[:2], *[1] * (input.dim() - 2)), p, train)
+
+    def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
+        given = inspect.signature(_ATTENTION).bind(*args, **kwargs).arguments
+        if isinstance(number := given.get("dropout_p"), LiveNumber):
+            given["dropout_p"] = ratio = _Ratio(0.5)
+            ratio.number = number
+        return _ATTENTION(**given)
+
+
+def _is_float(number: Any) -> bool:
+    return not isinstance(number, torch.SymInt) and not hasattr(number, "__index__")
+
+
+def _is_scalar(operand: Any) -> bool:
+    return isinstance(operand, (StandIn, int, float, *SIZES))
+
+
+def _threshold(ratio: float) -> int:
+    return round(ratio * MASK_LEVELS)
+
+
+def _scale(ratio: float) -> float:
+    return 0.0 if ratio == 1 else 1 / (1 - ratio)
+
+
+def _in_place(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda inputs, x, *args, **kwargs: x.copy_(method(inputs, x.clone(), *args, **kwargs))
+
+
+_ATTENTION = decompositions.DECOMPOSITIONS[torch.ops.aten.scaled_dot_product_attention.default]
+
+# Each gives None if the number that varies is not the one that it can take.
+_SPECIAL: dict[Any, Callable[..., Tensor | None]] = {
+    **dict.fromkeys((torch.tensor, torch.as_tensor), NumberInputs._tensor),
+    torch.full: NumberInputs._full,
+    torch.full_like: NumberInputs._full_like,
+    Tensor.new_full: NumberInputs._new_full,
+    Tensor.new_tensor: NumberInputs._new_tensor,
+    Tensor.bernoulli_: NumberInputs._bernoulli,
+    torch.dropout: NumberInputs._dropout,
+    torch.dropout_: _in_place(NumberInputs._dropout),
+    torch.feature_dropout: NumberInputs._feature_dropout,
+    torch.feature_dropout_: _in_place(NumberInputs._feature_dropout),
+    torch.batch_norm: NumberInputs._batch_norm,
+    functional.scaled_dot_product_attention: NumberInputs._attention,
+}

@@ -1,0 +1,203 @@
+"""Rewrites calls while the model is traced, wherever torch.export would lose what they mean for training."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import traceback
+from torch.overrides import TorchFunctionMode
+
+from ort_trainer._graph import ORIGIN
+from ort_trainer._torch.capture.module_state import ModuleState
+from ort_trainer._torch.compat import (
+    BatchNormBase,
+    pack_padded_sequence,
+    redispatch_function,
+    statically_known_true,
+    tree_leaves,
+    tree_map_only,
+)
+from ort_trainer._torch.operators import losses, markers, recurrent
+
+_NESTED_BACKWARD = "it differentiates inside the forward, which is not built. Train that part in PyTorch"
+_REFUSED: dict[Any, str] = {
+    pack_padded_sequence: "packed sequences are not built. Pass the padded batch, and mask the outputs",
+    **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
+    Tensor.register_hook: "its gradient hook would never run. Use a torch.autograd.Function instead",
+}
+_READ_AS_NUMBERS = (Tensor.item, Tensor.tolist)
+
+
+def _is_live(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _cut_live(nest: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: markers.cut(tensor) if tensor.requires_grad else tensor, nest)
+
+
+class TrainingSemantics(TorchFunctionMode):
+    """Marks each place where a tensor loses its gradient, and keeps dropout and batch statistics."""
+
+    def __init__(self, module_state: ModuleState, *, batch_statistics: bool = True) -> None:
+        super().__init__()
+        self.problems: list[str] = []
+        self._module_state = module_state
+        self._batch_statistics = batch_statistics
+
+    def report(self, reason: str) -> None:
+        self.problems.append(f"{self._module_state.running_module()}: {reason}.")
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if inspect.isfunction(function) and function.__module__ == "torch.nn.functional" and function not in _REWRITES:
+            with self:  # look inside: gumbel_softmax detaches, and attention drops out
+                return redispatch_function(function, types, args, kwargs)
+        if function in _REFUSED:
+            self.report(_REFUSED[function])
+        with traceback.annotate({ORIGIN: self._module_state.running_module()}):
+            if function in (torch.batch_norm, torch.instance_norm) and not self._batch_statistics:
+                args = (*args[:5], args[5] and args[3] is None, *args[6:])
+            return self._call_keeping_cuts(_REWRITES.get(function, function), args, kwargs)
+
+    def _call_keeping_cuts(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        name = getattr(function, "__name__", "")
+        if not any(map(_is_live, operands)) or getattr(function, "namespace", "") == "ort_trainer":
+            return function(*args, **kwargs)
+        if function is Tensor.detach_ or function is _set_data:
+            if _is_live(args[0]):
+                self.report("it detaches or replaces a tensor in place. Write x = x.detach() instead")
+            return function(args[0], *_cut_live(args[1:]))
+        if function in _READ_AS_NUMBERS or (not torch.is_grad_enabled() and name != "__get__"):
+            args, kwargs = _cut_live((args, kwargs))
+            return function(*args, **kwargs)
+
+        def cut_if_lost(result: Tensor) -> Tensor:
+            keeps = result.requires_grad and torch.is_grad_enabled()
+            is_new = not any(result is operand for operand in operands)
+            return markers.cut(result) if is_new and result.is_floating_point() and not keeps else result
+
+        result = function(*args, **kwargs)
+        return result if isinstance(result, torch.Size) else tree_map_only(Tensor, cut_if_lost, result)
+
+
+def _set_data(x: Tensor, data: Tensor) -> None:
+    x.detach().copy_(data)
+
+
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    if not train or p == 0:
+        return input
+    return input * 0 if p == 1 else markers.dropout(input, p)
+
+
+def _feature_dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    if not train or p == 0:
+        return input
+    return input * _dropout(input.new_ones(*input.shape[:2], *[1] * (input.dim() - 2)), p, train)
+
+
+class _CumulativeAverage(float):
+    """Stands in for `momentum=None`, for which BatchNorm would read its batch count into Python."""
+
+    module: Any
+
+
+@contextlib.contextmanager
+def traceable_momentum(module_state: ModuleState) -> Iterator[None]:
+    batch_norms = [module for module in module_state.modules if isinstance(module, BatchNormBase)]
+    cumulative = [module for module in batch_norms if module.momentum is None]
+    try:
+        for module in cumulative:
+            module.momentum = _CumulativeAverage()
+            module.momentum.module = module
+        yield
+    finally:
+        for module in cumulative:
+            module.momentum = None
+
+
+def _track(
+    running_mean: Tensor, running_var: Tensor, mean: Tensor, variance: Tensor, count: int, momentum: Any
+) -> None:
+    if isinstance(momentum, _CumulativeAverage):
+        momentum = 1 / momentum.module.num_batches_tracked
+    samples = torch.scalar_tensor(count, dtype=variance.dtype)
+    running_mean.copy_(running_mean + momentum * (markers.cut(mean) - running_mean))
+    running_var.copy_(running_var + momentum * (markers.cut(variance) * (samples / (samples - 1)) - running_var))
+
+
+def _as_normalized(x: Tensor) -> Tensor:
+    """Laid out as PyTorch lays out a batch norm's result, which a later `view` may rely on."""
+    has_channels_last = x.dim() > 3 and statically_known_true(x.stride(1) == 1)
+    return x if has_channels_last else x.contiguous()
+
+
+def _batch_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
+    running_mean, running_var, training, momentum, epsilon = rest[:5]
+    scale = x.new_ones(x.shape[1]) if scale is None else scale
+    bias = x.new_zeros(x.shape[1]) if bias is None else bias
+    x = _as_normalized(x)
+    if not training:
+        return markers.frozen_batch_norm(x, scale, bias, running_mean, running_var, epsilon)
+    y, mean, variance = markers.batch_norm(x, scale, bias, epsilon)
+    if running_mean is not None:
+        _track(running_mean, running_var, mean, variance, x.numel() // x.shape[1], momentum)
+    return y
+
+
+def _instance_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
+    running_mean, running_var, from_input, momentum, epsilon = rest[:5]
+    if not from_input:
+        return _batch_norm(x, scale, bias, *rest)
+    if running_mean is not None:
+        planes = x.flatten(2)
+        mean, variance = planes.mean(2).mean(0), planes.var(2, correction=0).mean(0)
+        _track(running_mean, running_var, mean, variance, planes.shape[2], momentum)
+    return torch.group_norm(x.contiguous(), x.shape[1], scale, bias, epsilon)
+
+
+def _max_pool1d(
+    input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Tensor:
+    x, kernel = input, kernel_size
+    # The idiom max_pool1d(x, x.size(2)) would otherwise fix the length.
+    if (
+        isinstance(kernel, torch.SymInt)
+        and statically_known_true(kernel == x.shape[-1])
+        and (padding, dilation) == (0, 1)
+    ):
+        return x.max(-1, keepdim=True).values
+    # PyTorch's own operator fixes the length, too.
+    return torch.max_pool1d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)[0]
+
+
+def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor:
+    # Comparing the sizes here guards them. The export would assume that a dynamic size is never 1.
+    dim = axis if dim is None else dim
+    candidates = range(input.dim()) if dim is None else [dim, *more] if isinstance(dim, int) else dim
+    for index in sorted({index % input.dim() for index in candidates if input.dim()}, reverse=True):
+        if input.shape[index] == 1:
+            input = input.squeeze(index)
+    return input
+
+
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    **recurrent.REWRITES,
+    **losses.REWRITES,
+    torch.dropout: _dropout,
+    torch.dropout_: lambda x, *rest: x.copy_(_dropout(x, *rest)),
+    torch.feature_dropout: _feature_dropout,
+    torch.feature_dropout_: lambda x, *rest: x.copy_(_feature_dropout(x, *rest)),
+    torch.batch_norm: _batch_norm,
+    torch.instance_norm: _instance_norm,
+    torch.max_pool1d: _max_pool1d,
+    torch.squeeze: _squeeze,
+    Tensor.squeeze: _squeeze,
+}

@@ -1,0 +1,131 @@
+"""A GPU whose memory and stream are PyTorch's."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
+from torch import Tensor
+
+from ort_trainer._base.errors import ConfigError, DeviceError
+from ort_trainer._base.options import ORTTrainerOptions
+from ort_trainer._compile.lowering.cuda.tf32 import Tf32
+from ort_trainer._graph.noise import Distribution
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._runtime.cuda.device import PROVIDER, CudaDevice, CudaSettings
+from ort_trainer._runtime.cuda.install import load_libraries, why_no_provider
+from ort_trainer._runtime.noise import MULTIPLIERS, draw
+from ort_trainer._torch.tensors import as_ref, as_tensor, mark_written
+
+_OWN_STREAM = "the trainer orders the streams itself"
+_REFUSED_OPTIONS = {
+    "device_id": "the option device.id chooses the GPU",
+    "enable_cuda_graph": "capturing a CUDA graph would apply an update several times",
+    "user_compute_stream": _OWN_STREAM,
+    "has_user_compute_stream": _OWN_STREAM,
+}
+
+
+def require_cuda() -> None:
+    problems = []
+    if PROVIDER not in ort.get_available_providers():
+        problems.append(why_no_provider())
+    if not torch.backends.cuda.is_built():
+        version = torch.__version__.partition("+")[0]
+        problems.append(
+            f"This PyTorch is built without CUDA. On Linux, run: pip uninstall -y torch && pip install torch=={version}"
+        )
+    elif not torch.cuda.is_available():
+        problems.append("PyTorch finds no GPU. Look at nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    if problems:
+        lines = [f"  - {problem}" for problem in problems]
+        raise DeviceError("\n".join(["Cannot train on CUDA:", *lines, "Or set the option device.id to 'cpu'."]))
+    load_libraries(torch.version.cuda)
+
+
+def cuda_settings(index: int, options: ORTTrainerOptions) -> CudaSettings:
+    given = options.provider_options.get(PROVIDER, {})
+    if not isinstance(given, Mapping) or set(options.provider_options) - {PROVIDER, "CPUExecutionProvider"}:
+        raise ConfigError(f"Write provider_options as {{{PROVIDER!r}: {{...}}}}, not {options.provider_options!r}.")
+    deterministic = (
+        options.debug.deterministic_compute
+        or torch.are_deterministic_algorithms_enabled()
+        or torch.backends.cudnn.deterministic
+    )
+    # The runtime's default is to time every algorithm for every shape. The fastest may differ from run to run.
+    times_algorithms = torch.backends.cudnn.benchmark and not deterministic
+    chosen = {
+        "cudnn_conv_algo_search": "EXHAUSTIVE" if times_algorithms else "HEURISTIC",
+        **({"gpu_mem_limit": options.device.mem_limit} if options.device.mem_limit else {}),
+        **given,
+    }
+    as_text = {key: str(int(value) if isinstance(value, bool) else value) for key, value in chosen.items()}
+    for key, reason in _REFUSED_OPTIONS.items():
+        if key in as_text and as_text[key] != (str(index) if key == "device_id" else "0"):
+            raise ConfigError(f"Remove {key!r} from provider_options: {reason}.")
+    return CudaSettings(index, as_text, deterministic, _tf32_in_pytorch())
+
+
+def _tf32_in_pytorch() -> Tf32:
+    switches = {
+        Tf32.MATMUL: torch.backends.cuda.matmul,
+        Tf32.CONVOLUTION: torch.backends.cudnn.conv,  # type: ignore[attr-defined]
+        Tf32.RECURRENCE: torch.backends.cudnn.rnn,
+    }
+    allowed = Tf32.NONE
+    for kind, switch in switches.items():
+        if switch.fp32_precision == "tf32":
+            allowed |= kind
+    return allowed
+
+
+class TorchCudaDevice(CudaDevice):
+    @contextlib.contextmanager
+    def after_queued_work(self) -> Iterator[None]:
+        # The runtime has a stream of its own, as it cannot share PyTorch's default one, and it changes the current GPU.
+        with torch.cuda.device(self.settings.index):
+            self.wait()
+            yield
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.name).synchronize()
+
+    def empty(self, shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> TensorRef:
+        with torch.inference_mode(False):
+            return as_ref(torch.empty(tuple(shape), dtype=to_torch_dtype(dtype), device=self.name))
+
+    def fill(self, tensor: TensorRef, value: float) -> None:
+        as_tensor(tensor).fill_(value)
+
+    def copy(self, destinations: Sequence[TensorRef], sources: Sequence[TensorRef]) -> None:
+        for destination, source in zip(destinations, sources, strict=True):
+            as_tensor(destination).copy_(as_tensor(source))
+
+    def to_host(self, tensor: TensorRef) -> np.ndarray:
+        return tensor.numpy() if tensor.device == HOST else as_ref(as_tensor(tensor).cpu()).numpy()
+
+    def mark_written(self, tensors: Sequence[TensorRef]) -> None:
+        mark_written(tensors)
+
+    def draw(self, distribution: Distribution, key: int, shape: tuple[int, ...], *, pinned: bool) -> TensorRef:
+        """Dropout's bits are made on the device. Other draws are few, and are sent there."""
+        count = math.prod(shape)
+        if distribution != "bits":
+            return as_ref(torch.from_numpy(draw(distribution, key, count, pinned=pinned)).view(shape).to(self.name))
+        # PyTorch hashes, since the CUDA provider has no XOR. Each int32 holds two draws.
+        x = torch.arange(-(-count // 2), dtype=torch.int32, device=self.name).add_(_signed(key))
+        x = _folded(x, 16).mul_(_signed(MULTIPLIERS[0])).bitwise_xor_(_signed(key >> 32))
+        x = _folded(x, 15).mul_(_signed(MULTIPLIERS[1]))
+        return as_ref(_folded(x, 16).view(torch.uint16)[:count].view(shape))
+
+
+def _signed(word: int) -> int:
+    return (word & 0x7FFFFFFF) - (word & 0x80000000)
+
+
+def _folded(x: Tensor, places: int) -> Tensor:
+    return x.bitwise_xor_((x >> places).bitwise_and_((1 << 32 - places) - 1))  # the mask undoes the sign's spread

@@ -1,0 +1,76 @@
+"""Finds the process group of a run, or starts the one that the launcher has prepared."""
+
+import atexit
+import os
+
+import torch
+import torch.distributed as dist
+
+from ort_trainer._base.errors import ConfigError, DeviceError
+from ort_trainer._base.options import ORTTrainerOptions
+from ort_trainer._torch.distributed.ranks import RankError, Ranks
+
+
+def find_ranks(options: ORTTrainerOptions, device: torch.device) -> Ranks:
+    """Also writes the layout into the options, where scripts for the original ORTTrainer read it."""
+    layout = options.distributed
+    if not (dist.is_available() and dist.is_initialized()):
+        rank, size = _setting("RANK", layout.world_rank), _setting("WORLD_SIZE", layout.world_size)
+        _check_options(options, rank if size > 1 else 0, size)
+        if size == 1:
+            return Ranks()
+        _start_group(rank, size, device)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    _check_options(options, rank, size)
+    layout.world_rank, layout.world_size, layout.data_parallel_size = rank, size, size
+    layout.local_rank = _setting("LOCAL_RANK", layout.local_rank)
+    return Ranks(rank, size, _message_device(device)) if size > 1 else Ranks()
+
+
+def _setting(variable: str, default: int) -> int:
+    try:
+        return int(os.environ.get(variable) or default)
+    except ValueError:
+        raise ConfigError(f"The variable {variable} must be a whole number, not {os.environ[variable]!r}.") from None
+
+
+def _check_options(options: ORTTrainerOptions, rank: int, size: int) -> None:
+    for key, default, actual in (("world_size", 1, size), ("world_rank", 0, rank)):
+        if (given := getattr(options.distributed, key)) not in (default, actual):
+            raise ConfigError(
+                f"The option 'distributed.{key}' is {given}, but this process is rank {rank} of {size}. "
+                "Remove the option: the trainer takes both from torch.distributed."
+            )
+    if not 0 <= rank < size:
+        raise ConfigError(f"There is no rank {rank} among {size}. Ranks count from 0.")
+
+
+def _start_group(rank: int, size: int, device: torch.device) -> None:
+    if not dist.is_available():
+        raise DeviceError(f"This run has {size} ranks, but PyTorch was built without torch.distributed.")
+    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise ConfigError(
+            f"This run has a world_size of {size}, but its ranks cannot find each other. Launch it with torchrun, "
+            "set MASTER_ADDR and MASTER_PORT, or call torch.distributed.init_process_group first."
+        )
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+    try:
+        dist.init_process_group(backend, rank=rank, world_size=size)
+    except (RuntimeError, ValueError) as error:
+        raise RankError(f"Rank {rank} of {size} could not join the others: {error}") from error
+    atexit.register(_end_group)
+
+
+def _end_group() -> None:
+    if dist.is_initialized():  # its threads could otherwise abort the interpreter as that shuts down
+        dist.destroy_process_group()
+
+
+def _message_device(device: torch.device) -> torch.device:
+    served = {pair.partition(":")[0] for pair in dist.get_backend_config().split(",")}
+    if device.type not in served:
+        raise ConfigError(
+            f"The process group's backend ({dist.get_backend()}) cannot send tensors from {device}. "
+            "Use 'gloo' for the CPU and 'nccl' for CUDA."
+        )
+    return torch.device("cpu") if "cpu" in served else device

@@ -1,0 +1,262 @@
+"""The frontend for PyTorch modules: it exports them, watches them and checks each graph against autograd."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ort_trainer._base import heap, nesting
+from ort_trainer._base.errors import ExportMismatchError, InputError, UnsupportedModelError
+from ort_trainer._base.interrupts import BREAK_POINTS_IN_MODELS
+from ort_trainer._base.model_desc import ModelDesc
+from ort_trainer._engine.frontend import Batch, Call, Capture, Verdict
+from ort_trainer._engine.weights import Weights
+from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph.sizes import Sizes
+from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._runtime.device import Device
+from ort_trainer._runtime.program import Outcome, RunError
+from ort_trainer._torch.batches import reader_for
+from ort_trainer._torch.build_warnings import BuildWarnings
+from ort_trainer._torch.capture.eager_run import describe, run_eagerly
+from ort_trainer._torch.capture.export import capture
+from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState, plain_autograd
+from ort_trainer._torch.capture.influence import Probe
+from ort_trainer._torch.check import check_against_pytorch
+from ort_trainer._torch.tensors import as_ref, as_tensor
+from ort_trainer._torch.watch.bound_state import BoundState
+from ort_trainer._torch.watch.places import Path, UnwritableError, listed
+from ort_trainer._torch.watch.state_guard import StateGuard
+from ort_trainer._torch.watch.varying import VaryingNumbers
+
+_logger = logging.getLogger("ort_trainer")
+
+BREAK_POINTS_IN_MODELS.extend([nn.Module.__call__.__code__, fx.Interpreter.run_node.__code__])
+
+# The programs of an earlier structure keep its modules alive.
+_MAX_STRUCTURES = 4
+
+
+class ModuleFrontend:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        desc: ModelDesc | None,
+        weights: Weights,
+        device: Device,
+        keeps_eval_mode: Callable[[], bool],
+    ) -> None:
+        self.weights = weights
+        self.device = device
+        self.numbers = VaryingNumbers()
+        self.warnings = BuildWarnings()
+        self.usual_inputs: dict[str, str] = {}  # describes those of earlier batches, for error messages
+        # The latest structures of the model, each with a token that is quick to hash. The current one comes last.
+        self.structures: dict[Hashable, object] = {}
+        self._model = model
+        self._loss_fn = loss_fn
+        self._desc = desc
+        self._keeps_eval_mode = keeps_eval_mode
+        self._reader = reader_for(model, loss_fn, desc, weights)
+        self._follow_structure()
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Batch:
+        call, tensors = self._reader.read(args, kwargs, training)
+        return Batch(call, list(map(as_ref, tensors)))
+
+    def situation(self, training: bool) -> Hashable:
+        weights = self.weights
+        if weights.tensors is not self._tensors:
+            self._follow_structure()
+        if not training:
+            return self.structure, torch.get_default_dtype(), weights.module_state.loss_modes()
+        modes = weights.module_state.modes()
+        return self.structure, torch.get_default_dtype(), weights.trainable, modes, modes[0] or self._keeps_eval_mode()
+
+    def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
+        """A Python number that the graph cannot take as an input stays a constant."""
+        assert isinstance(outdated, ModuleCapture | None)
+        changed: list[Path] = [] if outdated is None else outdated.changed_numbers()
+        for varying in self.numbers.choices(changed):
+            try:
+                captured = self._capture(batch, training, varying)
+            except (UnsupportedModelError, UnwritableError) as error:
+                if not varying:
+                    raise
+                _logger.info("The numbers that vary cannot all be inputs: %s", error)
+                continue
+            captured.numbers_tried = changed, varying
+            yield captured
+
+    def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
+        results: list[Any] = list(map(as_tensor, outputs))
+        for index in graph.python_outputs:
+            results[index] = results[index].item()
+        return nesting.join(graph.layout, iter(results))
+
+    def functional_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> FunctionalModel:
+        """Runs the model once on inputs that are on the CPU. Raises InputError if PyTorch cannot."""
+        return self._run_eagerly(self._functional(call, training), inputs)
+
+    def forward(
+        self, call: Call, inputs: Sequence[Tensor], training: bool, varying: Sequence[Path] = ()
+    ) -> tuple[FunctionalModel, ForwardGraph]:
+        """Exports the model. The Python numbers in the `varying` places become inputs, and all others constants."""
+        functional = replace(self._functional(call, training), python=PythonState([*varying]))
+        with plain_autograd(), self.weights.on_host():
+            functional = self._run_eagerly(functional, inputs)
+            return functional, capture(functional, inputs)
+
+    @contextlib.contextmanager
+    def running_pytorch(self) -> Iterator[None]:
+        """Surrounds a run of the model in PyTorch."""
+        with self.weights.on_host(), self.weights.sparing_memory():
+            yield
+
+    def _capture(self, batch: Batch, training: bool, varying: Sequence[Path]) -> "ModuleCapture":
+        return ModuleCapture(self, *self.forward(batch.call, cpu_tensors(batch), training, varying))
+
+    def _functional(self, call: Call, training: bool) -> FunctionalModel:
+        weights = self.weights
+        weights.check_kinds()
+        return FunctionalModel(
+            model=self._model,
+            loss_fn=self._loss_fn,
+            desc=self._desc,
+            module_state=weights.module_state,
+            call=call,
+            training=training,
+            state=weights.tensors,
+            trainable=weights.trainable if training else frozenset(),
+            keep_eval_mode=self._keeps_eval_mode(),
+        )
+
+    def _run_eagerly(self, functional: FunctionalModel, inputs: Sequence[Tensor]) -> FunctionalModel:
+        with self.running_pytorch():
+            functional = run_eagerly(functional, inputs, self.usual_inputs)
+        heap.trim()
+        return functional
+
+    def _follow_structure(self) -> None:
+        """A graph serves for as long as the modules and the names stay the same, whichever tensors they hold."""
+        self._tensors = self.weights.tensors
+        structure = self.weights.module_state.structure(), tuple(self._tensors)
+        self.structure = self.structures.pop(structure, object())
+        self.structures[structure] = self.structure
+        self.structures = dict(list(self.structures.items())[-_MAX_STRUCTURES:])
+
+
+class ModuleCapture:
+    follows_shapes = True
+
+    def __init__(self, frontend: ModuleFrontend, functional: FunctionalModel, graph: ForwardGraph) -> None:
+        tape = functional.python.tape
+        if tape is not None and not tape.follow_own():
+            raise UnsupportedModelError("The forward does not compute the same from them twice.")
+        self.graph = graph
+        # The Python numbers that had changed before this capture, and those that it takes as inputs.
+        self.numbers_tried: tuple[Sequence[Path], Sequence[Path]] = (), ()
+        self._frontend = frontend
+        self._structure = frontend.structure
+        self._weights = frontend.weights.tensors
+        self._bound = BoundState(functional)
+        self._guard: StateGuard | None = None
+
+    @property
+    def state(self) -> Mapping[str, TensorRef]:
+        return self._bound.refs
+
+    def adopt(self, batch: Batch) -> None:
+        frontend = self._frontend
+        functional = self._bound.functional
+        inputs = cpu_tensors(batch)
+        frontend.numbers.settle(*self.numbers_tried)
+        frontend.warnings.of_records(functional)
+        frontend.warnings.of_cut_gradients(functional)
+        self._warn_of_mode(inputs)
+        frontend.usual_inputs |= dict(zip(batch.call.names, map(describe, inputs), strict=True))
+        if functional.python.roots is not None:
+            self._guard = StateGuard(self._bound, self._weights)
+
+    def sizes_for(self, batch: Batch) -> Sizes | None:
+        return self.graph.guards.admit([tensor.shape for tensor in batch.tensors])
+
+    def holds(self) -> bool:
+        if self._frontend.weights.tensors is not self._weights:
+            self._follow_weights()
+        return (self._guard is None or self._guard.holds()) and self._bound.follow()
+
+    def review(self) -> bool:
+        return self._guard is not None and self._guard.review()
+
+    def is_unaffected(self, batch: Batch) -> bool:
+        guard = self._guard
+        if guard is None or not guard.is_worth_probing():
+            return False
+        with self._frontend.running_pytorch():
+            is_unread = guard.unread(Probe(self._bound.functional, cpu_tensors(batch)))
+        heap.trim()
+        return is_unread and guard.review()
+
+    def changes(self) -> str:
+        guard = self._outdated_guard()
+        return "" if guard is None else listed(guard.causes())
+
+    def changed_numbers(self) -> list[Path]:
+        """Returns the places whose Python numbers have changed since the capture."""
+        guard = self._outdated_guard()
+        return [] if guard is None else guard.changed_numbers()
+
+    def is_obsolete(self) -> bool:
+        if self._structure is not self._frontend.structure:
+            return self._structure not in self._frontend.structures.values()
+        if self._frontend.weights.tensors is not self._weights:
+            self._follow_weights()
+        return not self._bound.follow()
+
+    def check(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> Verdict:
+        try:
+            return Verdict.AGREES if self._agrees(batch, run_pinned) else Verdict.PROVES_NOTHING
+        except ExportMismatchError:
+            if not (varying := self._bound.functional.python.varying):
+                raise
+            self._frontend.numbers.make_constant(varying)
+            return Verdict.CAPTURE_AGAIN
+
+    def explain(self, batch: Batch, error: RunError) -> Exception:
+        """PyTorch has the better account of what is wrong with a batch."""
+        try:
+            with self._frontend.running_pytorch():
+                run_eagerly(self._bound.functional, cpu_tensors(batch), self._frontend.usual_inputs)
+        except InputError as diagnosis:
+            return diagnosis
+        return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")
+
+    def _agrees(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> bool:
+        functional = self._bound.functional
+        return check_against_pytorch(functional, self.graph, cpu_tensors(batch), run_pinned, self._frontend.device)
+
+    def _warn_of_mode(self, inputs: Sequence[Tensor]) -> None:
+        if self._frontend.warnings.needs_mode_test(self._bound.functional):
+            with plain_autograd(), self._frontend.running_pytorch():
+                self._frontend.warnings.of_mode(self._bound.functional, inputs)
+
+    def _outdated_guard(self) -> StateGuard | None:
+        guard = self._guard
+        return guard if guard is not None and not guard.holds() and not guard.review() else None
+
+    def _follow_weights(self) -> None:
+        weights = self._frontend.weights
+        self._weights = weights.tensors
+        self._bound.replace(weights.tensors, weights.module_state)
+        if self._guard is not None:
+            self._guard.know_weights(weights.tensors)
+
+
+def cpu_tensors(batch: Batch) -> list[Tensor]:
+    return [as_tensor(tensor).cpu() for tensor in batch.tensors]

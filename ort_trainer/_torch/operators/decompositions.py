@@ -1,0 +1,146 @@
+"""PyTorch operators in terms of simpler ones, where the stock translation has another gradient, value or speed."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ort_trainer._torch.compat import decomposition_table
+from ort_trainer._torch.operators import (
+    clamping,
+    elementary,
+    indexing,
+    losses,
+    markers,
+    pooling,
+    promotion,
+    quantization,
+    randomness,
+    ranges,
+    reductions,
+    resizing,
+)
+
+aten = torch.ops.aten
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)
+    sees_any = None
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    if attn_mask is not None:
+        # A row that may see nothing gives zeros, not NaN. Handling that on the mask spares a pass over the scores.
+        is_boolean = attn_mask.dtype == torch.bool
+        sees_any = (attn_mask if is_boolean else attn_mask != -math.inf).any(-1, keepdim=True)
+        if is_boolean:
+            scores = scores + torch.log((attn_mask | ~sees_any).to(scores.dtype))
+        else:
+            scores = scores + torch.where(sees_any, attn_mask, 0.0)
+    weights = scores.softmax(-1)
+    if dropout_p:
+        weights = weights * 0 if dropout_p == 1 else markers.dropout(weights, dropout_p)
+    return weights @ value if sees_any is None else weights @ value * sees_any
+
+
+def _group_norm(x: Tensor, groups: int, scale: Any = None, bias: Any = None, epsilon: float = 1e-5, *_: Any) -> Tensor:
+    rows = x.unflatten(1, (groups, -1))
+    y = torch.layer_norm(rows, rows.shape[2:], eps=epsilon).flatten(1, 2)
+    along_channels = [-1] + [1] * (x.dim() - 2)
+    y = y if scale is None else y * scale.view(along_channels)
+    return y if bias is None else y + bias.view(along_channels)
+
+
+def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / (norm - markers.stop(norm) + markers.stop(norm.clamp(min=eps)))  # the bound leaves the slope alone
+
+    a, b = torch.broadcast_tensors(a, b)
+    return (unit(a) * unit(b)).sum(dim)
+
+
+def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    sees_any = (x != -math.inf).any(dim, keepdim=True)
+    return torch.where(sees_any, x, 0.0).softmax(dim, dtype=dtype) * sees_any
+
+
+def _distances(a: Tensor, b: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
+    distances: Tensor = torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+    return distances
+
+
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.nn.functional.linear((a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
+
+
+def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
+    marker = markers.uniform_like if distribution == "uniform" else markers.normal_like
+    draws: Tensor = marker(torch.zeros(shape, dtype=torch.float32))
+    return draws
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **clamping.DECOMPOSITIONS,
+    **elementary.DECOMPOSITIONS,
+    **indexing.DECOMPOSITIONS,
+    **losses.DECOMPOSITIONS,
+    **pooling.DECOMPOSITIONS,
+    **promotion.DECOMPOSITIONS,
+    **quantization.DECOMPOSITIONS,
+    **ranges.DECOMPOSITIONS,
+    **reductions.DECOMPOSITIONS,
+    **resizing.DECOMPOSITIONS,
+    **{
+        operator: clamping.with_flat_clamps(decomposition_table[operator])
+        for operator in (aten.grid_sampler_2d.default, aten.multi_margin_loss.default)
+    },
+    **{operator: functools.partial(sample, _marked_draw) for operator, sample in randomness.SAMPLERS.items()},
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.group_norm.default: _group_norm,
+    aten._safe_softmax.default: _safe_softmax,
+    aten.cdist.default: _distances,
+    aten.bilinear.default: _bilinear,
+    aten.cosine_similarity.default: _cosine_similarity,
+    aten.log_sigmoid.default: lambda x: -aten.softplus(-x),
+}
+
+# For these, PyTorch's own decomposition is used instead of the stock translation.
+PREFER_DECOMPOSITION = (
+    aten.chunk.default,  # ONNX cuts uneven chunks differently
+    aten.split.default,
+    aten.split.Tensor,
+    aten.unsafe_split.Tensor,
+    aten.einsum.default,
+    aten.dropout.default,
+    aten.roll.default,
+    aten.pixel_unshuffle.default,
+    aten.grid_sampler.default,
+    aten.grid_sampler_2d.default,
+    # These would use running statistics in training mode.
+    aten.native_batch_norm.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+    aten.native_group_norm.default,
+    aten.special_erfcx.default,  # has none, and so is refused: the translation overflows
+    *(overload for op in (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d) for overload in (op.default, op.Sequence)),
+    aten.im2col.default,
+    aten.col2im.default,
+)

@@ -1,0 +1,138 @@
+"""Indexing and ordering operators in terms of gathers and plain scatters."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ort_trainer._torch.operators import markers
+
+aten = torch.ops.aten
+
+
+def _with_position(find: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def pick(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+        # Of tied elements, only the one whose position is returned gets the gradient.
+        position = find(x, dim, keepdim=True)
+        value = x.gather(dim, position)
+        return (value, position) if keepdim else (value.squeeze(dim), position.squeeze(dim))
+
+    return pick
+
+
+def _one_hot(classes: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes == -1:
+        raise ValueError("one_hot needs num_classes, or its width would depend on the data")
+    return classes.new_zeros(*classes.shape, num_classes).scatter(-1, classes.unsqueeze(-1), 1)
+
+
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [part.squeeze(dim) for part in x.split_with_sizes([1] * int(x.shape[dim]), dim)]
+
+
+def _repeat_each(x: Tensor, repeats: int, dim: int | None = None, *, output_size: int | None = None) -> Tensor:
+    # The stock translation expands the wrong axis if `repeats` is a size, and fails on an empty tensor.
+    x, axis = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = x.unsqueeze(axis + 1).expand(*before, length, repeats, *after)
+    return copies.clone(memory_format=torch.contiguous_format).view(*before, length * repeats, *after)
+
+
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    # The stock translation multiplies by an identity matrix, so an infinity anywhere would reach the diagonal.
+    row, column = max(-offset, 0), max(offset, 0)
+    rows, columns = x.shape[dim1], x.shape[dim2]
+    steps = torch.arange(torch.sym_max(torch.sym_min(rows - row, columns - column), 0))
+    return x.movedim((dim1, dim2), (-2, -1))[..., steps + row, steps + column]
+
+
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    # Through a mask, so that a repeated index passes the value its gradient once.
+    hit = torch.zeros(x.shape[dim] if x.dim() else 1).index_put([index.reshape(-1)], torch.ones(())) > 0
+    return torch.where(hit.view([-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]), value, x)
+
+
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if x.dim() == 0:
+        return _scatter_reduce(x[None], 0, index.view(-1), source.view(-1), reduce, include_self=include_self)[0]
+    source = source[tuple(map(slice, index.shape))]
+    counts = x.new_zeros(x.shape).scatter_add(dim, index, torch.ones_like(source))
+    if not include_self:
+        limits = (
+            (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+        )
+        neutral = x.masked_fill(counts > 0, {"amax": limits[0], "amin": limits[1], "prod": 1}.get(reduce, 0))
+    else:
+        neutral = x
+    reduction = {"amax": "max", "amin": "min", "prod": "mul"}.get(reduce, "add")
+    result: Tensor = markers.scatter(neutral, dim, index, source, reduction)
+    if reduce == "mean":
+        return result.div(
+            (counts + int(include_self)).clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor"
+        )
+    if reduction in ("max", "min") and not include_self and x.is_floating_point():
+        # PyTorch counts an old value that ties with the result as a winner, and then discards its share.
+        fixed = markers.stop(result)
+        winners = torch.zeros_like(x).scatter_add(dim, index, (source == fixed.gather(dim, index)).to(x.dtype))
+        share = torch.where((x == fixed) & (counts > 0), winners / (winners + 1), 1.0)
+        return torch.where(share == 1, result, fixed + (result - fixed) * share)
+    return result
+
+
+def _index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    column = index.view([-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())])
+    return _scatter_reduce(x, dim, column.expand(source.shape), source, reduce, include_self=include_self)
+
+
+def _embedding_bag(
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, ...]:
+    """Only the first result means anything. Modes are sum, mean and max."""
+    rows = torch.embedding(table, ids, -1, scale_grad_by_freq)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
+    count = offsets.shape[0] - include_last_offset
+    starts = torch.zeros(ids.shape[0] + 1, dtype=torch.int64).scatter_add(
+        0, offsets.long(), torch.ones_like(offsets).long()
+    )
+    bags = starts.cumsum(0)[:-1] - 1
+    if padding_idx is not None:  # into a spare bag
+        bags = bags.masked_fill(ids == padding_idx % table.shape[0], count)
+    # No result can tie with NaN, so a maximum's gradient goes to the rows alone.
+    empty = table.new_full((count + 1, table.shape[1]), math.nan)
+    reduced = _index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    is_filled = torch.zeros(count + 1).scatter(0, bags, 1).unsqueeze(1) > 0
+    return torch.where(is_filled, reduced, 0.0)[:count], bags, bags, bags
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.max.dim: _with_position(torch.argmax),
+    aten.min.dim: _with_position(torch.argmin),
+    aten.diagonal.default: _diagonal,
+    aten.diagonal_copy.default: _diagonal,
+    aten.one_hot.default: _one_hot,
+    aten.repeat_interleave.self_int: _repeat_each,
+    aten.unbind.int: _unbind,
+    aten.index_fill.int_Scalar: _index_fill,
+    aten.index_fill.int_Tensor: _index_fill,
+    aten.scatter_reduce.two: _scatter_reduce,
+    aten.index_reduce.default: _index_reduce,
+    aten.embedding_bag.default: _embedding_bag,
+    aten.embedding_bag.padding_idx: _embedding_bag,
+    aten.masked_select.default: lambda x, mask: x.expand(shape := torch.broadcast_shapes(x.shape, mask.shape))[
+        mask.expand(shape)
+    ],
+}

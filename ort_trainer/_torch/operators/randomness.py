@@ -1,0 +1,96 @@
+"""PyTorch's random operators in terms of uniform and normal draws.
+
+The export takes the draws from markers, and the check against PyTorch pins them, so both sample alike.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ort_trainer._torch.operators import markers
+
+aten = torch.ops.aten
+
+# Gives a float32 tensor of that distribution and shape.
+Draw = Callable[[Literal["uniform", "normal"], Sequence[int]], Tensor]
+
+
+def _bernoulli(draw: Draw, x: Tensor, p: Tensor | float | None = None, **_: Any) -> Tensor:
+    chance = x if p is None else p
+    return (draw("uniform", x.shape) >= 1 - chance).to(x.dtype)
+
+
+def _uniform(draw: Draw, x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
+    return (draw("uniform", x.shape) * (high - low) + low).to(x.dtype)
+
+
+def _normal(draw: Draw, x: Tensor, mean: float = 0.0, std: float = 1.0, **_: Any) -> Tensor:
+    return (draw("normal", x.shape) * std + mean).to(x.dtype)
+
+
+def _normal_around(draw: Draw, mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, **_: Any) -> Tensor:
+    # As in PyTorch, the gradient for the mean and the deviation is zero.
+    shapes = [given.shape for given in (mean, std) if isinstance(given, Tensor)]
+    sample = draw("normal", torch.broadcast_shapes(*shapes) if size is None else size) * std + mean
+    return markers.stop(sample) + sample * 0
+
+
+def _exponential(draw: Draw, x: Tensor, rate: float = 1.0, **_: Any) -> Tensor:
+    # The offset keeps a draw of exactly 0 from giving 0, whose logarithm Gumbel sampling takes next.
+    return (torch.log(1 - draw("uniform", x.shape).clamp(min=2**-24)) / -rate).to(x.dtype)
+
+
+def _integers(draw: Draw, low: int, high: int, size: Sequence[int], dtype: Any = None, **_: Any) -> Tensor:
+    return (torch.floor(draw("uniform", size).double() * (high - low)) + low).to(dtype or torch.int64)
+
+
+def _native_dropout(draw: Draw, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    p = 0.0 if train is False else p
+    keep = draw("uniform", x.shape) >= p
+    return x * keep * (0.0 if math.isclose(p, 1) else 1 / (1 - p)), keep
+
+
+def _factories(distribution: Any, by_size: Any, by_example: Any) -> dict[Any, Callable[..., Any]]:
+    def sized(draw: Draw, size: Sequence[int], dtype: Any = None, **_: Any) -> Tensor:
+        return draw(distribution, size).to(dtype or torch.get_default_dtype())
+
+    def like(draw: Draw, x: Tensor, dtype: Any = None, **_: Any) -> Tensor:
+        return draw(distribution, x.shape).to(dtype or x.dtype)
+
+    return {by_size.default: sized, by_example.default: like}
+
+
+SAMPLERS: dict[Any, Callable[..., Any]] = {
+    **_factories("uniform", aten.rand, aten.rand_like),
+    **_factories("normal", aten.randn, aten.randn_like),
+    aten.bernoulli.default: _bernoulli,
+    aten.bernoulli.p: _bernoulli,
+    aten.bernoulli.Tensor: _bernoulli,
+    aten.uniform.default: _uniform,
+    aten.normal_functional.default: _normal,
+    aten.exponential.default: _exponential,
+    aten.normal.float_float: _normal_around,
+    aten.normal.float_Tensor: _normal_around,
+    aten.normal.Tensor_float: _normal_around,
+    aten.normal.Tensor_Tensor: _normal_around,
+    aten.randint.default: lambda draw, high, size, **options: _integers(draw, 0, high, size, **options),
+    aten.randint.low: _integers,
+    aten.native_dropout.default: _native_dropout,
+}
+
+# These write the sample into their first argument. The export only sees their functional twins.
+IN_PLACE_SAMPLERS: dict[Any, Callable[..., Any]] = {
+    aten.bernoulli_.float: lambda draw, x, p=0.5, **_: _bernoulli(draw, x, p),
+    aten.bernoulli_.Tensor: _bernoulli,
+    aten.uniform_.default: _uniform,
+    aten.normal_.default: _normal,
+    aten.exponential_.default: _exponential,
+}
+
+
+def is_random(operator: Any) -> bool:
+    # PyTorch's fused attention is tagged as random, but on the CPU it is chosen only without dropout.
+    return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()

@@ -1,0 +1,95 @@
+"""Turns PyTorch's tensors into references to their memory, and back."""
+
+import enum
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
+from torch import Tensor
+
+from ort_trainer._base.errors import InputError
+from ort_trainer._base.nesting import Constant
+from ort_trainer._base.validation import warn
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._torch.compat import storage_at_address
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType)
+TENSOR_TYPES = (Tensor, np.ndarray, np.number, np.bool_)
+
+
+class _DataTypes(dict[torch.dtype, ir.DataType]):
+    def __missing__(self, dtype: torch.dtype) -> ir.DataType:
+        return self.setdefault(dtype, from_torch_dtype(dtype))
+
+
+_DATA_TYPES = _DataTypes()
+
+
+def as_ref(tensor: Tensor) -> TensorRef:
+    """Refers to a contiguous tensor. Pass one of the user's detached, since they may give it other memory."""
+    device = HOST if tensor.is_cpu else str(tensor.device)
+    return TensorRef(tensor.data_ptr(), tensor.shape, _DATA_TYPES[tensor.dtype], device, tensor)
+
+
+def as_tensor(ref: TensorRef) -> Tensor:
+    """Returns a tensor over the same memory. If that is not PyTorch's and on a GPU, `ref` must outlive it."""
+    owner = ref.owner
+    if type(owner) is np.ndarray and owner.shape == ref.shape and owner.dtype.isbuiltin == 1:
+        return torch.from_numpy(owner)
+    if isinstance(owner, Tensor) and owner.shape == ref.shape:
+        return owner
+    dtype = to_torch_dtype(ref.dtype)
+    if not ref.size:
+        return torch.empty(ref.shape, dtype=dtype, device=ref.device)
+    if isinstance(owner, Tensor):
+        start = (ref.address - owner.data_ptr()) // owner.itemsize
+        return owner.view(-1)[start : start + ref.size].view(ref.shape)
+    if ref.device == HOST:
+        memory = torch.from_numpy(ref.numpy().reshape(-1).view(np.uint8))
+    else:
+        storage: Any = storage_at_address(ref.address, torch.device(ref.device), ref.nbytes)
+        memory = torch.empty(0, dtype=torch.uint8, device=ref.device).set_(storage)
+    return memory.view(dtype).view(ref.shape)
+
+
+def mark_written(refs: Sequence[TensorRef]) -> None:
+    """Lets autograd notice a graph of the user's that still holds the old values."""
+    torch.autograd.graph.increment_version([ref.owner for ref in refs if isinstance(ref.owner, Tensor)])
+
+
+def sort_input(value: Any) -> Constant | None:
+    """For the label of an ONNX file."""
+    if isinstance(value, TENSOR_TYPES):
+        return None
+    if not isinstance(value, _PLAIN):
+        raise InputError(
+            f"A batch cannot hold a {type(value).__name__}. Pass tensors, NumPy arrays and plain constants, "
+            "nested in lists, tuples, dicts or dataclasses if you like."
+        )
+    return Constant(type(value), value)
+
+
+def is_bindable(tensor: Tensor) -> bool:
+    is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not tensor.requires_grad and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def bindable(value: Any, name: str, training: bool, device: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        array = np.asarray(value)
+        try:
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
+        except TypeError:
+            raise InputError(f"Input {name!r} has the dtype {array.dtype}, which PyTorch has no tensors of.") from None
+    if not (value.is_cpu or value.is_cuda) or value.layout is not torch.strided or value.is_nested:
+        raise InputError(f"Input {name!r} is a {value.layout} tensor on {value.device}. Pass a dense one on {device}.")
+    if training and value.grad_fn is not None:
+        warn(
+            f"Input {name!r} was computed with gradients, but none flows back into it. To train what computed it, "
+            "make that part of the model; otherwise detach it."
+        )
+    return value.detach().as_subclass(Tensor).resolve_neg().to(device).contiguous()

@@ -1,0 +1,139 @@
+"""Finds what a trial run of the forward has written to Python state, and takes it back."""
+
+import contextlib
+import types
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from operator import is_
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ort_trainer._torch.watch.places import MISSING, Entry, Item, Place, Slot
+from ort_trainer._torch.watch.reads import Reads
+from ort_trainer._torch.watch.values import MAX_ARRAY_BYTES, array_fact
+from ort_trainer._torch.watch.walk import CONTAINERS, Roots, Walk
+
+
+class Undo(Walk):
+    """A walk that keeps copies. As a context manager, it restores them on the way out."""
+
+    def __init__(self, roots: Roots, reads: Reads) -> None:
+        self._postponed: defaultdict[Hashable, list[Place]] = defaultdict(list)
+        self._contents: dict[int, tuple[Place, Any]] = {}  # of containers and arrays, by id
+        self._variables: dict[int, tuple[Place, Mapping[str, Any], dict[str, Any]]] = {}  # of namespaces, by id
+        super().__init__(roots, reads)
+
+    def __enter__(self) -> "Undo":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """For a run whose reads are not all known. The walk reaches each place before the code that names it runs."""
+        with self._reads.recording(self._follow):
+            yield
+
+    def changes(self) -> list[Place]:
+        """Each has the earlier value. A container stands for its items if its length or its keys have changed."""
+        changed = [*self._changed_variables()]
+        for place, before in self._contents.values():
+            if isinstance(before, np.ndarray):
+                changed += [place] if array_fact(place.value) != array_fact(before) else []
+            elif not _holds_same(place.value, before):
+                changed += self._changed_items(place, before)
+        return changed
+
+    def restore(self) -> None:
+        for place in list(self._changed_variables()):
+            place.write(place.value)
+        for place, before in self._contents.values():
+            now = place.value
+            if isinstance(now, np.ndarray):
+                if array_fact(now) != array_fact(before):
+                    now[...] = before
+            elif not _holds_same(now, before):
+                _refill(now, before)
+
+    def _postpone(self, owner: Place, unread: Iterable[Hashable]) -> None:
+        for key in unread:
+            self._postponed[key].append(owner)
+
+    def _follow(self, news: list[Hashable]) -> None:
+        owners = {id(owner): owner for key in news for owner in self._postponed.pop(key, ())}
+        self._queue.extend(owners.values())
+        if any(key in self._reads.recorded for key in news):
+            self._add_globals()
+        self._finish()
+
+    def _finish(self) -> None:
+        while self._queue:
+            place = self._queue.popleft()
+            self._open(place)
+            if isinstance(place.value, np.ndarray) and place.value.nbytes <= MAX_ARRAY_BYTES:
+                self._contents.setdefault(id(place.value), (place, place.value.copy()))
+        for place in self.containers:
+            self._keep_contents(place)
+        for owner, namespace in self.namespaces:
+            self._keep_variables(owner, namespace)
+        self.containers.clear()
+        self.namespaces.clear()
+
+    def _keep_contents(self, place: Place) -> None:
+        value = place.value
+        if id(value) not in self._contents:
+            self._contents[id(value)] = place, dict(value.items()) if isinstance(value, dict) else list(value)
+
+    def _keep_variables(self, owner: Place, namespace: Mapping[str, Any]) -> None:
+        key = id(owner.value if isinstance(owner.value, type) else namespace)
+        if key in self._variables:
+            return
+        self._variables[key] = owner, namespace, dict(namespace)
+        if isinstance(owner.value, nn.Module):  # PyTorch itself fills these, as in register_buffer
+            for name, value in namespace.items():
+                if issubclass(type(value), CONTAINERS):
+                    self._keep_contents(self.places.get((*owner.path, name)) or Entry(owner, namespace, name))
+
+    def _changed_variables(self) -> Iterator[Place]:
+        for owner, namespace, before in self._variables.values():
+            if _holds_same(namespace, before):
+                continue
+            # Imports and other threads write to classes and Python modules too.
+            is_shared = owner.value is None or isinstance(owner.value, type | types.ModuleType)
+            for name in dict.fromkeys([*before, *namespace]):
+                place = self.places.get((*owner.path, name))
+                is_ours = not is_shared or name in self._reads.assigned
+                if place is None and is_ours and namespace.get(name, MISSING) is not before.get(name, MISSING):
+                    place = Entry(owner, namespace, name)
+                    place.value = before.get(name, MISSING)
+                    yield place
+        for place in list(self.places.values()):
+            if isinstance(place, Entry | Slot) and place.read() is not place.value:
+                yield place
+
+    def _changed_items(self, container: Place, before: Any) -> list[Place]:
+        now = container.value
+        items = [place for place in self.places.values() if place.parent is container and isinstance(place, Item)]
+        if not items or len(now) != len(before) or (isinstance(now, dict) and list(now) != list(before)):
+            return [container]
+        return [item for item in items if item.read() is not item.value]
+
+
+def _holds_same(now: Any, before: Any) -> bool:
+    if len(now) != len(before) or not all(map(is_, now, before)):
+        return False
+    return not isinstance(before, dict) or all(map(is_, now.values(), before.values()))
+
+
+def _refill(container: Any, before: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in before.items():  # `update` would add to a Counter
+            container[key] = value
+    elif isinstance(container, list | deque):
+        container.extend(before)
+    else:
+        container.update(before)

@@ -1,0 +1,363 @@
+"""The public trainer."""
+
+import functools
+import os
+import pathlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, Self
+
+import onnx
+from torch import Tensor, nn
+
+from ort_trainer._base.errors import CheckpointError, ConfigError, NotCopyableError
+from ort_trainer._base.interrupts import point_of_no_return, undisturbed
+from ort_trainer._base.model_desc import ModelDesc
+from ort_trainer._base.options import ORTTrainerOptions
+from ort_trainer._base.step_info import TrainStepInfo
+from ort_trainer._base.turns import in_turn, turn
+from ort_trainer._base.validation import suggestion, warn
+from ort_trainer._deploy.exports import Exports
+from ort_trainer._engine import restoring, snapshot
+from ort_trainer._engine.joint_progress import start_progress
+from ort_trainer._engine.programs import BuildSettings, NothingTrainsError, Programs
+from ort_trainer._engine.shard_files import write_shard
+from ort_trainer._engine.weights import Weights
+from ort_trainer._fit.changes import Changes
+from ort_trainer._fit.config import FitConfig
+from ort_trainer._fit.resumable_loader import END
+from ort_trainer._fit.resuming import FitCache
+from ort_trainer._fit.run import fit
+from ort_trainer._fit.settings import Settings
+from ort_trainer._onnx.file import FileModule
+from ort_trainer._onnx.frontend import FileFrontend
+from ort_trainer._torch import arguments, devices
+from ort_trainer._torch.frontend import ModuleFrontend
+from ort_trainer._torch.optimizers import wrap_optimizer
+from ort_trainer._torch.releases import must_check_export
+from ort_trainer._torch.tensors import as_tensor
+from ort_trainer.checkpoint._load import to_torch
+from ort_trainer.checkpoint._read import open_checkpoint
+from ort_trainer.checkpoint._shards import is_shard
+from ort_trainer.checkpoint._write import write
+
+Path = str | os.PathLike[str]
+
+
+class ORTTrainer:
+    """Trains a PyTorch module in ONNX Runtime, in place: after each step the module holds the new weights.
+
+    Threads may share a trainer: their calls take turns. Ctrl-C leaves the state from before a call or from after it.
+
+    Args:
+        model: The module, which is exported at the first step. Or an ONNX model, of which the trainer makes a copy.
+        model_desc: Names and shapes of inputs and outputs, as the original ORTTrainer took them. Optional.
+        optim_config: A `torch.optim` optimizer, or a config from `ort_trainer.optim`.
+        loss_fn: A function or module of (the model's output, label), or "cross_entropy", "mse", "bce_with_logits" or
+            "l1". Without it, the model returns the loss.
+        options: `ORTTrainerOptions`, or the same nested dict.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | onnx.ModelProto | Path,
+        model_desc: Mapping[str, Any] | None = None,
+        optim_config: Any = None,
+        loss_fn: Callable[[Any, Any], Tensor] | str | None = None,
+        options: ORTTrainerOptions | Mapping[str, Any] | None = None,
+    ) -> None:
+        model, loss = arguments.unwrap_model(model, loss_fn), arguments.resolve_loss(loss_fn)
+        self._desc = None if model_desc is None else ModelDesc(model_desc)
+        self._optim_config, self._loss_fn = optim_config, loss_fn
+        self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
+        with turn():  # another trainer may be exporting this module
+            device = devices.choose_device(model, self._options)
+            optimizer = wrap_optimizer(optim_config)
+            self._weights = Weights(model, loss, optimizer, self._options, device)
+            kind: Any = FileFrontend if isinstance(model, FileModule) else ModuleFrontend
+            checked = self._options
+            self._frontend: ModuleFrontend = kind(
+                model, loss, self._desc, self._weights, device, lambda: checked.utils.keep_eval_mode
+            )
+            self._programs = Programs(self._frontend, device, self._desc, functools.partial(_build_settings, checked))
+            memory = self._programs.gradient_memory
+            self._progress = start_progress(optim_config, self._weights, memory, self._options, device)
+        self._exports = Exports(self._programs, self._weights, self._progress, self._options)
+        fingerprint = model.fingerprint if isinstance(model, FileModule) else None
+        self._fit_memory = FitCache(Changes(Settings(self._weights, optim_config, loss, self._options)), fingerprint)
+        self._last_call: object = None
+        self._has_warned_of_mean = False
+        optimizer.settings()  # refuses those that are not supported
+
+    def __getstate__(self) -> NoReturn:
+        raise NotCopyableError(
+            "A trainer cannot be copied or pickled, as its sessions are bound to the model's memory. Make a new one, "
+            "and move the state with state_dict and load_state_dict, or with a checkpoint."
+        )
+
+    def __copy__(self) -> Self:
+        """Another handle on the same model and state."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    @property
+    def model_desc(self) -> ModelDesc | None:
+        return self._desc
+
+    @property
+    def optim_config(self) -> Any:
+        return self._optim_config
+
+    @property
+    def loss_fn(self) -> Callable[[Any, Any], Tensor] | str | None:
+        return self._loss_fn
+
+    @property
+    def options(self) -> ORTTrainerOptions:
+        return self._options
+
+    @property
+    def train_step_info(self) -> TrainStepInfo:
+        return self._progress.info
+
+    _train_step_info = train_step_info
+
+    @undisturbed
+    def train_step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one micro-batch, and updates the weights if that completes an accumulation window.
+
+        Returns `[loss, *outputs]` with `loss_fn`, the described outputs with `model_desc`, and otherwise whatever the
+        model returns, all from before the update. A step that fails changes nothing.
+        """
+        progress = self._progress
+        try:
+            batch = self._frontend.read(args, kwargs, training=True)
+            if batch.call is not self._last_call:
+                self._warn_of_mean(batch.call.names, args, kwargs)
+                self._last_call = batch.call
+            self._weights.refresh()
+            self._weights.check_hooks()
+            try:
+                graph, outcome = self._programs.run(batch, True, progress.training_conditions())
+            except NothingTrainsError:
+                raise self._weights.nothing_trains() from None
+            results = self._frontend.results(graph, outcome.outputs)
+            if progress.info.fetches:
+                results = self._fetch(results, as_tensor(outcome.outputs[graph.loss_index or 0]))
+            groups = progress.groups_at(progress.info.step + 1)
+            point_of_no_return()
+            progress.commit(outcome, groups, self._weights.module_state)
+        except Exception as error:
+            progress.ranks.abandon(error)
+            raise
+        return results
+
+    @undisturbed
+    def eval_step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one batch as after `model.eval()`, and changes nothing. With no label, returns the outputs alone."""
+        batch = self._frontend.read(args, kwargs, training=False)
+        self._weights.refresh()
+        graph, outcome = self._programs.run(batch, False, self._progress.evaluation_conditions())
+        return self._frontend.results(graph, outcome.outputs)
+
+    def fit(
+        self,
+        loader: Iterable[Any],
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        eval_loader: Iterable[Any] | None = None,
+        eval_every: int | None = None,
+        checkpoint_dir: Path | None = None,
+        checkpoint_every: int | None = None,
+        keep: int | None = 3,
+        resume: bool = True,
+        on_step: Callable[[TrainStepInfo, float], object] | None = None,
+        progress: bool = True,
+        tensorboard: bool | Path = False,
+    ) -> list[dict[str, Any]]:
+        """Trains on the loader's batches, and returns the history: a dict for each update. Steps count updates.
+
+        With `checkpoint_dir`, the same call in a new process goes on bit for bit. SIGTERM and Ctrl-C save first.
+
+        Args:
+            loader: A DataLoader or another iterable of batches, each as `train_step` takes one.
+            epochs: Passes to make, counted over all resumes.
+            max_steps: The step to stop at. With both, the first one reached ends the run.
+            eval_loader: Batches with labels, whose mean loss decides the best checkpoint.
+            eval_every: Steps between evaluations; by default an epoch. There is always one at the end.
+            checkpoint_dir: The run's folder, for checkpoints and `metrics.jsonl`.
+            checkpoint_every: Steps between saves; by default ten minutes. The end and each new best are saved too.
+            keep: How many of the newest checkpoints stay, besides the best. None keeps all.
+            resume: With False, a folder that already holds a run is refused.
+            on_step: Called with `train_step_info` and the loss after each micro-batch.
+            progress: Whether to show progress on stderr.
+            tensorboard: A folder for TensorBoard's events, or True for one inside `checkpoint_dir`.
+        """
+        plan = FitConfig(
+            loader=loader,
+            epochs=epochs,
+            max_steps=max_steps,
+            eval_loader=eval_loader,
+            eval_every=eval_every,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
+            keep=keep,
+            resume=resume,
+            on_step=on_step,
+            progress=progress,
+            tensorboard=tensorboard,
+        )
+        with self._fit_memory.lock:
+            return fit(self, self._progress, self._fit_memory, plan)
+
+    @undisturbed
+    def flush(self) -> None:
+        """Applies the gradients of an open accumulation window, and starts a new one."""
+        self._weights.refresh()
+        point_of_no_return()
+        self._progress.flush()
+
+    @undisturbed
+    def rebuild(self) -> None:
+        """Has the next step export the model again, as is needed after a change that no watch can see."""
+        self._programs.clear()
+
+    @undisturbed
+    def state_dict(self, pytorch_format: bool = False) -> dict[str, Any]:
+        """A copy of all that a resume needs; with `pytorch_format`, of what `model.state_dict()` holds."""
+        self._weights.refresh()
+        if pytorch_format:
+            return snapshot.pytorch_weights(self._weights)
+        return snapshot.take(self._weights, self._progress, copy=True)
+
+    @undisturbed
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool = True,
+        *,
+        restore_optimizer: bool = True,
+        restore_steps: bool = True,
+        restore_lr: bool = True,
+    ) -> None:
+        """Loads all of a state dict, ours or PyTorch's flat kind, or raises and loads nothing.
+
+        Weights always load. A flag that is False resets its part to a new trainer's: the optimizer's moments; the
+        counters, open window and random stream; or the schedule. Without `strict`, names may be missing or extra.
+        """
+        self._weights.refresh()
+        parts = restoring.Parts(restore_optimizer, restore_steps, restore_lr)
+        point_of_no_return()
+        restoring.restore(self._weights, self._progress, state_dict, strict, parts)
+
+    @in_turn  # signals are not held for the writing, which may be long and is safe to break off
+    def save_checkpoint(
+        self,
+        path: Path,
+        user_dict: Mapping[Any, Any] | None = None,
+        include_optimizer_states: bool = True,
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes the state and `user_dict` to one file, which is either whole or absent."""
+        if not isinstance(user_dict, Mapping | None):
+            raise CheckpointError(f"user_dict must be a dict, not {type(user_dict).__name__}.")
+        state = self._live_state()
+        if not include_optimizer_states:
+            del state["optimizer"]
+        if user_dict:
+            state["user_dict"] = user_dict
+        if is_shard(state) and isinstance(path, str | os.PathLike):
+            write_shard(pathlib.Path(path), state, overwrite=overwrite)
+        else:
+            write(path, state, overwrite=overwrite)
+
+    @in_turn
+    def load_checkpoint(
+        self,
+        *paths: Path,
+        strict: bool = True,
+        restore_optimizer: bool = True,
+        restore_steps: bool = True,
+        restore_lr: bool = True,
+    ) -> Any:
+        """Loads a file of ours or of the original ORTTrainer, as `load_state_dict` does. Returns its `user_dict`.
+
+        Given the folder of a training bundle, it loads the state that has been trained there.
+        """
+        flags = {"restore_optimizer": restore_optimizer, "restore_steps": restore_steps, "restore_lr": restore_lr}
+        with self._exports.open_bundle(paths, restore_lr) or open_checkpoint(*paths, to_tensor=to_torch) as state:
+            self.load_state_dict(state, strict, **flags)
+            return state.get("user_dict", {})
+
+    @undisturbed
+    def save_as_onnx(self, path: Path, *, opset: int | None = None) -> None:
+        """Writes the forward and loss with the current weights. Dropout is on if the input `training_mode` is true."""
+        self._recall_batch()
+        self._exports.save_as_onnx(path, opset)
+
+    @undisturbed
+    def export_for_inference(self, path: Path, *, opset: int | None = None) -> None:
+        """Writes what `model.eval()` computes, without label, loss or dropout. `opset` is 12 or later."""
+        self._recall_batch()
+        self._exports.export_for_inference(path, opset)
+
+    @undisturbed
+    def export_training_bundle(self, folder: Path, *, updates: int | None = None, overwrite: bool = False) -> None:
+        """Writes graphs and state with which any ONNX Runtime binding goes on training. `load_checkpoint` reads it.
+
+        A scheduler's rates are stored for the next `updates`: by default to its stated end, and at least 10,000.
+        """
+        self._recall_batch()
+        self._exports.export_training_bundle(folder, updates, overwrite)
+
+    @undisturbed
+    def _live_state(self) -> dict[str, Any]:
+        self._weights.refresh()
+        return snapshot.take(self._weights, self._progress, copy=False)
+
+    def _warn_of_mean(self, names: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        key = "num_items_in_batch"
+        tables = [kwargs, *(argument for argument in args if isinstance(argument, Mapping))]
+        is_given = key in names or any(table.get(key) is not None for table in tables)
+        if is_given and self._options.batch.reduction == "mean" and not self._has_warned_of_mean:
+            warn(
+                f"The batch has {key}, so its loss is probably divided by the whole accumulation window's count "
+                "already. The mean over a window of N micro-batches then makes the gradients N times too small. "
+                "Set the option batch.reduction to 'sum'."
+            )
+            self._has_warned_of_mean = True
+
+    def _recall_batch(self) -> None:
+        """Exports are made from a batch, and a `fit` that found its run finished has read none."""
+        feed = self._fit_memory.feed
+        if self._programs.example is None and feed is not None and (batch := feed.sample()) is not END:
+            self.eval_step(batch)
+
+    def _fetch(self, results: Any, loss: Tensor) -> Any:
+        named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}
+        if self._desc is not None:
+            names = [output.name for output in self._desc.outputs]
+            named = dict(zip(names, results if len(names) > 1 else [results], strict=True))
+        fetches = self._progress.info.fetches
+        for name in fetches:
+            if name not in named:
+                raise ConfigError(
+                    f"fetches names {name!r}, but the outputs are {list(named)}.{suggestion(name, named)}"
+                )
+        return named[fetches[0]] if len(fetches) == 1 else [named[name] for name in fetches]
+
+
+def _build_settings(options: ORTTrainerOptions) -> BuildSettings:
+    paths = options.debug.graph_save_paths
+    last_passes = {
+        paths.model_after_graph_transforms_path: None,
+        paths.model_with_gradient_graph_path: "differentiate",
+        paths.model_with_training_graph_path: "drop_unused_inputs",
+        paths.model_with_training_graph_after_optimization_path: "drop_unused_inputs",
+    }
+    return BuildSettings(
+        check=must_check_export(options.debug.check_model_export),
+        save_paths={path: last_pass for path, last_pass in last_passes.items() if path},
+    )

@@ -1,1 +1,0 @@
-"""`ORTTrainer` and what it is made of."""

@@ -1,1 +1,0 @@
-"""The update graph: optimizers, gradient accumulation and learning-rate schedules."""
