@@ -7,8 +7,9 @@ import onnxscript.optimizer
 from onnx_ir.passes import common
 
 from ort_trainer._base.errors import UnsupportedModelError
-from ort_trainer._graph import DOMAIN, ORIGIN, UnsupportedNodeError, origin
+from ort_trainer._graph import DOMAIN, ORIGIN, UnsupportedNodeError, is_used, origin
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.ports import Role, has_role
 
 # Returns what replaces the node's outputs, or None to leave the node alone.
 Rewrite = Callable[[Builder, ir.Node], ir.Value | Sequence[ir.Value | None] | None]
@@ -38,7 +39,33 @@ def deduplicate(model: ir.Model) -> None:
 
 
 def prune(model: ir.Model) -> None:
+    """Removes the nodes and initializers that no output needs."""
     common.RemoveUnusedNodesPass()(model)
+
+
+def keep_outputs(model: ir.Model, outputs: Iterable[ir.Value]) -> None:
+    """Makes these the graph's only outputs, and removes what they do not need."""
+    outputs = list(outputs)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(outputs)
+    prune(model)
+
+
+def remove_unused_inputs(model: ir.Model, role: Role | None = None) -> None:
+    """Removes the inputs that nothing reads: all of them, or those of one role."""
+    for value in list(model.graph.inputs):
+        if not is_used(value) and (role is None or has_role(value, role)):
+            model.graph.inputs.remove(value)
+
+
+def remove_traces(model: ir.Model) -> None:
+    """Removes the source lines and file paths that PyTorch's exporter notes, which a published model must not carry."""
+    nodes = list(model.graph.all_nodes())
+    outputs = [value for node in nodes for value in node.outputs]
+    for owner in (model, model.graph, *nodes, *model.graph.inputs, *outputs):
+        for key in list(owner.metadata_props):
+            if key.startswith("pkg.") or key == "namespace":
+                del owner.metadata_props[key]
 
 
 def rewrite(model: ir.Model, rules: Mapping[str, Rewrite]) -> None:
