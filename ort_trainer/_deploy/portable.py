@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ort_trainer._compile.lowering import elementwise, normalization
-from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes, scalar_of
+from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes, ports, scalar_of
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.ports import Role
 
 TRAINING_MODE = "training_mode"
 
@@ -18,7 +19,11 @@ GRADIENT, STATISTICS = "ort_trainer.gradient", "ort_trainer.statistics"
 
 
 def make_portable(model: ir.Model, *, switched: bool) -> None:
-    """With `switched`, a new last input turns dropout on. Without, a dropout in the graph always drops."""
+    """Rewrites the model in place, and leaves it the outputs that a step returns.
+
+    With `switched`, a new last input turns dropout on. Without, a dropout in the graph always drops.
+    """
+    keep_outputs(model, list(ports.by_position(model.graph, Role.OUTPUT).values()))
     switch = add_input(model.graph, TRAINING_MODE, ir.DataType.BOOL, []) if switched else None
 
     def dropout(op: Builder, node: ir.Node) -> ir.Value:
@@ -40,7 +45,9 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
     }
     passes.rewrite(model, rules)
     model.opset_imports.pop(DOMAIN, None)
-    remove_unused_inputs(model, "state/")
+    for value in ports.by_name(model.graph, Role.STATE).values():
+        if not is_used(value):
+            model.graph.inputs.remove(value)
 
 
 def _noted(value: ir.Value, gradient: str) -> ir.Value:
@@ -48,18 +55,6 @@ def _noted(value: ir.Value, gradient: str) -> ir.Value:
     assert node is not None
     node.metadata_props[GRADIENT] = gradient
     return value
-
-
-def inputs_under(model: ir.Model, prefix: str) -> dict[str, ir.Value]:
-    """The graph inputs whose names start with `prefix`, by the rest of the name."""
-    named = ((str(value.name), value) for value in model.graph.inputs)
-    return {name.removeprefix(prefix): value for name, value in named if name.startswith(prefix)}
-
-
-def remove_unused_inputs(model: ir.Model, prefix: str) -> None:
-    for value in inputs_under(model, prefix).values():
-        if not is_used(value):
-            model.graph.inputs.remove(value)
 
 
 def keep_outputs(model: ir.Model, outputs: Sequence[ir.Value]) -> None:

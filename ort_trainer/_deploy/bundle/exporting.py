@@ -2,15 +2,13 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from torch import Tensor
 
-from ort_trainer._base.errors import ConfigError, ExportMismatchError
+from ort_trainer._base.errors import ExportMismatchError
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.update.graph import TrainedGroup, update_graph
@@ -18,18 +16,15 @@ from ort_trainer._deploy.bundle import layout, schedule
 from ort_trainer._deploy.bundle.graphs import BatchGraph, batch_graph
 from ort_trainer._deploy.bundle.state import State
 from ort_trainer._deploy.bundle.writing import write_bundle
-from ort_trainer._deploy.interface import has_label, output_names
-from ort_trainer._deploy.standalone import host_array, run_plainly
+from ort_trainer._deploy.source import NamedGraph, Source
+from ort_trainer._deploy.standalone import run_plainly
 from ort_trainer._engine.frontend import Batch
 from ort_trainer._engine.programs import Programs
 from ort_trainer._engine.train_state import Groups, TrainState
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph import OPSET
-from ort_trainer._onnx.frontend import FileFrontend
-from ort_trainer._torch.capture.functional_model import Call
-from ort_trainer._torch.frontend import ModuleFrontend
+from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._torch.releases import must_check_export
-from ort_trainer._torch.tensors import as_ref
 
 # As a share of the gradients' norm. Rounding that tips a ReLU can move them by 3e-3.
 _TOLERANCE = 2e-2
@@ -38,14 +33,13 @@ _TOLERANCE = 2e-2
 class BundleExport:
     def __init__(self, programs: Programs, weights: Weights, progress: TrainState, options: ORTTrainerOptions) -> None:
         self._programs, self._weights, self._progress, self._options = programs, weights, progress, options
-        assert isinstance(programs.frontend, ModuleFrontend)
-        self._frontend = programs.frontend
         self._state = State(weights, progress)
 
-    def write(self, folder: Path, call: Call, inputs: Sequence[Tensor], updates: int | None) -> None:
+    def write(self, folder: Path, source: Source, example: Batch, updates: int | None, threads: int) -> None:
         state = self._state
         self._warn_of_differences()
-        gradient, evaluation, loss_index = self._batch_graphs(call, inputs)
+        batch, training, evaluating = source.bundle_graphs(example)
+        gradient, evaluation = self._batch_graphs(training, evaluating)
         if not gradient.trained:
             raise self._weights.nothing_trains()
         groups = self._groups(set(gradient.trained), updates)
@@ -53,7 +47,7 @@ class BundleExport:
         update = update_graph(groups, gradient.written, state, self._options.batch.reduction)
         graphs = {"gradient": gradient.model, "update": update, "evaluation": evaluation.model}
         if must_check_export(self._options.debug.check_model_export):
-            self._check(graphs, gradient, call, inputs)
+            self._check(graphs, gradient, batch, threads)
         manifest = {
             "format": layout.FORMAT,
             "format_version": layout.FORMAT_VERSION,
@@ -63,7 +57,7 @@ class BundleExport:
             "inputs": list(map(_describe, gradient.inputs)),
             "outputs": list(map(_describe, gradient.outputs)),
             "evaluation_outputs": list(map(_describe, evaluation.outputs)),
-            "loss": gradient.outputs[loss_index].name,
+            "loss": gradient.outputs[training.graph.loss_index or 0].name,
             "optimizer": self._weights.optimizer.name,
             "reduction": self._options.batch.reduction,
             "trainable": gradient.trained,
@@ -81,25 +75,15 @@ class BundleExport:
                 f"Its runner can change them, in the state tensor {layout.setting(0, 'lr')!r} and its like."
             )
 
-    def _batch_graphs(self, call: Call, inputs: Sequence[Tensor]) -> tuple[BatchGraph, BatchGraph, int]:
-        """For gradients and for evaluation, and which of the former's outputs is the loss."""
-        evaluating, evaluation = self._frontend.forward(call, inputs, training=False)
-        if evaluating.loss_fn is not None and not has_label(call):
-            raise ConfigError("A bundle needs the loss, but no batch so far had a label. Call train_step first.")
-        training, gradient = self._frontend.forward(call, inputs, training=True)
-        assert gradient.loss_index is not None
-        if isinstance(self._frontend, FileFrontend):
-            names = evaluation_names = self._frontend.output_names(call)
-        else:
-            names = evaluation_names = output_names(training, gradient.layout, gradient.loss_index)
-            if evaluation.layout != gradient.layout:
-                evaluation_names = output_names(evaluating, evaluation.layout, evaluation.loss_index)
+    def _batch_graphs(self, training: NamedGraph, evaluating: NamedGraph) -> tuple[BatchGraph, BatchGraph]:
         progress = copy.copy(self._progress)
         progress.evaluations = 0
+        training_stream = progress.training_conditions().stream
+        evaluation_stream = progress.evaluation_conditions().stream
+        assert training_stream is not None and evaluation_stream is not None
         return (
-            batch_graph(training, gradient, names, progress.training_conditions(), self._state),
-            batch_graph(evaluating, evaluation, evaluation_names, progress.evaluation_conditions(), self._state),
-            gradient.loss_index,
+            batch_graph(training, training_stream, self._state, training=True),
+            batch_graph(evaluating, evaluation_stream, self._state, training=False),
         )
 
     def _groups(self, trained: set[str], updates: int | None) -> list[TrainedGroup]:
@@ -135,17 +119,15 @@ class BundleExport:
         self._state.tensors[layout.LIMIT] = np.array(len(rows), np.int64)
         return settings, rows
 
-    def _check(self, graphs: dict[str, ir.Model], gradient: BatchGraph, call: Call, inputs: Sequence[Tensor]) -> None:
+    def _check(self, graphs: dict[str, ir.Model], gradient: BatchGraph, batch: Batch, threads: int) -> None:
         """Runs all three, and holds the gradients against the trainer's, which are held against PyTorch's."""
-        arrays = self._state.tensors | dict(zip(call.names, map(host_array, inputs), strict=True))
-        arrays |= run_plainly(graphs["gradient"], arrays)
-        run_plainly(graphs["update"], arrays)
-        run_plainly(graphs["evaluation"], arrays)
+        arrays = self._state.tensors | dict(zip(batch.call.names, map(TensorRef.numpy, batch.tensors), strict=True))
+        arrays |= run_plainly(graphs["gradient"], arrays, threads)
+        run_plainly(graphs["update"], arrays, threads)
+        run_plainly(graphs["evaluation"], arrays, threads)
         if self._progress.scaling.is_mixed or self._weights.device.type != "cpu" or self._progress.ranks.size > 1:
             return
-        _, outcome = self._programs.run(
-            Batch(call, list(map(as_ref, inputs))), True, self._progress.training_conditions()
-        )
+        _, outcome = self._programs.run(batch, True, self._progress.training_conditions())
         gaps = {
             name: float(np.linalg.norm(arrays[f"gradient/{name}"] - outcome.gradients[name].numpy()))
             for name in gradient.trained

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from torch import Tensor
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._compile.update.algorithms import Algorithm, Group
 from ort_trainer._deploy.bundle import layout
-from ort_trainer._deploy.standalone import host_array
 from ort_trainer._engine import snapshot
 from ort_trainer._engine.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAMES
 from ort_trainer._engine.train_state import TrainState
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph import add_input
+from ort_trainer._graph.tensor_ref import TensorRef
 
 
 @dataclass
@@ -51,20 +50,22 @@ class State:
         }
         # Where in a state dict each tensor goes back to.
         self.places: dict[str, list[list[str]]] = {}
-        self._outsiders: dict[int, str] = {}
+        self._outsiders: dict[tuple, str] = {}
 
     def add_input(self, graph: ir.Graph, name: str) -> ir.Value:
         array = self.tensors[name]
         return add_input(graph, name, ir.DataType.from_numpy(array.dtype), array.shape)
 
-    def add_model_tensor(self, name: str, tensor: Tensor, *, changes: bool) -> str:
+    def add_model_tensor(self, name: str, tensor: TensorRef, *, changes: bool) -> str:
         """Returns its name in the bundle."""
         if name not in self._weights.tensors:  # each capture numbers those in its own way
-            key = self._outsiders.setdefault(id(tensor), f"constant/{len(self._outsiders)}")
-            self.tensors[key] = host_array(tensor)
+            key = self._outsiders.setdefault(
+                (tensor.address, tensor.shape, tensor.dtype), f"constant/{len(self._outsiders)}"
+            )
+            self.tensors[key] = self._progress._device.to_host(tensor)
             return key
         key = f"model/{name}"
-        self.tensors[key] = host_array(tensor)
+        self.tensors[key] = self._progress._device.to_host(tensor)
         if key not in self.places:
             saved = [alias for alias, first in self._weights.module_state.saved.items() if first == name]
             paths = [["model", "full_precision", alias] for alias in saved]

@@ -1,0 +1,121 @@
+"""Exports what `model.eval()` computes, without label or loss."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ort_trainer._base.errors import ExportMismatchError
+from ort_trainer._base.nesting import Constant, Container, Layout
+from ort_trainer._deploy import portable
+from ort_trainer._deploy.inference import is_scalar, predictions, remove_idle_inputs
+from ort_trainer._deploy.source import PortableModel
+from ort_trainer._engine.frontend import Call
+from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph.size_checks import enforce_sizes
+from ort_trainer._graph.sizes import symbols
+from ort_trainer._torch.capture.export import capture
+from ort_trainer._torch.capture.functional_model import FunctionalModel
+from ort_trainer._torch.exporting.ports import (
+    computes_evaluation,
+    count_tensors,
+    feeds_of,
+    has_label,
+    interface_of,
+    output_names,
+    parts_of,
+)
+
+_Batch = tuple[Call, list[Tensor]]
+
+_NONE = Constant(type(None), None)
+
+
+def export(functional: FunctionalModel, inputs: Sequence[Tensor], threads: int, *, check: bool) -> PortableModel:
+    """`functional` is in evaluation mode."""
+    undescribed = replace(functional, desc=None)
+    graph = capture(undescribed, inputs)
+    model = graph.model
+    portable.make_portable(model, switched=False)
+    if check and not portable.is_random(model) and not computes_evaluation(model, undescribed, inputs, threads):
+        raise ExportMismatchError(
+            "The exported model disagrees with model.eval(), so nothing was written. eval_step tells in which outputs. "
+            "If the difference is one you accept, set the option debug.check_model_export to False."
+        )
+    outputs = dict(zip(model.graph.outputs, _names(graph, functional), strict=True))
+    if functional.loss_fn is None:
+        outputs = predictions(model.graph, functional.call.names, outputs)
+    portable.keep_outputs(model, list(outputs))
+    remove_idle_inputs(model)
+    dims = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
+    enforce_sizes(model, [term for term in graph.guards.branches if dims.issuperset(symbols(term))])
+    return PortableModel(model, feeds_of(functional, inputs), interface_of(functional, list(outputs.values())))
+
+
+def _names(graph: ForwardGraph, functional: FunctionalModel) -> list[str]:
+    """Names the outputs. Those of model_desc go to them in order, unless the model returns them by name."""
+    names = output_names(replace(functional, desc=None), graph.layout, None)
+    if functional.desc is None:
+        return names
+    has_loss = functional.loss_fn is None and any(map(is_scalar, graph.model.graph.outputs))
+    described = [output.name for output in functional.desc.outputs if has_loss or not output.is_loss]
+    if set(described) <= set(names):
+        return names
+    return (described + names[len(described) :])[: len(names)]
+
+
+def without_labels(functional: FunctionalModel, inputs: list[Tensor]) -> _Batch:
+    """Returns the batch as it is at inference, as far as the model can be called so."""
+    call = functional.call
+    if has_label(call):
+        *arguments, label = parts_of(call)
+        count = len(inputs) - count_tensors(label)
+        return _with_parts(call, arguments, call.names[:count]), inputs[:count]
+    if functional.loss_fn is not None or not (losses := _losses(functional, (call, inputs))):
+        return call, inputs
+    # The label is the argument without which the model runs, but gives no loss. Of several, the graph has to tell.
+    found = [batch for batch in _omissions(call, inputs) if _is_gone(losses, _losses(functional, batch))]
+    return found[0] if len(found) == 1 else (call, inputs)
+
+
+def _with_parts(call: Call, parts: Sequence[Layout], names: tuple[str, ...]) -> Call:
+    assert isinstance(call.layout, Container)
+    return replace(call, layout=call.layout._replace(children=tuple(parts)), names=names)
+
+
+def _omissions(call: Call, inputs: list[Tensor]) -> Iterator[_Batch]:
+    """Yields the batch with None for one argument, for each argument that holds tensors."""
+    end = 0
+    for kind, arguments in enumerate(parts_of(call)):  # positional ones, then keywords
+        assert isinstance(arguments, Container)
+        for index, argument in enumerate(arguments.children):
+            start = end
+            end += count_tensors(argument)
+            if end == start:
+                continue
+            parts = list(parts_of(call))
+            children = (*arguments.children[:index], _NONE, *arguments.children[index + 1 :])
+            parts[kind] = arguments._replace(children=children)
+            yield _with_parts(call, parts, call.names[:start] + call.names[end:]), inputs[:start] + inputs[end:]
+
+
+def _losses(functional: FunctionalModel, batch: _Batch) -> list[str] | None:
+    """Names the outputs that may be the loss. Returns None if the model fails on this batch, or returns nothing."""
+    call, inputs = batch
+    functional = replace(functional, call=call, desc=None)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), functional.sandbox():
+        try:
+            result = functional.run(functional.stand_ins(), inputs)
+        except Exception:
+            return None
+    if not result.outputs:
+        return None
+    named = zip(output_names(functional, result.layout, None), map(torch.as_tensor, result.outputs), strict=True)
+    return [name for name, output in named if name == "loss" or (output.is_floating_point() and not output.dim())]
+
+
+def _is_gone(losses: list[str], remaining: list[str] | None) -> bool:
+    if remaining is None:
+        return False
+    return "loss" not in remaining if "loss" in losses else not remaining
