@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.validation import warn
-from ort_trainer._graph import attribute, is_floating, passes, ports
+from ort_trainer._graph import attribute, dataflow, is_floating, passes, ports
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.ports import Role
 
@@ -27,21 +27,13 @@ def predictions(graph: ir.Graph, inputs: Sequence[str], outputs: Mapping[ir.Valu
         )
     batch = ports.by_position(graph, Role.BATCH)
     labels = {value: inputs[index] for index, value in batch.items() if inputs[index] in _LABEL_NAMES}
-    from_labels = _computed_from(graph, list(labels))
+    from_labels = dataflow.downstream(graph, labels, stop_at={"Shape"})
     first = next(iter(kept))
     if first in from_labels:  # as in a decoder that is fed its shifted labels
         label = next(iter(labels.values()))
         warn(f"The output {kept[first]!r} is computed from {label!r}, so the file keeps that input.")
         return kept
     return {value: name for value, name in kept.items() if value not in from_labels}
-
-
-def _computed_from(graph: ir.Graph, sources: list[ir.Value]) -> set[ir.Value]:
-    found = set(sources)
-    for node in graph:
-        if node.op_type != "Shape" and not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
-    return found
 
 
 def remove_idle_inputs(model: ir.Model) -> None:

@@ -1,21 +1,13 @@
 """Turns a forward graph into standard operators, for a file that any runtime loads."""
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
 from ort_trainer._compile.lowering import elementwise, normalization
-from ort_trainer._graph import DOMAIN, add_input, attribute, is_used, operands, passes, ports, scalar_of
+from ort_trainer._graph import DOMAIN, add_input, attribute, operands, passes, ports, scalar_of, traits
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.notes import GRADIENT, LOSS, STATISTICS, TRAINABLE, TRAINING_MODE, UNTRAINABLE  # noqa: F401
+from ort_trainer._graph.passes import keep_outputs
 from ort_trainer._graph.ports import Role
-
-TRAINING_MODE = "training_mode"
-
-# What a saved file says of its training. In the model's metadata: the initializers that train, as a JSON list; the
-# output that is the loss; and why the file cannot train as the model did, if so.
-TRAINABLE, LOSS, UNTRAINABLE = "ort_trainer.trainable", "ort_trainer.loss", "ort_trainer.untrainable"
-# In a node's: how its gradient differs from the operator's; and "frozen" on a BatchNorm that never sees batches.
-GRADIENT, STATISTICS = "ort_trainer.gradient", "ort_trainer.statistics"
 
 
 def make_portable(model: ir.Model, *, switched: bool) -> None:
@@ -45,9 +37,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
     }
     passes.rewrite(model, rules)
     model.opset_imports.pop(DOMAIN, None)
-    for value in ports.by_name(model.graph, Role.STATE).values():
-        if not is_used(value):
-            model.graph.inputs.remove(value)
+    passes.remove_unused_inputs(model, Role.STATE)
 
 
 def _noted(value: ir.Value, gradient: str) -> ir.Value:
@@ -57,28 +47,10 @@ def _noted(value: ir.Value, gradient: str) -> ir.Value:
     return value
 
 
-def keep_outputs(model: ir.Model, outputs: Sequence[ir.Value]) -> None:
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(outputs)
-    passes.prune(model)
-
-
 def is_random(model: ir.Model) -> bool:
-    """Whether it samples even when `training_mode` is false."""
-    return any(
-        node.op_type.startswith("Random") or (node.op_type == "Dropout" and _always_drops(node)) for node in model.graph
-    )
+    """Tells whether the model samples even when `training_mode` is false."""
+    return any(node.op_type in traits.NOISE_SOURCES or _always_drops(node) for node in model.graph)
 
 
-def _always_drops(dropout: ir.Node) -> bool:
-    return bool(scalar_of(operands(dropout, 3)[2]))
-
-
-def remove_traces(model: ir.Model) -> None:
-    """PyTorch's exporter notes source lines and file paths, which a published model should not carry."""
-    nodes = list(model.graph.all_nodes())
-    values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
-    tables = [node.metadata_props for node in nodes] + [value.metadata_props for value in values]
-    for notes in (model.metadata_props, model.graph.metadata_props, *tables):
-        for key in [key for key in notes if key.startswith("pkg.") or key == "namespace"]:
-            del notes[key]
+def _always_drops(node: ir.Node) -> bool:
+    return node.op_type == "Dropout" and bool(scalar_of(operands(node, 3)[2]))

@@ -11,10 +11,12 @@ from onnx_ir.passes import common
 from ort_trainer._base.errors import CheckpointError, ExportMismatchError, UnsupportedModelError
 from ort_trainer._convert import set_opset
 from ort_trainer._convert.runtime import newest_opset
-from ort_trainer._deploy.portable import LOSS, TRAINING_MODE, is_random, remove_traces
+from ort_trainer._deploy.portable import is_random
 from ort_trainer._deploy.source import PortableModel
 from ort_trainer._graph import OPSET, ports
 from ort_trainer._graph.files import is_heavy, write_model
+from ort_trainer._graph.notes import LOSS, TRAINING_MODE
+from ort_trainer._graph.passes import remove_traces
 from ort_trainer._graph.ports import Role
 from ort_trainer._runtime.opening import open_session, session_options
 

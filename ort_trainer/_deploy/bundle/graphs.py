@@ -10,11 +10,10 @@ from onnx_ir.passes import common
 from ort_trainer._compile.fusions.gelu import fuse_gelu
 from ort_trainer._compile.gradients import add_gradients
 from ort_trainer._compile.lowering import lower
-from ort_trainer._deploy import portable
 from ort_trainer._deploy.bundle import layout, noise
 from ort_trainer._deploy.bundle.state import State
 from ort_trainer._deploy.source import NamedGraph
-from ort_trainer._graph import add_input, is_used, ports, size_checks
+from ort_trainer._graph import add_input, is_used, passes, ports, size_checks
 from ort_trainer._graph.builder import INT64
 from ort_trainer._graph.noise import feed_noise
 from ort_trainer._graph.ports import Role
@@ -55,7 +54,7 @@ def batch_graph(named: NamedGraph, stream: tuple[int, ...], state: State, *, tra
         value.name = f"buffer/{name}"
     named.interface.apply(model)
     common.NameFixPass()(model)
-    portable.remove_traces(model)
+    passes.remove_traces(model)
     written = {str(value.name): keys[name] for name, value in buffers.items()}
     return BatchGraph(model, batch, outputs, list(gradients), written)
 
@@ -73,7 +72,7 @@ def _compile(named: NamedGraph, stream: tuple[int, ...], state: State, training:
     if training and forward.loss_index is not None:
         add_gradients(model.graph, forward.loss_index, forward.trainable)
     roles = (Role.OUTPUT, Role.GRADIENT, Role.NEXT) if training else (Role.OUTPUT,)
-    portable.keep_outputs(model, [value for role in roles for value in ports.by_name(model.graph, role).values()])
+    passes.keep_outputs(model, [value for role in roles for value in ports.by_name(model.graph, role).values()])
     lower(model, _TARGET)
     return model
 

@@ -12,6 +12,7 @@ from ort_trainer._deploy import portable
 from ort_trainer._deploy.inference import is_scalar, predictions, remove_idle_inputs
 from ort_trainer._deploy.source import PortableModel
 from ort_trainer._engine.frontend import Call
+from ort_trainer._graph import passes
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.size_checks import enforce_sizes
 from ort_trainer._graph.sizes import symbols
@@ -46,7 +47,7 @@ def export(functional: FunctionalModel, inputs: Sequence[Tensor], threads: int, 
     outputs = dict(zip(model.graph.outputs, _names(graph, functional), strict=True))
     if functional.loss_fn is None:
         outputs = predictions(model.graph, functional.call.names, outputs)
-    portable.keep_outputs(model, list(outputs))
+    passes.keep_outputs(model, list(outputs))
     remove_idle_inputs(model)
     dims = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
     enforce_sizes(model, [term for term in graph.guards.branches if dims.issuperset(symbols(term))])

@@ -12,7 +12,7 @@ from ort_trainer._base.errors import ConfigError, InputError, UnsupportedModelEr
 from ort_trainer._base.validation import warn
 from ort_trainer._deploy import portable
 from ort_trainer._deploy.source import PortableModel
-from ort_trainer._graph import operands, origin, ports
+from ort_trainer._graph import notes, operands, origin, ports, traits
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.ports import Role
 from ort_trainer._graph.size_checks import enforce_sizes
@@ -27,10 +27,13 @@ def export(functional: FunctionalModel, inputs: Sequence[Tensor], threads: int) 
     """`functional` is in evaluation mode, which is what the file computes unless `training_mode` is set."""
     graph, obstacles = _capture_both_modes(functional, inputs, threads)
     model = graph.model
-    notes = model.metadata_props
     if obstacles := obstacles or [*_note_statistics(graph, functional), *_custom_gradients(model)]:
-        notes[portable.UNTRAINABLE] = f"It cannot train as the model that it was saved from did: {obstacles[0]}."
-    notes[portable.TRAINABLE] = json.dumps(sorted(functional.trainable & ports.by_name(model.graph, Role.STATE).keys()))
+        model.metadata_props[notes.UNTRAINABLE] = (
+            f"It cannot train as the model that it was saved from did: {obstacles[0]}."
+        )
+    model.metadata_props[notes.TRAINABLE] = json.dumps(
+        sorted(functional.trainable & ports.by_name(model.graph, Role.STATE).keys())
+    )
     enforce_sizes(model, graph.guards.branches)
     interface = interface_of(functional, output_names(functional, graph.layout, graph.loss_index))
     return PortableModel(model, feeds_of(functional, inputs), interface, graph.loss_index)
@@ -49,7 +52,7 @@ def _capture_both_modes(
         return _evaluation_only(functional, inputs), ["it was saved before any batch with a label"]
     portable.make_portable(graph.model, switched=True)
     kinds = {node.op_type for node in graph.model.graph}
-    samples = any(kind.startswith("Random") for kind in kinds)
+    samples = not kinds.isdisjoint(traits.NOISE_SOURCES)
     if not samples and computes_evaluation(graph.model, functional, inputs, threads):
         return graph, []
     if "Dropout" in kinds:
@@ -74,7 +77,7 @@ def _evaluation_only(functional: FunctionalModel, inputs: Sequence[Tensor]) -> F
 
 def _custom_gradients(model: ir.Model) -> Iterator[str]:
     for node in model.graph:
-        if node.metadata_props.get(portable.GRADIENT) == "custom":
+        if node.metadata_props.get(notes.GRADIENT) == "custom":
             yield f"{origin(node)} has a custom backward pass, which ONNX cannot hold"
 
 
@@ -95,7 +98,7 @@ def _note_statistics(graph: ForwardGraph, functional: FunctionalModel) -> Iterat
             continue
         module = owners.get(names.get(operands(node)[3], ""))
         if module is not None and module not in in_training:
-            node.metadata_props[portable.STATISTICS] = "frozen"
+            node.metadata_props[notes.STATISTICS] = "frozen"
         elif isinstance(module, BatchNormBase) and module.momentum is not None and module.track_running_stats:
             node.attributes["momentum"] = ir.AttrFloat32("momentum", 1 - module.momentum)
             counters.add(module_state.names.get(id(module.num_batches_tracked)))
