@@ -3,7 +3,7 @@
 import functools
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 import onnxscript.version_converter
@@ -30,6 +30,10 @@ from ort_trainer._torch.operators.exporter import Translator, exporting
 def capture(functional: FunctionalModel, inputs: Sequence[Tensor], *, batch_statistics: bool = True) -> ForwardGraph:
     """With `batch_statistics` off, normalization layers use their running statistics even in training mode."""
     _keep_autograd_usable_after_a_fork()
+    return _export_most_general(functional, inputs, batch_statistics)
+
+
+def _export_most_general(functional: FunctionalModel, inputs: Sequence[Tensor], batch_statistics: bool) -> ForwardGraph:
     failures = []
     # From the most general graph to the least: all sizes may change, all but those of 1, the first axis only, none.
     for dynamic_axes, size_one_is_dynamic in ((None, True), (None, False), (1, False), (0, False)):
@@ -149,6 +153,9 @@ def _name_outputs(model: ir.Model, output_count: int, writable: list[str]) -> li
         if source.name != Port(Role.STATE, name).name:
             op.output(Port(Role.NEXT, name).name, value)
             written.append(name)
+    for output in model.graph.outputs:
+        # A builder's names are unique in this process only, and another may compile the graph.
+        cast(ir.Node, output.producer()).name = output.name
     passes.prune(model)
     return written
 
