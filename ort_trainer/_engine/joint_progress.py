@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._engine.agreement import Standing
+from ort_trainer._engine.ranks import MessageKind, Ranks
 from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.train_state import Groups, TrainState
 from ort_trainer._engine.weights import Weights
@@ -19,7 +20,6 @@ from ort_trainer._runtime.program import Outcome
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.distributed.joining import find_ranks
 from ort_trainer._torch.distributed.partition import EvenShards, WholeShards
-from ort_trainer._torch.distributed.ranks import Occasion, Ranks
 from ort_trainer._torch.tensors import as_ref, as_tensor
 from ort_trainer.optim.config import LambConfig
 
@@ -75,7 +75,7 @@ class JointTrainState(TrainState):
         window, step, buffers = self.window, self.info.step + 1, {n: as_tensor(x) for n, x in outcome.buffers.items()}
         closes = window.count + 1 >= self.window_length
         own_verdicts = math.isfinite(outcome.gradient_norm), outcome.buffers_finite
-        verdicts = self._meet(Occasion.TRAIN_STEP, closes, groups, own_verdicts, buffers)
+        verdicts = self._meet(MessageKind.TRAIN_STEP, closes, groups, own_verdicts, buffers)
         is_finite, buffers_finite = all(verdict[0] for verdict in verdicts), bool(verdicts[0][1])
         followed = self._replicas.buffers
         if buffers_finite:
@@ -105,7 +105,7 @@ class JointTrainState(TrainState):
             return
         try:
             groups = self.groups_at(step)
-            self._meet(Occasion.FLUSH, True, groups, (), ())
+            self._meet(MessageKind.FLUSH, True, groups, (), ())
             sums = None if window.spoiled else self._replicas.add_up({}, window)
             norm = self._joint_norm(sums, groups)
             with self._replicas.updating(sums or ()):
@@ -115,7 +115,7 @@ class JointTrainState(TrainState):
             raise
 
     def _meet(
-        self, occasion: Occasion, closes: bool, groups: Groups, verdicts: Sequence[bool], written: Collection[str]
+        self, occasion: MessageKind, closes: bool, groups: Groups, verdicts: Sequence[bool], written: Collection[str]
     ) -> list[list[float]]:
         self._updater.check_state()  # while the other ranks can still be kept from updating
         info, window, rates = self.info, self.window, sum(group["lr"] for group in groups)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ort_trainer._engine import agreement
 from ort_trainer._engine.accumulation import Window
+from ort_trainer._engine.ranks import MessageKind, Ranks
 from ort_trainer._engine.weights import Weights
 from ort_trainer._torch.compat import write_count
 from ort_trainer._torch.distributed.buckets import BufferBucket, GradientBuckets, ShardBuckets
 from ort_trainer._torch.distributed.partition import EvenShards
-from ort_trainer._torch.distributed.ranks import Occasion, Ranks
+from ort_trainer._torch.tensors import as_ref
 from ort_trainer._torch.watch.identity import MemoryWatch
 
 _shape = attrgetter("shape")
@@ -46,7 +47,7 @@ class Replicas:
         seeds, outlines = zip(*self._ranks.gather([seed, outline]), strict=True)
         agreement.check_outlines(outlines)
         MemoryWatch(tensors.values())  # makes them contiguous
-        self._ranks.spread([(0, tensor) for tensor in tensors.values()])
+        self._ranks.broadcast([(0, as_ref(tensor.detach())) for tensor in tensors.values()])
         self._watch_buffers()
         return int(seeds[0])
 
@@ -61,7 +62,7 @@ class Replicas:
 
     def meet(
         self,
-        occasion: Occasion,
+        occasion: MessageKind,
         standing: agreement.Standing,
         verdicts: Sequence[bool],
         written: Collection[str],
@@ -74,7 +75,7 @@ class Replicas:
         leftovers = [name for name in window.sums if name not in weights.trainable and self._fits(name, window)]
         has_news = self._compared is not weights.tensors or bool(unfollowed) or not {*leftovers} <= {*self._leftovers}
         standing = standing._replace(trainable=self._checksum)
-        messages = self._ranks.meet(occasion, (self._has_loaded, has_news, *standing, *verdicts))
+        messages = self._ranks.sync(occasion, (self._has_loaded, has_news, *standing, *verdicts))
         after_load, end = any(message[0] for message in messages), 2 + len(standing)
         with self._ranks.in_unison():
             agreement.check_standings([message[2:end] for message in messages], after_load)

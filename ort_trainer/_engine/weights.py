@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from ort_trainer._base.errors import ConfigError, DeviceError
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._graph.passes import refuse
+from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._onnx.file import FileModule
 from ort_trainer._runtime.device import Device
 from ort_trainer._torch import on_cpu
@@ -22,6 +24,17 @@ from ort_trainer._torch.spilling import spilled_activations
 
 _requires_grad = attrgetter("requires_grad")
 _HOOKS = gradient_hooks, accumulation_hooks
+
+
+@dataclass(frozen=True)
+class FixedTensors:
+    """A model's tensors, in the device's memory. Only the trainer reaches them, so they never move."""
+
+    refs: Mapping[str, TensorRef] = field(default_factory=dict)  # all are saved, under these names and in this order
+    parameters: Set[str] = frozenset()  # the others are buffers
+    frozen: Set[str] = frozenset()  # the parameters that never train
+    constants: Set[str] = frozenset()  # names that users may list as weights, though the graph holds their values
+    expand_layers: Callable[[Sequence[str]], list[str]] = list  # puts its weights in the place of each layer's name
 
 
 class Weights:

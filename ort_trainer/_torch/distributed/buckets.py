@@ -9,6 +9,7 @@ from torch import Tensor
 from ort_trainer._torch.compat import copy_all
 from ort_trainer._torch.distributed.partition import EvenShards
 from ort_trainer._torch.distributed.ranks import Ranks
+from ort_trainer._torch.tensors import as_ref
 from ort_trainer._torch.watch.identity import MemoryWatch
 
 _ALIGNMENT = 64  # bytes
@@ -61,7 +62,7 @@ class GradientBuckets:
             self._flags.fill_(1)
         else:
             self._flags.copy_(torch.tensor([name in present for name in self.gradients], device="cpu"))
-        ranks.add_up(self._buckets)
+        ranks.all_reduce(list(map(as_ref, self._buckets)))
         return dict(itertools.compress(self.gradients.items(), self._flags.tolist()))
 
 
@@ -77,7 +78,7 @@ class BufferBucket:
         if self.buffers:
             if ranks.rank == 0:
                 _copy(self._values, [new_values.get(name, buffer) for name, buffer in self.buffers.items()])
-            ranks.spread([(0, self._memory)])
+            ranks.broadcast([(0, as_ref(self._memory))])
 
     def keep(self) -> None:
         _copy(list(self.buffers.values()), self._values)
@@ -108,5 +109,5 @@ class ShardBuckets:
 
     def exchange(self) -> None:
         _copy(*self._sent)
-        self._ranks.spread(self._sources)
+        self._ranks.broadcast([(rank, as_ref(bucket)) for rank, bucket in self._sources])
         _copy(*reversed(self._received))

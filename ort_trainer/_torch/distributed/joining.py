@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from ort_trainer._base.errors import ConfigError, DeviceError
 from ort_trainer._base.options import ORTTrainerOptions
-from ort_trainer._torch.distributed.ranks import RankError, Ranks
+from ort_trainer._engine.ranks import RankError, Ranks
+from ort_trainer._torch.distributed.ranks import TorchBackend
 
 
 def find_ranks(options: ORTTrainerOptions, device: torch.device) -> Ranks:
@@ -24,7 +25,7 @@ def find_ranks(options: ORTTrainerOptions, device: torch.device) -> Ranks:
     _check_options(options, rank, size)
     layout.world_rank, layout.world_size, layout.data_parallel_size = rank, size, size
     layout.local_rank = _setting("LOCAL_RANK", layout.local_rank)
-    return Ranks(rank, size, _message_device(device)) if size > 1 else Ranks()
+    return Ranks(rank, size, TorchBackend(rank, size, _message_device(device))) if size > 1 else Ranks()
 
 
 def _setting(variable: str, default: int) -> int:
