@@ -4,7 +4,7 @@ from ort_trainer._convert.conversion import convert, make_working, working_model
 from ort_trainer._convert.dropout import TRAINING_MODE, switches_of
 from ort_trainer._convert.opsets import check_opset, set_opset
 from ort_trainer._convert.reading import read_model
-from ort_trainer._convert.tensor_types import infer_types
+from ort_trainer._graph.tensor_types import infer_types
 
 __all__ = [
     "TRAINING_MODE",

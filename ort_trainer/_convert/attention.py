@@ -9,19 +9,20 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_trainer._convert.composites import plus
-from ort_trainer._convert.rewriter import END, Result, Rewriter
+from ort_trainer._convert.rewriter import END, Rewriter
 from ort_trainer._graph import UnsupportedNodeError, attribute, is_used, operands
+from ort_trainer._graph.builder import Replacement
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def expand_attention(op: Rewriter, node: ir.Node) -> Result:
+def expand_attention(op: Rewriter, node: ir.Node) -> Replacement:
     data, weights, bias, mask, past, score_bias, past_length = operands(node, 7)
     if past_length is not None or attribute(node, "do_rotary") or attribute(node, "past_present_share_buffer"):
         raise UnsupportedNodeError("rotary embeddings and a cache of fixed size have no standard form here")
     projected = plus(op, op.MatMul(data, weights), bias)
     sizes = list(attribute(node, "qkv_hidden_sizes", []))
-    parts = op.node("Split", [projected, sizes or None], {"axis": 2}, outputs=3, version=13)
+    parts = op.node("Split", [projected, sizes or None], {"axis": 2}, outputs=3, opset=13)
     query, key, value = (_split_heads(op, node, part) for part in parts)
     width = sizes[0] if sizes else _last_dim(weights, parts=3)
     past_key, past_value = (past and op.Gather(past, op.constant(index)) for index in (0, 1))
@@ -31,7 +32,7 @@ def expand_attention(op: Rewriter, node: ir.Node) -> Result:
     return output, op.Concat(op.Unsqueeze(key, [0]), op.Unsqueeze(value, [0]), axis=0)
 
 
-def expand_multi_head_attention(op: Rewriter, node: ir.Node) -> Result:
+def expand_multi_head_attention(op: Rewriter, node: ir.Node) -> Replacement:
     query, key, value, bias, mask, score_bias, past_key, past_value, *cache = operands(node, 10)
     if any(cache):
         raise UnsupportedNodeError("a cache of fixed size has no standard form here")
@@ -83,13 +84,13 @@ def _attend(
     if past[0] is not None:
         key, value = op.Concat(past[0], key, axis=2), op.Concat(past[1], value, axis=2)
     scores = _scale(op, node, op.MatMul(query, op.Transpose(key, perm=[0, 1, 3, 2])), query, width)
-    positions = op.Range(0, op.size(key, 2), 1)
+    positions = op.Range(0, op.axis_size(key, 2), 1)
     if mask is not None:
         filling = op.constant_like(attribute(node, "mask_filter_value", -10000.0), scores)
         score_bias = plus(op, op.Where(_visible(op, mask, positions, query), 0.0, filling), score_bias)
     scores = plus(op, scores, score_bias)
     if attribute(node, "unidirectional"):
-        own = plus(op, op.Range(0, op.size(query, 2), 1), past[0] and op.size(past[0], 2))
+        own = plus(op, op.Range(0, op.axis_size(query, 2), 1), past[0] and op.axis_size(past[0], 2))
         scores = op.Where(op.Greater(positions, op.Unsqueeze(own, [1])), _LOWEST, scores)
     mixed = op.Transpose(op.MatMul(op.Softmax(scores), value), perm=[0, 2, 1, 3])
     size = _last_dim(value)
@@ -101,7 +102,7 @@ def _scale(op: Rewriter, node: ir.Node, scores: ir.Value, query: ir.Value, width
         return op.Mul(scores, scale)
     if width is not None:
         return op.Div(scores, math.sqrt(width / attribute(node, "num_heads")))
-    return op.Div(scores, op.Sqrt(op.cast_like(op.size(query, 3), scores)))
+    return op.Div(scores, op.Sqrt(op.cast_like(op.axis_size(query, 3), scores)))
 
 
 def _visible(op: Rewriter, mask: ir.Value, positions: ir.Value, query: ir.Value) -> ir.Value:

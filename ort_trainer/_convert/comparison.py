@@ -12,8 +12,7 @@ import onnx_ir as ir
 from ort_trainer._convert.external import all_graphs, external_files
 from ort_trainer._convert.reading import read_model
 from ort_trainer._convert.runtime import import_runtime, open_session, reason_of
-from ort_trainer._convert.tensor_types import is_random
-from ort_trainer._graph import is_used
+from ort_trainer._graph import is_used, traits
 from ort_trainer._graph.files import write_model
 
 # Sizes to try for a free first axis and for the other free axes: sequences take any, and images need room.
@@ -59,7 +58,7 @@ def take_sample(source: Path, scratch: Path) -> Sample:
     except Exception as error:  # the runtime's errors share no base class
         raise CannotRunError(f"the input does not load in ONNX Runtime ({reason_of(error)})", loads=False) from error
     feeds, outputs = _first_run(session, inputs)
-    if any(is_random(node) for graph in all_graphs(model) for node in graph):
+    if any(node.op_type in traits.RANDOM for graph in all_graphs(model) for node in graph):
         again = run(session, feeds)
         outputs = {name: found for name, found in outputs.items() if difference(again[name], found) == 0}
     if not outputs:

@@ -9,9 +9,10 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 from onnx_ir.passes import common
 
-from ort_trainer._convert.rewriter import Result, Rewriter, Rule
-from ort_trainer._convert.tensor_types import subgraphs_of
+from ort_trainer._convert.rewriter import Rewriter, Rule
 from ort_trainer._graph import UnsupportedNodeError, attribute, operands
+from ort_trainer._graph.builder import Replacement
+from ort_trainer._graph.dataflow import subgraphs_of
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -51,7 +52,7 @@ def _standardize(op: Rewriter, data: ir.Value, axes: list[int], epsilon: float) 
     return normalized if wide is data else op.cast_like(normalized, data), mean, root
 
 
-def _layer_norm(op: Rewriter, node: ir.Node) -> Result:
+def _layer_norm(op: Rewriter, node: ir.Node) -> Replacement:
     data, scale, bias = operands(node, 3)
     axes = _axes_from(op, data, attribute(node, "axis", -1))
     normalized, mean, root = _standardize(op, data, axes, attribute(node, "epsilon", 1e-5))
@@ -59,12 +60,12 @@ def _layer_norm(op: Rewriter, node: ir.Node) -> Result:
     return plus(op, op.Mul(normalized, scale), bias), op.cast(mean, stash), op.cast(op.Reciprocal(root), stash)
 
 
-def _rms_norm(op: Rewriter, node: ir.Node) -> Result:
+def _rms_norm(op: Rewriter, node: ir.Node) -> Replacement:
     data, scale = operands(node, 2)
     return rms_norm(op, data, scale, attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5))
 
 
-def _group_norm(op: Rewriter, node: ir.Node) -> Result:
+def _group_norm(op: Rewriter, node: ir.Node) -> Replacement:
     """Scale and bias are for each group at opset 18, and for each channel from 21."""
     data, scale, bias = operands(node, 3)
     groups = attribute(node, "num_groups")
@@ -74,7 +75,7 @@ def _group_norm(op: Rewriter, node: ir.Node) -> Result:
     return op.Reshape(op.Add(op.Mul(normalized, op.Unsqueeze(scale, [1])), op.Unsqueeze(bias, [1])), op.Shape(data))
 
 
-def _gelu(op: Rewriter, node: ir.Node) -> Result:
+def _gelu(op: Rewriter, node: ir.Node) -> Replacement:
     (x,) = operands(node, 1)
     if attribute(node, "approximate") == "tanh":
         curve = op.Tanh(op.Mul(op.Add(x, op.Mul(op.Pow(x, 3.0), 0.044715)), math.sqrt(2 / math.pi)))
@@ -83,15 +84,15 @@ def _gelu(op: Rewriter, node: ir.Node) -> Result:
     return op.Mul(op.Mul(x, op.Add(curve, 1.0)), 0.5)
 
 
-def _trilu(op: Rewriter, node: ir.Node) -> Result:
+def _trilu(op: Rewriter, node: ir.Node) -> Replacement:
     data, offset = operands(node, 2)
-    rows, columns = (op.Range(0, op.size(data, axis), 1) for axis in (-2, -1))
+    rows, columns = (op.Range(0, op.axis_size(data, axis), 1) for axis in (-2, -1))
     diagonal = plus(op, op.Unsqueeze(rows, [1]), offset)
     dropped = op.Less(columns, diagonal) if attribute(node, "upper", 1) else op.Greater(columns, diagonal)
     return op.And(op.Not(dropped), data) if data.dtype == ir.DataType.BOOL else op.Where(dropped, 0, data)
 
 
-def _cast_like(op: Rewriter, node: ir.Node) -> Result:
+def _cast_like(op: Rewriter, node: ir.Node) -> Replacement:
     data, like = operands(node, 2)
     if like.dtype is None:
         raise UnsupportedNodeError(f"the type of {like.name!r} is not known")
@@ -116,7 +117,7 @@ def rule_for(schema: Any) -> Rule | None:
     return functools.partial(_expand_definition, schema=schema) if defined else None
 
 
-def _expand_definition(op: Rewriter, node: ir.Node, schema: OpSchema) -> Result:
+def _expand_definition(op: Rewriter, node: ir.Node, schema: OpSchema) -> Replacement:
     """For all other operators that the standard defines as a function of simpler ones."""
     definition = _definition(node, schema)
     # The body leaves out the optional outputs that the node does not have.

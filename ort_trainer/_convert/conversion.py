@@ -10,8 +10,8 @@ from ort_trainer._convert.dropout import drive_dropouts, remove_dropouts, remove
 from ort_trainer._convert.opsets import OLDEST_TARGET, Changes, set_opset
 from ort_trainer._convert.reading import read_model
 from ort_trainer._convert.rewriter import Rule
-from ort_trainer._convert.tensor_types import infer_types, schema_at
 from ort_trainer._graph import CONTRIB_DOMAIN, IR_VERSION, OPSET, UnsupportedNodeError
+from ort_trainer._graph.tensor_types import infer_types, schema_at
 
 
 def convert(model: ir.Model, opset: int | None = None, *, inference: bool = False) -> Changes:

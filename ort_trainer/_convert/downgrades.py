@@ -9,18 +9,19 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_trainer._convert import composites
-from ort_trainer._convert.rewriter import END, Result, Rewriter, Rule
-from ort_trainer._convert.tensor_types import evaluate, rank_of, schema_at
+from ort_trainer._convert.rewriter import END, Rewriter, Rule
 from ort_trainer._convert.upgrades import FLOAT, GRID_SAMPLE_MODES, OLD_HAMMING, REDUCTIONS, SOFTMAXES
 from ort_trainer._graph import UnsupportedNodeError, attribute, operands
+from ort_trainer._graph.builder import Replacement
+from ort_trainer._graph.tensor_types import evaluate, rank_of, schema_at
 
 
-def _axes_to_attribute(op: Rewriter, node: ir.Node) -> Result:
+def _axes_to_attribute(op: Rewriter, node: ir.Node) -> Replacement:
     data, axes = operands(node, 2)
     return None if axes is None else op.like([data], axes=op.integers(axes, "axes") or None)
 
 
-def _reduction(op: Rewriter, node: ir.Node) -> Result:
+def _reduction(op: Rewriter, node: ir.Node) -> Replacement:
     data, given = operands(node, 2)
     axes = op.integers(given, "axes")
     if axes or not attribute(node, "noop_with_empty_axes"):
@@ -29,7 +30,7 @@ def _reduction(op: Rewriter, node: ir.Node) -> Result:
     return op.like([op.Unsqueeze(data, [0])], axes=[0], keepdims=0, noop_with_empty_axes=None)
 
 
-def _softmax(op: Rewriter, node: ir.Node) -> Result:
+def _softmax(op: Rewriter, node: ir.Node) -> Replacement:
     """The older form runs over all axes from `axis` on, so it is the same for the last one only."""
     (data,), axis = operands(node, 1), attribute(node, "axis", -1)
     if axis == -1 or rank_of(data) == axis + 1:
@@ -43,7 +44,7 @@ def _softmax(op: Rewriter, node: ir.Node) -> Result:
     return op.Transpose(op.like([op.Transpose(data, perm=order)], axis=-1)[0], perm=order)
 
 
-def _split_sizes(op: Rewriter, node: ir.Node) -> Result:
+def _split_sizes(op: Rewriter, node: ir.Node) -> Replacement:
     data, sizes = operands(node, 2)
     if sizes is None:
         return None
@@ -54,7 +55,7 @@ def _split_sizes(op: Rewriter, node: ir.Node) -> Result:
     return [op.Slice(data, start, end, [attribute(node, "axis", 0)]) for start, end in itertools.pairwise(cuts)]
 
 
-def _split_count(op: Rewriter, node: ir.Node) -> Result:
+def _split_count(op: Rewriter, node: ir.Node) -> Replacement:
     """With `num_outputs`, the last piece may be shorter."""
     if "num_outputs" not in node.attributes:
         return None
@@ -66,7 +67,7 @@ def _split_count(op: Rewriter, node: ir.Node) -> Result:
     return op.like([data, op.folded(sizes)], num_outputs=None)
 
 
-def _reshape(op: Rewriter, node: ir.Node) -> Result:
+def _reshape(op: Rewriter, node: ir.Node) -> Replacement:
     """Without `allowzero`, a zero in the shape copies the data's size. So the data is given a zero there first."""
     if not attribute(node, "allowzero"):
         return None
@@ -92,14 +93,14 @@ def _copies_only_zeros(data: ir.Value, result: ir.Value) -> bool:
     return True
 
 
-def _hamming_window(op: Rewriter, node: ir.Node) -> Result:
+def _hamming_window(op: Rewriter, node: ir.Node) -> Replacement:
     """The older form has other coefficients than the newer one's defaults."""
     if all(np.float32(attribute(node, name, 0)) == np.float32(old) for name, old in OLD_HAMMING.items()):
         return op.like(node.inputs, **dict.fromkeys(OLD_HAMMING))
     return _spelled_out(op, node)
 
 
-def _spelled_out(op: Rewriter, node: ir.Node) -> Result:
+def _spelled_out(op: Rewriter, node: ir.Node) -> Replacement:
     """For an operator whose older form computes something else."""
     rule = composites.rule_for(schema_at(node.op_type, node.version))
     if rule is None:
@@ -107,7 +108,7 @@ def _spelled_out(op: Rewriter, node: ir.Node) -> Result:
     return rule(op, node)
 
 
-def _shape(op: Rewriter, node: ir.Node) -> Result:
+def _shape(op: Rewriter, node: ir.Node) -> Replacement:
     start, end = attribute(node, "start", 0), attribute(node, "end", END)
     if (start, end) == (0, END):
         return op.like(node.inputs, start=None, end=None)
@@ -125,7 +126,7 @@ def _spread(op: Rewriter, given: ir.Value, others: ir.Value, axes: list[int], ra
     return op.folded(op.Gather(op.Concat(given, others, axis=0), indices))
 
 
-def _pad_axes(op: Rewriter, node: ir.Node) -> Result:
+def _pad_axes(op: Rewriter, node: ir.Node) -> Replacement:
     data, pads, filling, given = operands(node, 4)
     if (axes := op.integers(given, "axes")) is None:
         return None
@@ -133,7 +134,7 @@ def _pad_axes(op: Rewriter, node: ir.Node) -> Result:
     return op.like([data, _spread(op, pads, op.constant([0] * rank), axes, rank, rows=2), filling])
 
 
-def _pad_wrap(op: Rewriter, node: ir.Node) -> Result:
+def _pad_wrap(op: Rewriter, node: ir.Node) -> Replacement:
     if attribute(node, "mode") != "wrap":
         return None
     data, given, _, axes = operands(node, 4)
@@ -143,12 +144,12 @@ def _pad_wrap(op: Rewriter, node: ir.Node) -> Result:
     count = len(pads) // 2
     for axis, before, after in zip(op.integers(axes, "axes") or range(count), pads[:count], pads[count:], strict=True):
         if before or after:
-            length = op.size(data, axis)
+            length = op.axis_size(data, axis)
             data = op.Gather(data, op.Mod(op.Range(-before, op.Add(length, after), 1), length), axis=axis)
     return data
 
 
-def _resize_axes(op: Rewriter, node: ir.Node) -> Result:
+def _resize_axes(op: Rewriter, node: ir.Node) -> Replacement:
     axes = attribute(node, "axes")
     if axes is None or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
@@ -159,17 +160,17 @@ def _resize_axes(op: Rewriter, node: ir.Node) -> Result:
     return op.like([data, None, None, _spread(op, sizes, op.Shape(data), axes, rank)], axes=None)
 
 
-def _resize_required_inputs(op: Rewriter, node: ir.Node) -> Result:
+def _resize_required_inputs(op: Rewriter, node: ir.Node) -> Replacement:
     data, roi, scales, sizes = operands(node, 4)
     return op.like([data, roi or op.constant([], FLOAT), scales or op.constant([], FLOAT), sizes])
 
 
-def _batch_norm(op: Rewriter, node: ir.Node) -> Result:
+def _batch_norm(op: Rewriter, node: ir.Node) -> Replacement:
     """The number of outputs tells the mode."""
     return op.like(node.inputs, outputs=5, training_mode=None) if attribute(node, "training_mode") else None
 
 
-def _batch_norm_types(op: Rewriter, node: ir.Node) -> Result:
+def _batch_norm_types(op: Rewriter, node: ir.Node) -> Replacement:
     data, *vectors = operands(node)
     if all(vector.dtype == data.dtype for vector in vectors):
         return None
@@ -177,12 +178,12 @@ def _batch_norm_types(op: Rewriter, node: ir.Node) -> Result:
     return [op.cast_like(output, data), *(op.cast_like(value, vectors[-1]) for value in statistics)]
 
 
-def _relu(op: Rewriter, node: ir.Node) -> Result:
+def _relu(op: Rewriter, node: ir.Node) -> Replacement:
     (data,) = operands(node, 1)
     return op.Max(data, 0) if data.dtype is not None and data.dtype.is_integer() else None
 
 
-def _quantization_axis(op: Rewriter, node: ir.Node) -> Result:
+def _quantization_axis(op: Rewriter, node: ir.Node) -> Replacement:
     shape = operands(node, 2)[1].shape
     if shape is None or list(shape) not in ([], [1]):
         raise UnsupportedNodeError("it has a scale for each channel")
@@ -192,7 +193,7 @@ def _quantization_axis(op: Rewriter, node: ir.Node) -> Result:
 def _unless(name: str, *values: str, then: Rule = lambda op, node: None) -> Rule:
     """For an attribute that gained values."""
 
-    def rule(op: Rewriter, node: ir.Node) -> Result:
+    def rule(op: Rewriter, node: ir.Node) -> Replacement:
         if attribute(node, name) in values:
             raise UnsupportedNodeError(f"it has {name}={attribute(node, name)!r}")
         return then(op, node)
@@ -200,30 +201,30 @@ def _unless(name: str, *values: str, then: Rule = lambda op, node: None) -> Rule
     return rule
 
 
-def _int64_indices(op: Rewriter, node: ir.Node) -> Result:
+def _int64_indices(op: Rewriter, node: ir.Node) -> Replacement:
     data, indices, *rest = operands(node)
     return op.like([data, op.cast(indices, ir.DataType.INT64), *rest]) if indices.dtype == ir.DataType.INT32 else None
 
 
-def _roi_align(op: Rewriter, node: ir.Node) -> Result:
+def _roi_align(op: Rewriter, node: ir.Node) -> Replacement:
     if attribute(node, "coordinate_transformation_mode") != "output_half_pixel":
         raise UnsupportedNodeError("it has the coordinates `half_pixel`")
     return op.like(node.inputs, coordinate_transformation_mode=None)
 
 
-def _dft(op: Rewriter, node: ir.Node) -> Result:
+def _dft(op: Rewriter, node: ir.Node) -> Replacement:
     data, length, axis = operands(node, 3)
     return op.like([data, length], axis=(op.integers(axis, "axes") or [-2])[0] % op.rank(data))
 
 
-def _grid_sample(op: Rewriter, node: ir.Node) -> Result:
+def _grid_sample(op: Rewriter, node: ir.Node) -> Replacement:
     if op.rank(operands(node, 1)[0]) != 4:
         raise UnsupportedNodeError("it samples something other than images")
     mode = attribute(node, "mode")
     return op.like(node.inputs, mode={new: old for old, new in GRID_SAMPLE_MODES.items()}.get(mode, mode))
 
 
-def _mod(op: Rewriter, node: ir.Node) -> Result:
+def _mod(op: Rewriter, node: ir.Node) -> Replacement:
     dividend, divisor = operands(node, 2)
     if attribute(node, "fmod") or dividend.dtype is None or dividend.dtype.is_integer():
         return None
@@ -231,7 +232,7 @@ def _mod(op: Rewriter, node: ir.Node) -> Result:
     return op.Where(op.Less(op.Mul(op.Sign(rest), divisor), 0.0), op.Add(rest, divisor), rest)
 
 
-def _gemm(op: Rewriter, node: ir.Node) -> Result:
+def _gemm(op: Rewriter, node: ir.Node) -> Replacement:
     if rank_of(operands(node, 1)[0]) not in (2, None):
         raise UnsupportedNodeError("its first operand is not a matrix")
     return None

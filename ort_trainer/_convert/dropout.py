@@ -5,9 +5,10 @@ from collections import Counter
 import numpy as np
 import onnx_ir as ir
 
-from ort_trainer._convert.rewriter import Names, Rewriter, release
-from ort_trainer._convert.tensor_types import evaluate, rank_of
+from ort_trainer._convert.rewriter import Rewriter, release
 from ort_trainer._graph import add_input, is_used, operands, produced_by
+from ort_trainer._graph.names import Names
+from ort_trainer._graph.tensor_types import evaluate, rank_of
 
 TRAINING_MODE = "training_mode"
 DEFAULT_RATIO = 0.5
@@ -16,7 +17,7 @@ _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 
 def drive_dropouts(model: ir.Model) -> Counter[str]:
     """Afterwards each has a scalar ratio, and drops only when an input that defaults to false says so."""
-    changes, names = Counter[str](), Names(model)
+    changes, names = Counter[str](), Names(model.graph)
     for node in _dropouts(model):
         op = Rewriter(node, names, model.opset_imports[""])
         data, ratio, mode = operands(node, 3)
@@ -30,17 +31,17 @@ def drive_dropouts(model: ir.Model) -> Counter[str]:
         if not guarded:
             # This changes nothing, but ONNX Runtime removes a Dropout whose mask is unused, even in training mode.
             output = op.Where(mask, output, output if data.dtype is None else 0.0)
-        op.replace([output, mask])
+        op.finish([output, mask])
         changes[f"Dropout: now switched by the input {_flag_of(inputs[2]).name!r}"] += 1
     return changes
 
 
 def remove_guards(model: ir.Model) -> None:
     """Leaves a mask unused unless the model itself needs it."""
-    names = Names(model)
+    names = Names(model.graph)
     for node in _dropouts(model):
         for guard in _guards(node):
-            Rewriter(guard, names).replace(node.outputs[0])
+            Rewriter(guard, names).finish(node.outputs[0])
 
 
 def switches_of(model: ir.Model) -> list[ir.Value]:
@@ -50,7 +51,7 @@ def switches_of(model: ir.Model) -> list[ir.Value]:
 
 
 def remove_dropouts(model: ir.Model) -> Counter[str]:
-    changes, names = Counter[str](), Names(model)
+    changes, names = Counter[str](), Names(model.graph)
     dropouts = _dropouts(model)
     data_inputs = {node.inputs[0] for node in dropouts}
     used = [value for value in model.graph.inputs if is_used(value) and value not in data_inputs]
@@ -59,7 +60,7 @@ def remove_dropouts(model: ir.Model) -> Counter[str]:
         changes["Dropout: removed"] += 1
         if node.graph is not None:
             op, (data,) = Rewriter(node, names), operands(node, 1)
-            op.replace([data, op.ConstantOfShape(op.Shape(data), value=ir.tensor([True]))])
+            op.finish([data, op.ConstantOfShape(op.Shape(data), value=ir.tensor([True]))])
     for value in used:
         if not is_used(value):
             model.graph.inputs.remove(value)

@@ -4,16 +4,17 @@ import onnx_ir as ir
 
 from ort_trainer._convert import attention, retired
 from ort_trainer._convert.composites import plus, rms_norm
-from ort_trainer._convert.rewriter import Result, Rewriter, Rule
-from ort_trainer._convert.tensor_types import rank_of, schema_at
+from ort_trainer._convert.rewriter import Rewriter, Rule
 from ort_trainer._graph import OPSET, UnsupportedNodeError, attribute, operands
+from ort_trainer._graph.builder import Replacement
+from ort_trainer._graph.tensor_types import rank_of, schema_at
 
 _EPSILON = 1e-12
 _INT32 = ir.DataType.INT32
 _ACTIVATION_PARAMETERS = ("alpha", "beta", "gamma")
 
 
-def _bias_dropout(op: Rewriter, node: ir.Node) -> Result:
+def _bias_dropout(op: Rewriter, node: ir.Node) -> Replacement:
     data, bias, residual, ratio, mode = operands(node, 5)
     output, mask = retired.standard_dropout(op, node, plus(op, data, bias), ratio, mode)
     return plus(op, output, residual), mask
@@ -23,35 +24,35 @@ def _gelu(approximate: str | None) -> Rule:
     return lambda op, node: op.Gelu(plus(op, *operands(node, 2)), approximate=approximate)
 
 
-def _gemm_fast_gelu(op: Rewriter, node: ir.Node) -> Result:
+def _gemm_fast_gelu(op: Rewriter, node: ir.Node) -> Replacement:
     data, weight, bias = operands(node, 3)
     return op.Gelu(plus(op, op.MatMul(data, weight), bias), approximate="tanh")
 
 
-def _quick_gelu(op: Rewriter, node: ir.Node) -> Result:
+def _quick_gelu(op: Rewriter, node: ir.Node) -> Replacement:
     (x,) = operands(node, 1)
     return op.Mul(x, op.Sigmoid(op.Mul(x, attribute(node, "alpha", 1.702))))
 
 
-def _skip_layer_norm(op: Rewriter, node: ir.Node) -> Result:
+def _skip_layer_norm(op: Rewriter, node: ir.Node) -> Replacement:
     data, skip, scale, shift, bias = operands(node, 5)
     total = op.Add(plus(op, data, bias), skip)
     count = 3 if any(output.name for output in node.outputs[1:3]) else 1
     epsilon = attribute(node, "epsilon", _EPSILON)
-    results = op.node("LayerNormalization", [total, scale, shift], {"epsilon": epsilon}, count)
+    results = op.node("LayerNormalization", [total, scale, shift], {"epsilon": epsilon}, outputs=count)
     return [*results, *[None] * (3 - count), total]
 
 
-def _skip_rms_norm(op: Rewriter, node: ir.Node) -> Result:
+def _skip_rms_norm(op: Rewriter, node: ir.Node) -> Replacement:
     data, skip, scale, bias = operands(node, 4)
     total = op.Add(plus(op, data, bias), skip)
     output, inverse_root = rms_norm(op, total, scale, -1, attribute(node, "epsilon", _EPSILON))
     return output, None, inverse_root, total
 
 
-def _embed_layer_norm(op: Rewriter, node: ir.Node) -> Result:
+def _embed_layer_norm(op: Rewriter, node: ir.Node) -> Replacement:
     ids, segment_ids, words, positions, segments, scale, shift, mask, position_ids = operands(node, 9)
-    position_ids = position_ids or op.Range(0, op.size(ids, 1), 1)
+    position_ids = position_ids or op.Range(0, op.axis_size(ids, 1), 1)
     total = op.Add(op.Gather(words, ids), op.Gather(positions, position_ids))
     if segment_ids is not None:
         total = op.Add(total, op.Gather(segments, segment_ids))
@@ -62,7 +63,7 @@ def _embed_layer_norm(op: Rewriter, node: ir.Node) -> Result:
     return op.LayerNormalization(total, scale, shift, epsilon=attribute(node, "epsilon", _EPSILON)), lengths, total
 
 
-def _matmul(op: Rewriter, node: ir.Node) -> Result:
+def _matmul(op: Rewriter, node: ir.Node) -> Replacement:
     factors = [
         _transposed(op, value, attribute(node, f"trans{side}"), attribute(node, f"transBatch{side}"))
         for side, value in zip("AB", operands(node, 2), strict=True)
@@ -85,14 +86,14 @@ def _transposed(op: Rewriter, value: ir.Value, matrix: bool, batch: bool) -> ir.
     return op.Transpose(value, perm=order)
 
 
-def _gemm(op: Rewriter, node: ir.Node) -> Result:
+def _gemm(op: Rewriter, node: ir.Node) -> Replacement:
     product = op.Gemm(*node.inputs, **_without_activation(node))
     return _activate(
         op, node, product, {name: attribute(node, f"activation_{name}") for name in _ACTIVATION_PARAMETERS}
     )
 
 
-def _conv(op: Rewriter, node: ir.Node) -> Result:
+def _conv(op: Rewriter, node: ir.Node) -> Replacement:
     *inputs, addend = operands(node, 4)
     result = plus(op, op.Conv(*inputs, **_without_activation(node)), addend)
     parameters = attribute(node, "activation_params", [])
@@ -115,16 +116,16 @@ def _activate(op: Rewriter, node: ir.Node, value: ir.Value, parameters: dict[str
     return op.node(name, [value], {key: given for key, given in parameters.items() if key in schema.attributes})[0]
 
 
-def _expand_dims(op: Rewriter, node: ir.Node) -> Result:
+def _expand_dims(op: Rewriter, node: ir.Node) -> Replacement:
     data, axis = operands(node, 2)
     return op.Unsqueeze(data, op.folded(op.Reshape(op.cast(axis, ir.DataType.INT64), [1])))
 
 
-def _grid_sample(op: Rewriter, node: ir.Node) -> Result:
-    return op.node("GridSample", node.inputs, {**node.attributes}, version=16)
+def _grid_sample(op: Rewriter, node: ir.Node) -> Replacement:
+    return op.node("GridSample", node.inputs, {**node.attributes}, opset=16)
 
 
-def _range(op: Rewriter, node: ir.Node) -> Result:
+def _range(op: Rewriter, node: ir.Node) -> Replacement:
     start, limit, step = (value and op.Reshape(value, []) for value in operands(node, 3))
     return op.Range(start, limit, step or 1)
 

@@ -15,10 +15,11 @@ from onnx_ir.passes import common
 from ort_trainer._base.errors import ConfigError, ConversionError
 from ort_trainer._base.validation import is_integer
 from ort_trainer._convert import composites, downgrades, upgrades
-from ort_trainer._convert.rewriter import Names, Rewriter, Rule
+from ort_trainer._convert.rewriter import Rewriter, Rule
 from ort_trainer._convert.signatures import fit_signature
-from ort_trainer._convert.tensor_types import enter_subgraphs, infer_node, schema_at
 from ort_trainer._graph import IR_VERSION, OPSET, UnsupportedNodeError, origin
+from ort_trainer._graph.names import Names
+from ort_trainer._graph.tensor_types import enter_subgraphs, infer_node, schema_at
 
 OLDEST_SOURCE = 7
 OLDEST_TARGET = 12  # the first with a Dropout that can be switched off
@@ -89,7 +90,7 @@ def _inline_functions(model: ir.Model) -> Changes:
 class _Mover:
     def __init__(self, model: ir.Model, target: int, expander: Expander) -> None:
         self.changes = Changes()
-        self._target, self._expander, self._names = target, expander, Names(model)
+        self._target, self._expander, self._names = target, expander, Names(model.graph)
         self._problems: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._needed = 0
 
@@ -179,7 +180,7 @@ class _Mover:
         op = Rewriter(node, self._names, version)
         if (result := rule(op, node)) is None:
             return False
-        for new in op.replace(result):
+        for new in op.finish(result):
             if not (then is not None and new is op.successor and self._apply(then, new, version)):
                 self._move(new)
         return True

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ort_trainer._convert.composites import rms_norm
-from ort_trainer._convert.rewriter import END, Result, Rewriter, Rule
-from ort_trainer._convert.tensor_types import schema_at
+from ort_trainer._convert.rewriter import END, Rewriter, Rule
 from ort_trainer._graph import OPSET, UnsupportedNodeError, attribute, operands
+from ort_trainer._graph.builder import Replacement
+from ort_trainer._graph.tensor_types import schema_at
 
 SCALED = {"ScaledTanh": "Tanh", "ParametricSoftplus": "Softplus"}
 
@@ -18,14 +19,14 @@ def standard_dropout(op: Rewriter, node: ir.Node, *inputs: ir.Value | None) -> S
     return op.node("Dropout", inputs, {"seed": None if seed is None else int(seed)}, outputs=2)
 
 
-def _trainable_dropout(op: Rewriter, node: ir.Node) -> Result:
+def _trainable_dropout(op: Rewriter, node: ir.Node) -> Replacement:
     data, ratio = operands(node, 2)
     if ratio is not None and ratio.dtype == ir.DataType.BFLOAT16:
         ratio = op.folded(op.Cast(ratio, to=ir.DataType.FLOAT))
     return standard_dropout(op, node, data, ratio)
 
 
-def as_standard(op: Rewriter, node: ir.Node) -> Result:
+def as_standard(op: Rewriter, node: ir.Node) -> Replacement:
     """For an operator that the standard took up later, with the same name and meaning."""
     schema = schema_at(node.op_type, OPSET)
     assert schema is not None
@@ -34,18 +35,18 @@ def as_standard(op: Rewriter, node: ir.Node) -> Result:
     return op.like(node.inputs)
 
 
-def gather_nd(op: Rewriter, node: ir.Node) -> Result:
+def gather_nd(op: Rewriter, node: ir.Node) -> Replacement:
     data, indices = operands(node, 2)
     batch_dims = attribute(node, "batch_dims", attribute(node, "axis"))
     return op.GatherND(data, op.cast(indices, ir.DataType.INT64), batch_dims=batch_dims)
 
 
-def _simplified_layer_norm(op: Rewriter, node: ir.Node) -> Result:
+def _simplified_layer_norm(op: Rewriter, node: ir.Node) -> Replacement:
     data, scale = operands(node, 2)
     return rms_norm(op, data, scale, attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5))
 
 
-def _mean_variance_norm(op: Rewriter, node: ir.Node) -> Result:
+def _mean_variance_norm(op: Rewriter, node: ir.Node) -> Replacement:
     """As ONNX Runtime computes it, over the batch too."""
     (data,), axes = operands(node, 1), [0, 1, 2, 3] if attribute(node, "across_channels") else [0, 2, 3]
     if attribute(node, "normalize_variance", 1):
@@ -53,20 +54,20 @@ def _mean_variance_norm(op: Rewriter, node: ir.Node) -> Result:
     return op.Sub(data, op.ReduceMean(data, axes))
 
 
-def _image_scaler(op: Rewriter, node: ir.Node) -> Result:
+def _image_scaler(op: Rewriter, node: ir.Node) -> Replacement:
     (image,) = operands(node, 1)
     bias = op.constant_like([[[value]] for value in attribute(node, "bias", [0.0])], image)
     return op.Add(op.Mul(image, attribute(node, "scale", 1.0)), bias)
 
 
-def _crop(op: Rewriter, node: ir.Node) -> Result:
+def _crop(op: Rewriter, node: ir.Node) -> Replacement:
     left, top, right, bottom = attribute(node, "border")
     size = attribute(node, "scale")
     ends = [top + size[0], left + size[1]] if size else [-bottom or END, -right or END]
     return op.Slice(node.inputs[0], [top, left], ends, [2, 3])
 
 
-def _constant_fill(op: Rewriter, node: ir.Node) -> Result:
+def _constant_fill(op: Rewriter, node: ir.Node) -> Replacement:
     (given,) = operands(node, 1)
     if given is None:
         shape = op.constant(attribute(node, "shape", []))
@@ -84,15 +85,15 @@ def scaled(op: Rewriter, name: str, x: ir.Value, alpha: float | None, beta: floa
     return op.Mul(getattr(op, SCALED[name])(op.Mul(x, beta)), alpha)
 
 
-def _scaled(op: Rewriter, node: ir.Node) -> Result:
+def _scaled(op: Rewriter, node: ir.Node) -> Replacement:
     return scaled(op, node.op_type, operands(node, 1)[0], attribute(node, "alpha"), attribute(node, "beta"))
 
 
-def _affine(op: Rewriter, node: ir.Node) -> Result:
+def _affine(op: Rewriter, node: ir.Node) -> Replacement:
     return op.Add(op.Mul(node.inputs[0], attribute(node, "alpha", 1.0)), attribute(node, "beta", 0.0))
 
 
-def _sparse_cross_entropy(op: Rewriter, node: ir.Node) -> Result:
+def _sparse_cross_entropy(op: Rewriter, node: ir.Node) -> Replacement:
     """Classes lie along the last axis, and a weight is for a sample, not a class."""
     logits, labels, weights = operands(node, 3)
     rows = op.Flatten(logits, axis=-1)
@@ -106,7 +107,7 @@ def _sparse_cross_entropy(op: Rewriter, node: ir.Node) -> Result:
     return loss, op.LogSoftmax(logits)
 
 
-def dense_cross_entropy(op: Rewriter, node: ir.Node) -> Result:
+def dense_cross_entropy(op: Rewriter, node: ir.Node) -> Replacement:
     logits, targets = operands(node, 2)
     logarithms = op.LogSoftmax(logits)
     losses = op.Neg(op.ReduceSum(op.Mul(logarithms, targets), [-1]))

@@ -4,9 +4,10 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from ort_trainer._convert.rewriter import Result, Rewriter
-from ort_trainer._convert.tensor_types import typed_parameters
+from ort_trainer._convert.rewriter import Rewriter
 from ort_trainer._graph import UnsupportedNodeError, is_used, operands
+from ort_trainer._graph.builder import Replacement
+from ort_trainer._graph.tensor_types import typed_parameters
 
 # These only concern 8-bit floats, which the check of types catches.
 _FLOAT8_ATTRIBUTES = ("saturate", "round_mode")
@@ -19,7 +20,7 @@ _WIDER = {
 }
 
 
-def fit_signature(op: Rewriter, node: ir.Node, newer: OpSchema, older: OpSchema) -> Result:
+def fit_signature(op: Rewriter, node: ir.Node, newer: OpSchema, older: OpSchema) -> Replacement:
     """Drops new attributes that say nothing. Raises if the node needs anything else that is new."""
     for name in [name for name in node.attributes if name not in older.attributes]:
         if not _is_default(node.attributes[name], newer):

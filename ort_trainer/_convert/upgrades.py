@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_trainer._convert.rewriter import Result, Rewriter, Rule
-from ort_trainer._convert.tensor_types import evaluate, rank_of
+from ort_trainer._convert.rewriter import Rewriter, Rule
 from ort_trainer._graph import UnsupportedNodeError, attribute, is_used, operands
+from ort_trainer._graph.builder import Replacement
+from ort_trainer._graph.tensor_types import evaluate, rank_of
 
 FLOAT = ir.DataType.FLOAT
 REDUCTIONS = [
@@ -24,7 +25,7 @@ OLD_HAMMING: dict[str, Any] = {"alpha": 25 / 46, "beta": 21 / 46}
 def _to_inputs(*names: str) -> Rule:
     """For lists of integers that were attributes."""
 
-    def rule(op: Rewriter, node: ir.Node) -> Result:
+    def rule(op: Rewriter, node: ir.Node) -> Replacement:
         lists = [np.ravel(attribute(node, name, [])).tolist() or None for name in names]
         if not any(name in node.attributes for name in names):
             return None
@@ -33,17 +34,17 @@ def _to_inputs(*names: str) -> Rule:
     return rule
 
 
-def _clip(op: Rewriter, node: ir.Node) -> Result:
+def _clip(op: Rewriter, node: ir.Node) -> Replacement:
     return op.like([node.inputs[0], attribute(node, "min"), attribute(node, "max")], min=None, max=None)
 
 
-def _pad(op: Rewriter, node: ir.Node) -> Result:
+def _pad(op: Rewriter, node: ir.Node) -> Replacement:
     return op.like(
         [node.inputs[0], list(attribute(node, "pads")), attribute(node, "value") or None], pads=None, value=None
     )
 
 
-def _dropout_mask(op: Rewriter, node: ir.Node) -> Result:
+def _dropout_mask(op: Rewriter, node: ir.Node) -> Replacement:
     """The mask had the type of the data."""
     if len(node.outputs) < 2:
         return None
@@ -52,11 +53,11 @@ def _dropout_mask(op: Rewriter, node: ir.Node) -> Result:
     return output, op.cast_like(mask, data) if is_used(node.outputs[1]) else mask
 
 
-def _dropout_ratio(op: Rewriter, node: ir.Node) -> Result:
+def _dropout_ratio(op: Rewriter, node: ir.Node) -> Replacement:
     return op.like([node.inputs[0], op.constant(attribute(node, "ratio", 0.5), FLOAT)], ratio=None)
 
 
-def _batch_norm_spatial(op: Rewriter, node: ir.Node) -> Result:
+def _batch_norm_spatial(op: Rewriter, node: ir.Node) -> Replacement:
     """With `spatial=0`, each position has statistics of its own, as if it were a channel."""
     if "spatial" not in node.attributes:
         return None
@@ -67,7 +68,7 @@ def _batch_norm_spatial(op: Rewriter, node: ir.Node) -> Result:
     return [op.Reshape(output, op.Shape(data)), *(op.Reshape(s, op.Shape(vectors[0])) for s in statistics)]
 
 
-def _batch_norm_mode(op: Rewriter, node: ir.Node) -> Result:
+def _batch_norm_mode(op: Rewriter, node: ir.Node) -> Replacement:
     """The number of outputs told the mode."""
     if len(node.outputs) == 1:
         return None
@@ -76,7 +77,7 @@ def _batch_norm_mode(op: Rewriter, node: ir.Node) -> Result:
     return op.like(node.inputs, outputs=3, training_mode=1)
 
 
-def _scan(op: Rewriter, node: ir.Node) -> Result:
+def _scan(op: Rewriter, node: ir.Node) -> Replacement:
     """Scan had a batch axis of its own, which an outer Scan now runs over."""
     lengths, *inputs = operands(node)
     if lengths is not None:
@@ -86,21 +87,21 @@ def _scan(op: Rewriter, node: ir.Node) -> Result:
     if "directions" in node.attributes:
         attributes["scan_input_directions"] = attribute(node, "directions")
     results = [ir.Value(name=op.names.new(f"{value.name}_row"), type=value.type) for value in node.outputs]
-    inner = ir.node("Scan", rows, attributes, outputs=results, version=op.version, name=op.names.new("Scan"))
+    inner = ir.node("Scan", rows, attributes, outputs=results, version=op.opset, name=op.names.new("Scan"))
     body = ir.Graph(rows, results, nodes=[inner], name=op.names.new("batch"))
     return op.like(inputs, body=body, num_scan_inputs=len(inputs), directions=None)
 
 
-def _upsample_scales(op: Rewriter, node: ir.Node) -> Result:
+def _upsample_scales(op: Rewriter, node: ir.Node) -> Replacement:
     return op.like([node.inputs[0], op.constant(attribute(node, "scales"), FLOAT)], scales=None)
 
 
-def _upsample(op: Rewriter, node: ir.Node) -> Result:
+def _upsample(op: Rewriter, node: ir.Node) -> Replacement:
     (data, scales), mode = operands(node, 2), attribute(node, "mode", "nearest")
     return _asymmetric_resize(op, data, scales, "linear" if mode == "bilinear" else mode, "floor")
 
 
-def _resize_coordinates(op: Rewriter, node: ir.Node) -> Result:
+def _resize_coordinates(op: Rewriter, node: ir.Node) -> Replacement:
     """The specification left the coordinates open. ONNX Runtime rounds down to enlarge, and up to shrink."""
     data, scales = operands(node, 2)
     mode, known = attribute(node, "mode", "nearest"), evaluate(scales)
@@ -116,7 +117,7 @@ def _asymmetric_resize(op: Rewriter, data: ir.Value, scales: ir.Value, mode: str
     return op.Resize(data, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
 
 
-def _resize_optional_inputs(op: Rewriter, node: ir.Node) -> Result:
+def _resize_optional_inputs(op: Rewriter, node: ir.Node) -> Replacement:
     data, roi, scales, sizes = operands(node, 4)
     coordinates = attribute(node, "coordinate_transformation_mode")
     changes: dict[str, Any] = {}
@@ -130,7 +131,7 @@ def _resize_optional_inputs(op: Rewriter, node: ir.Node) -> Result:
     return op.like([data, roi, scales if sizes is None else None, sizes], **changes)
 
 
-def _softmax(op: Rewriter, node: ir.Node) -> Result:
+def _softmax(op: Rewriter, node: ir.Node) -> Replacement:
     """It ran over all axes from `axis` on."""
     (data,), axis = operands(node, 1), attribute(node, "axis", 1)
     if axis == -1 or rank_of(data) == axis + 1:
@@ -138,19 +139,19 @@ def _softmax(op: Rewriter, node: ir.Node) -> Result:
     return op.Reshape(op.like([op.Flatten(data, axis=axis)], axis=-1)[0], op.Shape(data), allowzero=1)
 
 
-def _roi_align(op: Rewriter, node: ir.Node) -> Result:
+def _roi_align(op: Rewriter, node: ir.Node) -> Replacement:
     return op.like(node.inputs, coordinate_transformation_mode="output_half_pixel")
 
 
-def _split(op: Rewriter, node: ir.Node) -> Result:
+def _split(op: Rewriter, node: ir.Node) -> Replacement:
     return op.like(node.inputs[:1], num_outputs=len(node.outputs)) if operands(node, 2)[1] is None else None
 
 
-def _dft(op: Rewriter, node: ir.Node) -> Result:
+def _dft(op: Rewriter, node: ir.Node) -> Replacement:
     return op.like([*operands(node, 2), op.constant(attribute(node, "axis", 1))], axis=None)
 
 
-def _grid_sample(op: Rewriter, node: ir.Node) -> Result:
+def _grid_sample(op: Rewriter, node: ir.Node) -> Replacement:
     mode = attribute(node, "mode")
     return op.like(node.inputs, mode=GRID_SAMPLE_MODES[mode]) if mode in GRID_SAMPLE_MODES else None
 

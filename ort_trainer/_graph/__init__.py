@@ -1,4 +1,4 @@
-"""What every stage shares about graphs: versions, our operator domain and small queries. Never imports torch."""
+"""What every stage shares about graphs: versions, our operator domain and small queries."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,12 +10,14 @@ import onnx_ir as ir
 OPSET = 20
 IR_VERSION = 10
 
-# High-level nodes that exist only between export and lowering.
+# The domain of composite nodes, which exist only between export and lowering.
 DOMAIN = "ort_trainer"
 CONTRIB_DOMAIN = "com.microsoft"
 
 # Node metadata: where in the user's model a node comes from.
 ORIGIN = "ort_trainer.origin"
+
+Dim = int | ir.SymbolicDim
 
 
 def new_model() -> ir.Model:
@@ -23,18 +25,22 @@ def new_model() -> ir.Model:
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="ort_trainer")
 
 
-def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, dims: Iterable[int | ir.SymbolicDim | str]) -> ir.Value:
+def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, dims: Iterable[Dim | str]) -> ir.Value:
     value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(dims))
     graph.inputs.append(value)
     return value
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
-    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    """Returns the content of an initializer or a Constant. An input's default is no constant."""
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
 
 
 def scalar_of(value: ir.Value | None) -> float | None:
+    """Returns the content of a constant with one element."""
     array = constant_of(value)
     return array.item() if array is not None and array.size == 1 else None
 
@@ -45,11 +51,12 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def operands(node: ir.Node, count: int | None = None) -> list[Any]:
-    """The node's inputs, cut or padded with None to `count`."""
+    """Returns the node's inputs, cut or padded with None to `count`."""
     return list(node.inputs) if count is None else [*node.inputs, *[None] * count][:count]
 
 
 def produced_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """Returns the value's node, if it is of this type."""
     producer = None if value is None else value.producer()
     return producer if producer is not None and producer.op_type == op_type else None
 
@@ -63,6 +70,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 def origin(node: ir.Node) -> str:
+    """Says where in the user's model the node comes from, for a message."""
     return node.metadata_props.get(ORIGIN, f"node {node.name!r}")
 
 

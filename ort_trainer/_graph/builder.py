@@ -1,43 +1,53 @@
 """Adds nodes to a graph and keeps track of their types and symbolic shapes."""
 
+import copy
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_trainer._graph import DOMAIN, OPSET, ORIGIN, UnsupportedNodeError, constant_of, is_floating
+from ort_trainer._graph import DOMAIN, OPSET, ORIGIN, Dim, UnsupportedNodeError, is_floating
+from ort_trainer._graph.names import Names, names_of
 from ort_trainer._graph.ports import Role, has_role
+from ort_trainer._graph.tensor_types import Inferred, infer_outputs, small_constant
 
-Dim = int | ir.SymbolicDim
 INT64 = ir.DataType.INT64
 
-# Process-wide, so that builders working on one graph in turn never repeat a name.
-_serial = itertools.count()
+# What replaces the outputs of a node, or None to leave the node alone.
+Replacement = ir.Value | Sequence[ir.Value | None] | None
+
+_MAX_SHAPE_ELEMENTS = 16  # inference reads constants up to this size, such as axes and pads
+_PLAIN_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING)
 
 
 class Builder:
-    """`op.Mul(x, 2.0)` adds a node and returns its output.
+    """Adds nodes to a graph: `op.Mul(x, 2.0)` adds one of opset 20 and returns its output.
 
     A Python number takes the type of the tensor beside it, and a list becomes an int64 vector. Dimensions with equal
     names are equal at run time, and `op.shape` computes any of them from the first tensor that has it.
     """
 
-    def __init__(self, graph: ir.Graph, *, avoid: frozenset[ir.Node] = frozenset()) -> None:
-        """Sizes are never read from the outputs of the nodes in `avoid`."""
+    def __init__(
+        self, graph: ir.Graph, *, avoid: Collection[ir.Node] = (), names: Names | None = None, find_sizes: bool = True
+    ) -> None:
+        """With `find_sizes`, looks through the graph for tensors to read sizes from, except the outputs of `avoid`."""
         self.graph = graph
+        self.names = names or names_of(graph)
         self.cursor: ir.Node | None = None  # new nodes go before it, or at the end
         self.origin: str | None = None
-        self._constants: dict[tuple, ir.Value] = {}
-        self._sources: dict[str, tuple[ir.Value, int]] = {}
-        self._shapes: dict[tuple, ir.Value] = {}
+        self._constants: dict[Hashable, ir.Value] = {}
+        self._inferred: dict[Hashable, list[Inferred]] = {}
+        self._dim_sources: dict[str, tuple[ir.Value, int]] = {}
+        self._shapes: dict[tuple[str, ...], ir.Value] = {}
         self._replaced: dict[ir.Value, ir.Value] = {}
-        for value in itertools.chain(graph.inputs, *(node.outputs for node in graph if node not in avoid)):
-            self._register_dims(value)
+        if find_sizes:
+            results = [value for node in graph if node not in avoid for value in node.outputs]
+            for value in (*graph.inputs, *results):
+                self._register_dims(value)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -48,28 +58,35 @@ class Builder:
         self,
         op_type: str,
         inputs: Sequence[Any],
-        attributes: dict[str, Any] | None = None,
+        attributes: Mapping[str, Any] | None = None,
         *,
         outputs: int = 1,
         domain: str = "",
+        opset: int | None = None,
     ) -> Sequence[ir.Value]:
+        """Adds a node and returns all its outputs. Attributes that are None are left out."""
         values = [self._as_value(given, inputs) for given in inputs]
-        results = [ir.Value(name=f"{op_type}/{next(_serial)}") for _ in range(outputs)]
-        node = ir.node(op_type, values, attributes or {}, domain=domain, outputs=results, name=results[0].name)
+        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, version=opset)
+        self.add(node)
+        return node.outputs
+
+    def add(self, node: ir.Node) -> None:
+        """Takes in a node that belongs to no graph. Names it, and sets the types of its outputs."""
+        self._name(node)
         if self.origin is not None:
             node.metadata_props[ORIGIN] = self.origin
         if self.cursor is None:
             self.graph.append(node)
         else:
             self.graph.insert_before(self.cursor, node)
-        if domain:
-            self.graph.opset_imports.setdefault(domain, 1)
-        elif op_type != "Scan":  # its body reads values that inference for one node cannot see
-            _infer_types(node)
-        return results
+        self._infer(node)
+
+    def subgraph(self, name: str, inputs: Sequence[ir.Value] = ()) -> "Builder":
+        """Returns the builder of a new body or branch, whose names differ from those of this graph."""
+        return Builder(ir.Graph(inputs, [], nodes=[], name=name), names=self.names)
 
     def high_level(self, op_type: str, *inputs: Any, like: ir.Value, **attributes: Any) -> ir.Value:
-        """A node of our own domain, for lowering to turn into kernels. Its result is typed as `like`."""
+        """Adds a node of our own domain, for lowering to turn into kernels. Its result is typed as `like`."""
         return self.typed_as(self.node(op_type, inputs, attributes, domain=DOMAIN)[0], like)
 
     def constant(self, data: Any, dtype: ir.DataType | None = INT64) -> ir.Value:
@@ -77,13 +94,14 @@ class Builder:
         array = np.asarray(data, dtype=dtype.numpy())
         key = (dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            name = f"constant/{next(_serial)}"
+            name = self.names.numbered("constant/")
             value = ir.val(name, dtype, array.shape, const_value=ir.tensor(array, name=name))
             self.graph.register_initializer(value)
             self._constants[key] = value
         return self._constants[key]
 
     def output(self, name: str, value: ir.Value) -> None:
+        """Makes the value the graph's next output."""
         if value.producer() is None or value.is_graph_output():
             value = self.Identity(value)
         value.name = name
@@ -97,7 +115,8 @@ class Builder:
             if old.is_graph_output():
                 if new.producer() is None or new.is_graph_output():
                     new = self.Identity(new)
-                name, old.name = old.name, f"replaced/{next(_serial)}"
+                name = old.name
+                old.name = self.names.numbered("replaced/")
                 new.name = name
             if new.producer() is not None and old.shape is not None:
                 self.typed_as(new, old)
@@ -106,6 +125,7 @@ class Builder:
 
     @staticmethod
     def typed_as(value: ir.Value, like: ir.Value) -> ir.Value:
+        """Gives the value the type and shape of `like`, and returns it."""
         value.type = like.type
         value.shape = None if like.shape is None else like.shape.copy()
         return value
@@ -120,7 +140,7 @@ class Builder:
         return len(self.dims(value))
 
     def shape(self, dims: Iterable[Dim]) -> ir.Value:
-        """The int64 vector of these dimensions."""
+        """Returns the int64 vector of these dimensions."""
         dims = tuple(dims)
         if all(isinstance(dim, int) for dim in dims):
             return self.constant(dims)
@@ -129,13 +149,14 @@ class Builder:
             if len(dims) > 1:
                 self._shapes[key] = self.Concat(*(self.shape([dim]) for dim in dims), axis=0)
             else:
-                source, axis = self._sources[key[0]]
+                source, axis = self._dim_sources[key[0]]
                 while source in self._replaced:
                     source = self._replaced[source]
                 self._shapes[key] = self.Shape(source, start=axis, end=axis + 1)
         return self._shapes[key]
 
     def product(self, dims: Iterable[Dim]) -> Dim:
+        """Returns the dimension that these multiply to, which `shape` and `size` can compute."""
         dims = list(dims)
         factors: list[Dim] = [dim for dim in dims if not isinstance(dim, int)]
         known = math.prod(dim for dim in dims if isinstance(dim, int))
@@ -149,13 +170,13 @@ class Builder:
         return ir.SymbolicDim(name)
 
     def size(self, dim: Dim, dtype: ir.DataType | None = INT64) -> ir.Value:
-        """One dimension as a scalar."""
+        """Returns one dimension as a scalar."""
         if isinstance(dim, int):
             return self.constant(dim, dtype)
         return self.cast(self.Squeeze(self.shape([dim])), dtype)
 
     def positions(self, dim: Dim) -> ir.Value:
-        """The vector 0, 1, ..., dim - 1."""
+        """Returns the vector 0, 1, ..., dim - 1."""
         return _with_dims(self.Range(0, self.size(dim), 1), [dim])
 
     def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
@@ -183,6 +204,7 @@ class Builder:
         return self.ReduceSum(value, axes, keepdims=int(keep)) if axes else value
 
     def channel_sum(self, value: ir.Value) -> ir.Value:
+        """Sums over all axes but axis 1."""
         # The runtime has fast paths for sums over the last axes and over the first, but not for both at once.
         return self.sum(self.sum(value, range(2, self.rank(value))), [0])
 
@@ -199,19 +221,41 @@ class Builder:
         order[first], order[second] = order[second], order[first]
         return self.transpose(value, order)
 
-    def _register_dims(self, value: ir.Value) -> None:
-        if value.shape is None or value.shape.is_static():
+    def _name(self, node: ir.Node) -> None:
+        for output in node.outputs:
+            output.name = self.names.numbered(f"{node.op_type}/")
+        node.name = node.outputs[0].name
+
+    def _infer(self, node: ir.Node) -> None:
+        if node.domain:
+            self.graph.opset_imports.setdefault(node.domain, 1)
             return
-        if any(isinstance(dim, ir.SymbolicDim) and dim.value is None for dim in value.shape):
-            value.shape = ir.Shape(
-                f"d{next(_serial)}" if isinstance(dim, ir.SymbolicDim) and dim.value is None else dim
-                for dim in value.shape
-            )
-        if value.dtype == ir.DataType.UINT16 and has_role(value, Role.NOISE):
-            return  # dropout's bits need not exist at run time, where a kernel draws them itself
-        for axis, dim in enumerate(value.shape):
-            if not isinstance(dim, int):
-                self._sources.setdefault(str(dim), (value, axis))
+        if node.op_type == "Scan":  # its body reads values that inference for one node cannot see
+            return
+        key = _inference_key(node)
+        if key is None or key not in self._inferred:
+            schema = onnx.defs.get_schema(node.op_type, node.version or OPSET)
+            found = infer_outputs(node, schema, _shape_constant)
+            self._inferred[key] = [found.get(output, Inferred(None, None)) for output in node.outputs]
+        for output, (kind, shape) in zip(node.outputs, self._inferred[key], strict=True):
+            output.type = copy.copy(kind)
+            output.shape = None if shape is None else shape.copy()
+
+    def _register_dims(self, value: ir.Value) -> None:
+        """Names the value's unknown dimensions, and notes it as the source of those that have none yet."""
+        if value.shape is None:
+            return
+        dims = list(value.shape.dims)
+        for axis, dim in enumerate(dims):
+            if isinstance(dim, int):
+                continue
+            name = dim.value
+            if name is None:
+                name = self.names.dimension()
+                dims[axis] = ir.SymbolicDim(name)
+                value.shape = ir.Shape(dims)
+            if name not in self._dim_sources and not _is_dropout_bits(value):
+                self._dim_sources[name] = (value, axis)
 
     def _as_value(self, given: Any, siblings: Sequence[Any]) -> ir.Value | None:
         if given is None or isinstance(given, ir.Value):
@@ -219,9 +263,13 @@ class Builder:
         if isinstance(given, list | tuple):
             return self.constant(given)
         tensors = [value for value in siblings if isinstance(value, ir.Value) and value.dtype != ir.DataType.BOOL]
-        if isinstance(given, float):
-            return self.constant(given, next((v.dtype for v in tensors if is_floating(v)), ir.DataType.FLOAT))
-        return self.constant(given, tensors[0].dtype if tensors else INT64)
+        return self._number(given, tensors)
+
+    def _number(self, number: float, beside: Sequence[ir.Value]) -> ir.Value:
+        if isinstance(number, float):
+            floating = (value.dtype for value in beside if is_floating(value))
+            return self.constant(number, next(floating, ir.DataType.FLOAT))
+        return self.constant(number, beside[0].dtype if beside else INT64)
 
 
 def _with_dims(value: ir.Value, dims: Iterable[Dim]) -> ir.Value:
@@ -229,26 +277,27 @@ def _with_dims(value: ir.Value, dims: Iterable[Dim]) -> ir.Value:
     return value
 
 
-def _infer_types(node: ir.Node) -> None:
-    types, data = {}, {}
+def _is_dropout_bits(value: ir.Value) -> bool:
+    """Tells whether it is noise that need not exist at run time, where a kernel draws it itself."""
+    return value.dtype == ir.DataType.UINT16 and has_role(value, Role.NOISE)
+
+
+def _shape_constant(value: ir.Value) -> np.ndarray | None:
+    return small_constant(value, _MAX_SHAPE_ELEMENTS)
+
+
+def _inference_key(node: ir.Node) -> Hashable | None:
+    """Returns all that inference reads from the node, unless a tensor or a graph is among its attributes."""
+    key: list[Hashable] = [node.op_type, node.version, len(node.outputs)]
+    for name, found in node.attributes.items():
+        if found.type not in _PLAIN_ATTRIBUTES:
+            return None
+        key.append((name, repr(found.value)))
     for value in node.inputs:
         if value is None:
+            key.append(None)
             continue
-        if value.type is None:
-            raise UnsupportedNodeError("the type of one of its tensors is unknown")
-        name = str(value.name)
-        types[name] = ir.serde.serialize_type(value.type)
-        if value.shape is not None:
-            ir.serde.serialize_shape_into(types[name], value.shape)
-        array = constant_of(value)
-        if array is not None and array.size <= 16:
-            data[name] = onnx.numpy_helper.from_array(array, name)
-    schema = onnx.defs.get_schema(node.op_type, OPSET)
-    try:
-        inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise UnsupportedNodeError(f"this form of the operation is not built ({error})") from error
-    for output in node.outputs:
-        if output.name in inferred:
-            output.type = ir.serde.deserialize_type_proto_for_type(inferred[output.name])
-            output.shape = ir.serde.deserialize_type_proto_for_shape(inferred[output.name])
+        dims = None if value.shape is None else value.shape.dims
+        content = _shape_constant(value)
+        key.append((type(value.type), value.dtype, dims, None if content is None else content.tobytes()))
+    return tuple(key)

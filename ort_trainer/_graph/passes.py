@@ -1,6 +1,6 @@
 """General clean-ups, and the driver for node-by-node rewrites. All of them change the model in place."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -8,11 +8,10 @@ from onnx_ir.passes import common
 
 from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._graph import DOMAIN, ORIGIN, UnsupportedNodeError, is_used, origin
-from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.builder import Builder, Replacement
 from ort_trainer._graph.ports import Role, has_role
 
-# Returns what replaces the node's outputs, or None to leave the node alone.
-Rewrite = Callable[[Builder, ir.Node], ir.Value | Sequence[ir.Value | None] | None]
+Rewrite = Callable[[Builder, ir.Node], Replacement]
 
 
 def simplify(model: ir.Model) -> None:
@@ -75,7 +74,8 @@ def rewrite(model: ir.Model, rules: Mapping[str, Rewrite]) -> None:
     for node in list(model.graph):
         if node.op_type not in rules or node.domain not in ("", DOMAIN):
             continue
-        op.cursor, op.origin = node, node.metadata_props.get(ORIGIN)
+        op.cursor = node
+        op.origin = node.metadata_props.get(ORIGIN)
         try:
             result = rules[node.op_type](op, node)
         except UnsupportedNodeError as error:
@@ -88,7 +88,7 @@ def rewrite(model: ir.Model, rules: Mapping[str, Rewrite]) -> None:
 
 
 def first_input(op: Builder, node: ir.Node) -> ir.Value | None:
-    """The rewrite for a node that computes nothing."""
+    """Rewrites a node that computes nothing."""
     return node.inputs[0]
 
 
