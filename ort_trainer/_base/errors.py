@@ -24,40 +24,51 @@ class ExportMismatchError(ORTTrainerError, AssertionError):
 class CheckpointError(ORTTrainerError, RuntimeError):
     """A damaged, foreign, newer or mismatched checkpoint, or a failed save."""
 
+    def __init__(self, *args: object, advice: str = "") -> None:
+        """Appends `advice` to the message. `problem` lacks it, for a caller that knows a better way out."""
+        super().__init__(*args)
+        self.problem = str(self)
+        if advice:
+            self.args = (f"{self.problem} {advice}",)
+
 
 class DeviceError(ORTTrainerError, RuntimeError):
     """The requested device cannot be used."""
 
 
-# Private refinements, for the cases in which the original raised another built-in type.
+# Private refinements. Most are for a case in which the original raised another built-in type.
 
 
 class HyperparameterError(ConfigError, AssertionError):
-    pass
+    """A number or a setting is out of its range."""
 
 
 class UnknownWeightError(ConfigError, RuntimeError):
-    pass
+    """An argument names a weight that the model does not have."""
 
 
 class NotCopyableError(ConfigError, TypeError):
-    pass
+    """A trainer cannot be copied or pickled."""
 
 
 class OtherOptimizerError(CheckpointError, AssertionError):
-    pass
+    """The checkpoint was saved with another optimizer."""
 
 
 class CheckpointExistsError(CheckpointError, FileExistsError):
-    pass
+    """A save would replace a file."""
 
 
 class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
-    pass
+    """There is no checkpoint at the path."""
+
+
+class NewerFormatError(CheckpointError):
+    """A later release wrote the checkpoint, which may well be whole."""
 
 
 class ModelNotFoundError(ConfigError, FileNotFoundError):
-    pass
+    """There is no model file at the path."""
 
 
 class ConversionError(ConfigError, UnsupportedModelError):
