@@ -1,8 +1,6 @@
-"""User-made rules, and the docs that are derived from the rule table."""
+"""Gradient rules that a user adds."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ from ort_trainer import ConfigError, UnsupportedModelError, register_gradient
 from ort_trainer._compile.autodiff import rules
 from tests.support import ROOT, Lambda, assert_follows_pytorch
 
-PAGE = ROOT / "docs" / "operators.md"
+PAGE = ROOT / "docs" / "reference" / "operators.md"
 
 
 @pytest.fixture(autouse=True)
@@ -39,11 +37,3 @@ def test_a_rule_must_return_a_list():
     register_gradient("Det")(lambda op, node, grad: grad)
     with pytest.raises(ConfigError, match="one item for each input"):
         train_on_determinants()
-
-
-def test_the_operator_list_is_current():
-    listed = subprocess.run(
-        [sys.executable, ROOT / "tools" / "list_operators.py"], capture_output=True, text=True, check=True
-    )
-    assert "Conv" in listed.stdout
-    assert listed.stdout in PAGE.read_text(), "paste the output of tools/list_operators.py into docs/operators.md"

@@ -9,12 +9,13 @@ import json
 import math
 import multiprocessing
 import os
+import re
 import resource
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,7 +23,8 @@ from typing import Any
 
 import click
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for models/
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # for models/
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 OURS = "ort_trainer"
@@ -32,6 +34,8 @@ RIVALS = ("eager", "fused", "compiled")
 CONTENDERS = (OURS, "standard", *RIVALS, "floor")
 WORKLOAD_NAMES = ("tiny", "mlp", "cnn", "resnet20", "lstm", "gpt", "bert_full", "bert_padded")
 RATE = 1e-4
+PART_START = "<!-- Written by tools/benchmark.py --write -->"
+PART_END = "<!-- End of written part -->"
 
 
 @dataclass
@@ -44,6 +48,9 @@ class Measurement:
     @property
     def milliseconds(self) -> float:
         return statistics.median(self.round_milliseconds) if self.error is None else math.nan
+
+
+Results = dict[str, dict[str, Measurement]]  # by workload, then by contender
 
 
 def make_floor(model: Any, batches: list[Any]) -> tuple[Callable[..., Any], float]:
@@ -171,23 +178,44 @@ def speedup(results: dict[str, Measurement]) -> float:
     return min(rivals) / results[OURS].milliseconds if rivals and OURS in results else math.nan
 
 
-def report(measured: dict[str, dict[str, Measurement]], contenders: tuple[str, ...]) -> Iterator[str]:
-    for title, cell in (
-        ("ms a step", lambda result: f"{float(f'{result.milliseconds:.3g}'):g}"),
-        ("peak MB", lambda result: f"{result.peak_megabytes:.0f}"),
-        ("s to first step", lambda result: f"{result.first_step_seconds:.1f}"),
-    ):
-        has_ratio = title == "ms a step"
-        shown = [name for name in contenders if has_ratio or name != "floor"]
-        header = [title, *shown, *["speed over the fastest PyTorch"] * has_ratio]
-        yield f"| {' | '.join(header)} |\n{'|---' * len(header)}|"
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    lines.insert(1, "|---" * len(header) + "|")
+    return "\n".join(lines)
+
+
+def report(measured: Results, contenders: tuple[str, ...]) -> str:
+    """Returns the tables in Markdown, as the benchmark page has them."""
+
+    def rows(names: Iterable[str], cell: Callable[[Measurement], str]) -> Iterator[list[str]]:
         for workload, results in measured.items():
-            cells = ["failed" if results[name].error else cell(results[name]) for name in shown]
-            yield f"| {' | '.join([workload, *cells, *[f'{speedup(results):.2f}x'] * has_ratio])} |"
-        yield ""
-    yield f"Geometric mean of the speeds: {math.prod(map(speedup, measured.values())) ** (1 / len(measured)):.2f}x"
+            yield [workload, *("failed" if results[name].error else cell(results[name]) for name in names)]
+
+    speeds = [speedup(results) for results in measured.values()]
+    times = rows(contenders, lambda result: f"{float(f'{result.milliseconds:.3g}'):g}")
+    times_and_speeds = [[*row, f"{speed:.2f}x"] for row, speed in zip(times, speeds, strict=True)]
+    trainers = [name for name in contenders if name != "floor"]
+    parts = [
+        table(["ms a step", *contenders, "speed over the fastest PyTorch"], times_and_speeds),
+        f"Geometric mean of the speeds: {math.prod(speeds) ** (1 / len(speeds)):.2f}x",
+        table(["peak MB", *trainers], rows(trainers, lambda result: f"{result.peak_megabytes:.0f}")),
+        table(["s to first step", *trainers], rows(trainers, lambda result: f"{result.first_step_seconds:.1f}")),
+    ]
     for workload, results in measured.items():
-        yield from (f"{name} failed on {workload}: {result.error}" for name, result in results.items() if result.error)
+        parts += [f"{name} failed on {workload}: {result.error}" for name, result in results.items() if result.error]
+    return "\n\n".join(parts)
+
+
+def publish(measured: Results, root: Path = ROOT) -> None:
+    """Replaces the tables of the benchmark page and the README."""
+    speeds = [f"{speedup(results):.2f}x" for results in measured.values()]
+    parts = {
+        root / "docs" / "reference" / "benchmarks.md": report(measured, CONTENDERS),
+        root / "README.md": table(list(measured), [speeds]),
+    }
+    for path, part in parts.items():
+        before, _, after = re.split(f"{PART_START}(.*){PART_END}", path.read_text("utf-8"), flags=re.DOTALL)
+        path.write_text(f"{before}{PART_START}\n\n{part}\n\n{PART_END}{after}", "utf-8")
 
 
 @click.command(help=__doc__)
@@ -198,21 +226,31 @@ def report(measured: dict[str, dict[str, Measurement]], contenders: tuple[str, .
 @click.option(
     "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write every round here."
 )
+@click.option("--write", is_flag=True, help="Also put the tables into docs/reference/benchmarks.md and the README.")
 def main(
-    workloads: tuple[str, ...], contenders: tuple[str, ...], rounds: int, seconds: float, json_path: Path | None
+    workloads: tuple[str, ...],
+    contenders: tuple[str, ...],
+    rounds: int,
+    seconds: float,
+    json_path: Path | None,
+    write: bool,
 ) -> None:
+    if write and (workloads or contenders != CONTENDERS):
+        raise click.UsageError("--write needs all workloads and contenders. Name none.")
     measured = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # or the time to the first step depends on earlier runs
         for workload in workloads or WORKLOAD_NAMES:
             measured[workload] = measure(workload, contenders, rounds, seconds)
             click.echo(f"{workload}: {speedup(measured[workload]):.2f}x", err=True)
-    click.echo("\n".join(report(measured, contenders)))
+    click.echo(report(measured, contenders))
     if json_path:
         rows = {workload: {name: asdict(m) for name, m in results.items()} for workload, results in measured.items()}
         json_path.write_text(json.dumps(rows, indent=2))
     if any(result.error for results in measured.values() for result in results.values()):
         sys.exit(1)
+    if write:
+        publish(measured)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs the examples of docs/migrating.md, and trains copies of their models in plain PyTorch."""
+"""Runs the examples of docs/guides/migrating.md, and trains copies of their models in plain PyTorch."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from tests.support import ROOT
 
-SETUP, *EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "migrating.md").read_text(), re.DOTALL)
+SETUP, *EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/migrating.md").read_text(), re.DOTALL)
 
 
 def run(statements):

@@ -1,0 +1,201 @@
+"""The manual: its examples run, its links resolve, and its generated parts are current.
+
+Other tests run the examples of the guides to migrating and to several processes. The GPU guide's cannot run here.
+"""
+
+import json
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from markdown_it import MarkdownIt
+
+from ort_trainer import _native, checkpoint
+from ort_trainer._base.options import _OPTIONS
+from tests.support import ROOT
+from tools import benchmark, generate_docs
+
+GUIDES = ROOT / "docs" / "guides"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+
+
+def examples(page):
+    return [token.content for token in tokens(page) if token.type == "fence" and token.info == "python"]
+
+
+def run(*blocks):
+    """Runs examples one after another, and returns their variables."""
+    names = {}
+    for block in blocks:
+        exec(block, names)
+    return names
+
+
+def run_guide(name):
+    """Runs a guide that continues from the first example of the training guide."""
+    return run(examples(GUIDES / "training.md")[0], *examples(GUIDES / name))
+
+
+def test_the_readme():
+    assert run(*examples(ROOT / "README.md"))["loss"] < 0.3
+    assert checkpoint.load("run.ckpt")["train_step_info"] == {"step": 300, "optimization_step": 300}
+
+
+def test_the_training_guide():
+    assert run(*examples(GUIDES / "training.md"))["loss"] < 0.3
+
+
+def test_the_fit_guide():
+    first, further_calls = examples(GUIDES / "fit.md")
+    names = run(first)
+    assert names["history"][-1]["eval_loss"] < 0.2
+    assert list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())) == names["history"]
+    exec(further_calls, names)
+    assert names["trainer"].train_step_info.step == 8 * len(names["loader"])
+
+
+def test_the_optimizers_guide():
+    names = run_guide("optimizers.md")
+    info = names["trainer"].train_step_info
+    assert (info.step, info.optimization_step) == (100, 25)
+    assert names["optimizer"].param_groups[0]["lr"] == pytest.approx(0)
+    names["trainer"].options.lr_scheduler = names["InverseTime"]()
+    names["optimizer"].param_groups[0]["lr"] = 26.0
+    names["trainer"].train_step(names["x"], names["y"])
+    names["trainer"].flush()
+    assert names["trainer"].train_step_info.lr == pytest.approx(1)
+
+
+def test_the_python_state_guide(caplog):
+    with caplog.at_level("INFO", logger="ort_trainer"):
+        names = run_guide("python-state.md")
+    builds = [message for message in caplog.messages if message.startswith("Building")]
+    assert len(builds) == 2 + 2  # the training guide's, then the first and "one more"
+    expected = names["model"](names["x"]).detach()
+    torch.testing.assert_close(names["trainer"].train_step(names["x"], names["y"])[1], expected)
+
+
+def test_the_checkpoints_guide():
+    names = run_guide("checkpoints.md")
+    assert (names["epoch"], names["batches_done"]) == (3, 100)
+    assert names["state"]["user_dict"] == {"epoch": 3}
+
+
+def test_the_onnx_files_guide():
+    assert run_guide("onnx-files.md")["loss"] < 0.3
+    assert Path("trained.onnx").read_bytes() != Path("model.onnx").read_bytes()
+
+
+def test_the_exporting_guide():
+    run_guide("exporting.md")
+    assert {path.name for path in Path().iterdir()} == {"model.onnx", "trainable.onnx"}
+
+
+def test_the_bundles_guide(monkeypatch):
+    export, load = examples(GUIDES / "bundles.md")
+    names = run(examples(GUIDES / "training.md")[0], export)
+    script, *arguments = re.search(r"^python (.*?)  #", (GUIDES / "bundles.md").read_text("utf-8"), re.M)[1].split()
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    runpy.run_path(str(ROOT / script), run_name="__main__")
+    exec(load, names)
+    assert names["trainer"].train_step_info.step == 102
+
+
+def test_the_precision_guide():
+    logits = run_guide("precision-and-memory.md")["logits"]
+    assert logits.dtype == torch.float32
+    assert torch.equal(logits, logits.bfloat16().float())
+
+
+def test_the_profiling_guide():
+    operators = set(run_guide("profiling.md")["microseconds"])
+    assert {"Gelu", "Product" if _native.library_path() else "Gemm"} <= operators
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives the page's headings."""
+    parsed = tokens(page)
+    titles = [parsed[index + 1].content for index, token in enumerate(parsed) if token.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def relative_links(page):
+    """Yields the file and the anchor of each link that stays in the repository."""
+    for token in tokens(page):
+        for child in token.children or ():
+            if child.type == "link_open" and "://" not in child.attrs["href"]:
+                path, _, anchor = child.attrs["href"].partition("#")
+                yield (page.parent / path).resolve() if path else page, anchor
+
+
+def test_links_resolve():
+    broken = [
+        f"{page.relative_to(ROOT)}: {target.name}#{anchor}"
+        for page in PAGES
+        for target, anchor in relative_links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert set(PAGES) - {target for target, _ in relative_links(index)} == {ROOT / "README.md", index}
+
+
+def test_pages_that_the_source_mentions_exist():
+    folders = [ROOT / name for name in ("ort_trainer", "tests", "tools", "models")]
+    sources = [path for folder in folders for suffix in ("py", "c", "h") for path in folder.rglob(f"*.{suffix}")]
+    missing = [
+        f"{source.relative_to(ROOT)}: {mention}"
+        for source in sources
+        if "node_modules" not in source.parts
+        for mention in re.findall(r"\bdocs/[a-z/-]+\.md", source.read_text("utf-8"))
+        if not (ROOT / mention).exists()
+    ]
+    assert not missing
+
+
+def test_generated_pages_are_current():
+    for path, text in generate_docs.pages().items():
+        assert path.read_text("utf-8") == text, "run python tools/generate_docs.py"
+
+
+def test_every_option_is_documented():
+    """A row may shorten a key to `.name` after one of the same group, or cover a group with `.*`."""
+    documented = set()
+    for cell in re.findall(r"^\| (`.*?) \|", (ROOT / "docs/reference/options.md").read_text("utf-8"), re.M):
+        group = ""
+        for key in re.findall(r"`(.*?)`", cell):
+            if not key.startswith("."):
+                group = key.rpartition(".")[0]
+            documented.add(group + key if key.startswith(".") else key)
+    assert {key if key in documented else f"{key.rpartition('.')[0]}.*" for key in _OPTIONS} == documented
+
+
+def test_the_benchmark_writes_its_tables_and_nothing_else(tmp_path):
+    page = Path("docs/reference/benchmarks.md")
+    page.parent.mkdir(parents=True)
+    shutil.copy(ROOT / page, page)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    results = dict.fromkeys(benchmark.CONTENDERS, benchmark.Measurement(1.0, [3.0], 400.0))
+    results[benchmark.OURS] = benchmark.Measurement(2.0, [1.5], 500.0)
+    benchmark.publish(dict.fromkeys(benchmark.WORKLOAD_NAMES, results), tmp_path)
+    assert "| tiny | 1.5 | 3 | 3 | 3 | 3 | 3 | 2.00x |" in page.read_text("utf-8")
+    assert "| 2.00x " * 8 in Path("README.md").read_text("utf-8")
+    for path in (page, Path("README.md")):
+        written, committed = (re.sub(r"\d[\d.]*", "0", file.read_text("utf-8")) for file in (path, ROOT / path))
+        assert written == committed
