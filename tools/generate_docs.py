@@ -3,7 +3,6 @@
 import collections
 import inspect
 import re
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = ROOT / "docs" / "reference"
 NOTICE = "<!-- Written by tools/generate_docs.py. Edit the source, and run that again. -->"
 SUBMODULES = {"optim": "Optimizer configs and schedules", "amp": "Loss scalers", "checkpoint": "Checkpoint files"}
-LINE_LENGTH = 100
 
 
 def pages() -> dict[Path, str]:
@@ -37,6 +35,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
     lines.insert(1, "|---" * len(header) + "|")
     return "\n".join(lines)
+
+
+def bullets(meanings: dict[str, str]) -> str:
+    return "\n".join(f"- `{name}`: {unwrap(meaning)}" for name, meaning in meanings.items())
 
 
 def unwrap(text: str) -> str:
@@ -71,18 +73,18 @@ def describe(name: str, item: Any, level: int = 3) -> Iterator[str]:
     """Yields the section of a function or a class. Members without a docstring are left out."""
     yield f"{'#' * level} `{name}`"
     if item.is_function or item.parameters:
-        yield f"```text\n{signature(item)}\n```"
+        yield f"`{signature(item)}`"
     for section in item.docstring.parsed:
         if section.kind is griffe.DocstringSectionKind.text:
             yield unwrap(section.value)
         elif section.kind is griffe.DocstringSectionKind.parameters:
-            yield "\n".join(f"- `{entry.name}`: {unwrap(entry.description)}" for entry in section.value)
+            yield bullets({entry.name: entry.description for entry in section.value})
         else:
             yield from (f"{section.kind.value.title()}: {unwrap(entry.description)}" for entry in section.value)
     members = [member for member in item.members.values() if member.has_docstring and member.name[0] != "_"]
-    attributes = [[f"`{member.name}`", unwrap(member.docstring.value)] for member in members if member.is_attribute]
+    attributes = {member.name: member.docstring.value for member in members if member.is_attribute}
     if attributes:
-        yield table(["Attribute", "Meaning"], attributes)
+        yield bullets(attributes)
     for member in members:
         if not member.is_attribute:
             yield from describe(f"{name}.{member.name}", member, level=4)
@@ -103,8 +105,7 @@ def signature(item: Any) -> str:
             if parameter.kind is griffe.ParameterKind.keyword_only and not has_star:
                 parameters.append("*")
             parameters.append(f"{parameter.name}={parameter.default}" if parameter.default else parameter.name)
-    call = f"{item.name}({', '.join(parameters)})"
-    return textwrap.fill(call, LINE_LENGTH, subsequent_indent="    ")
+    return f"{item.name}({', '.join(parameters)})"
 
 
 def commands_page() -> Iterator[str]:
@@ -117,29 +118,28 @@ def commands_page() -> Iterator[str]:
     )
     for name, command in sorted(cli.commands.items()):
         usage = " ".join(command.collect_usage_pieces(click.Context(command)))
-        yield from (f"## {name}", f"```text\nort-trainer {name} {usage}\n```")
+        yield from (f"## {name}", f"`ort-trainer {name} {usage}`")
         yield unwrap(inspect.cleandoc(command.help or ""))
-        rows = [option_row(option) for option in command.params if isinstance(option, click.Option)]
-        if rows:
-            yield table(["Option", "Default", "Meaning"], rows)
+        options = [option_line(option) for option in command.params if isinstance(option, click.Option)]
+        if options:
+            yield "\n".join(options)
 
 
-def option_row(option: click.Option) -> list[str]:
+def option_line(option: click.Option) -> str:
     names = ", ".join(f"`{name}`" for name in (*option.opts, *option.secondary_opts))
-    meaning = option.help or ""
-    default = option.to_info_dict()["default"]
-    if stated := re.search(r"\[default: (.*)\]", meaning):
-        default = stated[1]
-        meaning = meaning.replace(stated[0], "")
-    elif option.required:
-        default = "required"
-    elif option.is_flag:
-        default = "on" if default else "off"
-    if option.multiple:
-        meaning += " Repeatable."
+    sentences = [re.sub(r"\[default: (.*)\]", r"Default: \1.", option.help or "")]
     if isinstance(option.type, click.Choice):
-        meaning += f" One of {', '.join(f'`{choice}`' for choice in option.type.choices)}."
-    return [names, "" if default is None else str(default), unwrap(meaning)]
+        sentences.append(f"One of {', '.join(f'`{choice}`' for choice in option.type.choices)}.")
+    if option.multiple:
+        sentences.append("Repeatable.")
+    default = option.to_info_dict()["default"]
+    if option.required:
+        sentences.append("Required.")
+    elif default is True:
+        sentences.append("On by default.")
+    elif default is not None and not option.is_flag:
+        sentences.append(f"Default: `{default}`.")
+    return f"- {names}: {unwrap(' '.join(sentences))}"
 
 
 def operator_table() -> str:
