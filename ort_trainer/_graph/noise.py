@@ -33,11 +33,12 @@ class NoiseSite:
     ratio_position: int | None = None  # among the numbers that vary, for a dropout whose ratio is one
 
 
-def feed_noise(model: ir.Model, supply: Callable[[Builder, NoiseSite, int], ir.Value] | None = None) -> list[NoiseSite]:
-    """Replaces every Dropout, which must be in training mode, and every random node.
+# supply(op, site, index) computes a site's draws inside the graph, which then has no input for them.
+NoiseSupply = Callable[[Builder, NoiseSite, int], ir.Value]
 
-    `supply(op, site, index)` computes a site's draws inside the graph, which then has no input for them.
-    """
+
+def feed_noise(model: ir.Model, supply: NoiseSupply | None = None) -> list[NoiseSite]:
+    """Replaces every Dropout, which must be in training mode, and every random node. Returns their sites, in order."""
     sites: list[NoiseSite] = []
 
     def draw(op: Builder, like: ir.Value, distribution: Distribution, position: int | None = None) -> ir.Value:

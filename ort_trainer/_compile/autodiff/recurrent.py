@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, gradient_rule
-from ort_trainer._graph import DOMAIN, OPSET, UnsupportedNodeError, attribute, operands
+from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, operands
 from ort_trainer._graph.builder import Builder
 
 # step(op, *states, *slices) gives the new states, then one result to stack.
@@ -63,10 +63,12 @@ class _Layer:
 
     def scan(self, step: Step, states: list[ir.Value], sequences: list[ir.Value], *, backward: bool) -> list[ir.Value]:
         """Returns the last states and the stacked result."""
-        op, body = self.op, ir.Graph([], [], nodes=[], name="step", opset_imports={"": OPSET})
+        op = self.op
+        inputs: list[ir.Value] = []
         for value, dims in [(s, op.dims(s)) for s in states] + [(s, op.dims(s)[1:]) for s in sequences]:
-            body.inputs.append(ir.val(f"{value.name}/step{len(body.inputs)}", value.dtype, ir.Shape(dims)))
-        inner = Builder(body)
+            inputs.append(ir.val(f"{value.name}/step{len(inputs)}", value.dtype, ir.Shape(dims)))
+        inner = op.subgraph("step", inputs)
+        body = inner.graph
         body.outputs.extend(inner.Identity(value) for value in step(inner, *body.inputs))
         direction = int(backward != self.reverse)
         attributes = {

@@ -1,0 +1,18 @@
+"""Facts about a node that one stage leaves for a later one. They are metadata, so they survive a copy or a file."""
+
+import enum
+
+import onnx_ir as ir
+
+
+class Mark(enum.Enum):
+    IN_LOSS_FN = "ort_trainer.in_loss_fn"  # the node is part of the loss function, not of the model
+    MAY_ROUND = "ort_trainer.may_round"  # mixed precision may run this product in 16 bits
+
+
+def add_mark(node: ir.Node, mark: Mark) -> None:
+    node.metadata_props[mark.value] = "1"
+
+
+def has_mark(node: ir.Node, mark: Mark) -> bool:
+    return mark.value in node.metadata_props

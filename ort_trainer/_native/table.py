@@ -1,0 +1,318 @@
+"""Declares each native kernel: the names and types of its inputs, attributes and outputs.
+
+Lowering builds its nodes from this table, and the C files include the header that `c_header` makes of it. setup.py
+runs this file before any dependency is installed, so it imports only the standard library.
+"""
+
+import enum
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+
+class Input(NamedTuple):
+    dtype: str = "FLOAT"  # as ONNX names it
+    optional: bool = False  # C sees an empty tensor in its place
+
+
+class Attribute(NamedTuple):
+    kind: type[int] | type[float]
+    default: float | None = None
+    length: int = 0  # of a vector of integers; 0 for one number
+
+
+class Group:
+    """Named inputs and attributes, which C receives as one struct. Python names each of them without its group."""
+
+    def __init__(self, struct: str, /, **fields: "Input | Attribute | Group") -> None:
+        self.struct = struct
+        self.fields = fields
+        self.inputs = {name: field for _, name, field in self.leaves() if isinstance(field, Input)}
+        self.attributes = {name: field for _, name, field in self.leaves() if isinstance(field, Attribute)}
+
+    def leaves(self, prefix: str = "") -> Iterator[tuple[str, str, Input | Attribute]]:
+        """Yields the path in C, the name and the declaration of each input and attribute."""
+        for name, field in self.fields.items():
+            if isinstance(field, Group):
+                yield from field.leaves(f"{prefix}{name}.")
+            else:
+                yield prefix + name, name, field
+
+
+class Kernel(Group):
+    """An operator of the library. Its outputs are float32."""
+
+    def __init__(self, name: str, outputs: tuple[str, ...] = ("y",), /, **fields: Input | Attribute | Group) -> None:
+        super().__init__(f"{name}Args", **fields)
+        self.name = name
+        self.outputs = outputs
+
+
+class MultiTensorKernel(Kernel):
+    """Takes a vector of its `scalars`, if it has any, and then any number of rows of equally sized `operands`.
+
+    Each row has an output for each operand that is `written`, which may be the same memory as that operand.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        outputs: tuple[str, ...] = (),
+        *,
+        operands: tuple[str, ...],
+        written: tuple[str, ...] = (),
+        scalars: tuple[str, ...] = (),
+    ) -> None:
+        super().__init__(name, outputs, **({"scalars": Input()} if scalars else {}))
+        self.operands = operands
+        self.written = written
+        self.scalars = scalars
+
+
+class Layout(enum.IntEnum):
+    """How attention's queries, keys or values lie in memory."""
+
+    HEADS_FIRST = 0  # [batch, heads, positions, features]
+    POSITIONS_FIRST = 1  # [batch, positions, heads, features]
+    JOINED = 2  # positions first, in one tensor that has the heads of all three in turn
+
+
+class Reduction(enum.IntEnum):
+    NONE = 0
+    MEAN = 1
+    SUM = 2
+
+
+class Cell(enum.IntEnum):
+    LSTM = 0
+    GRU = 1
+    TANH = 2
+    RELU = 3
+
+
+SPATIAL_AXES = 3
+
+_TENSOR = Input()
+_OPTIONAL = Input(optional=True)
+_INDICES = Input("INT64")
+_INT = Attribute(int)
+_FLOAT = Attribute(float)
+_FLAG = Attribute(int, default=0)
+_PER_AXIS = Attribute(int, length=SPATIAL_AXES)
+
+# Applied to the first output: it adds `addend`, applies ReLU, and zeroes the elements where `gate` is not positive.
+EPILOGUE = Group("EpilogueArgs", addend=_OPTIONAL, gate=_OPTIONAL, relu=_FLAG)
+_DRAWS = Group(
+    "DrawsArgs",
+    noise_keys=Input("UINT64", optional=True),  # of every site
+    site=Attribute(int, default=0),
+    threshold=Attribute(int, default=0),  # the least draw that keeps an element
+    kept_scale=Attribute(float, default=1),
+)
+_WINDOW = Group(
+    "Window", kernel=_PER_AXIS, strides=_PER_AXIS, dilations=_PER_AXIS, pads_before=_PER_AXIS, pads_after=_PER_AXIS
+)
+_LAYER = Group("LayerArgs", groups=_INT, window=_WINDOW)
+_LOSS = Group("LossArgs", logits=_TENSOR, labels=_INDICES, ignore_index=_INT, reduction=_INT)
+_HEADS = Group(
+    "HeadsArgs",
+    q=_TENSOR,
+    k=_TENSOR,
+    v=_TENSOR,
+    mask=_OPTIONAL,  # added to the scaled scores
+    row_factors=_OPTIONAL,  # each multiplies one row of the result
+    draws=_DRAWS,
+    q_layout=_INT,
+    k_layout=_INT,
+    v_layout=_INT,
+    scale=_FLOAT,
+)
+_CELL = Group("CellArgs", weight=_TENSOR, first_cell=_OPTIONAL, cell=_INT, reverse=_FLAG)
+
+_SCALING = ("raw_scale", "coupled_decay")  # an update first takes grad * raw_scale + weight * coupled_decay
+_MOMENTS = ("beta1", "share1", "beta2", "share2", "eps")
+_WITH_MOMENTS = ("weight", "exp_avg", "exp_avg_sq")
+
+_ROWS = [
+    Kernel(
+        "Gemm",
+        left=_TENSOR,
+        right=_TENSOR,
+        bias=_OPTIONAL,
+        live_rows=_OPTIONAL,  # a flag for each row of `left`
+        flip_left=_FLAG,
+        flip_right=_FLAG,
+        epilogue=EPILOGUE,
+    ),
+    Kernel("ColumnSums", ("sums", "live_rows"), x=_TENSOR),
+    Kernel("Conv", x=_TENSOR, weight=_TENSOR, bias=_OPTIONAL, layer=_LAYER, epilogue=EPILOGUE),
+    Kernel(
+        "ConvInputGrad",
+        ("grad_x",),
+        grad=_TENSOR,
+        weight=_TENSOR,
+        x_shape=_INDICES,
+        bias=_OPTIONAL,  # for a transposed convolution
+        layer=_LAYER,
+        epilogue=EPILOGUE,
+    ),
+    Kernel("ConvWeightGrad", ("grad_weight",), grad=_TENSOR, x=_TENSOR, layer=_LAYER),
+    Kernel("MaxPoolGrad", ("grad_x",), grad=_TENSOR, x=_TENSOR, y=_TENSOR, window=_WINDOW),
+    Kernel("GatherGrad", ("grad_x",), grad=_TENSOR, indices=_INDICES, x_shape=_INDICES, axis=_INT),
+    Kernel("Attention", heads=_HEADS, live_rows=_OPTIONAL),
+    Kernel("AttentionGrad", ("grad_q", "grad_k", "grad_v"), heads=_HEADS, grad=_TENSOR),
+    Kernel("VisibleKeys", ("live_rows",), mask=_TENSOR),
+    Kernel(
+        "Recurrence",
+        ("states", "last_hidden", "last_cell", "gates", "memory", "previous"),
+        projected=_TENSOR,
+        layer=_CELL,
+        first_hidden=_TENSOR,
+        bias=_TENSOR,
+    ),
+    Kernel(
+        "RecurrenceGrad",
+        ("grad_projected", "grad_first_hidden", "grad_first_cell", "grad_recurrent"),
+        gates=_TENSOR,
+        layer=_CELL,
+        memory=_TENSOR,
+        previous=_TENSOR,
+        grad_states=_TENSOR,
+        grad_last_hidden=_TENSOR,
+        grad_last_cell=_OPTIONAL,
+    ),
+    Kernel("Gelu", x=_TENSOR, uses_tanh=_FLAG),
+    Kernel("GeluGrad", ("grad_x",), grad=_TENSOR, x=_TENSOR, uses_tanh=_FLAG),
+    Kernel("ReluGrad", ("grad_x",), grad=_TENSOR, y=_TENSOR),
+    Kernel("SoftmaxGrad", ("grad_x",), grad=_TENSOR, y=_TENSOR),
+    Kernel("Dropout", x=_TENSOR, draws=_DRAWS, epilogue=EPILOGUE),
+    Kernel("MaskedFill", x=_TENSOR, mask=Input("BOOL"), fill=_TENSOR, keep_where=_INT),
+    Kernel(
+        "LayerNorm",
+        ("y", "mean", "inverse_deviation"),
+        x=_TENSOR,
+        scale=_TENSOR,
+        bias=_OPTIONAL,
+        axis=_INT,
+        epsilon=_FLOAT,
+    ),
+    Kernel(
+        "LayerNormGrad",
+        ("grad_x", "grad_scale", "grad_bias"),
+        grad=_TENSOR,
+        x=_TENSOR,
+        scale=_TENSOR,
+        mean=_TENSOR,
+        inverse_deviation=_TENSOR,
+        epilogue=EPILOGUE,
+    ),
+    Kernel(
+        "BatchNormTraining",
+        ("y", "mean", "variance"),
+        x=_TENSOR,
+        scale=_TENSOR,
+        bias=_TENSOR,
+        epsilon=_FLOAT,
+        epilogue=EPILOGUE,
+    ),
+    Kernel(
+        "BatchNormGrad",
+        ("grad_x", "grad_scale", "grad_bias"),
+        grad=_TENSOR,
+        x=_TENSOR,
+        scale=_TENSOR,
+        mean=_TENSOR,
+        variance=_TENSOR,
+        epsilon=_FLOAT,
+    ),
+    Kernel("CrossEntropy", ("loss", "statistics"), loss=_LOSS),
+    Kernel("CrossEntropyGrad", ("grad_logits",), loss=_LOSS, statistics=_TENSOR, grad=_TENSOR),
+    MultiTensorKernel("SquaredNorm", ("total",), operands=("x",)),
+    MultiTensorKernel("Accumulate", operands=("sum", "grad"), written=("sum",)),
+    MultiTensorKernel("PlainSgdUpdate", operands=("grad", "weight"), written=("weight",), scalars=(*_SCALING, "rate")),
+    MultiTensorKernel(
+        "SgdUpdate",
+        operands=("grad", "weight", "momentum_buffer"),
+        written=("weight", "momentum_buffer"),
+        scalars=(*_SCALING, "momentum", "share", "scale", "rate", "nesterov"),
+    ),
+    MultiTensorKernel(
+        "AdamUpdate",
+        operands=("grad", *_WITH_MOMENTS),
+        written=_WITH_MOMENTS,
+        scalars=(*_SCALING, *_MOMENTS, "rate", "shrink"),
+    ),
+    MultiTensorKernel(
+        "LambUpdate",
+        operands=("grad", *_WITH_MOMENTS),
+        written=_WITH_MOMENTS,
+        scalars=(*_SCALING, *_MOMENTS, "correction", "weight_decay", "lr", "ratio_min", "ratio_max"),
+    ),
+]
+
+KERNELS: Mapping[str, Kernel] = {kernel.name: kernel for kernel in _ROWS}
+MULTI_TENSOR_KERNELS = {kernel.name: kernel for kernel in _ROWS if isinstance(kernel, MultiTensorKernel)}
+
+
+def c_header() -> str:
+    """Returns the text of table.h."""
+    lines = ["/* Generated from table.py. */", f"enum {{ SPATIAL = {SPATIAL_AXES} }};"]
+    lines += [_c_enum(choices.__name__, tuple(choices.__members__)) for choices in (Layout, Reduction, Cell)]
+    lines += dict.fromkeys(struct for kernel in _ROWS for struct in _c_structs(kernel))
+    for kernel in _ROWS:
+        lines += _c_declarations(kernel)
+    lines.append("#define KERNELS(X) " + " ".join(f"X({name}, {_snake_case(name)})" for name in KERNELS))
+    return "\n".join(lines) + "\n"
+
+
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=.)([A-Z])", r"_\1", name).lower()
+
+
+def _c_enum(owner: str, names: tuple[str, ...]) -> str:
+    constants = [f"{_snake_case(owner)}_{name}".upper() for name in names]
+    return f"enum {{ {', '.join(constants)} }};" if names else ""
+
+
+def _c_structs(group: Group) -> Iterator[str]:
+    """Yields the group's struct, after those that it contains."""
+    members = []
+    for name, field in group.fields.items():
+        if isinstance(field, Group):
+            yield from _c_structs(field)
+            members.append(f"{field.struct} {name};")
+        elif isinstance(field, Input):
+            members.append(f"const Tensor *{name};")
+        elif field.kind is float:
+            members.append(f"float {name};")
+        else:
+            members.append(f"int64_t {name}[{field.length}];" if field.length else f"int64_t {name};")
+    yield f"typedef struct {{ {' '.join(members)} }} {group.struct};"
+
+
+def _c_declarations(kernel: Kernel) -> Iterator[str]:
+    """Yields the kernel's function, the positions of its outputs, and the signature that library.c reads."""
+    stem = _snake_case(kernel.name)
+    yield f"const char *{stem}_kernel(Call *, const {kernel.struct} *);"
+    yield _c_enum(kernel.name, kernel.outputs)
+    inputs, attributes = [], []
+    for path, name, field in kernel.leaves():
+        offset = f"offsetof({kernel.struct}, {path})"
+        if isinstance(field, Input):
+            inputs.append(f"{{{offset}, TYPE_{field.dtype}}}")
+        else:
+            attributes.append(
+                f'{{{offset}, TYPE_{"FLOAT" if field.kind is float else "INT64"}, "{name}", {field.length}}}'
+            )
+    has_rows = isinstance(kernel, MultiTensorKernel)
+    fields = f"(const Field[]){{{', '.join([*inputs, *attributes, '{0}'])}}}"
+    yield f"#define {stem}_signature {{{fields}, {len(inputs)}, {len(attributes)}, {int(has_rows)}}}"
+    if isinstance(kernel, MultiTensorKernel):
+        yield _c_enum(kernel.name, kernel.operands)
+        yield f"typedef struct {{ {' '.join(f'float {name};' for name in kernel.scalars)} }} {kernel.name}Scalars;"
+        written = sum(1 << kernel.operands.index(name) for name in kernel.written)
+        yield f"#define {stem.upper()}_ROWS ((RowLayout){{{len(kernel.scalars)}, {len(kernel.operands)}, {written}}})"
+
+
+if __name__ == "__main__":
+    print(c_header(), end="")
