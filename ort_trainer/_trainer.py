@@ -22,15 +22,12 @@ from ort_trainer._engine.joint_progress import start_progress
 from ort_trainer._engine.programs import BuildSettings, NothingTrainsError, Programs
 from ort_trainer._engine.shard_files import write_shard
 from ort_trainer._engine.weights import Weights
-from ort_trainer._fit.changes import Changes
 from ort_trainer._fit.config import FitConfig
-from ort_trainer._fit.resumable_loader import END
-from ort_trainer._fit.resuming import FitCache
-from ort_trainer._fit.run import fit
-from ort_trainer._fit.settings import Settings
+from ort_trainer._fit.fitter import Fitter
 from ort_trainer._onnx.file import FileModule
 from ort_trainer._onnx.frontend import FileFrontend
 from ort_trainer._torch import arguments, devices
+from ort_trainer._torch.fit import TorchFramework
 from ort_trainer._torch.frontend import ModuleFrontend
 from ort_trainer._torch.optimizers import wrap_optimizer
 from ort_trainer._torch.releases import must_check_export
@@ -83,7 +80,8 @@ class ORTTrainer:
             self._progress = start_progress(optim_config, self._weights, memory, self._options, device)
         self._exports = Exports(self._programs, self._weights, self._progress, self._options)
         fingerprint = model.fingerprint if isinstance(model, FileModule) else None
-        self._fit_memory = FitCache(Changes(Settings(self._weights, optim_config, loss, self._options)), fingerprint)
+        framework = TorchFramework(self._weights, optim_config, loss, self._options)
+        self._fitter = Fitter(self._progress, framework, fingerprint)
         self._last_call: object = None
         self._has_warned_of_mean = False
         optimizer.settings()  # refuses those that are not supported
@@ -194,7 +192,7 @@ class ORTTrainer:
             progress: Whether to show progress on stderr.
             tensorboard: A folder for TensorBoard's events, or True for one inside `checkpoint_dir`.
         """
-        plan = FitConfig(
+        config = FitConfig(
             loader=loader,
             epochs=epochs,
             max_steps=max_steps,
@@ -208,8 +206,7 @@ class ORTTrainer:
             progress=progress,
             tensorboard=tensorboard,
         )
-        with self._fit_memory.lock:
-            return fit(self, self._progress, self._fit_memory, plan)
+        return self._fitter.fit(self, config)
 
     @undisturbed
     def flush(self) -> None:
@@ -331,9 +328,9 @@ class ORTTrainer:
 
     def _recall_batch(self) -> None:
         """Exports are made from a batch, and a `fit` that found its run finished has read none."""
-        feed = self._fit_memory.feed
-        if self._programs.example is None and feed is not None and (batch := feed.sample()) is not END:
-            self.eval_step(batch)
+        if self._programs.example is None:
+            for batch in self._fitter.sample_batches():
+                self.eval_step(batch)
 
     def _fetch(self, results: Any, loss: Tensor) -> Any:
         named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}

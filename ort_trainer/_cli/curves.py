@@ -28,7 +28,7 @@ def draw(rows: list[Row], title: str) -> Figure:
     _draw_noisy(throughput, *_series(rows, "samples_per_second"), "C4")
     titles = ("Training loss", "Evaluation loss", "Learning rate", "Samples per second")
     for axes, name in zip(figure.axes, titles, strict=True):
-        _dress(axes, name)
+        _style(axes, name)
     for axes in (rate, throughput):
         axes.set_xlabel("step")
         axes.set_ylim(0, 1.05 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
@@ -36,8 +36,8 @@ def draw(rows: list[Row], title: str) -> Figure:
 
 
 def save(figure: Figure, path: Path) -> None:
-    kind, known = path.suffix[1:].lower() or "png", FigureCanvasBase.get_supported_filetypes()
-    if kind not in known or kind == "pgf":  # which needs LaTeX
+    kind = path.suffix[1:].lower() or "png"
+    if kind not in FigureCanvasBase.get_supported_filetypes() or kind == "pgf":  # which needs LaTeX
         raise ConfigError(f"Cannot draw into a {path.suffix} file. End its name in .png, .svg or .pdf.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path, overwrite=True) as temporary:
@@ -45,6 +45,7 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def _series(rows: list[Row], key: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the steps and the values of one figure, without those that cannot be drawn."""
     numbers = {row["step"]: row[key] for row in rows if type(row.get(key)) in (int, float)}
     points = sorted(point for point in numbers.items() if all(abs(number) < 1e300 for number in point))
     steps, values = np.array(points, float).reshape(-1, 2).T
@@ -57,6 +58,7 @@ def _draw_line(axes: Axes, steps: np.ndarray, values: np.ndarray, color: str) ->
 
 
 def _draw_noisy(axes: Axes, steps: np.ndarray, values: np.ndarray, color: str) -> None:
+    """Draws a line, and over a long one its running means."""
     if len(steps) <= _MEANS:
         _draw_line(axes, steps, values, color)
         return
@@ -86,7 +88,7 @@ def _choose_scale(axes: Axes, values: np.ndarray) -> None:
         axes.set_yscale("log")
 
 
-def _dress(axes: Axes, title: str) -> None:
+def _style(axes: Axes, title: str) -> None:
     axes.set_title(title, loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))

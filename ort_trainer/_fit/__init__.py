@@ -1,1 +1,1 @@
-"""`ORTTrainer.fit`. `catalog` and `metrics` import no PyTorch, since commands read a run's folder through them."""
+"""`ORTTrainer.fit`: the training loop, its run's folder and its metrics. Start reading at `fitter`, then `loop`."""

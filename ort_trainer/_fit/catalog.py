@@ -10,20 +10,26 @@ from typing import Any
 
 from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint._read import open_file
+from ort_trainer.checkpoint._schema import State
 from ort_trainer.checkpoint._shards import rank_tag
 from ort_trainer.checkpoint._summary import loop_summary
 
-_NAME = re.compile(r"(step-(\d{8,})(?:-batch-(\d{8,}))?)(?:\.rank(\d+)-of-([1-9]\d*))?\.ckpt")
+_NAME = re.compile(
+    r"(?P<stem>step-(?P<updates>\d{8,})(?:-batch-(?P<batches>\d{8,}))?)"
+    r"(?:\.rank(?P<rank>\d+)-of-(?P<ranks>[1-9]\d*))?\.ckpt"
+)
 _HEADER_START = b'{"__metadata__":{"format_version":'  # after the 8 bytes of its length
+
+Counters = tuple[int, int]  # micro-batches, updates
 
 
 @dataclass(frozen=True)
-class Saved:
+class Checkpoint:
     """One checkpoint, which has a part for each rank."""
 
     parts: tuple[Path, ...]  # those that exist, by rank
     ranks: int
-    order: tuple[int, int]  # micro-batches, updates
+    counters: Counters
     eval_loss: float | None = None
     is_ours: bool = True  # if not, the run may go on from it, but never counts or deletes it
 
@@ -31,20 +37,30 @@ class Saved:
     def is_complete(self) -> bool:
         return len(self.parts) == self.ranks
 
+    @property
+    def step(self) -> int:
+        return self.counters[1]
+
+    @property
+    def order(self) -> Counters:
+        return self.counters
+
     def as_message(self) -> list[Any]:
-        """For another rank, which may know the folder by another path."""
-        return [[part.name for part in self.parts], self.ranks, *self.order, self.eval_loss, self.is_ours]
+        """Returns its description for another rank, which may know the folder by another path."""
+        return [[part.name for part in self.parts], self.ranks, *self.counters, self.eval_loss, self.is_ours]
 
     @classmethod
-    def from_message(cls, folder: Path, message: list[Any]) -> "Saved":
+    def from_message(cls, folder: Path, message: list[Any]) -> "Checkpoint":
         names, ranks, batches, updates, eval_loss, is_ours = message
         return cls(tuple(folder / name for name in names), ranks, (batches, updates), eval_loss, is_ours)
 
 
-def free_names(folder: Path, order: tuple[int, int], ranks: int) -> list[str]:
-    """The names for a checkpoint's parts. Where someone else's file has one, the step gets another leading zero."""
-    batches, updates = order
-    number = f"{updates:08d}" + ("" if batches == updates else f"-batch-{batches:08d}")
+def free_names(folder: Path, counters: Counters, ranks: int) -> list[str]:
+    """Returns names for a checkpoint's parts. If someone else's file has one, the step gets another leading zero."""
+    batches, updates = counters
+    number = f"{updates:08d}"
+    if batches != updates:
+        number += f"-batch-{batches:08d}"
     tags = [rank_tag(rank, ranks) for rank in range(ranks)] if ranks > 1 else [""]
     choices = ([f"step-{'0' * zeros}{number}{tag}.ckpt" for tag in tags] for zeros in itertools.count())
     return next(names for names in choices if all(_is_free(folder / name) for name in names))
@@ -55,7 +71,7 @@ def _is_free(path: Path) -> bool:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether the file's own header says that `fit` wrote it."""
+    """Tells whether the file's own header says that `fit` wrote it."""
     try:
         with open_file(path, verify=False) as file:
             return not path.is_symlink() and _was_saved_by_fit(file.state)
@@ -63,15 +79,16 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def _was_saved_by_fit(state: dict[str, Any]) -> bool:
-    loop = state.get("resume", {}).get("loop")
-    if not isinstance(loop, dict) or "user_dict" in state or "optimizer" not in state:
+def _was_saved_by_fit(state: State) -> bool:
+    if "user_dict" in state or "optimizer" not in state:
         return False
-    return bool(loop.get("saved_by_fit", True)) and loop.get("counters") == stored_order(state)  # older files lack it
+    loop = stored_loop(state)
+    says_so = bool(loop.get("saved_by_fit", True))  # older files lack the key
+    return says_so and loop.get("counters") == stored_counters(state)
 
 
 def could_be_ours(path: Path) -> bool:
-    """For a damaged checkpoint: whether it is empty, zeroed, or starts as ours do."""
+    """Tells whether a damaged checkpoint is empty, zeroed, or starts as ours do."""
     try:
         with open_file(path, verify=False):
             return is_ours(path)
@@ -81,34 +98,41 @@ def could_be_ours(path: Path) -> bool:
         return not any(start) or start[8:] == _HEADER_START
 
 
-def scan(folder: Path) -> list[Saved]:
-    """Oldest first. Reads headers only, so a checkpoint among these may yet prove damaged."""
-    groups: dict[tuple[str, int], list[tuple[int, re.Match[str]]]] = {}
+def scan(folder: Path) -> list[Checkpoint]:
+    """Returns the folder's checkpoints, oldest first. It reads headers only, so one may yet prove damaged."""
+    groups: dict[tuple[str, int], list[re.Match[str]]] = {}
     for path in folder.iterdir():
         if (name := _NAME.fullmatch(path.name)) and path.is_file():
-            groups.setdefault((name[1], int(name[5] or 1)), []).append((int(name[4] or 0), name))
-    found = []
-    for (_, ranks), members in sorted(groups.items()):
-        names = [name for _, name in sorted(members, key=lambda member: member[0])]
-        found.append(_describe(tuple(folder / name[0] for name in names), ranks, names[0]))
-    return sorted(found, key=lambda saved: (saved.order, saved.is_ours))
+            groups.setdefault((name["stem"], int(name["ranks"] or 1)), []).append(name)
+    found = [_describe(folder, names, ranks) for (_, ranks), names in sorted(groups.items())]
+    return sorted(found, key=lambda checkpoint: (checkpoint.counters, checkpoint.is_ours))
 
 
-def _describe(parts: tuple[Path, ...], ranks: int, name: re.Match[str]) -> Saved:
+def _describe(folder: Path, names: list[re.Match[str]], ranks: int) -> Checkpoint:
+    names = sorted(names, key=lambda name: int(name["rank"] or 0))
+    parts = tuple(folder / name.string for name in names)
     try:
         with open_file(parts[0], verify=False) as file:
             eval_loss = loop_summary(file.state)["eval_loss"]
-            return Saved(parts, ranks, stored_order(file.state), eval_loss, _was_saved_by_fit(file.state))
+            return Checkpoint(parts, ranks, stored_counters(file.state), eval_loss, _was_saved_by_fit(file.state))
     except CheckpointError:
-        return Saved(parts, ranks, (int(name[3] or name[2]), int(name[2])), is_ours=False)
+        updates = int(names[0]["updates"])
+        batches = int(names[0]["batches"] or updates)
+        return Checkpoint(parts, ranks, (batches, updates), is_ours=False)
 
 
-def stored_order(state: dict[str, Any]) -> tuple[int, int]:
-    counters = state.get("train_step_info", {})
-    return counters.get("step", 0), counters.get("optimization_step", 0)
+def stored_counters(state: State) -> Counters:
+    info = state.get("train_step_info", {})
+    return info.get("step", 0), info.get("optimization_step", 0)
 
 
-def best_of(checkpoints: Iterable[Saved]) -> Saved | None:
-    """The one with the lowest evaluation loss; of equals, the first."""
-    evaluated = [saved for saved in checkpoints if saved.eval_loss is not None and saved.is_complete]
-    return min(evaluated, key=lambda saved: saved.eval_loss or 0.0, default=None)
+def stored_loop(state: State) -> dict[str, Any]:
+    """Returns the loop's part of a state, which is empty if `fit` had not run."""
+    loop = state.get("resume", {}).get("loop")
+    return loop if isinstance(loop, dict) else {}
+
+
+def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
+    """Returns the one with the lowest evaluation loss; of equals, the first."""
+    evaluated = [one for one in checkpoints if one.eval_loss is not None and one.is_complete]
+    return min(evaluated, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)

@@ -7,32 +7,35 @@ import contextlib
 from collections.abc import Iterator
 from typing import TypedDict
 
-from ort_trainer._fit.config import Position
-from ort_trainer._fit.settings import Settings, Table
+from ort_trainer._fit.config import RunPosition
+from ort_trainer._fit.protocols import Settings, SettingTable
 
 
 class Change(TypedDict):
     """The work of one call. A setting that only one of the tables has was added or removed."""
 
-    end: Position
-    before: Table
-    after: Table
+    end: RunPosition
+    before: SettingTable
+    after: SettingTable
 
 
 class Changes:
     def __init__(self, settings: Settings) -> None:
         self.made: list[Change] = []  # those that the trainer has now, oldest first
         self._settings = settings
-        self._earlier: list[Change] = []
-        self._start: Table = {}
+        self._earlier: list[Change] = []  # those of the calls before this one
+        self._start: SettingTable = {}  # the settings when this call began
 
     def begin_call(self) -> None:
-        self._earlier, self._start = self.made, self._settings.read()
+        self._earlier = self.made
+        self._start = self._settings.read()
 
-    def note(self, end: Position) -> None:
+    def note(self, end: RunPosition) -> None:
         """Brings the entry of the current call up to date."""
         before, after = self._settings.difference(self._start, self._settings.read())
-        self.made = [*self._earlier, Change(end=end, before=before, after=after)] if before or after else self._earlier
+        self.made = self._earlier
+        if before or after:
+            self.made = [*self._earlier, Change(end=end, before=before, after=after)]
 
     @contextlib.contextmanager
     def moving_to(self, wanted: list[Change]) -> Iterator[None]:

@@ -1,22 +1,18 @@
 """The arguments of `fit`, checked before any slow work."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
-
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.step_info import TrainStepInfo
 from ort_trainer._base.validation import is_integer
-from ort_trainer._torch.loaders import is_one_shot
+from ort_trainer._fit.protocols import Framework
 
-# How far a run is: in updates and micro-batches beyond, and in epochs and batches beyond.
-Position = tuple[tuple[int, int], tuple[int, int]]
+# How far a run is: (updates, micro-batches beyond) and (epochs, batches beyond). Checkpoints hold these plain tuples.
+RunPosition = tuple[tuple[int, int], tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -34,9 +30,12 @@ class FitConfig:
     progress: bool
     tensorboard: bool | str | os.PathLike[str]
 
-    def __post_init__(self) -> None:
+    def check(self, framework: Framework) -> None:
+        """Raises ConfigError for the first bad argument."""
         self._check_counts()
-        self._check_loaders()
+        framework.check_loader("loader", self.loader, passes=self.epochs or 1)
+        if self.eval_loader is not None:
+            framework.check_loader("eval_loader", self.eval_loader, passes=2)
         self._check_outputs()
 
     @property
@@ -45,18 +44,18 @@ class FitConfig:
 
     @property
     def tensorboard_folder(self) -> Path | None:
-        if isinstance(self.tensorboard, bool):
-            return self.folder / "tensorboard" if self.tensorboard and self.folder else None
-        return _absolute(self.tensorboard)
+        if not isinstance(self.tensorboard, bool):
+            return _absolute(self.tensorboard)
+        return self.folder / "tensorboard" if self.tensorboard and self.folder else None
 
-    def is_reached_at(self, position: Position) -> bool:
+    def is_reached_at(self, position: RunPosition) -> bool:
         return any(at >= goal for at, goal in self._goals(position))
 
-    def is_passed_at(self, position: Position) -> bool:
+    def is_passed_at(self, position: RunPosition) -> bool:
         return any(at > goal for at, goal in self._goals(position))
 
-    def _goals(self, position: Position) -> list[tuple[tuple[int, int], tuple[int, int]]]:
-        """Where the run is and where it ends, for each limit."""
+    def _goals(self, position: RunPosition) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+        """Returns where the run is and where it ends, for each limit."""
         limits = zip(position, (self.max_steps, self.epochs), strict=True)
         return [(at, (limit, 0)) for at, limit in limits if limit is not None]
 
@@ -71,11 +70,6 @@ class FitConfig:
             if getattr(self, name) is not None and getattr(self, needed) is None:
                 raise ConfigError(f"{name} has no effect without {needed}. Pass that too.")
 
-    def _check_loaders(self) -> None:
-        _check_loader("loader", self.loader, passes=self.epochs or 1)
-        if self.eval_loader is not None:
-            _check_loader("eval_loader", self.eval_loader, passes=2)
-
     def _check_outputs(self) -> None:
         if not isinstance(self.checkpoint_dir, str | os.PathLike | None) or self.checkpoint_dir == "":
             raise ConfigError(f"checkpoint_dir must be the path of a folder, not {self.checkpoint_dir!r}.")
@@ -89,19 +83,6 @@ class FitConfig:
             raise ConfigError("tensorboard=True writes into checkpoint_dir. Pass that, or a folder as tensorboard.")
         if self.on_step is not None and not callable(self.on_step):
             raise ConfigError(f"on_step must be a function of (info, loss), not {self.on_step!r}.")
-
-
-def _check_loader(name: str, loader: Any, passes: int) -> None:
-    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset | Iterable):
-        raise ConfigError(f"{name} is a dataset of single samples. Wrap it: DataLoader(dataset, batch_size=...).")
-    is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
-    if not is_iterable or isinstance(loader, str | bytes | Mapping | Tensor | np.ndarray):
-        raise ConfigError(f"{name} must be a DataLoader or another iterable of batches, not {type(loader).__name__}.")
-    if passes > 1 and is_one_shot(loader):
-        raise ConfigError(
-            f"{name} is a {type(loader).__name__}, which can be read only once. "
-            "Pass a DataLoader, a list, or an object whose __iter__ starts again."
-        )
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

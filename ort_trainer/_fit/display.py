@@ -20,7 +20,8 @@ class Display:
         self._bar: Any = None
         self._total: int | None = None
         self._row: Row | None = None  # the latest, unless a line has shown it
-        self._seconds = self._samples = 0.0  # of an update, smoothed
+        self._seconds = 0.0  # of an update, smoothed
+        self._samples = 0.0  # likewise
         self._updates = 0
         self._line_due = 0.0
 
@@ -38,29 +39,27 @@ class Display:
             except OSError:  # Ctrl-C has also ended the `tee` that we write to, and the save must still happen
                 self._shows = False
 
-    def updated(self, row: Row, samples: float, seconds: float) -> None:
+    def show_update(self, row: Row, samples: float, seconds: float) -> None:
         if not self._shows:
             return
-        self._row, self._updates = row, self._updates + 1
+        self._row = row
+        self._updates += 1
         if self._updates > 1:  # the first includes the export
             weight = max(_SMOOTHING, 1 / (self._updates - 1))
             self._seconds += (seconds - self._seconds) * weight
             self._samples += (samples - self._samples) * weight
-        if time.monotonic() < self._line_due:
+        if time.monotonic() >= self._line_due:
+            self._show_row()
+            pause = _SECONDS_BETWEEN_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS
+            self._line_due = time.monotonic() + pause
+
+    def _show_row(self) -> None:
+        if self._row is None:
             return
         if self._bar is None:
-            self._print_row()
-        else:
-            self._draw_row()
-        self._line_due = time.monotonic() + (_SECONDS_BETWEEN_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS)
-
-    def _print_row(self) -> None:
-        if self._row is not None:
             self.say(self._describe(self._row))
-        self._row = None
-
-    def _draw_row(self) -> None:
-        if self._row is not None:
+            self._row = None
+        else:
             self._bar.n = min(self._row["step"], self._total or self._row["step"])
             self._bar.set_description_str(self._describe(self._row))
 
@@ -70,22 +69,21 @@ class Display:
         words.append(f"lr {row['lr']:.3g}")
         if self._seconds:
             rate = self._samples / self._seconds
-            words.append(f"{rate:,.{0 if rate >= 100 else 1}f} samples/s")
+            decimals = 0 if rate >= 100 else 1
+            words.append(f"{rate:,.{decimals}f} samples/s")
             if self._total:
                 words.append(f"{tqdm.format_interval(max(0, self._total - row['step']) * self._seconds)} left")
         return "  ".join(words)
 
     def close(self) -> None:
-        if self._bar is None:
-            self._print_row()
-        else:
-            self._draw_row()
+        self._show_row()
+        if self._bar is not None:
             self._bar.close()
         self._bar = self._row = None
 
 
 def _bar_size() -> dict[str, Any]:
-    """On a terminal that reports no size, as those of containers may, tqdm would draw nothing."""
+    """Returns tqdm's arguments for its size. It would draw nothing where none is reported, as in some containers."""
     try:
         is_known = all(os.get_terminal_size(sys.stderr.fileno()))
     except (OSError, ValueError):

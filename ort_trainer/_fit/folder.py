@@ -11,9 +11,9 @@ from ort_trainer._base.atomic import remove_leftovers
 from ort_trainer._base.errors import CheckpointError
 from ort_trainer._base.lock import LOCK_NAME, locked
 from ort_trainer._base.validation import warn
+from ort_trainer._engine.ranks import Ranks
 from ort_trainer._fit import catalog, metrics
-from ort_trainer._fit.catalog import Saved
-from ort_trainer._fit.team import Team
+from ort_trainer._fit.catalog import Checkpoint, Counters
 from ort_trainer.checkpoint._read import open_file
 from ort_trainer.checkpoint._summary import loop_summary
 
@@ -21,26 +21,29 @@ from ort_trainer.checkpoint._summary import loop_summary
 class RunFolder:
     """All ranks know the same checkpoints. Each writes its own part; rank 0 alone locks, renames and deletes."""
 
-    def __init__(self, path: Path, keep: int | None, team: Team) -> None:
-        self.path, self._keep, self._team = path, keep, team
-        self._saved: list[Saved] = []  # oldest first
-        self._broken: list[Saved] = []  # newer than the one to go on from
+    def __init__(self, path: Path, keep: int | None, ranks: Ranks) -> None:
+        self.path = path
+        self._keep = keep
+        self._ranks = ranks
+        self._saved: list[Checkpoint] = []  # oldest first
+        self._broken: list[Checkpoint] = []  # newer than the one to go on from
 
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
+        """Locks the folder, and lists its checkpoints."""
         with contextlib.ExitStack() as stack:
-            found = self._team.leader(lambda: [saved.as_message() for saved in self._claim(stack, resume)])
-            self._saved = [Saved.from_message(self.path, message) for message in found]
-            self._team.each(self._check_shared)
+            found = self._ranks.run_on_first(lambda: [saved.as_message() for saved in self._claim(stack, resume)])
+            self._saved = [Checkpoint.from_message(self.path, message) for message in found]
+            self._ranks.run_on_all(self._check_shared)
             yield
 
-    def _claim(self, stack: contextlib.ExitStack, resume: bool) -> list[Saved]:
+    def _claim(self, stack: contextlib.ExitStack, resume: bool) -> list[Checkpoint]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(self.path / LOCK_NAME))
             found = catalog.scan(self.path)
             if not resume and (found or metrics.has_rows(self.path)):
-                reached = f" that has reached step {found[-1].order[1]}" if found else ""
+                reached = f" that has reached step {found[-1].step}" if found else ""
                 raise CheckpointError(
                     f"{self.path} already holds a run{reached}, and resume=False would mix a new one into it. "
                     "Choose another folder, or pass resume=True to go on."
@@ -56,8 +59,11 @@ class RunFolder:
         if not (self.path / LOCK_NAME).exists():
             raise CheckpointError(f"{self.path} is not the folder that rank 0 uses. Choose one that all ranks share.")
 
-    def newest_whole(self) -> Saved | None:
-        """Changes nothing in the folder, and raises rather than start again over checkpoints that were whole once."""
+    def newest_whole(self) -> Checkpoint | None:
+        """Returns the checkpoint to go on from, and changes nothing in the folder.
+
+        It raises rather than start again over checkpoints that were whole once.
+        """
         flaws = []
         while self._saved and (flaw := self._flaw(self._saved[-1])):
             flaws.append(flaw)
@@ -66,46 +72,48 @@ class RunFolder:
             raise CheckpointError(
                 f"No checkpoint in {self.path} is whole. {flaws[0]} To start afresh, choose another folder."
             )
-        if flaws and self._team.leads:
+        if flaws and self._ranks.rank == 0:
             instead = f"goes on from {self._saved[-1].parts[0].name}" if self._saved else "starts from the beginning"
             warn(f"{' '.join(flaws)} The run {instead}.")
         return self._saved[-1] if self._saved else None
 
-    def _flaw(self, saved: Saved) -> str | None:
+    def _flaw(self, saved: Checkpoint) -> str | None:
+        """Returns what is wrong with a checkpoint, if anything. The ranks share the reading of its parts."""
         if not saved.is_complete:
             return f"{saved.parts[0]} is incomplete: only {len(saved.parts)} of its {saved.ranks} parts exist."
-        ours = saved.parts[self._team.rank :: self._team.size]
-        verdicts = [verdict for share in self._team.each(lambda: list(map(_examine, ours))) for verdict in share]
-        if flaw := next((flaw for flaw, _ in verdicts if flaw), None):
-            return flaw
-        is_mixed = len({moment for _, moment in verdicts}) > 1  # a kill came while the ranks were replacing them
+        own_parts = saved.parts[self._ranks.rank :: self._ranks.size]
+        shares = self._ranks.run_on_all(lambda: list(map(_examine, own_parts)))
+        flaws, moments = zip(*itertools.chain(*shares), strict=True)
+        if any(flaws):
+            return next(filter(None, flaws))
+        is_mixed = len(set(moments)) > 1  # a kill came while the ranks were replacing them
         return f"The parts of {saved.parts[0]} are from different saves." if is_mixed else None
 
     def clear_leftovers(self) -> None:
-        """Call once the run is known to be this folder's."""
-        self._team.leader(self._clear_leftovers)
+        """Clears away what a killed run left. Call it once the run is known to be this folder's."""
+        self._ranks.run_on_first(self._clear_leftovers)
         self._saved = [saved for saved in self._saved if saved.is_ours]
 
     def _clear_leftovers(self) -> None:
         for pattern in ("step-*", metrics.path_in(self.path).name):
             remove_leftovers(self.path, pattern)
         for path in (part for saved in self._broken for part in saved.parts):
-            with _trying(f"rename {path}"):
+            with _warning_on_failure(f"rename {path}"):
                 _set_aside(path)
 
-    def improves(self, eval_loss: float | None) -> bool:
-        if eval_loss is None or not math.isfinite(eval_loss):
+    def is_new_best(self, eval_loss: float) -> bool:
+        if not math.isfinite(eval_loss):
             return False
         best = catalog.best_of(self._saved)
         return best is None or best.eval_loss is None or eval_loss < best.eval_loss
 
-    def add(self, order: tuple[int, int], eval_loss: float | None, write: Callable[[Path], None]) -> Saved:
+    def add(self, counters: Counters, eval_loss: float | None, write: Callable[[Path], None]) -> Checkpoint:
         """Has every rank write its part, and only then deletes what is no longer kept."""
-        names = self._team.leader(lambda: catalog.free_names(self.path, order, self._team.size))
+        names = self._ranks.run_on_first(lambda: catalog.free_names(self.path, counters, self._ranks.size))
         parts = tuple(self.path / name for name in names)
-        self._team.each(lambda: write(parts[self._team.rank]))
+        self._ranks.run_on_all(lambda: write(parts[self._ranks.rank]))
         is_known = eval_loss is not None and math.isfinite(eval_loss)
-        new = Saved(parts, len(parts), order, eval_loss if is_known else None)
+        new = Checkpoint(parts, len(parts), counters, eval_loss if is_known else None)
         self._saved = [saved for saved in self._saved if saved.parts != parts] + [new]
         self._prune()
         return new
@@ -113,36 +121,38 @@ class RunFolder:
     def _prune(self) -> None:
         if self._keep is None:
             return
-        kept = [*[saved for saved in self._saved if saved.is_complete][-self._keep :], catalog.best_of(self._saved)]
-        if self._team.leads:
+        complete = [saved for saved in self._saved if saved.is_complete]
+        kept = [*complete[-self._keep :], catalog.best_of(complete)]
+        if self._ranks.rank == 0:
             for path in (part for saved in self._saved if saved not in kept for part in saved.parts):
                 if catalog.is_ours(path):  # the script may have saved over it
-                    with _trying(f"delete {path}"):
+                    with _warning_on_failure(f"delete {path}"):
                         path.unlink()
         self._saved = [saved for saved in self._saved if saved in kept]
 
 
 def _examine(path: Path) -> tuple[str | None, str]:
-    """What is wrong with the file, and the moment of the run that it is from."""
+    """Returns what is wrong with the file, and the moment of the run that it is from."""
     try:
         with open_file(path) as file:
-            return None, repr((catalog.stored_order(file.state), loop_summary(file.state)))
+            return None, repr((catalog.stored_counters(file.state), loop_summary(file.state)))
     except CheckpointError as error:
         # A file that cannot be read today, or that a later release wrote, may be whole. Going back would lose work.
         if isinstance(error.__cause__, OSError) or "has format version" in str(error):
             raise
-        return str(error).partition(". Use an earlier")[0].rstrip(".") + ".", ""
+        return error.problem.partition(". Use an earlier")[0].rstrip(".") + ".", ""
 
 
 def _set_aside(path: Path) -> None:
-    """Kept, since most of it may be of use; renamed, so that it is never taken for a part of a later save."""
+    """Renames a damaged file, so that it is never taken for a part of a later save. Most of it may be of use."""
     if catalog.could_be_ours(path):
-        names = itertools.chain([f"{path}.damaged"], (f"{path}.{number}.damaged" for number in itertools.count(2)))
+        numbered = (f"{path}.{number}.damaged" for number in itertools.count(2))
+        names = itertools.chain([f"{path}.damaged"], numbered)
         path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 @contextlib.contextmanager
-def _trying(what: str) -> Iterator[None]:
+def _warning_on_failure(what: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

@@ -1,112 +1,124 @@
-"""Brings the trainer, the generators and the place in the data to where the run stands."""
+"""Brings the trainer, the generators and the loader to where the run stands."""
 
-import threading
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import Any
 
 from ort_trainer._base.errors import CheckpointError, OtherOptimizerError
 from ort_trainer._base.turns import turn
 from ort_trainer._base.validation import warn
-from ort_trainer._fit.catalog import Saved, stored_order
-from ort_trainer._fit.changes import Change, Changes
-from ort_trainer._fit.config import FitConfig, Position
-from ort_trainer._fit.resumable_loader import Mark, Place, ResumableLoader, place_at
-from ort_trainer._fit.team import Team
-from ort_trainer._torch.generators import Generators
+from ort_trainer._engine.ranks import Ranks
+from ort_trainer._fit.catalog import Checkpoint, stored_counters, stored_loop
+from ort_trainer._fit.config import RunPosition
+from ort_trainer._fit.context import FitContext
+from ort_trainer._fit.display import Display
+from ort_trainer._fit.folder import RunFolder
+from ort_trainer._fit.protocols import Generators, Trainer
+from ort_trainer._fit.resumable_loader import DataPosition, ResumableLoader, RngSnapshot, position_at
+from ort_trainer._fit.starting_model import check_starting_model, note_starting_model
+from ort_trainer._fit.tracker import LoopState
 from ort_trainer.checkpoint._read import open_file
 from ort_trainer.checkpoint._schema import State
 from ort_trainer.checkpoint._shards import is_shard
 from ort_trainer.checkpoint._summary import loop_summary
 
-if TYPE_CHECKING:
-    from ort_trainer._trainer import ORTTrainer
+
+def resume(context: FitContext, folder: RunFolder, display: Display) -> tuple[Checkpoint | None, bool]:
+    """Loads the folder's newest whole checkpoint, unless the trainer has grown from it.
+
+    Returns that checkpoint, and whether it was loaded and is past this call's goal.
+    """
+    ranks = context.ranks
+    fingerprint = context.cache.fingerprint
+    if fingerprint is not None:
+        ranks.run_on_first(lambda: check_starting_model(folder.path, fingerprint))
+    newest = folder.newest_whole()
+    must_load = newest != context.cache.newest or not context.continues_last_call()
+    is_past_goal = False
+    if newest is not None and any(ranks.maxima(must_load)):
+        is_past_goal = any(ranks.run_on_all(lambda: _load(context, newest)))
+        display.say(f"Resumed from step {context.step} ({newest.parts[0]}).")
+    folder.clear_leftovers()
+    if fingerprint is not None:
+        ranks.run_on_first(lambda: note_starting_model(folder.path, fingerprint))
+    return newest, is_past_goal
 
 
-class LoopState(TypedDict):
-    """What a checkpoint holds as `resume.loop`. Later releases must read it: add keys, and change none."""
-
-    place: Place
-    rank: int
-    ranks: int
-    counters: tuple[int, int]  # micro-batches and updates; steps outside `fit` outdate all below
-    losses: list[float]  # of the open accumulation window
-    eval_loss: float | None  # of these very weights
-    owes_evaluation: bool
-    changes: NotRequired[list[Change]]
-    saved_by_fit: NotRequired[bool]  # and not by the script, whatever the file's name
-
-
-@dataclass
-class FitCache:
-    """What one call of `fit` leaves for the next on the same trainer."""
-
-    changes: Changes
-    fingerprint: str | None = None  # of the ONNX model that the trainer was made from
-    state: LoopState | None = None  # a load replaces this object
-    feed: ResumableLoader | None = None
-    newest: Saved | None = None  # of the folder, if the trainer has grown from it and so need not load it
-    was_cut_short: bool = False
-    lock: AbstractContextManager[object] = field(default_factory=threading.RLock)  # one call at a time
-
-
-def load(trainer: "ORTTrainer", saved: Saved, plan: FitConfig, changes: Changes, team: Team) -> bool:
-    """Returns whether the checkpoint is past this call's goal, so that a later call of the script goes on from it."""
-    own = saved.parts[team.rank % saved.ranks]
+def _load(context: FitContext, checkpoint: Checkpoint) -> bool:
+    """Loads this rank's part, with the settings that the run had changed. Returns whether it is past the goal."""
+    config = context.config
+    own = checkpoint.parts[context.ranks.rank % checkpoint.ranks]
     with open_file(own, verify=False) as file:
-        paths = saved.parts if is_shard(file.state) else (own,)
-        is_past = plan.is_passed_at(_position_in(file.state))
-        wanted = [change for change in _changes_in(file.state) if not plan.is_passed_at(change["end"])]
-    if (ahead := trainer.train_step_info.optimization_step) > saved.order[1]:
-        warn(f"The trainer was at step {ahead}, and goes back to {own}. To keep its state, choose another folder.")
+        paths = checkpoint.parts if is_shard(file.state) else (own,)
+        is_past_goal = config.is_passed_at(_stored_position(file.state))
+        changes = stored_loop(file.state).get("changes", ())
+    wanted = [change for change in changes if not config.is_passed_at(change["end"])]
+    if context.step > checkpoint.step:
+        warn(
+            f"The trainer was at step {context.step}, and goes back to {own}. To keep its state, choose another folder."
+        )
     try:
-        with turn(), changes.moving_to(wanted):
-            _load_files(trainer, paths, is_past)
+        with turn(), context.cache.changes.moving_to(wanted):
+            _load_files(context.trainer, paths, is_past_goal)
     except CheckpointError as error:
+        # The error's own advice is about the arguments of load_checkpoint, which fit does not have.
         raise type(error)(
-            f"Cannot resume from {own}: {str(error).partition(' Pass ')[0]} "
+            f"Cannot resume from {own}: {error.problem.partition(' Pass ')[0]} "
             "Make the trainer as it was, or to start a new run, choose another folder."
         ) from error
-    return is_past
+    return is_past_goal
 
 
-def _load_files(trainer: "ORTTrainer", paths: tuple[Path, ...], is_past: bool) -> None:
+def _load_files(trainer: Trainer, paths: tuple[Path, ...], is_past_goal: bool) -> None:
     try:
         trainer.load_checkpoint(*paths)
     except CheckpointError as error:
-        if not is_past or isinstance(error, OtherOptimizerError):
+        if not is_past_goal or isinstance(error, OtherOptimizerError):
             raise
         # The script has yet to add the groups or the scheduler of a later call, which then loads these parts.
         trainer.load_checkpoint(*paths, restore_optimizer=False, restore_lr=False)
 
 
-def _position_in(state: State) -> Position:
-    resume, loop = state.get("resume", {}), loop_summary(state)
-    return (stored_order(state)[1], resume.get("accumulated", 0)), (loop["epoch"] or 0, loop["batch"] or 0)
+def _stored_position(state: State) -> RunPosition:
+    _, step = stored_counters(state)
+    accumulated = state.get("resume", {}).get("accumulated", 0)
+    loop = loop_summary(state)
+    return (step, accumulated), (loop["epoch"] or 0, loop["batch"] or 0)
 
 
-def _changes_in(state: State) -> list[Change]:
-    loop = state.get("resume", {}).get("loop")
-    return list(loop.get("changes", ())) if isinstance(loop, dict) else []
+def position_loader(context: FitContext) -> ResumableLoader:
+    """Returns this call's loader at the trainer's position in the data, and sets the generators to match."""
+    config = context.config
+    cache = context.cache
+    generators = context.framework.find_generators(config.loader, config.eval_loader)
+    stored = context.state.loop
+    position = None if stored is None else _own_position(stored, generators, context.ranks)
+    loader = ResumableLoader(config.loader, context.framework, generators, context.stop, position)
+    if cache.loader is not None and context.continues_last_call():
+        loader.take_over(cache.loader, rewinds=cache.was_cut_short)
+    else:
+        loader.rewind_generators()
+    cache.loader = loader
+    cache.newest = None  # until the call ends in a known state
+    cache.was_cut_short = True
+    return loader
 
 
-def place_for(state: Any, generators: Generators, team: Team) -> Place:
-    """The state's place, or the nearest to it if the state is another rank's."""
-    if not _has_keys(state, LoopState) or not _has_keys(state["place"], Place):
+def _own_position(stored: Any, generators: Generators, ranks: Ranks) -> DataPosition:
+    """Returns the stored position, or the nearest to it if another rank saved it."""
+    if not _has_keys(stored, LoopState) or not _has_keys(stored["place"], DataPosition):
         raise CheckpointError("The position in the data is not as fit saves it. Load with restore_steps=False.")
-    place: Place = state["place"]
-    if (state["rank"], state["ranks"]) == (team.rank, team.size):
-        return place
-    batch = place["batch"] * state["ranks"] // team.size
+    position: DataPosition = stored["place"]
+    if (stored["rank"], stored["ranks"]) == (ranks.rank, ranks.size):
+        return position
+    batch = position["batch"] * stored["ranks"] // ranks.size
     if batch:
         warn(
-            f"The position in the data was saved by rank {state['rank']} of {state['ranks']}, and this is rank "
-            f"{team.rank} of {team.size}. The epoch goes on after batch {batch}, so some samples may be repeated or "
+            f"The position in the data was saved by rank {stored['rank']} of {stored['ranks']}, and this is rank "
+            f"{ranks.rank} of {ranks.size}. The epoch goes on after batch {batch}, so some samples may be repeated or "
             "skipped in it."
         )
-    return place_at(place["epoch"], batch, Mark(generators=generators.state(), loader=None))
+    return position_at(position["epoch"], batch, RngSnapshot(generators=generators.state(), loader=None))
 
 
-def _has_keys(value: Any, schema: Any) -> bool:
+def _has_keys(value: object, schema: Any) -> bool:
     return isinstance(value, dict) and value.keys() >= schema.__required_keys__

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from ort_trainer._base.interrupts import ECHO
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 # Windows sends no SIGTERM. There, Ctrl-Break and launchers send SIGBREAK.
 _NAMES = ("SIGINT", "SIGTERM", "SIGBREAK")
-_PATIENCE = 2.0  # with a loader that is asked for a batch when the signal comes
+_PATIENCE = 2.0  # seconds, with a loader that is being asked for a batch when the signal comes
 
 
 class Interrupted(BaseException):
@@ -22,15 +22,16 @@ class Interrupted(BaseException):
 
 
 class StopSignals:
-    def __init__(self) -> None:
+    def __init__(self, is_worker_failure: Callable[[Exception], bool]) -> None:
         self.number = 0  # of the signal that asked for the stop
-        self._since = 0.0
+        self._requested_at = 0.0
+        self._is_worker_failure = is_worker_failure
         self._is_loading = False
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Any] = {}  # the handlers that ours replace
         self._process = os.getpid()
-        self._nudge: threading.Timer | None = None
+        self._nudge: threading.Timer | None = None  # sends a second signal once our patience ends
 
-    def __enter__(self) -> "StopSignals":
+    def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
             for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
                 self._previous[number] = signal.signal(number, self._on_stop)
@@ -45,16 +46,19 @@ class StopSignals:
 
     def request(self, number: int) -> None:
         if not self.number:
-            self.number, self._since = number, time.monotonic()
+            self.number = number
+            self._requested_at = time.monotonic()
 
     def end_as_asked(self) -> None:
-        """Call once the work is safe."""
+        """Raises what the signal would have, if one has come. Call it once the work is saved."""
         if not self.number:
             return
         handler = self._previous.get(self.number)
         if callable(handler) and handler is not signal.default_int_handler:
             handler(self.number, None)
-        raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
+        if self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + self.number)
 
     def load(self, function: Callable[..., T], *args: Any) -> T:
         """Calls into a loader. Raises Interrupted if a stop is asked for and the loader fails or keeps us waiting."""
@@ -67,16 +71,16 @@ class StopSignals:
             finally:
                 self._is_loading = False
         except Exception as error:
-            if not self.number and "DataLoader worker" in str(error):
+            if not self.number and self._is_worker_failure(error):
                 time.sleep(0.5)  # a scheduler that signals process by process may have reached the worker first
             if self.number:
                 raise Interrupted from error
             raise
 
     def shield_from_workers(self) -> None:
-        """PyTorch raises from a SIGCHLD handler when a worker dies, at whatever line runs then.
+        """Has the handler of SIGCHLD run only inside `load`.
 
-        It sets that handler when it first starts workers. From here on it is heard only inside `load`.
+        A loader sets one when it first starts workers. It raises when a worker dies, at whatever line runs then.
         """
         if self._previous and hasattr(signal, "SIGCHLD"):
             handler = signal.getsignal(signal.SIGCHLD)
@@ -97,7 +101,7 @@ class StopSignals:
             if self._is_loading and hasattr(signal, "pthread_kill"):
                 self._nudge = threading.Timer(_PATIENCE, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
                 self._nudge.start()
-        elif time.monotonic() - self._since > ECHO:
+        elif time.monotonic() - self._requested_at > ECHO:
             if self._is_loading:
                 raise Interrupted
             if number == signal.SIGINT:

@@ -30,13 +30,13 @@ def has_held_a_run(folder: Path) -> bool:
 
 
 def began_without_note(folder: Path) -> bool:
-    """Whether the folder's run was begun by the first release, which noted nothing."""
+    """Tells whether the folder's run was begun by the first release, which noted nothing."""
     note = _read_note(folder)
     return _has_checkpoints(folder) and (note is None or bool(note.get("began_without_note")))
 
 
 def note_starting_model(folder: Path, fingerprint: str) -> None:
-    """Call once the folder's newest checkpoint, if it has any, has been loaded into this model."""
+    """Writes the note, if need be. Call it once the folder's newest checkpoint, if any, is loaded into this model."""
     is_begun = _has_checkpoints(folder)
     if is_begun and _read_note(folder) is not None:
         return

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ort_trainer import CheckpointError, InputError, ORTTrainer, checkpoint
-from ort_trainer._fit import run
+from ort_trainer._fit import saver
 from tests.fit.fitting import (
     BATCHES,
     contents,
@@ -213,7 +213,7 @@ def test_a_line_that_a_kill_cut_short_is_dropped(tmp_path):
 
 
 def test_without_checkpoint_every_saves_come_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_SECONDS_BETWEEN_SAVES", -1)
+    monkeypatch.setattr(saver, "_SECONDS_BETWEEN_SAVES", -1)
     restart().fit(BATCHES, epochs=1, checkpoint_dir=tmp_path, keep=None)
     assert saved_steps(tmp_path) == [1, 2, 3]
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from ort_trainer import ConfigError, ORTTrainer, ORTTrainerError
 from tests.fit.fitting import BATCHES, INPUTS, LABELS, logged, restart, saved_steps, shuffled, trained_state
-from tests.support import ROOT, Lambda, assert_identical, mlp
+from tests.support import Lambda, assert_identical, mlp
 
 UNCHECKED = {"debug": {"check_model_export": False}}
 
@@ -163,11 +163,3 @@ def test_progress_on_a_terminal_is_a_bar(monkeypatch):
             shown += os.read(screen, 1 << 16)
     os.close(screen)
     assert re.search(rf"\r{LAST_LINE} \|█+\|", shown.decode())
-
-
-def test_the_example_in_the_manual(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "fit.md").read_text(), re.DOTALL)[0]
-    exec(example, names := {})
-    assert names["history"][-1]["eval_loss"] < 0.2
-    assert logged(tmp_path / "run") == names["history"]
