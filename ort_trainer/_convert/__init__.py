@@ -1,19 +1,24 @@
-"""Brings ONNX models to a chosen opset, in standard operators and with standard `Dropout`. Never imports torch."""
+"""Brings ONNX models to a chosen opset, in standard operators and with standard `Dropout`."""
 
-from ort_trainer._convert.conversion import convert, make_working, working_model
-from ort_trainer._convert.dropout import TRAINING_MODE, switches_of
+from ort_trainer._convert.conversion import convert, make_working
+from ort_trainer._convert.dropout import drive_dropouts, remove_dropouts, switches_of
+from ort_trainer._convert.external import all_graphs
 from ort_trainer._convert.opsets import check_opset, set_opset
-from ort_trainer._convert.reading import read_model
-from ort_trainer._graph.tensor_types import infer_types
+from ort_trainer._convert.reading import read_model, read_proto
+from ort_trainer._convert.runtime import newest_opset
+from ort_trainer._graph.notes import TRAINING_MODE
 
 __all__ = [
     "TRAINING_MODE",
+    "all_graphs",
     "check_opset",
     "convert",
-    "infer_types",
+    "drive_dropouts",
     "make_working",
+    "newest_opset",
     "read_model",
+    "read_proto",
+    "remove_dropouts",
     "set_opset",
     "switches_of",
-    "working_model",
 ]

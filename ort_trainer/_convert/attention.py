@@ -51,7 +51,9 @@ def expand_multi_head_attention(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _last_dim(value: ir.Value, parts: int = 1) -> int | None:
-    return value.shape[-1] // parts if value.shape is not None and isinstance(value.shape[-1], int) else None
+    """Returns the size of one of the equal parts of the last axis, if it is a number."""
+    last = None if value.shape is None else value.shape[-1]
+    return last // parts if isinstance(last, int) else None
 
 
 def _unpack(op: Rewriter, packed: ir.Value, index: int) -> ir.Value:
@@ -65,7 +67,7 @@ def _split_bias(op: Rewriter, bias: ir.Value, query: ir.Value) -> list[ir.Value 
 
 
 def _split_heads(op: Rewriter, node: ir.Node, value: ir.Value) -> ir.Value:
-    """From [B, S, N * H] to [B, N, S, H]."""
+    """Turns [B, S, N * H] into [B, N, S, H]."""
     heads = attribute(node, "num_heads")
     return op.Transpose(op.Reshape(value, [0, 0, heads, _last_dim(value, heads) or -1]), perm=[0, 2, 1, 3])
 
@@ -79,10 +81,12 @@ def _attend(
     score_bias: ir.Value | None,
     width: int | None,
 ) -> tuple[ir.Value, ir.Value, ir.Value, ir.Value]:
-    """The output, the keys and values with their past, and the scores."""
+    """Returns the output, the keys and values with their past, and the scores."""
     query, key, value = heads
-    if past[0] is not None:
-        key, value = op.Concat(past[0], key, axis=2), op.Concat(past[1], value, axis=2)
+    past_key, past_value = past
+    if past_key is not None:
+        key = op.Concat(past_key, key, axis=2)
+        value = op.Concat(past_value, value, axis=2)
     scores = _scale(op, node, op.MatMul(query, op.Transpose(key, perm=[0, 1, 3, 2])), query, width)
     positions = op.Range(0, op.axis_size(key, 2), 1)
     if mask is not None:
@@ -90,11 +94,12 @@ def _attend(
         score_bias = plus(op, op.Where(_visible(op, mask, positions, query), 0.0, filling), score_bias)
     scores = plus(op, scores, score_bias)
     if attribute(node, "unidirectional"):
-        own = plus(op, op.Range(0, op.axis_size(query, 2), 1), past[0] and op.axis_size(past[0], 2))
+        own = plus(op, op.Range(0, op.axis_size(query, 2), 1), past_key and op.axis_size(past_key, 2))
         scores = op.Where(op.Greater(positions, op.Unsqueeze(own, [1])), _LOWEST, scores)
     mixed = op.Transpose(op.MatMul(op.Softmax(scores), value), perm=[0, 2, 1, 3])
     size = _last_dim(value)
-    return op.Reshape(mixed, [0, 0, size * attribute(node, "num_heads") if size else -1]), key, value, scores
+    output = op.Reshape(mixed, [0, 0, size * attribute(node, "num_heads") if size else -1])
+    return output, key, value, scores
 
 
 def _scale(op: Rewriter, node: ir.Node, scores: ir.Value, query: ir.Value, width: int | None) -> ir.Value:
@@ -106,14 +111,15 @@ def _scale(op: Rewriter, node: ir.Node, scores: ir.Value, query: ir.Value, width
 
 
 def _visible(op: Rewriter, mask: ir.Value, positions: ir.Value, query: ir.Value) -> ir.Value:
-    """Which keys count, in a shape that broadcasts to [B, N, S, T]."""
+    """Returns which keys count, in a shape that broadcasts to [B, N, S, T]."""
     rank = op.rank(mask)
     if rank in (2, 3):  # [B, T] or [B, S, T]
         return op.Unsqueeze(op.Greater(mask, 0), [1, 2] if rank == 2 else [1])
     if rank != 1:
         raise UnsupportedNodeError(f"its mask has {rank} axes")
     # Where each sequence ends. If there are two numbers for each, the second half says where they start.
-    bounds, batch = op.cast(mask, ir.DataType.INT64), op.Shape(query, end=1)
+    bounds = op.cast(mask, ir.DataType.INT64)
+    batch = op.Shape(query, end=1)
     twice = op.Mul(batch, 2)
     has_starts = op.Cast(op.Equal(op.Shape(bounds), twice), to=ir.DataType.INT64)
     ends = op.Slice(bounds, [0], batch)

@@ -43,27 +43,36 @@ class Sample:
 
 
 def take_sample(source: Path, scratch: Path) -> Sample:
-    """What the file computes with dropout off. `scratch` is where a copy of it may be written."""
+    """Runs the file with dropout off. `scratch` is where a copy of it may be written."""
     model = read_model(source)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    tensors = [value for graph in all_graphs(model) for value in (*graph.inputs, *graph.initializers.values())]
-    casts = [node.attributes.get_int("to") for graph in all_graphs(model) for node in graph if node.op_type == "Cast"]
-    halves = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16} & {*casts, *(value.dtype for value in tensors)}
+    tolerance = _HALF_TOLERANCE if _has_half_precision(model) else _TOLERANCE
     # The runtime does not follow every link to external data.
     linked = any(path.parent != source.absolute().parent for path in external_files(model))
     if _bypass_dropouts(model) or linked:
-        write_model(model, source := scratch)
+        write_model(model, scratch)
+        source = scratch
     try:
         session = open_session(source, optimize=False)
     except Exception as error:  # the runtime's errors share no base class
         raise CannotRunError(f"the input does not load in ONNX Runtime ({reason_of(error)})", loads=False) from error
     feeds, outputs = _first_run(session, inputs)
-    if any(node.op_type in traits.RANDOM for graph in all_graphs(model) for node in graph):
+    if any(node.op_type in traits.RANDOM for node in _all_nodes(model)):
         again = run(session, feeds)
         outputs = {name: found for name, found in outputs.items() if difference(again[name], found) == 0}
     if not outputs:
         raise CannotRunError("all outputs are random")
-    return Sample(feeds, outputs, _HALF_TOLERANCE if halves else _TOLERANCE)
+    return Sample(feeds, outputs, tolerance)
+
+
+def _all_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for graph in all_graphs(model) for node in graph]
+
+
+def _has_half_precision(model: ir.Model) -> bool:
+    given = {value.dtype for graph in all_graphs(model) for value in (*graph.inputs, *graph.initializers.values())}
+    cast_to = {node.attributes.get_int("to") for node in _all_nodes(model) if node.op_type == "Cast"}
+    return not {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}.isdisjoint(given | cast_to)
 
 
 def run(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -79,13 +88,20 @@ def run(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def difference(actual: Any, expected: Any) -> float:
-    """Relative to the largest expected value. Infinite if shapes, types, integers or the places of NaNs differ."""
+    """Returns the largest difference, relative to the largest expected value.
+
+    It is infinite if shapes, types, integers or the places of NaNs differ.
+    """
     if isinstance(expected, dict):
         same = actual.keys() == expected.keys()
         return difference([actual[key] for key in expected], list(expected.values())) if same else math.inf
     if isinstance(expected, list):
-        return max(map(difference, actual, expected), default=0.0) if len(actual) == len(expected) else math.inf
-    actual, expected = np.asarray(actual), np.asarray(expected)
+        same = len(actual) == len(expected)
+        return max(map(difference, actual, expected), default=0.0) if same else math.inf
+    return _array_difference(np.asarray(actual), np.asarray(expected))
+
+
+def _array_difference(actual: np.ndarray, expected: np.ndarray) -> float:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return math.inf
     if expected.dtype.kind != "f":
@@ -93,32 +109,37 @@ def difference(actual: Any, expected: Any) -> float:
     finite = np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
         return math.inf
-    actual, expected = actual[finite].astype(np.float64), expected[finite].astype(np.float64)
-    return float(np.abs(actual - expected).max(initial=0) / np.abs(expected).max(initial=_SMALLEST_SCALE))
+    wanted = expected[finite].astype(np.float64)
+    gaps = np.abs(actual[finite].astype(np.float64) - wanted)
+    return float(gaps.max(initial=0) / np.abs(wanted).max(initial=_SMALLEST_SCALE))
 
 
 def _bypass_dropouts(model: ir.Model) -> bool:
-    """No runtime has `TrainableDropout` any more, a `Dropout` may be stuck on, and an old one's mask is undefined.
+    """Makes each dropout an Identity, and returns whether there was any.
 
+    No runtime has `TrainableDropout`, a `Dropout` may be stuck on, and an old one's mask is undefined.
     This shares no code with the conversion, which it is there to check.
     """
-    nodes = [node for graph in all_graphs(model) for node in graph if node.op_type in ("Dropout", "TrainableDropout")]
+    nodes = [node for node in _all_nodes(model) if node.op_type in ("Dropout", "TrainableDropout")]
     for node in nodes:
         assert node.graph is not None
-        data, masks = node.inputs[:1], [mask for mask in node.outputs[1:] if is_used(mask)]
+        data = node.inputs[:1]
+        masks = [mask for mask in node.outputs[1:] if is_used(mask)]
         new = [ir.node("Identity", data)]
         if masks:  # all true, and before opset 10 all ones
             numeric = node.op_type == "Dropout" and model.opset_imports.get("", 0) < 10
             nothing = ir.node("Sub" if numeric else "Less", [*data, *data])
             new += [nothing, ir.node("Exp" if numeric else "Not", nothing.outputs)]
             nothing.outputs[0].name = f"{masks[0].name}//dropped"
-        old_values, new_values = [node.outputs[0], *masks], [made.outputs[0] for made in new[::2]]
-        ir.convenience.replace_nodes_and_values(node.graph, node, [node], new, old_values, new_values)
+        results = [made.outputs[0] for made in new[::2]]
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], new, [node.outputs[0], *masks], results)
     return bool(nodes)
 
 
 def _first_run(session: Any, inputs: list[ir.Value]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    errors, tried = [], set()
+    """Returns the first made-up inputs that the model takes, and its outputs."""
+    errors = []
+    tried = set()
     for sizes in _SIZES:
         shapes = tuple(_shape(value, *sizes) for value in inputs)
         if shapes in tried or sum(map(math.prod, shapes)) > _MAX_ELEMENTS:
@@ -137,12 +158,14 @@ def _first_run(session: Any, inputs: list[ir.Value]) -> tuple[dict[str, np.ndarr
 
 def _shape(value: ir.Value, first: int, other: int) -> tuple[int, ...]:
     dims = [None, None] if value.shape is None else value.shape
-    return tuple(dim if isinstance(dim, int) else other if axis else first for axis, dim in enumerate(dims))
+    free_sizes = [first] + [other] * len(dims)
+    return tuple(dim if isinstance(dim, int) else free for dim, free in zip(dims, free_sizes, strict=False))
 
 
 def _made_up(value: ir.Value, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    """Values that most models take: no zero to divide by, no negative root, no index beyond a table of two rows."""
-    dtype, name = value.dtype, str(value.name).lower()
+    """Returns values that most models take: no zero divisor, no negative root, no index beyond two rows."""
+    dtype = value.dtype
+    name = str(value.name).lower()
     if dtype is None or not isinstance(value.type, ir.TensorType):
         raise CannotRunError(f"the input {value.name!r} is not a tensor")
     if dtype == ir.DataType.STRING:

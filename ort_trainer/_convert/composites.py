@@ -25,13 +25,13 @@ def plus(op: Rewriter, value: ir.Value, *terms: ir.Value | None) -> ir.Value:
 
 
 def rms_norm(op: Rewriter, data: ir.Value, scale: ir.Value, axis: int, epsilon: float) -> list[ir.Value]:
-    """The result, and the reciprocal of the root."""
+    """Returns the normalized data, and the reciprocal of the root."""
     normalized, root = _divide_by_root(op, _widened(op, data), _axes_from(op, data, axis), epsilon)
     return [op.Mul(op.cast_like(normalized, scale), scale), op.Reciprocal(root)]
 
 
 def _widened(op: Rewriter, data: ir.Value) -> ir.Value:
-    """Squares overflow early in half precision."""
+    """Casts half precision to float32, since its squares overflow early."""
     return op.cast(data, ir.DataType.FLOAT) if data.dtype in _HALVES else data
 
 
@@ -60,17 +60,16 @@ def _layer_norm(op: Rewriter, node: ir.Node) -> Replacement:
     return plus(op, op.Mul(normalized, scale), bias), op.cast(mean, stash), op.cast(op.Reciprocal(root), stash)
 
 
-def _rms_norm(op: Rewriter, node: ir.Node) -> Replacement:
+def expand_rms_norm(op: Rewriter, node: ir.Node) -> Replacement:
     data, scale = operands(node, 2)
     return rms_norm(op, data, scale, attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5))
 
 
 def _group_norm(op: Rewriter, node: ir.Node) -> Replacement:
-    """Scale and bias are for each group at opset 18, and for each channel from 21."""
     data, scale, bias = operands(node, 3)
     groups = attribute(node, "num_groups")
     normalized, _, _ = _standardize(op, op.Reshape(data, [0, groups, -1]), [-1], attribute(node, "epsilon", 1e-5))
-    if (node.version or 0) >= 21:
+    if (node.version or 0) >= 21:  # scale and bias are for each channel, and at opset 18 for each group
         normalized = op.Reshape(normalized, op.Concat(op.Shape(data, end=2), [-1], axis=0))
     return op.Reshape(op.Add(op.Mul(normalized, op.Unsqueeze(scale, [1])), op.Unsqueeze(bias, [1])), op.Shape(data))
 
@@ -89,7 +88,9 @@ def _trilu(op: Rewriter, node: ir.Node) -> Replacement:
     rows, columns = (op.Range(0, op.axis_size(data, axis), 1) for axis in (-2, -1))
     diagonal = plus(op, op.Unsqueeze(rows, [1]), offset)
     dropped = op.Less(columns, diagonal) if attribute(node, "upper", 1) else op.Greater(columns, diagonal)
-    return op.And(op.Not(dropped), data) if data.dtype == ir.DataType.BOOL else op.Where(dropped, 0, data)
+    if data.dtype == ir.DataType.BOOL:
+        return op.And(op.Not(dropped), data)
+    return op.Where(dropped, 0, data)
 
 
 def _cast_like(op: Rewriter, node: ir.Node) -> Replacement:
@@ -104,13 +105,13 @@ RULES: dict[str, Rule] = {
     "Gelu": _gelu,
     "GroupNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
-    "RMSNormalization": _rms_norm,
+    "RMSNormalization": expand_rms_norm,
     "Trilu": _trilu,
 }
 
 
 def rule_for(schema: Any) -> Rule | None:
-    """`schema` is an OpSchema, whose type stubs leave out its function bodies."""
+    """Returns the rule that expands an operator. `schema` is an OpSchema, whose stubs leave out function bodies."""
     if schema.name in RULES:
         return RULES[schema.name]
     defined = schema.has_function or schema.has_context_dependent_function
@@ -118,28 +119,31 @@ def rule_for(schema: Any) -> Rule | None:
 
 
 def _expand_definition(op: Rewriter, node: ir.Node, schema: OpSchema) -> Replacement:
-    """For all other operators that the standard defines as a function of simpler ones."""
+    """Expands an operator that the standard defines as a function of simpler ones."""
     definition = _definition(node, schema)
     # The body leaves out the optional outputs that the node does not have.
-    formals, made = list(definition.output), {name for inner in definition.node for name in inner.output}
+    formals = list(definition.output)
+    made = {name for inner in definition.node for name in inner.output}
     definition.output[:] = [name for name in formals if name in made]
     function = ir.serde.deserialize_function(definition)
-    function.domain, version = "definition", function.opset_imports[""]
+    function.domain = "definition"
     defaults = [spec.default_value for spec in schema.attributes.values() if spec.default_value.type]
     attributes = {default.name: ir.serde.deserialize_attribute(default) for default in defaults} | {**node.attributes}
     call = ir.Node(function.domain, function.name, node.inputs, attributes, num_outputs=len(function.outputs))
     scratch = ir.Graph([], call.outputs, nodes=[call])
     common.InlinePass()(ir.Model(scratch, ir_version=onnx.IR_VERSION, functions=[function]))
-    results, body = dict(zip(definition.output, scratch.outputs, strict=True)), list(scratch)
+    results = dict(zip(definition.output, scratch.outputs, strict=True))
+    body = list(scratch)
     scratch.outputs.clear()
     scratch.remove(body)
     for inner in body:
-        _adopt(op, inner, version)
+        _adopt(op, inner, function.opset_imports[""])
         op.add(inner)
     return [results.get(name) for name in formals]
 
 
 def _adopt(op: Rewriter, node: ir.Node, version: int) -> None:
+    """Marks a node of a definition with its opset, and gives the values of its subgraphs names of their own."""
     node.version = version
     for graph in subgraphs_of(node):
         for value in (*graph.inputs, *(output for inner in graph for output in inner.outputs)):

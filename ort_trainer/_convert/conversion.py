@@ -1,6 +1,4 @@
-"""The whole conversion of a model in memory."""
-
-import os
+"""Converts a model in memory."""
 
 import onnx
 import onnx_ir as ir
@@ -8,14 +6,13 @@ import onnx_ir as ir
 from ort_trainer._convert import fused, retired, runtime
 from ort_trainer._convert.dropout import drive_dropouts, remove_dropouts, remove_guards, switches_of
 from ort_trainer._convert.opsets import OLDEST_TARGET, Changes, set_opset
-from ort_trainer._convert.reading import read_model
 from ort_trainer._convert.rewriter import Rule
 from ort_trainer._graph import CONTRIB_DOMAIN, IR_VERSION, OPSET, UnsupportedNodeError
 from ort_trainer._graph.tensor_types import infer_types, schema_at
 
 
 def convert(model: ir.Model, opset: int | None = None, *, inference: bool = False) -> Changes:
-    """Works in place. Without `opset`, the model keeps its own if that is late enough."""
+    """Converts the model in place. Without `opset`, it keeps its own if that is late enough."""
     target = max(OLDEST_TARGET, model.opset_imports.get("", 0)) if opset is None else opset
     changes = set_opset(model, target, _expansion)
     changes += remove_dropouts(model) if inference else drive_dropouts(model)
@@ -30,13 +27,8 @@ def convert(model: ir.Model, opset: int | None = None, *, inference: bool = Fals
     return changes
 
 
-def working_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
-    """A copy at the working opset, for the trainer. The only inputs with a default are `switches_of` it."""
-    return make_working(read_model(source))
-
-
 def make_working(model: ir.Model) -> ir.Model:
-    """Makes a model that has been read into a working model, in place."""
+    """Brings a model to the trainer's opset, in place. Afterwards, only its dropout switches have a default."""
     graph = model.graph
     for value in [value for value in graph.inputs if value.is_initializer() and value.dtype != ir.DataType.BOOL]:
         graph.inputs.remove(value)
@@ -49,6 +41,7 @@ def make_working(model: ir.Model) -> ir.Model:
 
 
 def _expansion(node: ir.Node) -> Rule | None:
+    """Returns the rule for a node that is not standard, or None if it may stay. Raises if it may not."""
     if schema_at(node.op_type, node.version, node.domain) is not None:
         return None
     rules = {"": retired.RULES, CONTRIB_DOMAIN: fused.RULES}.get(node.domain, {})

@@ -31,8 +31,9 @@ def _reduction(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _softmax(op: Rewriter, node: ir.Node) -> Replacement:
-    """The older form runs over all axes from `axis` on, so it is the same for the last one only."""
-    (data,), axis = operands(node, 1), attribute(node, "axis", -1)
+    """Moves the axis to the end, since the older form runs over all axes from `axis` on."""
+    (data,) = operands(node, 1)
+    axis = attribute(node, "axis", -1)
     if axis == -1 or rank_of(data) == axis + 1:
         return op.like([data], axis=axis)
     if rank_of(data) is None and node.op_type != "Hardmax":
@@ -56,10 +57,12 @@ def _split_sizes(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _split_count(op: Rewriter, node: ir.Node) -> Replacement:
-    """With `num_outputs`, the last piece may be shorter."""
+    """Computes the sizes that `num_outputs` stands for. The last piece may be shorter."""
     if "num_outputs" not in node.attributes:
         return None
-    (data,), count, axis = operands(node, 1), len(node.outputs), attribute(node, "axis", 0)
+    (data,) = operands(node, 1)
+    count = len(node.outputs)
+    axis = attribute(node, "axis", 0)
     known = None if data.shape is None else data.shape[axis]
     length = op.constant([known]) if isinstance(known, int) else op.Gather(op.Shape(data), [axis])
     piece = op.Div(op.Add(length, count - 1), count)
@@ -68,7 +71,7 @@ def _split_count(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _reshape(op: Rewriter, node: ir.Node) -> Replacement:
-    """Without `allowzero`, a zero in the shape copies the data's size. So the data is given a zero there first."""
+    """Gives the data the shape's zeros first, since without `allowzero` a zero copies the data's size."""
     if not attribute(node, "allowzero"):
         return None
     data, shape = operands(node, 2)
@@ -82,7 +85,7 @@ def _reshape(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _copies_only_zeros(data: ir.Value, result: ir.Value) -> bool:
-    """Whether each size of the result that may be zero is known to be the data's size on the same axis."""
+    """Tells whether each size of the result that may be zero is known to be the data's size on the same axis."""
     if data.shape is None or result.shape is None:
         return False
     for axis, size in enumerate(result.shape):
@@ -94,14 +97,14 @@ def _copies_only_zeros(data: ir.Value, result: ir.Value) -> bool:
 
 
 def _hamming_window(op: Rewriter, node: ir.Node) -> Replacement:
-    """The older form has other coefficients than the newer one's defaults."""
+    """Keeps the node only if it has the older form's coefficients, which are not the newer one's defaults."""
     if all(np.float32(attribute(node, name, 0)) == np.float32(old) for name, old in OLD_HAMMING.items()):
         return op.like(node.inputs, **dict.fromkeys(OLD_HAMMING))
     return _spelled_out(op, node)
 
 
 def _spelled_out(op: Rewriter, node: ir.Node) -> Replacement:
-    """For an operator whose older form computes something else."""
+    """Expands an operator whose older form computes something else."""
     rule = composites.rule_for(schema_at(node.op_type, node.version))
     if rule is None:
         raise UnsupportedNodeError("older versions compute something else")
@@ -109,14 +112,16 @@ def _spelled_out(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _shape(op: Rewriter, node: ir.Node) -> Replacement:
-    start, end = attribute(node, "start", 0), attribute(node, "end", END)
-    if (start, end) == (0, END):
-        return op.like(node.inputs, start=None, end=None)
-    return op.Slice(op.like(node.inputs, start=None, end=None)[0], [start], [end])
+    start = attribute(node, "start", 0)
+    end = attribute(node, "end", END)
+    whole = op.like(node.inputs, start=None, end=None)[0]
+    return whole if (start, end) == (0, END) else op.Slice(whole, [start], [end])
 
 
-def _spread(op: Rewriter, given: ir.Value, others: ir.Value, axes: list[int], rank: int, rows: int = 1) -> ir.Value:
-    """From `rows` entries for each of `axes` to as many for every axis. `others` has `rank` entries to fill in."""
+def _for_every_axis(
+    op: Rewriter, given: ir.Value, others: ir.Value, axes: list[int], rank: int, rows: int = 1
+) -> ir.Value:
+    """Extends `rows` entries for each of `axes` to every axis. `others` has `rank` entries to fill in."""
     places = {axis % rank: index for index, axis in enumerate(axes)}
     indices = [
         row * len(axes) + places[axis] if axis in places else rows * len(axes) + axis
@@ -131,7 +136,7 @@ def _pad_axes(op: Rewriter, node: ir.Node) -> Replacement:
     if (axes := op.integers(given, "axes")) is None:
         return None
     rank = op.rank(data)
-    return op.like([data, _spread(op, pads, op.constant([0] * rank), axes, rank, rows=2), filling])
+    return op.like([data, _for_every_axis(op, pads, op.constant([0] * rank), axes, rank, rows=2), filling])
 
 
 def _pad_wrap(op: Rewriter, node: ir.Node) -> Replacement:
@@ -156,8 +161,9 @@ def _resize_axes(op: Rewriter, node: ir.Node) -> Replacement:
     data, _, scales, sizes = operands(node, 4)
     rank = op.rank(data)
     if sizes is None:
-        return op.like([data, None, _spread(op, scales, op.constant([1.0] * rank, FLOAT), axes, rank)], axes=None)
-    return op.like([data, None, None, _spread(op, sizes, op.Shape(data), axes, rank)], axes=None)
+        ones = op.constant([1.0] * rank, FLOAT)
+        return op.like([data, None, _for_every_axis(op, scales, ones, axes, rank)], axes=None)
+    return op.like([data, None, None, _for_every_axis(op, sizes, op.Shape(data), axes, rank)], axes=None)
 
 
 def _resize_required_inputs(op: Rewriter, node: ir.Node) -> Replacement:
@@ -166,7 +172,7 @@ def _resize_required_inputs(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _batch_norm(op: Rewriter, node: ir.Node) -> Replacement:
-    """The number of outputs tells the mode."""
+    """Says `training_mode` by the number of outputs."""
     return op.like(node.inputs, outputs=5, training_mode=None) if attribute(node, "training_mode") else None
 
 
@@ -191,7 +197,7 @@ def _quantization_axis(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _unless(name: str, *values: str, then: Rule = lambda op, node: None) -> Rule:
-    """For an attribute that gained values."""
+    """Returns the rule that refuses the values which an attribute gained."""
 
     def rule(op: Rewriter, node: ir.Node) -> Replacement:
         if attribute(node, name) in values:
@@ -203,7 +209,9 @@ def _unless(name: str, *values: str, then: Rule = lambda op, node: None) -> Rule
 
 def _int64_indices(op: Rewriter, node: ir.Node) -> Replacement:
     data, indices, *rest = operands(node)
-    return op.like([data, op.cast(indices, ir.DataType.INT64), *rest]) if indices.dtype == ir.DataType.INT32 else None
+    if indices.dtype != ir.DataType.INT32:
+        return None
+    return op.like([data, op.cast(indices, ir.DataType.INT64), *rest])
 
 
 def _roi_align(op: Rewriter, node: ir.Node) -> Replacement:

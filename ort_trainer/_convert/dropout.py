@@ -7,23 +7,27 @@ import onnx_ir as ir
 
 from ort_trainer._convert.rewriter import Rewriter, release
 from ort_trainer._graph import add_input, is_used, operands, produced_by
-from ort_trainer._graph.names import Names
+from ort_trainer._graph.names import Names, all_values
+from ort_trainer._graph.notes import TRAINING_MODE
 from ort_trainer._graph.tensor_types import evaluate, rank_of
 
-TRAINING_MODE = "training_mode"
-DEFAULT_RATIO = 0.5
-_FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
+_DEFAULT_RATIO = 0.5
+_FLOAT = ir.DataType.FLOAT
+_BOOL = ir.DataType.BOOL
 
 
 def drive_dropouts(model: ir.Model) -> Counter[str]:
-    """Afterwards each has a scalar ratio, and drops only when an input that defaults to false says so."""
-    changes, names = Counter[str](), Names(model.graph)
+    """Gives each Dropout a scalar ratio, and makes it drop only when an input that defaults to false says so."""
+    changes = Counter[str]()
+    names = Names(model.graph)
     for node in _dropouts(model):
         op = Rewriter(node, names, model.opset_imports[""])
         data, ratio, mode = operands(node, 3)
-        inputs = [data, _scalar_ratio(op, ratio), _switch(op, model.graph, mode)]
+        ratio = _scalar_ratio(op, ratio)
+        switch = _switch(op, model.graph, mode)
+        inputs = [data, ratio, switch]
         guarded = len(node.outputs) > 1 and is_used(node.outputs[1])
-        if _default_to_false(model.graph, inputs[2]) and inputs[2] is mode:
+        if _default_to_false(model.graph, switch) and switch is mode:
             changes[f"Input {mode.name!r}: now defaults to false"] += 1
         if inputs == list(node.inputs) and guarded:
             continue
@@ -32,12 +36,12 @@ def drive_dropouts(model: ir.Model) -> Counter[str]:
             # This changes nothing, but ONNX Runtime removes a Dropout whose mask is unused, even in training mode.
             output = op.Where(mask, output, output if data.dtype is None else 0.0)
         op.finish([output, mask])
-        changes[f"Dropout: now switched by the input {_flag_of(inputs[2]).name!r}"] += 1
+        changes[f"Dropout: now switched by the input {_flag_of(switch).name!r}"] += 1
     return changes
 
 
 def remove_guards(model: ir.Model) -> None:
-    """Leaves a mask unused unless the model itself needs it."""
+    """Removes the nodes that only keep a Dropout's mask in use."""
     names = Names(model.graph)
     for node in _dropouts(model):
         for guard in _guards(node):
@@ -45,13 +49,15 @@ def remove_guards(model: ir.Model) -> None:
 
 
 def switches_of(model: ir.Model) -> list[ir.Value]:
-    """The inputs that turn dropout on, in a converted model."""
+    """Returns the inputs that turn dropout on, in a converted model."""
     flags = {_flag_of(operands(node, 3)[2]) for node in _dropouts(model)}
     return [value for value in model.graph.inputs if value in flags]
 
 
 def remove_dropouts(model: ir.Model) -> Counter[str]:
-    changes, names = Counter[str](), Names(model.graph)
+    """Removes each Dropout, and the inputs that only they read."""
+    changes = Counter[str]()
+    names = Names(model.graph)
     dropouts = _dropouts(model)
     data_inputs = {node.inputs[0] for node in dropouts}
     used = [value for value in model.graph.inputs if is_used(value) and value not in data_inputs]
@@ -59,7 +65,8 @@ def remove_dropouts(model: ir.Model) -> Counter[str]:
     for node in dropouts:
         changes["Dropout: removed"] += 1
         if node.graph is not None:
-            op, (data,) = Rewriter(node, names), operands(node, 1)
+            op = Rewriter(node, names)
+            data = node.inputs[0]
             op.finish([data, op.ConstantOfShape(op.Shape(data), value=ir.tensor([True]))])
     for value in used:
         if not is_used(value):
@@ -71,7 +78,7 @@ def remove_dropouts(model: ir.Model) -> Counter[str]:
 
 def _scalar_ratio(op: Rewriter, ratio: ir.Value | None) -> ir.Value:
     if ratio is None:
-        return op.constant(DEFAULT_RATIO, _FLOAT)
+        return op.constant(_DEFAULT_RATIO, _FLOAT)
     allowed = ratio.dtype in (_FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, None)
     if allowed and rank_of(ratio) == 0:
         return ratio
@@ -85,7 +92,7 @@ def _dropouts(model: ir.Model) -> list[ir.Node]:
 
 
 def _guards(dropout: ir.Node) -> list[ir.Node]:
-    """The nodes that apply the mask a second time."""
+    """Returns the nodes that apply the mask a second time."""
     output = dropout.outputs[0]
     return [
         reader
@@ -102,7 +109,7 @@ def _is_zero(value: ir.Value) -> bool:
 
 
 def _switch(op: Rewriter, graph: ir.Graph, mode: ir.Value | None) -> ir.Value:
-    """An input of the model stays in charge. A constant gives way, and a computed mode gets the flag beside it."""
+    """Returns a Dropout's new mode. An input stays, a constant gives way to the flag, and any other needs both."""
     if mode is not None and (mode in graph.inputs or _flag_of(mode) is _find_flag(graph)):
         return mode
     flag = _find_flag(graph) or _add_flag(graph, op.names)
@@ -120,18 +127,17 @@ def _find_flag(graph: ir.Graph) -> ir.Value | None:
 
 
 def _add_flag(graph: ir.Graph, names: Names) -> ir.Value:
-    """The name is only passed over if the model's inputs or outputs have it already."""
+    """Adds the input that turns dropout on. It has another name only if an input or output has the usual one."""
     if any(value.name == TRAINING_MODE for value in (*graph.inputs, *graph.outputs)):
         return add_input(graph, names.new(TRAINING_MODE), _BOOL, [])
-    for scope in (graph, *graph.subgraphs()):
-        for value in (*scope.inputs, *scope.initializers.values(), *(out for node in scope for out in node.outputs)):
-            if value.name == TRAINING_MODE:
-                value.name = names.new(f"former_{TRAINING_MODE}")
+    for value in list(all_values(graph)):
+        if value.name == TRAINING_MODE:
+            value.name = names.new(f"former_{TRAINING_MODE}")
     return add_input(graph, TRAINING_MODE, _BOOL, [])
 
 
 def _default_to_false(graph: ir.Graph, mode: ir.Value) -> bool:
-    """An input's initializer is its default. Returns whether that has changed."""
+    """Makes false the flag's initializer, which is its default. Returns whether that is a change."""
     flag = _flag_of(mode)
     if flag.const_value is not None and not flag.const_value.numpy().any():
         return False

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 
 def link_external_data(model: ir.Model, path: Path | None) -> None:
-    """Raises ValueError for data that is missing. Initializers are read when first used, and attributes at once.
+    """Points each external tensor at its file: beside the model, or for a proto in the working folder.
 
-    Without a path, as for a proto, the files are looked for in the working folder.
+    Initializers are read when first used, and attributes at once. Raises ValueError for data that is missing.
     """
     for graph in all_graphs(model):
         for value in graph.initializers.values():
@@ -28,17 +28,20 @@ def external_files(model: ir.Model) -> set[Path]:
 
 
 def all_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph, the functions and their subgraphs."""
+    """Returns the main graph, the functions and their subgraphs."""
     tops = (model.graph, *(function.graph for function in model.functions.values()))
     return [graph for top in tops for graph in (top, *top.subgraphs())]
 
 
 def _located(tensor: ir.ExternalTensor, model: Path | None) -> ir.ExternalTensor:
-    """A model must not draw just any file into a converted one, so the data has to lie in the model's own folder."""
-    location, folder = os.fspath(tensor.location), Path.cwd() if model is None else model.absolute().parent
-    # In a Hugging Face cache, the model and its data are both links into one other folder.
-    folders = [folder.resolve(), *([] if model is None else [model.resolve().parent])]
-    path = next((found for home in folders if (found := (home / location).resolve()).is_file()), None)
+    """Finds the tensor's file. It must lie in the model's folder, or a model could draw in just any file."""
+    location = os.fspath(tensor.location)
+    folder = Path.cwd() if model is None else model.absolute().parent
+    folders = [folder.resolve()]
+    if model is not None:  # in a Hugging Face cache, the model and its data are both links into one other folder
+        folders.append(model.resolve().parent)
+    candidates = ((home / location).resolve() for home in folders)
+    path = next(filter(Path.is_file, candidates), None)
     if path is None:
         raise ValueError(f"its weights are in {location!r}, and there is no such file in {str(folder)!r}")
     if not any(path.is_relative_to(home) for home in folders):

@@ -21,6 +21,7 @@ from ort_trainer._convert.dropout import switches_of
 from ort_trainer._convert.external import external_files
 from ort_trainer._convert.opsets import OLDEST_TARGET, Changes, check_opset
 from ort_trainer._convert.reading import read_model, read_proto
+from ort_trainer._graph import CONTRIB_DOMAIN
 from ort_trainer._graph.files import write_model
 
 _SKIP = "Nothing was written. Try another --opset, or pass --no-check to write it all the same."
@@ -28,7 +29,9 @@ _SKIP = "Nothing was written. Try another --opset, or pass --no-check to write i
 
 @dataclass
 class Report:
-    opsets: tuple[int | None, int]
+    """What a conversion did, for the command to print."""
+
+    opsets: tuple[int | None, int]  # before and after
     changes: Changes
     switches: list[str]
     replaced: bool
@@ -38,17 +41,18 @@ class Report:
 
 
 def convert_file(source: Path, target: Path, opset: int | None, *, inference: bool, check: bool) -> Report:
-    """Without `check`, ONNX Runtime neither loads nor runs the two files."""
+    """Converts, checks and writes. Without `check`, ONNX Runtime neither loads nor runs the two files."""
     if opset is not None:
         _check_choice(opset, check)
     model = read_model(source)
-    originals, own = {source, *external_files(model)}, model.opset_imports.get("")
+    originals = {source, *external_files(model)}
+    own = model.opset_imports.get("")
     _check_target(target, originals)
     if opset is None:
         opset = max(OLDEST_TARGET, min(own or 0, runtime.newest_opset()))
     changes = convert(model, opset, inference=inference)
     report = Report((own, opset), changes, [str(value.name) for value in switches_of(model)], target.exists())
-    if kept := sorted({node.op_type for node in model.graph.all_nodes() if node.domain == "com.microsoft"}):
+    if kept := sorted({node.op_type for node in model.graph.all_nodes() if node.domain == CONTRIB_DOMAIN}):
         report.warnings.append(f"These operators stay as they are, and only ONNX Runtime has them: {', '.join(kept)}.")
     with _staging(target) as folder:
         sample = _try_sample(source, folder / "input.onnx") if check else None
@@ -89,7 +93,7 @@ def _refuse_original(target: Path, originals: set[Path]) -> None:
 
 
 def _is_replaceable(path: Path) -> bool:
-    """A slip in the arguments must not cost a checkpoint or a data set."""
+    """Tells whether the file is a model or empty. A slip in the arguments must not cost a checkpoint or a data set."""
     if not path.is_file():
         return False
     if path.suffix.lower() == ".onnx" or not path.stat().st_size:
@@ -102,7 +106,7 @@ def _is_replaceable(path: Path) -> bool:
 
 @contextmanager
 def _staging(target: Path) -> Iterator[Path]:
-    """A folder on the target's file system. A model and its external data need their final names to be checked."""
+    """Yields a folder on the target's file system, where a model and its data are checked under their final names."""
     home = next(folder for folder in target.absolute().parents if os.path.lexists(folder))
     try:
         with tempfile.TemporaryDirectory(".partial", ".convert.", home, ignore_cleanup_errors=True) as name:
@@ -124,7 +128,7 @@ def _try_sample(source: Path, scratch: Path) -> Sample | CannotRunError:
 
 
 def _declare_ranks(model: ir.Model, sample: Sample) -> None:
-    """The checker wants each output's number of axes. Old files leave it out, and inference may not find it."""
+    """Gives each output its rank in the sample. The checker wants one, and inference may not find it."""
     for value in model.graph.outputs:
         if value.shape is None and isinstance(array := sample.outputs.get(str(value.name)), np.ndarray):
             value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
@@ -180,7 +184,7 @@ def _compare(path: Path, sample: Sample) -> float:
 
 
 def _publish(staged: Path, target: Path, originals: set[Path]) -> list[Path]:
-    """The model takes its name last, so that it never appears without its data."""
+    """Moves the files into place, the model last, so that it never appears without its data."""
     moves = {target: staged} | {target.with_name(path.name): path for path in staged.parent.iterdir()}
     for path in moves:
         _refuse_original(path, originals)

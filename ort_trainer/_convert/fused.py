@@ -68,12 +68,13 @@ def _matmul(op: Rewriter, node: ir.Node) -> Replacement:
         _transposed(op, value, attribute(node, f"trans{side}"), attribute(node, f"transBatch{side}"))
         for side, value in zip("AB", operands(node, 2), strict=True)
     ]
-    product, alpha = op.MatMul(*factors), attribute(node, "alpha", 1.0)
+    product = op.MatMul(*factors)
+    alpha = attribute(node, "alpha", 1.0)
     return product if alpha == 1 else op.Mul(product, alpha)
 
 
 def _transposed(op: Rewriter, value: ir.Value, matrix: bool, batch: bool) -> ir.Value:
-    """With `batch`, the rows of the matrices lie along axis 0."""
+    """Undoes a factor's transpositions. With `batch`, the rows of its matrices lie along axis 0."""
     if not (matrix or batch) or rank_of(value) == 1:
         return value
     if rank_of(value) is None and not batch:
@@ -88,9 +89,8 @@ def _transposed(op: Rewriter, value: ir.Value, matrix: bool, batch: bool) -> ir.
 
 def _gemm(op: Rewriter, node: ir.Node) -> Replacement:
     product = op.Gemm(*node.inputs, **_without_activation(node))
-    return _activate(
-        op, node, product, {name: attribute(node, f"activation_{name}") for name in _ACTIVATION_PARAMETERS}
-    )
+    parameters = {name: attribute(node, f"activation_{name}") for name in _ACTIVATION_PARAMETERS}
+    return _activate(op, node, product, parameters)
 
 
 def _conv(op: Rewriter, node: ir.Node) -> Replacement:
@@ -122,7 +122,7 @@ def _expand_dims(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _grid_sample(op: Rewriter, node: ir.Node) -> Replacement:
-    return op.node("GridSample", node.inputs, {**node.attributes}, opset=16)
+    return op.node("GridSample", node.inputs, node.attributes, opset=16)
 
 
 def _range(op: Rewriter, node: ir.Node) -> Replacement:

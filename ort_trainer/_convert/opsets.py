@@ -44,7 +44,7 @@ def check_opset(version: int) -> None:
 
 
 def set_opset(model: ir.Model, version: int, expander: Expander = lambda node: None) -> Changes:
-    """Works in place, inlines functions and never reads a weight. After an error, the model is of no more use."""
+    """Moves the model to an opset in place, and inlines its functions. After an error, it is of no more use."""
     check_opset(version)
     changes = _inline_functions(model)
     mover = _Mover(model, version, expander)
@@ -61,8 +61,9 @@ def set_opset(model: ir.Model, version: int, expander: Expander = lambda node: N
 
 
 def _inline_functions(model: ir.Model) -> Changes:
-    """Marks each node with the opset that it was written for, which in a function need not be the model's."""
-    functions, newest = list(model.functions.values()), onnx.defs.onnx_opset_version()
+    """Inlines the functions, and marks each node with its opset, which in a function need not be the model's."""
+    functions = list(model.functions.values())
+    newest = onnx.defs.onnx_opset_version()
     for graph in (model.graph, *(function.graph for function in functions)):
         version = graph.opset_imports.get("", model.opset_imports.get("", OLDEST_TARGET))
         if version < OLDEST_SOURCE:
@@ -88,19 +89,21 @@ def _inline_functions(model: ir.Model) -> Changes:
 
 
 class _Mover:
+    """Moves nodes to the target opset, and gathers the reasons why some cannot go."""
+
     def __init__(self, model: ir.Model, target: int, expander: Expander) -> None:
         self.changes = Changes()
-        self._target, self._expander, self._names = target, expander, Names(model.graph)
-        self._problems: dict[tuple[str, str], list[str]] = defaultdict(list)
-        self._needed = 0
+        self._target = target
+        self._expander = expander
+        self._names = Names(model.graph)
+        self._problems: dict[tuple[str, str], list[str]] = defaultdict(list)  # places, by operator and reason
+        self._needed_opset = 0
 
     def move_graph(self, graph: ir.Graph) -> None:
         for node in list(graph):
             name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-            place = (
-                origin(node) if node.name or node.metadata_props else f"the node that gives {node.outputs[0].name!r}"
-            )
-            stays = self._exists(node) and schema_at(node.op_type, node.version or 1) is not None
+            place = _describe(node)
+            stays = self._target_has(node) and schema_at(node.op_type, node.version or 1) is not None
             try:
                 if self._move(node):
                     action = "rewritten for" if stays else "replaced by standard operators of"
@@ -111,15 +114,15 @@ class _Mover:
                 self._problems[name, f"its inputs or attributes are not what it takes ({error})"].append(place)
 
     def refuse_problems(self) -> None:
-        lines = [
-            f"  - {name} ({places[0]}{f' and {len(places) - 1} more' if places[1:] else ''}): {reason}."
-            for (name, reason), places in self._problems.items()
-        ]
-        if lines:
-            way_out = [f"Choose opset {self._needed} or later."] if self._needed else []
-            raise ConversionError(
-                "\n".join([f"This model cannot be brought to opset {self._target}:", *lines, *way_out])
-            )
+        if not self._problems:
+            return
+        lines = [f"This model cannot be brought to opset {self._target}:"]
+        for (name, reason), (first, *others) in self._problems.items():
+            more = f" and {len(others)} more" if others else ""
+            lines.append(f"  - {name} ({first}{more}): {reason}.")
+        if self._needed_opset:
+            lines.append(f"Choose opset {self._needed_opset} or later.")
+        raise ConversionError("\n".join(lines))
 
     def _move(self, node: ir.Node) -> bool:
         """Returns whether the node was replaced."""
@@ -138,8 +141,8 @@ class _Mover:
         return self._move_up(node, schema) if node.version <= self._target else self._move_down(node)
 
     def _move_up(self, node: ir.Node, schema: onnx.defs.OpSchema) -> bool:
-        assert node.version is not None
-        for version in range(schema.since_version + (not schema.deprecated), self._target + 1):
+        first = schema.since_version if schema.deprecated else schema.since_version + 1
+        for version in range(first, self._target + 1):
             rule = upgrades.RULES.get((node.op_type, version))
             if rule is not None and self._apply(rule, node, version):
                 return True
@@ -155,36 +158,44 @@ class _Mover:
             except _LaterOpsetError:
                 raise
             except UnsupportedNodeError as error:
-                self._needed = max(self._needed, version)
-                raise _LaterOpsetError(f"needs opset {version}{f', as {error}' if str(error) else ''}") from error
+                self._needed_opset = max(self._needed_opset, version)
+                reason = f", as {error}" if str(error) else ""
+                raise _LaterOpsetError(f"needs opset {version}{reason}") from error
             node.version = version - 1
         node.version = self._target
         return False
 
     def _step_down(self, node: ir.Node, newer: onnx.defs.OpSchema) -> bool:
         version = newer.since_version - 1
-        if not self._exists(node) and (expansion := composites.rule_for(newer)) is not None:
+        if not self._target_has(node) and (expansion := composites.rule_for(newer)) is not None:
             return self._apply(expansion, node, version)
         if (older := schema_at(node.op_type, version)) is None:
             raise UnsupportedNodeError
         fit = functools.partial(fit_signature, newer=newer, older=older)
         rule = downgrades.RULES.get((node.op_type, newer.since_version))
-        return (rule is not None and self._apply(rule, node, version, then=fit)) or self._apply(fit, node, version)
+        if rule is not None and self._apply(rule, node, version, then=fit):
+            return True
+        return self._apply(fit, node, version)
 
-    def _exists(self, node: ir.Node) -> bool:
+    def _target_has(self, node: ir.Node) -> bool:
         schema = None if node.domain else schema_at(node.op_type, self._target)
         return schema is not None and not schema.deprecated
 
     def _apply(self, rule: Rule, node: ir.Node, version: int, then: Rule | None = None) -> bool:
-        """Moves the new nodes to the target in their turn. `then` is for the one that succeeds `node`."""
+        """Applies a rule, and moves its nodes in their turn. `then` is for the one that succeeds `node`."""
         op = Rewriter(node, self._names, version)
         if (result := rule(op, node)) is None:
             return False
         for new in op.finish(result):
-            if not (then is not None and new is op.successor and self._apply(then, new, version)):
+            is_replaced = then is not None and new is op.successor and self._apply(then, new, version)
+            if not is_replaced:
                 self._move(new)
         return True
 
 
+def _describe(node: ir.Node) -> str:
+    return origin(node) if node.name or node.metadata_props else f"the node that gives {node.outputs[0].name!r}"
+
+
 class _LaterOpsetError(UnsupportedNodeError):
-    """Already names the opset, so the rules whose nodes led to it pass it on as it is."""
+    """A reason that names the opset already, so the rules whose nodes led to it pass it on as it is."""

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError, Message
 from ort_trainer._base.errors import ConfigError, ModelNotFoundError
 from ort_trainer._convert.external import all_graphs, link_external_data
 
-MAX_PROTOBUF_BYTES = 2**31 - 1
+_MAX_PROTOBUF_BYTES = 2**31 - 1
 
 # How other files begin, or what they hold at byte 4 or 8.
 _SIGNATURES = (
@@ -31,12 +31,15 @@ _SIGNATURES = (
 
 
 def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
-    """The result is sorted, and shares nothing with a given proto. External data is read when it is first used."""
+    """Returns a sorted model that shares nothing with a given proto. External data is read when it is first used."""
     if isinstance(source, onnx.ModelProto):
-        proto, label, path = onnx.ModelProto(), "The model", None
+        proto = onnx.ModelProto()
         proto.CopyFrom(source)
-    else:
-        proto, label, path = read_proto(Path(source)), repr(os.fspath(source)), Path(source)
+        return _to_model(proto, "The model", None)
+    return _to_model(read_proto(Path(source)), repr(os.fspath(source)), Path(source))
+
+
+def _to_model(proto: onnx.ModelProto, label: str, path: Path | None) -> ir.Model:
     if not proto.HasField("graph") or not proto.graph.output:
         raise ConfigError(f"{label} is not an ONNX model, or is cut short: it has no graph with outputs.")
     if not proto.opset_import:
@@ -63,10 +66,10 @@ def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
-    """Without its external data."""
+    """Reads a file without its external data."""
     label = repr(str(path))
     try:
-        if path.stat().st_size > MAX_PROTOBUF_BYTES:
+        if path.stat().st_size > _MAX_PROTOBUF_BYTES:
             raise ConfigError(f"{label} is not an ONNX model: those hold at most 2 GiB, and keep more in other files.")
         content = path.read_bytes()
     except FileNotFoundError:
@@ -80,11 +83,11 @@ def read_proto(path: Path) -> onnx.ModelProto:
         raise ConfigError(f"{label} is {next(kinds, 'damaged, cut short or not an ONNX model')}.") from error
 
 
-def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def _proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for found in (found for node in graph.node for found in node.attribute):
         for subgraph in [found.g] if found.HasField("g") else found.graphs:
-            yield from proto_graphs(subgraph)
+            yield from _proto_graphs(subgraph)
 
 
 def _normalize(proto: onnx.ModelProto) -> None:
@@ -93,7 +96,7 @@ def _normalize(proto: onnx.ModelProto) -> None:
     for imported in proto.opset_import:
         imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
     opset = max((imported.version for imported in proto.opset_import if not imported.domain), default=0)
-    for graph in proto_graphs(proto.graph):
+    for graph in _proto_graphs(proto.graph):
         graph.name = graph.name or "graph"
         graph.initializer.extend(_dense(sparse, sparse.values.name) for sparse in graph.sparse_initializer)
         graph.ClearField("sparse_initializer")
@@ -117,7 +120,7 @@ def _normalize(proto: onnx.ModelProto) -> None:
 
 
 def _repair_text(message: Message) -> None:
-    """Text that is not UTF-8, as in a note that holds a Windows path, arrives as bytes and cannot be written again."""
+    """Escapes text that is not UTF-8, such as a Windows path. It arrives as bytes, and could not be written again."""
     for name, is_text in _fields_with_text(message.DESCRIPTOR):
         content = getattr(message, name)
         if isinstance(content, bytes):
@@ -135,13 +138,15 @@ def _repair_text(message: Message) -> None:
 
 @functools.cache
 def _fields_with_text(kind: Any) -> list[tuple[str, bool]]:
+    """Returns the fields that hold strings or messages, each with whether it holds strings."""
     fields = (field for field in kind.fields if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE))
     return [(field.name, field.type == field.TYPE_STRING) for field in fields]
 
 
 def _rename_namesakes(graph: onnx.GraphProto) -> None:
-    """Early runtimes did not mind two nodes of one name."""
-    taken, seen = {node.name for node in graph.node}, set()
+    """Gives each named node a name of its own, which early runtimes did not ask for."""
+    taken = {node.name for node in graph.node}
+    seen = set()
     for node in graph.node:
         if node.name in seen:
             node.name = next(name for count in itertools.count(1) if (name := f"{node.name}_{count}") not in taken)
@@ -151,7 +156,8 @@ def _rename_namesakes(graph: onnx.GraphProto) -> None:
 
 
 def _dense(sparse: onnx.SparseTensorProto, name: str) -> onnx.TensorProto:
-    values, indices = onnx.numpy_helper.to_array(sparse.values), onnx.numpy_helper.to_array(sparse.indices)
+    values = onnx.numpy_helper.to_array(sparse.values)
+    indices = onnx.numpy_helper.to_array(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
     return onnx.numpy_helper.from_array(dense, name)
@@ -168,7 +174,8 @@ def _quiet(logger: logging.Logger) -> Iterator[None]:
 
 
 def _check_nodes(graph: ir.Graph) -> None:
-    for value in filter(None, (*(value for node in graph for value in node.inputs), *graph.outputs)):
+    inputs = [value for node in graph for value in node.inputs if value is not None]
+    for value in (*inputs, *graph.outputs):
         if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
             raise ValueError(f"it uses {value.name!r}, which is no input, initializer or result of a node")
     for node in graph:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ort_trainer._convert.composites import rms_norm
+from ort_trainer._convert.composites import expand_rms_norm
 from ort_trainer._convert.rewriter import END, Rewriter, Rule
 from ort_trainer._graph import OPSET, UnsupportedNodeError, attribute, operands
 from ort_trainer._graph.builder import Replacement
@@ -14,7 +14,7 @@ SCALED = {"ScaledTanh": "Tanh", "ParametricSoftplus": "Softplus"}
 
 
 def standard_dropout(op: Rewriter, node: ir.Node, *inputs: ir.Value | None) -> Sequence[ir.Value]:
-    """Keeps the seed, which one early variant stored as a float, and no other attribute."""
+    """Adds a Dropout with the node's seed, which one early variant stored as a float."""
     seed = attribute(node, "seed")
     return op.node("Dropout", inputs, {"seed": None if seed is None else int(seed)}, outputs=2)
 
@@ -27,7 +27,7 @@ def _trainable_dropout(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def as_standard(op: Rewriter, node: ir.Node) -> Replacement:
-    """For an operator that the standard took up later, with the same name and meaning."""
+    """Rewrites an operator that the standard took up later, with the same name and meaning."""
     schema = schema_at(node.op_type, OPSET)
     assert schema is not None
     if unknown := [name for name in node.attributes if name not in schema.attributes]:
@@ -41,14 +41,10 @@ def gather_nd(op: Rewriter, node: ir.Node) -> Replacement:
     return op.GatherND(data, op.cast(indices, ir.DataType.INT64), batch_dims=batch_dims)
 
 
-def _simplified_layer_norm(op: Rewriter, node: ir.Node) -> Replacement:
-    data, scale = operands(node, 2)
-    return rms_norm(op, data, scale, attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5))
-
-
 def _mean_variance_norm(op: Rewriter, node: ir.Node) -> Replacement:
-    """As ONNX Runtime computes it, over the batch too."""
-    (data,), axes = operands(node, 1), [0, 1, 2, 3] if attribute(node, "across_channels") else [0, 2, 3]
+    """Normalizes over the batch too, as ONNX Runtime does."""
+    (data,) = operands(node, 1)
+    axes = [0, 1, 2, 3] if attribute(node, "across_channels") else [0, 2, 3]
     if attribute(node, "normalize_variance", 1):
         return op.MeanVarianceNormalization(data, axes=axes)
     return op.Sub(data, op.ReduceMean(data, axes))
@@ -71,15 +67,17 @@ def _constant_fill(op: Rewriter, node: ir.Node) -> Replacement:
     (given,) = operands(node, 1)
     if given is None:
         shape = op.constant(attribute(node, "shape", []))
+    elif attribute(node, "input_as_shape"):
+        shape = op.cast(given, ir.DataType.INT64)
     else:
-        shape = op.cast(given, ir.DataType.INT64) if attribute(node, "input_as_shape") else op.Shape(given)
+        shape = op.Shape(given)
     shape = op.Concat(shape, list(attribute(node, "extra_shape", [])), axis=0)
     dtype = ir.DataType(attribute(node, "dtype", 1))
     return op.ConstantOfShape(shape, value=ir.tensor([attribute(node, "value", 0.0)], dtype=dtype))
 
 
 def scaled(op: Rewriter, name: str, x: ir.Value, alpha: float | None, beta: float | None) -> ir.Value:
-    """alpha * activation(beta * x)"""
+    """Returns alpha * activation(beta * x)."""
     if alpha is None or beta is None:
         raise UnsupportedNodeError(f"{name} needs both alpha and beta")
     return op.Mul(getattr(op, SCALED[name])(op.Mul(x, beta)), alpha)
@@ -94,7 +92,7 @@ def _affine(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _sparse_cross_entropy(op: Rewriter, node: ir.Node) -> Replacement:
-    """Classes lie along the last axis, and a weight is for a sample, not a class."""
+    """Rewrites a loss whose classes lie along the last axis, and whose weights are for samples."""
     logits, labels, weights = operands(node, 3)
     rows = op.Flatten(logits, axis=-1)
     if weights is None:
@@ -120,7 +118,7 @@ RULES: dict[str, Rule] = {
     # From ONNX Runtime, ahead of the standard or beside it.
     **dict.fromkeys(("Gelu", "LayerNormalization", "SoftmaxCrossEntropyLoss", "ThresholdedRelu"), as_standard),
     "GatherND": gather_nd,
-    "SimplifiedLayerNormalization": _simplified_layer_norm,
+    "SimplifiedLayerNormalization": expand_rms_norm,
     "SoftmaxCrossEntropy": dense_cross_entropy,
     "SparseSoftmaxCrossEntropy": _sparse_cross_entropy,
     # The experimental operators of ONNX up to 1.4.

@@ -1,4 +1,4 @@
-"""What the installed ONNX Runtime can load."""
+"""Asks the installed ONNX Runtime what it can load. It is imported late, since not every conversion needs it."""
 
 import functools
 import importlib
@@ -15,7 +15,7 @@ from ort_trainer._graph import CONTRIB_DOMAIN, IR_VERSION, OPSET
 
 
 def import_runtime() -> Any:
-    """Not at the top, so that a command can turn its telemetry off first."""
+    """Imports ONNX Runtime, without importing PyTorch."""
     # onnxruntime-training imports PyTorch if it can, and does without if it cannot.
     hidden = "torch" not in sys.modules
     if hidden:
@@ -28,16 +28,15 @@ def import_runtime() -> Any:
 
 
 def open_session(model: str | os.PathLike[str] | bytes, *, optimize: bool = True) -> Any:
-    onnxruntime = import_runtime()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # its errors are raised too, and its warnings are not the user's concern
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    """Opens a session on the CPU."""
+    import_runtime()
+    from ort_trainer._runtime import opening
+
+    return opening.open_session(model, opening.session_options(optimize=optimize), fallback=False)
 
 
 def reason_of(error: Exception) -> str:
-    """An error of the runtime or the checker on one line, without codes and places in their C++ sources."""
+    """Puts an error of the runtime or the checker on one line, without codes and places in their C++ sources."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error))
     text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
     return textwrap.shorten(text, 400, placeholder=" ...").rstrip(".")
@@ -45,6 +44,7 @@ def reason_of(error: Exception) -> str:
 
 @functools.cache
 def newest_opset() -> int:
+    """Returns the newest opset that the runtime loads."""
     versions = range(onnx.defs.onnx_opset_version(), OPSET, -1)
     return next((version for version in versions if not _load_error("Identity", "", version)), OPSET)
 
@@ -56,6 +56,7 @@ def has_contrib_operator(op_type: str) -> bool:
 
 
 def _load_error(op_type: str, domain: str, version: int) -> str:
+    """Returns why the runtime cannot load a model of this one operator, or "" if it can."""
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node(op_type, ["x"], ["y"], domain=domain)], "probe", [x], [y])
     opsets = [helper.make_opsetid("", version), helper.make_opsetid(CONTRIB_DOMAIN, 1)]

@@ -26,7 +26,8 @@ def fit_signature(op: Rewriter, node: ir.Node, newer: OpSchema, older: OpSchema)
         if not _is_default(node.attributes[name], newer):
             raise UnsupportedNodeError(f"it has {name}={node.attributes[name].value!r}")
         del node.attributes[name]
-    extra_inputs, extra_outputs = node.inputs[older.max_input :], node.outputs[older.max_output :]
+    extra_inputs = node.inputs[older.max_input :]
+    extra_outputs = node.outputs[older.max_output :]
     if any(extra_inputs) or any(map(is_used, extra_outputs)) or len(node.inputs) < older.min_input:
         raise UnsupportedNodeError("older versions have other inputs or outputs")
     if extra_inputs or extra_outputs:
@@ -57,7 +58,7 @@ def _widen(op: Rewriter, node: ir.Node, kind: ir.TypeProtocol) -> ir.Value:
 
 
 def _spelling(kind: ir.TypeProtocol) -> str:
-    """As in schemas: `seq(tensor(float))`."""
+    """Spells a type as schemas do: `seq(tensor(float))`."""
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         return f"{'seq' if isinstance(kind, ir.SequenceType) else 'optional'}({_spelling(kind.elem_type)})"
     return f"tensor({str(kind.dtype).lower()})"

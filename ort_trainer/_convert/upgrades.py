@@ -23,12 +23,12 @@ OLD_HAMMING: dict[str, Any] = {"alpha": 25 / 46, "beta": 21 / 46}
 
 
 def _to_inputs(*names: str) -> Rule:
-    """For lists of integers that were attributes."""
+    """Returns the rule for lists of integers that were attributes."""
 
     def rule(op: Rewriter, node: ir.Node) -> Replacement:
-        lists = [np.ravel(attribute(node, name, [])).tolist() or None for name in names]
         if not any(name in node.attributes for name in names):
             return None
+        lists = [np.ravel(attribute(node, name, [])).tolist() or None for name in names]
         return op.like([*node.inputs, *lists], **dict.fromkeys(names))
 
     return rule
@@ -39,13 +39,12 @@ def _clip(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _pad(op: Rewriter, node: ir.Node) -> Replacement:
-    return op.like(
-        [node.inputs[0], list(attribute(node, "pads")), attribute(node, "value") or None], pads=None, value=None
-    )
+    inputs = [node.inputs[0], list(attribute(node, "pads")), attribute(node, "value") or None]
+    return op.like(inputs, pads=None, value=None)
 
 
 def _dropout_mask(op: Rewriter, node: ir.Node) -> Replacement:
-    """The mask had the type of the data."""
+    """Casts the mask to the type of the data, which the older form gave it."""
     if len(node.outputs) < 2:
         return None
     (data,) = operands(node, 1)
@@ -58,7 +57,7 @@ def _dropout_ratio(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _batch_norm_spatial(op: Rewriter, node: ir.Node) -> Replacement:
-    """With `spatial=0`, each position has statistics of its own, as if it were a channel."""
+    """Makes a channel of each position, where `spatial=0` gave each its own statistics."""
     if "spatial" not in node.attributes:
         return None
     data, *vectors = operands(node)
@@ -69,7 +68,7 @@ def _batch_norm_spatial(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _batch_norm_mode(op: Rewriter, node: ir.Node) -> Replacement:
-    """The number of outputs told the mode."""
+    """Sets `training_mode` from the number of outputs."""
     if len(node.outputs) == 1:
         return None
     if not any(output.name for output in node.outputs[1:]):
@@ -78,7 +77,7 @@ def _batch_norm_mode(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _scan(op: Rewriter, node: ir.Node) -> Replacement:
-    """Scan had a batch axis of its own, which an outer Scan now runs over."""
+    """Runs an outer Scan over the batch axis that the older form has."""
     lengths, *inputs = operands(node)
     if lengths is not None:
         raise UnsupportedNodeError("later versions have no `sequence_lens`")
@@ -97,14 +96,16 @@ def _upsample_scales(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _upsample(op: Rewriter, node: ir.Node) -> Replacement:
-    (data, scales), mode = operands(node, 2), attribute(node, "mode", "nearest")
+    data, scales = operands(node, 2)
+    mode = attribute(node, "mode", "nearest")
     return _asymmetric_resize(op, data, scales, "linear" if mode == "bilinear" else mode, "floor")
 
 
 def _resize_coordinates(op: Rewriter, node: ir.Node) -> Replacement:
-    """The specification left the coordinates open. ONNX Runtime rounds down to enlarge, and up to shrink."""
+    """Rounds down to enlarge and up to shrink, as ONNX Runtime does. The specification left that open."""
     data, scales = operands(node, 2)
-    mode, known = attribute(node, "mode", "nearest"), evaluate(scales)
+    mode = attribute(node, "mode", "nearest")
+    known = evaluate(scales)
     if mode != "nearest" or (known is not None and known.min() >= 1):
         return _asymmetric_resize(op, data, scales, mode, "floor")
     shrunk = _asymmetric_resize(op, data, op.folded(op.Min(scales, 1.0)), mode, "ceil")
@@ -132,8 +133,9 @@ def _resize_optional_inputs(op: Rewriter, node: ir.Node) -> Replacement:
 
 
 def _softmax(op: Rewriter, node: ir.Node) -> Replacement:
-    """It ran over all axes from `axis` on."""
-    (data,), axis = operands(node, 1), attribute(node, "axis", 1)
+    """Flattens the axes from `axis` on, all of which the older form runs over."""
+    (data,) = operands(node, 1)
+    axis = attribute(node, "axis", 1)
     if axis == -1 or rank_of(data) == axis + 1:
         return op.like([data], axis=axis)
     return op.Reshape(op.like([op.Flatten(data, axis=axis)], axis=-1)[0], op.Shape(data), allowzero=1)

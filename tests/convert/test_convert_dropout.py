@@ -109,7 +109,7 @@ def test_a_used_mask_keeps_its_type_and_meaning(opset, op_type, kind):
 
 def test_a_models_own_use_of_the_mask_is_no_guard():
     old = parse(f"{SIGNATURE} {{ d, m = TrainableDropout (x) y = Where (m, d, f) }}", 12, f=np.array(-9, np.float32))
-    assert "Where" in {node.op_type for node in _convert.working_model(old).graph}
+    assert "Where" in {node.op_type for node in _convert.make_working(_convert.read_model(old)).graph}
 
 
 def test_bias_dropout_adds_its_bias_before_and_its_residual_after():
@@ -173,7 +173,7 @@ def test_the_working_model_is_a_copy_without_guards():
     old.graph.input.append(onnx.helper.make_tensor_value_info("r", onnx.TensorProto.FLOAT, []))
     for source in (old, converted(old)):
         before = source.SerializeToString()
-        model = _convert.working_model(source)
+        model = _convert.make_working(_convert.read_model(source))
         assert source.SerializeToString() == before
         assert [node.op_type for node in model.graph] == ["Dropout", "Relu"]
         assert [value.name for value in model.graph.inputs] == ["x", "training_mode"]
