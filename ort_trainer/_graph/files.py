@@ -18,7 +18,7 @@ _ALIGNMENT = 1 << 16
 
 
 def write_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
-    """Raises OSError, and then leaves earlier files as they were. The model is used up: its tensors may be replaced."""
+    """Writes the model, and may replace its tensors. After an OSError, earlier files are as they were."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     tensors = _initializers(model)
@@ -38,6 +38,7 @@ def write_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
 
 
 def is_heavy(model: ir.Model) -> bool:
+    """Tells whether the weights are too large for one protobuf."""
     return sum(tensor.nbytes for tensor in _initializers(model).values()) > _MAX_EMBEDDED_BYTES
 
 

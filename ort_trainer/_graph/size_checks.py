@@ -54,7 +54,8 @@ def enforce_sizes(model: ir.Model, conditions: Sequence[Term], shapes: Sequence[
 
 def enforce_named_sizes(model: ir.Model) -> None:
     """Makes the graph fail wherever two axes with one name differ. For names that only an example run vouches for."""
-    graph, op = model.graph, Builder(model.graph)
+    graph = model.graph
+    op = Builder(graph)
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     if sized := [v for v in values if is_used(v) and v.shape is not None and not v.shape.is_static()]:
         actual = op.Concat(*map(op.Shape, sized), axis=0)
@@ -89,13 +90,14 @@ def fail_unless(op: Builder, holds: ir.Value, message: str) -> None:
         else:  # the second choice, since lowering removes a Reshape that keeps the shape
             checked = op.Reshape(output, op.Add(op.Shape(output), zero))
         op.typed_as(checked, output)
-        name, output.name = output.name, f"unchecked/{checked.name}"
+        name = output.name
+        output.name = f"unchecked/{checked.name}"
         checked.name = name
         op.graph.outputs[index] = checked
 
 
 def named(value: ir.Value, message: str) -> ir.Value:
-    """The runtime's error gives the name of the node that failed, which is the one way to tell the user why."""
+    """Names the value's node with a message. The runtime's error gives that name, and has no other way to say why."""
     node = value.producer()
     assert node is not None
     node.name = message

@@ -10,6 +10,8 @@ from ort_trainer._graph import UnsupportedNodeError, attribute
 
 @dataclass(frozen=True)
 class Window:
+    """The sliding window of a convolution or a pooling node."""
+
     kernel: list[int]
     strides: list[int]
     dilations: list[int]

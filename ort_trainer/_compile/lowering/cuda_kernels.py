@@ -6,7 +6,8 @@ The facts are from its published list, docs/OperatorKernels.md at commit 008eeb9
 import onnx
 import onnx_ir as ir
 
-from ort_trainer._graph import CONTRIB_DOMAIN, attribute, operands
+from ort_trainer._graph import CONTRIB_DOMAIN, attribute, operands, traits
+from ort_trainer._graph.dataflow import downstream
 
 _T = ir.DataType
 _FLOATS = frozenset({_T.FLOAT16, _T.FLOAT, _T.DOUBLE})
@@ -67,8 +68,10 @@ def has_kernel(op_type: str, dtype: ir.DataType | None) -> bool:
 
 
 def kernel_type(node: ir.Node) -> ir.DataType | None:
-    """The type by which the runtime chooses the node's kernel."""
-    return (node.outputs[0] if node.op_type == "Where" or not node.inputs else operands(node)[0]).dtype
+    """Returns the type by which the runtime chooses the node's kernel."""
+    if node.op_type == "Where" or not node.inputs:
+        return node.outputs[0].dtype
+    return operands(node)[0].dtype
 
 
 def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
@@ -77,12 +80,10 @@ def nodes_without_kernel(model: ir.Model) -> list[ir.Node]:
 
 def computing_from_data(model: ir.Model, nodes: list[ir.Node]) -> list[ir.Node]:
     """Leaves out the nodes that compute from sizes alone, which the runtime keeps on the CPU on purpose."""
-    from_data = set(model.graph.inputs)
-    for node in model.graph.all_nodes():
-        reads_data = node.graph is not model.graph or not from_data.isdisjoint(node.inputs)
-        if reads_data and node.op_type not in ("Shape", "Size"):
-            from_data.update(node.outputs)
-    return [node for node in nodes if not from_data.isdisjoint(node.outputs)]
+    graph = model.graph
+    from_data = downstream(graph, graph.inputs, stop_at=traits.SIZE_READERS, subgraphs=False)
+    computing = [node for node in nodes if node.op_type not in traits.SIZE_READERS]
+    return [node for node in computing if node.graph is not graph or not from_data.isdisjoint(node.outputs)]
 
 
 def _runs_on_gpu(node: ir.Node, opset: int) -> bool:
@@ -95,7 +96,7 @@ def _runs_on_gpu(node: ir.Node, opset: int) -> bool:
 
 
 def _is_declined(node: ir.Node) -> bool:
-    """The provider leaves these forms to the CPU, since cuDNN lacks them."""
+    """Tells whether the provider leaves this form to the CPU, since cuDNN lacks it."""
     if node.op_type == "ConvTranspose":
         return has_uneven_pads(node)
     if node.op_type == "GRU":

@@ -9,13 +9,13 @@ from ort_trainer._graph import passes
 
 
 def adapt(model: ir.Model, *, contrib: bool) -> None:
-    """For the graph of a step, as a part of its lowering."""
+    """Rewrites the graph of a step, as a part of its lowering."""
     passes.rewrite(model, operators.rules(contrib=contrib) | reductions.FOR_STEPS)
     passes.rewrite(model, integers.RULES)
 
 
 def finish(model: ir.Model) -> None:
-    """For every graph that goes to a GPU, the update's too, as its last change."""
+    """Makes the last changes to any graph that goes to a GPU, the update's too."""
     passes.rewrite(model, reductions.NORMS)
     passes.rewrite(model, reductions.KEEPING_DIMS)
     fold_small_constants(model)

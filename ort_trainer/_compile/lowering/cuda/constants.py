@@ -8,20 +8,18 @@ import math
 
 import numpy as np
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
-from ort_trainer._graph import OPSET, constant_of, passes
+from ort_trainer._graph import constant_of, passes, traits
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.tensor_types import run_node
 
 _SMALL = 64  # elements
-_OPERATORS = (
-    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Cast", "Equal", "Less", "Greater", "Not", "Where"),
-    *("Concat", "Gather", "Slice", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Expand", "Range"),
-)
+_COMPUTING = traits.ARITHMETIC | {"Mod", "Neg", "Min", "Max", "Cast", "Equal", "Less", "Greater", "Not", "Where"}
+_MOVING = (traits.REARRANGEMENTS - {"Flatten"}) | {"Concat", "Gather", "Slice", "Expand", "Range"}
 
 
 def fold_small_constants(model: ir.Model) -> None:
-    passes.rewrite(model, dict.fromkeys(_OPERATORS, _folded))
+    passes.rewrite(model, dict.fromkeys(_COMPUTING | _MOVING, _folded))
 
 
 def _is_small(value: ir.Value) -> bool:
@@ -33,9 +31,9 @@ def _folded(op: Builder, node: ir.Node) -> ir.Value | None:
     inputs = [value for value in node.inputs if value is not None]
     if not all(value.is_initializer() for value in inputs) or not all(map(_is_small, [*inputs, result])):
         return None
-    arrays = {str(value.name): constant_of(value) for value in inputs}
-    if result.is_graph_output() or any(array is None for array in arrays.values()):
+    arrays = {str(value.name): array for value in inputs if (array := constant_of(value)) is not None}
+    if result.is_graph_output() or any(value.name not in arrays for value in inputs):
         return None
     with np.errstate(all="ignore"):
-        (array,) = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": OPSET}).run(None, arrays)
+        (array,) = run_node(node, arrays)
     return op.constant(array, result.dtype)

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_trainer._compile.lowering.cuda_kernels import has_kernel, kernel_type
-from ort_trainer._graph import OPSET, attribute, operands, produced_by
+from ort_trainer._graph import OPSET, attribute, operands, produced_by, traits
 from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._graph.passes import Rewrite
 
@@ -20,7 +20,7 @@ def _integer_type(node: ir.Node) -> ir.DataType | None:
 
 
 def _computed_in(op: Builder, node: ir.Node, wide: ir.DataType, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
-    """The node's results on these inputs. Its data are cast, while its indices, axes and conditions are not."""
+    """Adds the node on these inputs, with its data cast to `wide` and back. Indices, axes and conditions stay."""
     schema = onnx.defs.get_schema(node.op_type, OPSET)
     data_type = schema.inputs[1 if node.op_type == "Where" else 0].type_str
     cast_inputs = list(inputs)
@@ -28,7 +28,7 @@ def _computed_in(op: Builder, node: ir.Node, wide: ir.DataType, inputs: Sequence
         formal = schema.inputs[min(index, len(schema.inputs) - 1)]  # the last one may repeat
         if value is not None and formal.type_str == data_type:
             cast_inputs[index] = op.cast(value, wide)
-    results = op.node(node.op_type, cast_inputs, dict(node.attributes), outputs=len(node.outputs))
+    results = op.node(node.op_type, cast_inputs, node.attributes, outputs=len(node.outputs))
     return [
         op.cast(result, kernel_type(node)) if formal.type_str == data_type else result
         for result, formal in zip(results, schema.outputs, strict=False)
@@ -43,7 +43,7 @@ def _widened(op: Builder, node: ir.Node) -> list[ir.Value] | None:
 
 
 def _pad(op: Builder, node: ir.Node) -> ir.Value | list[ir.Value] | None:
-    """Float64 does not hold every int64, such as a hashed id, so the high and low words are padded apart."""
+    """Pads the high and low words apart, since float64 does not hold every int64, such as a hashed id."""
     if kernel_type(node) != INT64:
         return _widened(op, node)
     x, pads, fill, axes = operands(node, 4)
@@ -60,25 +60,24 @@ def _words(op: Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 
 def _reduction(op: Builder, node: ir.Node) -> list[ir.Value] | None:
-    """The provider reduces integers in float32."""
+    """Reduces integers in float64, where the provider would use float32."""
     if _integer_type(node) is None or produced_by(node.inputs[0], "Shape"):
         return None
     return _computed_in(op, node, _DOUBLE, node.inputs)
 
 
 def _scatter(op: Builder, node: ir.Node) -> list[ir.Value] | None:
-    """The provider's scatter adds the bits of integers as if they were floating."""
+    """Scatters integers in float64, since the provider adds their bits as if they were floating."""
     if _integer_type(node) is None or attribute(node, "reduction", "none") == "none":
         return None
     return _computed_in(op, node, _DOUBLE, node.inputs)
 
 
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Max", "Min", "Clip", "Relu", "CumSum", "MatMul")
-_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-_SELECTIONS = ("Where", "Tile", "GatherND", "NonZero", "TopK", "ArgMax", "ArgMin")
+_ARITHMETIC = traits.ARITHMETIC | {"Mod", "Neg", "Max", "Min", "Clip", "Relu", "CumSum", "MatMul"}
+_SELECTIONS = {"Where", "Tile", "GatherND", "NonZero", "TopK", "ArgMax", "ArgMin"}
 
 RULES: dict[str, Rewrite] = {
-    **dict.fromkeys(_ARITHMETIC + _COMPARISONS + _SELECTIONS, _widened),
+    **dict.fromkeys(_ARITHMETIC | traits.COMPARISONS | _SELECTIONS, _widened),
     **dict.fromkeys(("ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd"), _reduction),
     "Pad": _pad,
     "ScatterElements": _scatter,

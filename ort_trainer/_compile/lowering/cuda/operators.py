@@ -26,7 +26,7 @@ def rules(*, contrib: bool) -> dict[str, Rewrite]:
 
 
 def _conv_transpose(op: Builder, node: ir.Node) -> ir.Value | None:
-    """cuDNN pads both ends alike. Here padding only removes borders, so a Slice can do it."""
+    """Removes uneven borders with a Slice, since cuDNN pads both ends alike."""
     if not has_uneven_pads(node):
         return None
     pads = list(attribute(node, "pads"))
@@ -36,7 +36,7 @@ def _conv_transpose(op: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _max_pool(op: Builder, node: ir.Node) -> list[ir.Value] | None:
-    """For a batch without samples, the provider makes no tensor of places at all. So it gets one sample instead."""
+    """Gives an empty batch one sample, since for none the provider makes no tensor of indices at all."""
     x = operands(node)[0]
     batch, *sample = op.dims(x)
     if len(node.outputs) < 2 or (isinstance(batch, int) and batch > 0):
@@ -44,16 +44,16 @@ def _max_pool(op: Builder, node: ir.Node) -> list[ir.Value] | None:
     count = op.shape([batch])
     filler_shape = op.Concat(op.Sub(1, op.Min(count, 1)), op.shape(sample), axis=0)
     filler = op.ConstantOfShape(filler_shape, value=ir.tensor([0], dtype=x.dtype))
-    results = op.node("MaxPool", [op.Concat(x, filler, axis=0)], dict(node.attributes), outputs=2)
+    results = op.node("MaxPool", [op.Concat(x, filler, axis=0)], node.attributes, outputs=2)
     return [op.Slice(result, [0], count) for result in results]
 
 
 def _max_unpool(op: Builder, node: ir.Node) -> ir.Value | None:
-    x, places, shape = operands(node, 3)
+    x, indices, shape = operands(node, 3)
     if shape is None or node.outputs[0].shape is None:
         return None
     zeros = op.zeros([op.product(op.dims(node.outputs[0]))], x.dtype)
-    return op.Reshape(op.ScatterElements(zeros, op.Reshape(places, [-1]), op.Reshape(x, [-1])), shape, allowzero=1)
+    return op.Reshape(op.ScatterElements(zeros, op.Reshape(indices, [-1]), op.Reshape(x, [-1])), shape, allowzero=1)
 
 
 def _contrib_gelu(op: Builder, node: ir.Node) -> ir.Value:

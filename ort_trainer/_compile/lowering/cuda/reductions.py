@@ -8,7 +8,7 @@ from ort_trainer._graph.passes import Rewrite
 
 
 def _norm(op: Builder, node: ir.Node) -> ir.Value:
-    """The provider's norm of a single element is that element, sign included."""
+    """Spells out a norm, since the provider's norm of a single element is that element, sign included."""
     x, *axes = operands(node)
     if node.op_type == "ReduceL1":
         return op.ReduceSum(op.Abs(x), *axes, **node.attributes)
@@ -16,7 +16,7 @@ def _norm(op: Builder, node: ir.Node) -> ir.Value:
 
 
 def _any_or_all(op: Builder, node: ir.Node) -> ir.Value | None:
-    """By counting, which unlike a maximum is also right for no elements."""
+    """Reduces booleans by counting, which unlike a maximum is also right for no elements."""
     x, *axes = operands(node)
     if x.dtype != ir.DataType.BOOL:
         return None
@@ -40,11 +40,11 @@ def _may_reduce_nothing(node: ir.Node) -> bool:
 
 
 def _undefined_for_nothing(op: Builder, node: ir.Node) -> ir.Value | None:
-    """Of no elements, the provider gives 0. In PyTorch their mean is NaN, and the logarithm of their sum is -inf."""
+    """Gives NaN for the mean of no elements and -inf for the logarithm of their sum, where the provider gives 0."""
     x = operands(node)[0]
     if not is_floating(x) or not _may_reduce_nothing(node):
         return None
-    result = op.node(node.op_type, node.inputs, dict(node.attributes))[0]
+    result = op.node(node.op_type, node.inputs, node.attributes)[0]
     one_unless_empty = op.cast(op.Min(op.Size(x), 1), x.dtype)
     if node.op_type == "ReduceMean":
         return op.Div(result, one_unless_empty)
@@ -52,7 +52,7 @@ def _undefined_for_nothing(op: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _keeping_dims(op: Builder, node: ir.Node) -> ir.Value | None:
-    """The provider reduces an empty axis only with `keepdims`."""
+    """Reduces with `keepdims` and then squeezes, since the provider reduces an empty axis only that way."""
     if attribute(node, "keepdims", 1) or not _may_reduce_nothing(node):
         return None
     kept = op.node(node.op_type, node.inputs, {**node.attributes, "keepdims": 1})[0]

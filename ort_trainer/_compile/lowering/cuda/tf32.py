@@ -9,10 +9,12 @@ import math
 
 import onnx_ir as ir
 
-from ort_trainer._graph import ORIGIN, constant_of, operands, passes
+from ort_trainer._graph import ORIGIN, constant_of, operands, passes, ports, traits
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.dataflow import producers, upstream
+from ort_trainer._graph.ports import Role
 
-_MATRIX_PRODUCTS = ("Gemm", "MatMul", "FusedMatMul", "Einsum")
+_MATRIX_PRODUCTS = traits.MATRIX_PRODUCTS | {"FusedMatMul", "Einsum"}
 # A convolution uses each weight at every position, so a head with an eighth of the weights is a sliver of the work.
 _LIGHT_HEAD = 1 / 8
 
@@ -33,11 +35,12 @@ def choose_tf32(model: ir.Model, allowed: Tf32) -> bool:
     convolutions = [node for node in model.graph.all_nodes() if _is_learned_convolution(node)]
     if any(map(_is_learned_convolution, nodes)) and Tf32.CONVOLUTION not in allowed:
         return False
-    if any(node.op_type in ("RNN", "GRU", "LSTM") for node in nodes) and Tf32.RECURRENCE not in allowed:
+    if any(node.op_type in traits.RECURRENCES for node in nodes) and Tf32.RECURRENCE not in allowed:
         return False
     if Tf32.MATMUL in allowed or not convolutions:
         return Tf32.MATMUL in allowed
-    forward = _forward_pass(model.graph)
+    outputs = ports.by_position(model.graph, Role.OUTPUT).values()
+    forward = producers(upstream(outputs, subgraphs=False))
     head = _other_products(nodes, convolutions, forward)
     if not _is_light(head, [node for node in convolutions if node in forward], forward):
         return False
@@ -50,22 +53,12 @@ def _is_float32(value: ir.Value | None) -> bool:
 
 
 def _is_learned_convolution(node: ir.Node) -> bool:
-    """Those with a constant kernel stand for pooling and copying."""
-    return node.op_type in ("Conv", "ConvTranspose") and constant_of(node.inputs[1]) is None
-
-
-def _forward_pass(graph: ir.Graph) -> set[ir.Node]:
-    needed: set[ir.Value | None] = {value for value in graph.outputs if str(value.name).startswith("output/")}
-    nodes = set()
-    for node in reversed(graph):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            nodes.add(node)
-    return nodes
+    """Tells whether it convolves with a weight. Those with a constant kernel stand for pooling and copying."""
+    return node.op_type in traits.CONVOLUTIONS and constant_of(node.inputs[1]) is None
 
 
 def _other_products(nodes: list[ir.Node], convolutions: list[ir.Node], forward: set[ir.Node]) -> list[ir.Node]:
-    """The model's matrix products in both passes, except those that give the gradient of a convolution's weight."""
+    """Returns the model's matrix products in both passes, except those for the gradient of a convolution's weight."""
     products = [node for node in nodes if node.op_type in _MATRIX_PRODUCTS and ORIGIN in node.metadata_props]
     only_convolve = {node.metadata_props.get(ORIGIN) for node in convolutions}
     only_convolve -= {node.metadata_props[ORIGIN] for node in products if node in forward}
@@ -73,7 +66,7 @@ def _other_products(nodes: list[ir.Node], convolutions: list[ir.Node], forward: 
 
 
 def _is_light(products: list[ir.Node], convolutions: list[ir.Node], forward: set[ir.Node]) -> bool:
-    """Whether the products act once a sample, on few weights."""
+    """Tells whether the products act once a sample, on few weights."""
     batch_dims = [shape[0] for node in convolutions if (shape := operands(node)[0].shape)]
     for node in products:
         for value in operands(node, 2):
@@ -92,9 +85,10 @@ def _known_size(value: ir.Value) -> int:
 def _move_to_float64(model: ir.Model, products: list[ir.Node]) -> None:
     op = Builder(model.graph)
     for node in products:
-        op.cursor, op.origin = node, node.metadata_props[ORIGIN]
+        op.cursor = node
+        op.origin = node.metadata_props[ORIGIN]
         inputs = [value and op.cast(value, ir.DataType.DOUBLE) for value in node.inputs]
-        (result,) = op.node(node.op_type, inputs, dict(node.attributes), domain=node.domain)
+        (result,) = op.node(node.op_type, inputs, node.attributes, domain=node.domain)
         op.typed_as(result, node.outputs[0]).type = ir.TensorType(ir.DataType.DOUBLE)
         op.replace(node, [op.cast(result, ir.DataType.FLOAT)])
     passes.prune(model)
