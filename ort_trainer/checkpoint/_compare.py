@@ -1,16 +1,16 @@
 """Finds the differences between the contents of two checkpoints."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from ort_trainer.checkpoint._dtypes import as_bytes
-from ort_trainer.checkpoint._encode import KeyPath
 from ort_trainer.checkpoint._read import PathOrFile, open_file
 from ort_trainer.checkpoint._stored import AnyArray, chunks, is_array
 from ort_trainer.checkpoint._summary import join_path, preview
+from ort_trainer.checkpoint._tree import KeyPath
 
 Differences = Iterator[tuple[KeyPath, str]]
 
@@ -18,7 +18,7 @@ _SHOWN_PER_LIST = 5
 
 
 def compare(first: PathOrFile, second: PathOrFile) -> list[str]:
-    """One line per difference between two verified files. Arrays are compared bit for bit, so a NaN equals itself."""
+    """Verifies two files, and returns a line for each difference. Arrays are compared bit for bit, NaNs too."""
     with open_file(first) as a, open_file(second) as b:
         return [f"{join_path(path)}: {what}" for path, what in _compare(a.state, b.state, ())]
 
@@ -45,7 +45,7 @@ def _compare_dicts(a: dict[Any, Any], b: dict[Any, Any], path: KeyPath) -> Diffe
             yield (*path, key), f"only in the {'first' if key in a else 'second'}"
 
 
-def _compare_sequences(a: Any, b: Any, path: KeyPath) -> Differences:
+def _compare_sequences(a: Sequence[object], b: Sequence[object], path: KeyPath) -> Differences:
     if len(a) != len(b):
         yield path, f"{len(a):,} items != {len(b):,} items"
     found = chain.from_iterable(_compare(x, y, (*path, index)) for index, (x, y) in enumerate(zip(a, b, strict=False)))
@@ -57,7 +57,8 @@ def _compare_sequences(a: Any, b: Any, path: KeyPath) -> Differences:
 def _compare_arrays(a: AnyArray, b: AnyArray) -> str | None:
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"{preview(a)} != {preview(b)}"
-    count, gaps = 0, []
+    count = 0
+    gaps = []
     for ours, theirs in zip(chunks(a), chunks(b), strict=True):
         unequal_bytes = as_bytes(ours) != as_bytes(theirs)
         if unequal_bytes.any():
@@ -67,7 +68,8 @@ def _compare_arrays(a: AnyArray, b: AnyArray) -> str | None:
                 gaps.append(_largest_gap(ours[unequal], theirs[unequal]))
     if not count:
         return None
-    return f"{count:,} of {a.size:,} values differ" + (f", by at most {np.max(gaps):.6g}" if gaps else "")
+    amount = f", by at most {np.max(gaps):.6g}" if gaps else ""
+    return f"{count:,} of {a.size:,} values differ{amount}"
 
 
 def _largest_gap(a: np.ndarray, b: np.ndarray) -> float:

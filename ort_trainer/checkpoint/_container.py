@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 from ort_trainer.checkpoint._dtypes import CODES, as_bytes, code_of
-from ort_trainer.checkpoint._limits import MAX_HEADER_BYTES, BadFileError, damaged
+from ort_trainer.checkpoint._schema import MAX_HEADER_BYTES, BadFileError, damaged
 from ort_trainer.checkpoint._stored import AnyArray, Source, StoredArray, chunks
 
 METADATA_KEY = "__metadata__"
@@ -22,12 +22,15 @@ Layout = dict[str, dict[str, Any]]
 
 
 def lay_out(tensors: Mapping[str, AnyArray]) -> Layout:
-    """Each tensor's header entry, in file order. The widest types go first, which keeps all of them aligned."""
-    layout, offset = {}, 0
+    """Returns each tensor's header entry, in file order. The widest types go first, which keeps all aligned."""
+    layout = {}
+    offset = 0
     for name, array in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
-        code, shape = code_of(array.dtype), [*array.shape]
+        code = code_of(array.dtype)
+        shape = list(array.shape)
         if code is None:
-            code, shape = "U8", [*shape, array.dtype.itemsize]
+            code = "U8"
+            shape.append(array.dtype.itemsize)
         layout[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + array.nbytes]}
         offset += array.nbytes
     return layout
@@ -39,8 +42,26 @@ def pack_header(layout: Layout, metadata: dict[str, str]) -> bytes:
     return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
+def write_tensors(file: BinaryIO, tensors: Mapping[str, AnyArray], metadata: dict[str, str]) -> None:
+    """Writes a plain safetensors file."""
+    layout = lay_out(tensors)
+    file.write(pack_header(layout, metadata))
+    for name in layout:
+        for chunk in chunks(tensors[name]):
+            file.write(as_bytes(chunk).data)
+
+
+def read_tensors(source: Source) -> dict[str, StoredArray]:
+    """Returns the tensors of a plain safetensors file. Raises CheckpointError."""
+    try:
+        layout, _, data_start = read_header(source)
+        return locate_tensors(source, layout, data_start)
+    except BadFileError as error:
+        raise error.about(source.name) from None
+
+
 def checksum(array: AnyArray, *, copy_to: BinaryIO | None = None) -> str:
-    """The CRC-32 of the array's bytes, which can be written out in the same pass."""
+    """Returns the CRC-32 of the array's bytes, which can be written out in the same pass."""
     crc = 0
     for chunk in chunks(array):
         data = as_bytes(chunk).data
@@ -51,7 +72,7 @@ def checksum(array: AnyArray, *, copy_to: BinaryIO | None = None) -> str:
 
 
 def read_header(source: Source) -> tuple[Layout, dict[str, str], int]:
-    """The unchecked tensor entries, the metadata, and the offset at which the tensors start."""
+    """Returns the unchecked tensor entries, the metadata, and the offset at which the tensors start."""
     length = int.from_bytes(source.read(0, LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
         raise damaged(f"its header claims {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
@@ -77,7 +98,7 @@ def parse_json(text: str | bytes, what: str) -> Any:
 
 
 def locate_tensors(source: Source, layout: Layout, data_start: int) -> dict[str, StoredArray]:
-    """The tensors in file order, once it is certain that they cover the rest of the file exactly."""
+    """Returns the tensors in file order, once it is certain that they cover the rest of the file exactly."""
     found = [(name, _locate(source, name, entry, data_start)) for name, entry in layout.items()]
     found.sort(key=lambda item: (item[1].offset, item[1].nbytes))
     end = data_start

@@ -27,7 +27,7 @@ def code_of(dtype: np.dtype) -> str | None:
 
 
 def name_of(dtype: np.dtype) -> str | None:
-    """None for a type that cannot be stored."""
+    """Returns the type's name in a file, or None if it cannot be stored."""
     if code := code_of(dtype):
         return code
     return dtype.str if _PLAIN_TYPE.fullmatch(dtype.str) and np.dtype(dtype.str) == dtype else None
@@ -57,5 +57,5 @@ def itemsize(name: str) -> int:
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
-    """A flat byte view of a C-contiguous array. A memoryview would not do: it refuses bfloat16."""
+    """Returns a flat byte view of a C-contiguous array. A memoryview would not do: it refuses bfloat16."""
     return array.reshape(-1).view(np.uint8)

@@ -6,13 +6,12 @@ from pathlib import Path
 from ort_trainer._base.atomic import atomic_write
 from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint import _container
-from ort_trainer.checkpoint._dtypes import as_bytes, code_of
+from ort_trainer.checkpoint._dtypes import code_of
 from ort_trainer.checkpoint._read import open_checkpoint
-from ort_trainer.checkpoint._stored import chunks
 
 
 def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> int:
-    """Write the weights of one checkpoint, or of its shards, and return their number.
+    """Writes the weights of one checkpoint, or of its shards, and returns their number.
 
     A tied weight is written under each of its names, which `Module.load_state_dict` expects.
     """
@@ -28,12 +27,8 @@ def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> int
         for name, array in weights.items():
             if code_of(array.dtype) is None or name == _container.METADATA_KEY:
                 raise CheckpointError(f"safetensors cannot hold {name!r} ({array.dtype}). Use checkpoint.load instead.")
-        layout = _container.lay_out(weights)
         if not out.parent.exists():
             out.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(out, overwrite=overwrite) as temporary, temporary.open("wb") as file:
-            file.write(_container.pack_header(layout, {"format": "pt"}))  # transformers looks for this mark
-            for name in layout:
-                for chunk in chunks(weights[name]):
-                    file.write(as_bytes(chunk).data)
-        return len(layout)
+            _container.write_tensors(file, weights, {"format": "pt"})  # transformers looks for this mark
+        return len(weights)

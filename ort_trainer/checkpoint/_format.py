@@ -1,4 +1,4 @@
-"""The metadata that makes a safetensors file a checkpoint. docs/checkpoint-format.md is its specification."""
+"""The metadata that makes a safetensors file a checkpoint, as docs/reference/checkpoint-format.md specifies."""
 
 import json
 import os
@@ -6,12 +6,12 @@ import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+from ort_trainer._base.errors import NewerFormatError
 from ort_trainer.checkpoint import _container
 from ort_trainer.checkpoint._container import Layout
-from ort_trainer.checkpoint._decode import MakeLeaf, decode
-from ort_trainer.checkpoint._limits import BadFileError, damaged, foreign
-from ort_trainer.checkpoint._schema import State
+from ort_trainer.checkpoint._schema import BadFileError, State, damaged, foreign
 from ort_trainer.checkpoint._stored import Source, StoredArray
+from ort_trainer.checkpoint._tree import MakeLeaf, decode
 
 FORMAT_VERSION = 1
 
@@ -20,7 +20,7 @@ _VERIFY_THREADS = min(4, os.cpu_count() or 1)
 
 
 def build_header(layout: Layout, tree: object, counters: object, checksums: dict[str, str]) -> bytes:
-    """The bytes before the first tensor. Their number does not depend on the values of the checksums."""
+    """Returns the bytes before the first tensor. Their number does not depend on the values of the checksums."""
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "train_step_info": json.dumps(counters),
@@ -38,7 +38,7 @@ def header_checksum(layout: Layout, metadata: dict[str, str]) -> str:
 
 
 def read_state(source: Source, make_leaf: MakeLeaf, *, verify: bool) -> State:
-    """The header is always checked; the tensors' contents only with `verify`."""
+    """Reads the state. The header is always checked, and the tensors' contents with `verify`."""
     layout, metadata, data_start = _container.read_header(source)
     _check_version(metadata)
     tensors = _container.locate_tensors(source, layout, data_start)
@@ -54,12 +54,13 @@ def read_state(source: Source, make_leaf: MakeLeaf, *, verify: bool) -> State:
 
 
 def _check_version(metadata: dict[str, str]) -> None:
-    """Comes before every other check, as a later version may change any of them."""
+    """Refuses other versions. It comes before every other check, as a later version may change any of them."""
     version = metadata.get("format_version", "")
     if re.fullmatch("[0-9]{1,9}", version) and int(version) > FORMAT_VERSION:
         raise BadFileError(
             f"has format version {version}, newer than version {FORMAT_VERSION}, which this release reads. "
-            "Upgrade: pip install --upgrade ort-trainer"
+            "Upgrade: pip install --upgrade ort-trainer",
+            kind=NewerFormatError,
         )
     if not _OWN_KEYS & metadata.keys():
         raise foreign(

@@ -6,9 +6,8 @@ import h5py
 import numpy as np
 
 from ort_trainer.checkpoint._container import checksum
-from ort_trainer.checkpoint._limits import MAX_DEPTH, damaged, foreign
 from ort_trainer.checkpoint._pickle import read_user_dict
-from ort_trainer.checkpoint._schema import State
+from ort_trainer.checkpoint._schema import MAX_DEPTH, State, damaged, foreign
 from ort_trainer.checkpoint._stored import Source, StoredArray
 
 _ARRAY_PARTS = ("model", "optimizer")
@@ -18,7 +17,7 @@ _HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, Overflow
 
 
 def read_state(source: Source, *, verify: bool) -> State:
-    """These files have no checksums, so `verify` can only make sure that every value is readable."""
+    """Reads the state. These files have no checksums, so `verify` only makes sure that every value is readable."""
     try:
         with h5py.File(source.file, "r") as file:
             _check_origin(file)
@@ -82,8 +81,9 @@ class _Reader:
         return dataset[()].item() if dataset.shape == () else dataset[()]
 
     def _locate(self, dataset: h5py.Dataset) -> StoredArray | None:
-        """The original wrote each array as one run of bytes, which can be read later and without a copy."""
-        offset, dtype = dataset.id.get_offset(), dataset.dtype
+        """Returns the array unread, if it is one run of bytes as the original wrote it."""
+        offset = dataset.id.get_offset()
+        dtype = dataset.dtype
         if offset is None or not dtype.isnative or dataset.id.get_type() != h5py.h5t.py_create(dtype):
             return None
         stored = StoredArray(self._source, offset, dataset.shape, dtype.str)
@@ -95,7 +95,7 @@ class _Reader:
 
 
 def _flatten(group: State) -> State:
-    """HDF5 made nested groups of a weight name with slashes; join them again."""
+    """Joins the nested groups that HDF5 made of weight names with slashes."""
     flat = {}
     for name, member in group.items():
         if isinstance(member, dict):

@@ -1,4 +1,4 @@
-"""Whole checkpoints in memory."""
+"""Reads whole checkpoints into memory. Only `to_torch` imports PyTorch, for a caller who asks for tensors."""
 
 import os
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ def aggregate_checkpoints(paths: Iterable[PathOrFile], pytorch_format: bool = Tr
 
 
 def _read_stored(state: State, arrays: dict[StoredArray, np.ndarray]) -> State:
-    """Replace stored arrays in place. `arrays` keeps a tied weight one object."""
+    """Replaces stored arrays in place. `arrays` keeps a tied weight one object."""
     for key, value in state.items():
         if isinstance(value, StoredArray):
             if value not in arrays:
@@ -52,6 +52,7 @@ def _read_stored(state: State, arrays: dict[StoredArray, np.ndarray]) -> State:
 
 
 def to_torch(array: np.ndarray) -> Any:
+    """Returns a tensor over the array's memory."""
     import torch
 
     if array.dtype.name.startswith(("bfloat", "float8")):  # torch takes neither from NumPy

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ort_trainer.checkpoint import _dtypes
-from ort_trainer.checkpoint._encode import KeyPath, describe_path
-from ort_trainer.checkpoint._limits import MAX_DEPTH, MAX_VALUES
+from ort_trainer.checkpoint._schema import MAX_DEPTH, MAX_VALUES
+from ort_trainer.checkpoint._tree import KeyPath, describe_path
 
 _ATOMS = (type(None), bool, int, float, str, bytes, bytearray)
 # Where Python 2 style protocols and NumPy 1 and 2 keep the same things.
@@ -25,18 +25,19 @@ _MODULE_ALIASES = {"__builtin__": "builtins"} | {
 
 
 def read_user_dict(hex_digits: Any, file_name: str) -> dict[Any, Any]:
-    """Whatever is safe to read, with a warning for the rest. Never fails: the weights matter more."""
-    builder = _Builder()
+    """Returns what is safe to read, and warns of the rest. It never fails, since the weights matter more."""
+    restorer = _Restorer()
     try:
-        user_dict = builder.build(_unpickle(bytes.fromhex(hex_digits)), ("user_dict",))
+        user_dict = restorer.build(_unpickle(bytes.fromhex(hex_digits)), ("user_dict",))
         if not isinstance(user_dict, dict):
             raise _NotAllowedError(f"a {type(user_dict).__name__}, not a dict")
     except Exception as error:  # a broken pickle can raise nearly any type
-        user_dict, builder.left_out = {}, [f"all of user_dict ({error})"]
-    if builder.left_out:
-        more = f", and {len(builder.left_out) - 10} more" if len(builder.left_out) > 10 else ""
+        user_dict = {}
+        restorer.left_out = [f"all of user_dict ({error})"]
+    if restorer.left_out:
+        more = f", and {len(restorer.left_out) - 10} more" if len(restorer.left_out) > 10 else ""
         warnings.warn(
-            f"{file_name}: left out {', '.join(builder.left_out[:10])}{more}. Only plain data and NumPy arrays are "
+            f"{file_name}: left out {', '.join(restorer.left_out[:10])}{more}. Only plain data and NumPy arrays are "
             "read from a pickle, as anything else could run code. The rest of the checkpoint is not affected.",
             stacklevel=2,
         )
@@ -57,7 +58,8 @@ class _Record:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "_Record":
         record = super().__new__(cls)
-        record.args, record.items = args, {}
+        record.args = args
+        record.items = {}
         return record
 
     def __call__(self, *args: Any) -> "_Record":
@@ -89,7 +91,9 @@ def _unpickle(data: bytes) -> Any:
     return _InertUnpickler(io.BytesIO(data)).load()
 
 
-class _Builder:
+class _Restorer:
+    """Builds the values that are allowed, and lists those that it leaves out."""
+
     def __init__(self) -> None:
         self.left_out: list[str] = []
         self._arrays: dict[int, np.ndarray] = {}

@@ -16,13 +16,9 @@ import numpy as np
 from ort_trainer._base.errors import CheckpointError, CheckpointNotFoundError
 from ort_trainer.checkpoint import _format, _shards
 from ort_trainer.checkpoint._container import LENGTH_BYTES
-from ort_trainer.checkpoint._decode import MakeLeaf
-from ort_trainer.checkpoint._encode import KeyPath
-from ort_trainer.checkpoint._limits import BadFileError, damaged, foreign
-from ort_trainer.checkpoint._schema import State, find_flaw
+from ort_trainer.checkpoint._schema import BadFileError, State, damaged, find_flaw, foreign
 from ort_trainer.checkpoint._stored import Source, StoredArray
-
-__all__ = ["CheckpointFile", "PathOrFile", "StoredArray", "open_checkpoint", "open_file"]
+from ort_trainer.checkpoint._tree import KeyPath, MakeLeaf
 
 PathOrFile = str | os.PathLike[str] | BinaryIO
 ToTensor = Callable[[np.ndarray], Any]
@@ -40,7 +36,7 @@ class CheckpointFile:
 
 @contextmanager
 def open_checkpoint(*paths: PathOrFile, to_tensor: ToTensor | None = None) -> Iterator[State]:
-    """Yield the verified state of one file, or the merged state of all the shards of a run.
+    """Yields the verified state of one file, or the merged state of all the shards of a run.
 
     Weights, optimizer state and accumulated gradients may be `StoredArray`s, readable inside the block.
     All else is in memory, and what was saved as a torch tensor has gone through `to_tensor`.
@@ -60,7 +56,7 @@ def open_checkpoint(*paths: PathOrFile, to_tensor: ToTensor | None = None) -> It
 
 
 def _shards_beside(path: Path, state: State) -> Iterator[Path]:
-    """The other ranks' files, if all ranks saved to this path."""
+    """Yields the other ranks' files, if all ranks saved to this path."""
     if _shards.is_shard(state):
         own_rank, size = _shards.place_of(state)
         others = (_shards.path_beside(path, rank, size) for rank in range(size) if rank != own_rank)
@@ -87,7 +83,7 @@ def _leave_stored(stored: StoredArray, tag: str, path: KeyPath) -> StoredArray:
 def open_file(
     path: PathOrFile, make_leaf: MakeLeaf = _leave_stored, *, verify: bool = True
 ) -> Iterator[CheckpointFile]:
-    """Yield one file as it is, even if it is a shard. By default no array is read into memory."""
+    """Yields one file as it is, even if it is a shard. By default no array is read into memory."""
     with ExitStack() as stack:
         if isinstance(path, str | os.PathLike):
             source = Source(stack.enter_context(_open_path(os.fspath(path))), os.fspath(path))
@@ -98,7 +94,7 @@ def open_file(
         try:
             file = _read(source, make_leaf, verify)
         except BadFileError as error:
-            raise CheckpointError(f"{source.name} {error}") from error.__cause__
+            raise error.about(source.name) from error.__cause__
         yield file
 
 
@@ -121,9 +117,11 @@ def _read(source: Source, make_leaf: MakeLeaf, verify: bool) -> CheckpointFile:
     if start.startswith(_HDF5_SIGNATURE):
         from ort_trainer.checkpoint import _hdf5  # h5py is slow to import, and few files need it
 
-        version, state = None, _hdf5.read_state(source, verify=verify)
+        version = None
+        state = _hdf5.read_state(source, verify=verify)
     elif start[LENGTH_BYTES:] in (b'{"', b"{}", b"{ ", b"{\n"):
-        version, state = _format.FORMAT_VERSION, _format.read_state(source, make_leaf, verify=verify)
+        version = _format.FORMAT_VERSION
+        state = _format.read_state(source, make_leaf, verify=verify)
     else:
         raise _identify(start)
     if flaw := find_flaw(state):
@@ -132,7 +130,7 @@ def _read(source: Source, make_leaf: MakeLeaf, verify: bool) -> CheckpointFile:
 
 
 def _identify(start: bytes) -> BadFileError:
-    """Say what a file of another kind seems to be, from its first bytes."""
+    """Says what a file of another kind seems to be, from its first bytes."""
     if not start:
         return damaged("it is empty")
     if len(start) < LENGTH_BYTES + 2:

@@ -18,32 +18,31 @@ _ONE_RANK = {"zero_stage": 0, "world_rank": 0, "world_size": 1, "data_parallel_s
 _MUST_AGREE = ("mixed_precision", "world_size", "zero_stage", "optimizer_name", "horizontal_parallel_size")
 _OWN_RESUME = ("gradients", "loop")  # what each rank has for itself
 _COUNTER_SLOTS = ("Update_Count", "Step")
-_WAY_OUT = "Pass each rank's file from one save, once."
 
 
 def is_shard(state: Mapping[str, Any]) -> bool:
-    return _option(state, "world_size") > 1 and (
-        _option(state, "zero_stage") > 0 or _option(state, "horizontal_parallel_size") > 1
-    )
+    if _option(state, "world_size") <= 1:
+        return False
+    return _option(state, "zero_stage") > 0 or _option(state, "horizontal_parallel_size") > 1
 
 
 def place_of(state: Mapping[str, Any]) -> tuple[int, int]:
-    """The rank that saved it, and the world size."""
+    """Returns the rank that saved it, and the world size."""
     return _option(state, "world_rank"), _option(state, "world_size")
 
 
 def rank_tag(rank: int, size: int) -> str:
-    """The part of a file's name that says whose it is."""
+    """Returns the part of a file's name that says whose it is."""
     return f".rank{rank}-of-{size}"
 
 
 def path_beside(path: Path, rank: int, size: int) -> Path:
-    """Where a rank's shard is, if it was saved to a path that another rank had taken."""
+    """Returns where a rank's shard is, if it was saved to a path that another rank had taken."""
     return path.with_name(f"{path.stem}{rank_tag(rank, size)}{path.suffix}")
 
 
 def resume_for(state: Mapping[str, Any], rank: int, size: int) -> State:
-    """`resume` as this rank takes it. An open window holds one rank's gradients, and is of no use to another."""
+    """Returns `resume` as this rank takes it. Refuses an open accumulation window of another rank."""
     resume: State = state["resume"]
     saved_rank, saved_size = place_of(state)
     if "ranks" in resume:
@@ -52,8 +51,8 @@ def resume_for(state: Mapping[str, Any], rank: int, size: int) -> State:
         resume = resume | resume["ranks"][str(saved_rank)]
     if resume["accumulated"] and saved_size != size:
         raise CheckpointError(
-            f"The state was saved inside an accumulation window at world size {saved_size}, and this run's is {size}. "
-            "Pass restore_steps=False to load the rest, or call flush() before saving."
+            f"The state was saved inside an accumulation window at world size {saved_size}, and this run's is {size}.",
+            advice="Pass restore_steps=False to load the rest, or call flush() before saving.",
         )
     if resume["accumulated"] and saved_rank != rank:
         raise CheckpointError(
@@ -64,7 +63,7 @@ def resume_for(state: Mapping[str, Any], rank: int, size: int) -> State:
 
 
 def merge(files: list[tuple[str, State]]) -> State:
-    """Merge (file name, state) pairs, given in any order. Only the arrays that were cut are read into memory."""
+    """Merges (file name, state) pairs, given in any order. Only the arrays that were cut are read into memory."""
     _check_same_save(files)
     states = _in_rank_order(files)
     # Ranks that are `width` apart hold the same Megatron slice, which ZeRO may have cut further.
@@ -98,15 +97,16 @@ def _check_same_save(files: list[tuple[str, State]]) -> None:
         if not is_shard(state):
             raise CheckpointError(f"{name} is a whole checkpoint, not a shard of a ZeRO run. Load it alone.")
         for key in _MUST_AGREE:
-            ours, theirs = first["trainer_options"].get(key), state["trainer_options"].get(key)
+            ours = first["trainer_options"].get(key)
+            theirs = state["trainer_options"].get(key)
             if not _same(ours, theirs):
-                raise CheckpointError(
-                    f"{first_name} and {name} are from different runs: {key} is {ours!r} and {theirs!r}. {_WAY_OUT}"
+                raise _wrong_files(
+                    f"{first_name} and {name} are from different runs: {key} is {ours!r} and {theirs!r}."
                 )
         if first.get("train_step_info") != state.get("train_step_info"):
-            raise CheckpointError(
+            raise _wrong_files(
                 f"{first_name} and {name} are shards from different steps: "
-                f"{first.get('train_step_info')} and {state.get('train_step_info')}. {_WAY_OUT}"
+                f"{first.get('train_step_info')} and {state.get('train_step_info')}."
             )
 
 
@@ -117,15 +117,17 @@ def _in_rank_order(files: list[tuple[str, State]]) -> list[State]:
     for name, state in files:
         rank = _option(state, "world_rank")
         if not 0 <= rank < world_size:
-            raise CheckpointError(f"{name} is damaged: it claims rank {rank} of {world_size}. {_WAY_OUT}")
+            raise _wrong_files(f"{name} is damaged: it claims rank {rank} of {world_size}.")
         if rank in by_rank:
-            raise CheckpointError(f"The shard of rank {rank} is repeated: {by_rank[rank][0]} and {name}. {_WAY_OUT}")
+            raise _wrong_files(f"The shard of rank {rank} is repeated: {by_rank[rank][0]} and {name}.")
         by_rank[rank] = name, state
     # Without ZeRO, the first Megatron group has everything, and the other ranks are copies of it.
     needed = world_size if _option(first, "zero_stage") > 0 else _option(first, "horizontal_parallel_size")
     if missing := [rank for rank in range(min(needed, len(files) + 8)) if rank not in by_rank]:
-        ranks = ", ".join(map(str, missing)) + (", ..." if needed > len(files) + 8 else "")
-        raise CheckpointError(f"{files[0][0]} is one of {needed} shards, and rank {ranks} is missing. {_WAY_OUT}")
+        ranks = ", ".join(map(str, missing))
+        if needed > len(files) + 8:
+            ranks += ", ..."
+        raise _wrong_files(f"{files[0][0]} is one of {needed} shards, and rank {ranks} is missing.")
     return [by_rank[rank][1] for rank in range(needed)]
 
 
@@ -141,7 +143,7 @@ def _combine(states: list[State], join: Join) -> State:
         del weights.get(name, [])[1:]
     merged["model"] = {"full_precision": {name: combine(values, name, name) for name, values in weights.items()}}
     if len({"optimizer" in state for state in states}) > 1:
-        raise CheckpointError(f"Only some of the shards have optimizer state. {_WAY_OUT}")
+        raise _wrong_files("Only some of the shards have optimizer state.")
     if "optimizer" in merged:
         merged["optimizer"] = {
             name: {
@@ -169,7 +171,7 @@ def _same(first: object, second: object) -> bool:
 
 def _common(values: list[Any], path: str) -> Any:
     if not all(_same(values[0], other) for other in values[1:]):
-        raise CheckpointError(f"The shards disagree on {path!r}: they are from different steps or runs. {_WAY_OUT}")
+        raise _wrong_files(f"The shards disagree on {path!r}: they are from different steps or runs.")
     return values[0]
 
 
@@ -194,5 +196,9 @@ def _join_megatron(pieces: list[AnyArray], partition: State, path: str) -> AnyAr
         raise _misfit(path, error) from error
 
 
+def _wrong_files(problem: str) -> CheckpointError:
+    return CheckpointError(problem, advice="Pass each rank's file from one save, once.")
+
+
 def _misfit(path: str, error: Exception) -> CheckpointError:
-    return CheckpointError(f"The shards' pieces of {path!r} do not fit together ({error}). {_WAY_OUT}")
+    return _wrong_files(f"The shards' pieces of {path!r} do not fit together ({error}).")

@@ -29,7 +29,7 @@ class Source:
         self._lock = threading.Lock()
 
     def read(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes; fewer at the end of the file."""
+        """Returns `count` bytes, or fewer at the end of the file."""
         buffer = np.empty(max(0, min(count, self.size - offset)), np.uint8)
         self.fill(buffer, offset)
         return buffer.tobytes()
@@ -75,7 +75,7 @@ class StoredArray:
         return array
 
     def read_into(self, out: np.ndarray) -> None:
-        """Fill `out` straight from the file."""
+        """Fills `out` straight from the file."""
         if (out.shape, out.dtype) != (self.shape, self.dtype) or not (out.flags.c_contiguous and out.flags.writeable):
             raise ValueError(f"read_into needs a writable C-contiguous {self.dtype} array of shape {self.shape}.")
         self.source.fill(as_bytes(out), self.offset)
@@ -93,7 +93,7 @@ def in_memory(array: AnyArray) -> np.ndarray:
 
 
 def chunks(array: AnyArray) -> Iterator[np.ndarray]:
-    """The elements in C order, as flat contiguous pieces. Each is valid until the next is asked for.
+    """Yields the elements in C order, as flat contiguous pieces. Each is valid until the next is asked for.
 
     Arrays of one shape and type are cut at the same places, unless one of them is a strided view.
     """
@@ -117,7 +117,7 @@ def chunks(array: AnyArray) -> Iterator[np.ndarray]:
 
 
 def same_bits(first: AnyArray, second: AnyArray) -> bool:
-    """Whether two contiguous arrays are identical. Unlike under ==, a NaN equals itself."""
+    """Tells whether two contiguous arrays are identical. Unlike under ==, a NaN equals itself."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return all(np.array_equal(as_bytes(a), as_bytes(b)) for a, b in zip(chunks(first), chunks(second), strict=True))

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ort_trainer._base.errors import CheckpointError
-from ort_trainer.checkpoint._encode import KeyPath, key_text
 from ort_trainer.checkpoint._read import CheckpointFile, PathOrFile, open_file
 from ort_trainer.checkpoint._schema import State
 from ort_trainer.checkpoint._shards import is_shard
 from ort_trainer.checkpoint._stored import AnyArray, chunks, is_array
+from ort_trainer.checkpoint._tree import KeyPath, key_text
 
 Summary = dict[str, Any]
 
@@ -21,7 +21,7 @@ _CHECKPOINT_SUFFIXES = (".ckpt", ".ortcp")
 
 
 def summarize(path: PathOrFile, *, tensors: bool = False) -> Summary:
-    """Reads only the header, unless `tensors` asks for statistics. Tensor checksums are not verified."""
+    """Describes a file from its header, and with `tensors` from their statistics too. They are not verified."""
     with open_file(path, verify=False) as file:
         summary = _describe(file)
         if tensors:
@@ -30,8 +30,9 @@ def summarize(path: PathOrFile, *, tensors: bool = False) -> Summary:
 
 
 def summarize_folder(folder: Path) -> list[Summary]:
-    """The folder's checkpoints by step, then `{"path", "error"}` for those that cannot be read."""
-    readable, broken = [], []
+    """Describes the folder's checkpoints by step, then gives `{"path", "error"}` for those that cannot be read."""
+    readable = []
+    broken = []
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or not path.is_file():
             continue
@@ -48,14 +49,15 @@ def join_path(path: KeyPath) -> str:
 
 
 def preview(value: object) -> str:
-    """A short line of text for any value in a state dict."""
+    """Returns a short line of text for any value in a state dict."""
     return _Preview().repr(value)
 
 
 class _Preview(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
-        self.maxlevel, self.maxstring, self.maxother = 2, 80, 80
+        self.maxlevel = 2
+        self.maxstring = self.maxother = 80
 
     def repr1(self, x: Any, level: int) -> str:
         if is_array(x):
@@ -69,7 +71,9 @@ class _Preview(reprlib.Repr):
 
 def _describe(file: CheckpointFile) -> Summary:
     state = file.state
-    options, resume, user_dict = state.get("trainer_options", {}), state.get("resume", {}), state.get("user_dict")
+    options = state.get("trainer_options", {})
+    resume = state.get("resume", {})
+    user_dict = state["user_dict"] if isinstance(state.get("user_dict"), dict) else {}
     parameters, buffers = _split_weights(state)
     counters = state.get("train_step_info")
     return {
@@ -89,19 +93,19 @@ def _describe(file: CheckpointFile) -> Summary:
         "gradients": _totals(array for _, array in _arrays(resume.get("gradients"), ())),
         "is_shard": is_shard(state),
         "trainer_options": {key: _plain(value) for key, value in options.items()},
-        "user_dict": {join_path((key,)): _plain(value) for key, value in user_dict.items()}
-        if isinstance(user_dict, dict)
-        else {},
+        "user_dict": {join_path((key,)): _plain(value) for key, value in user_dict.items()},
     }
 
 
 def loop_summary(state: State) -> Summary:
-    """Where `fit` stood in its data, and the evaluation loss if that is of these very weights."""
-    loop, counters = state.get("resume", {}).get("loop"), state.get("train_step_info", {})
+    """Returns where `fit` stood in its data, and the evaluation loss if that is of these very weights."""
+    loop = state.get("resume", {}).get("loop")
     if not isinstance(loop, dict) or not isinstance(place := loop.get("place"), dict):
         return dict.fromkeys(("epoch", "batch", "eval_loss"))
-    loss, at = loop.get("eval_loss"), loop.get("counters")
-    is_current = isinstance(at, tuple) and [*map(_plain, at)] == [*map(counters.get, ("step", "optimization_step"))]
+    loss = loop.get("eval_loss")
+    evaluated_at = loop.get("counters")
+    saved_at = [state.get("train_step_info", {}).get(key) for key in ("step", "optimization_step")]
+    is_current = isinstance(evaluated_at, tuple) and list(map(_plain, evaluated_at)) == saved_at
     return {
         "epoch": _plain(place.get("epoch")),
         "batch": _plain(place.get("batch")),
@@ -110,10 +114,11 @@ def loop_summary(state: State) -> Summary:
 
 
 def _split_weights(state: State) -> tuple[list[AnyArray], list[AnyArray]]:
-    """Parameters and buffers. The original's files do not tell them apart, so there all are parameters."""
-    resume, weights = state.get("resume", {}), state["model"]["full_precision"]
-    buffers, aliases = _names(resume.get("buffers")), _names(resume.get("aliases"))
-    own = {name: array for name, array in weights.items() if name not in aliases}
+    """Returns the parameters and the buffers. The original's files do not tell them apart, so all are parameters."""
+    resume = state.get("resume", {})
+    buffers = _names(resume.get("buffers"))
+    aliases = _names(resume.get("aliases"))
+    own = {name: array for name, array in state["model"]["full_precision"].items() if name not in aliases}
     return [own[name] for name in own if name not in buffers], [own[name] for name in own if name in buffers]
 
 
@@ -131,7 +136,7 @@ def _totals(arrays: Iterable[AnyArray]) -> dict[str, int]:
 
 
 def _plain(value: object) -> object:
-    """The value itself if it is a scalar that strict JSON can hold, else its preview."""
+    """Returns the value itself if it is a scalar that strict JSON can hold, else its preview."""
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if value is None or isinstance(value, str) or (type(value) is float and math.isfinite(value)):
@@ -153,8 +158,11 @@ def _describe_tensor(path: KeyPath, array: AnyArray) -> Summary:
 
 
 def _statistics(array: AnyArray) -> Summary:
-    """Range, mean and deviation of the finite values (magnitudes, if complex), taken a chunk at a time."""
-    count, nans, infinities, low, high, mean, squares = 0, 0, 0, math.inf, -math.inf, np.float64(0), np.float64(0)
+    """Returns the range, mean and deviation of the finite values (magnitudes, if complex), a chunk at a time."""
+    count = nans = infinities = 0
+    low = math.inf
+    high = -math.inf
+    mean = squares = np.float64(0)
     with np.errstate(all="ignore"):
         for chunk in chunks(array) if array.dtype.kind not in "SUmM" else ():
             values = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
@@ -164,11 +172,13 @@ def _statistics(array: AnyArray) -> Summary:
                 values = values[finite]
             if values.size:
                 # Chan's pairwise update: a plain sum of squares would cancel when the mean is large.
-                shift, share = values.mean() - mean, values.size / (count + values.size)
+                shift = values.mean() - mean
+                share = values.size / (count + values.size)
                 squares += values.var() * values.size + shift * shift * count * share
                 mean += shift * share
                 count += values.size
-                low, high = min(low, values.min()), max(high, values.max())
+                low = min(low, values.min())
+                high = max(high, values.max())
         figures = {"min": low, "max": high, "mean": mean, "std": np.sqrt(squares / max(count, 1))}
     known = {name: float(figure) if count and math.isfinite(figure) else None for name, figure in figures.items()}
     return known | {"nan": nans, "inf": infinities}

@@ -9,13 +9,12 @@ from typing import BinaryIO
 from ort_trainer._base.atomic import atomic_write
 from ort_trainer._base.errors import CheckpointError, CheckpointExistsError
 from ort_trainer.checkpoint import _container, _format
-from ort_trainer.checkpoint._encode import encode
-from ort_trainer.checkpoint._limits import MAX_HEADER_BYTES
-from ort_trainer.checkpoint._schema import State, find_flaw
+from ort_trainer.checkpoint._schema import MAX_HEADER_BYTES, State, find_flaw
+from ort_trainer.checkpoint._tree import encode
 
 
 def write(path: str | os.PathLike[str] | BinaryIO, state: State, *, overwrite: bool = False) -> None:
-    """Write `state` atomically and durably. A seekable binary file object is just written to."""
+    """Writes `state` atomically and durably. A seekable binary file object is just written to."""
     write_to = _prepare(state)
     with explaining_failure(path):
         if isinstance(path, str | os.PathLike):
@@ -41,7 +40,7 @@ def explaining_failure(path: object) -> Iterator[None]:
 
 
 def _prepare(state: State) -> Callable[[BinaryIO], None]:
-    """Make every refusal that the state can earn, then return the function that writes it."""
+    """Refuses a state that cannot be saved, and otherwise returns the function that writes it."""
     if flaw := find_flaw(state):
         raise CheckpointError(f"Cannot save this state: {flaw}.")
     counters = state.get("train_step_info")

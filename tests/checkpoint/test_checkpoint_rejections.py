@@ -1,4 +1,4 @@
-"""One test for each rejection on docs/checkpoint-format.md."""
+"""One test for each rejection on docs/reference/checkpoint-format.md."""
 
 import io
 import json
@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from ort_trainer import CheckpointError, checkpoint
 from ort_trainer.checkpoint._format import header_checksum
-from ort_trainer.checkpoint._limits import MAX_HEADER_BYTES
 from ort_trainer.checkpoint._read import open_checkpoint
+from ort_trainer.checkpoint._schema import MAX_HEADER_BYTES
 from ort_trainer.checkpoint._write import write
 
 WEIGHT = "model/full_precision/w"

@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from ort_trainer import CheckpointError, checkpoint
-from ort_trainer.checkpoint import _encode, _write
-from ort_trainer.checkpoint._limits import MAX_DEPTH
+from ort_trainer.checkpoint import _tree, _write
 from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._read import StoredArray, open_checkpoint
+from ort_trainer.checkpoint._schema import MAX_DEPTH
 from ort_trainer.checkpoint._write import write
 
 
@@ -171,7 +171,7 @@ def test_deep_and_circular_values_are_refused():
 
 
 def test_too_many_values_are_refused(monkeypatch):
-    monkeypatch.setattr(_encode, "MAX_VALUES", 1000)
+    monkeypatch.setattr(_tree, "MAX_VALUES", 1000)
     doubling = []
     for _ in range(50):
         doubling = [doubling, doubling]
