@@ -10,7 +10,7 @@ from ort_trainer._base.errors import CheckpointError
 from ort_trainer._base.validation import warn
 from ort_trainer._fit.protocols import Framework, Generators, GeneratorStates
 from ort_trainer._fit.signals import StopSignals
-from ort_trainer.checkpoint._encode import encode
+from ort_trainer.checkpoint._tree import encode
 
 END = object()  # of the epoch
 _Checksums = tuple[int, int]  # of the last batch, and of all in the epoch up to it
