@@ -288,7 +288,7 @@ def _shape_constant(value: ir.Value) -> np.ndarray | None:
 
 def _inference_key(node: ir.Node) -> Hashable | None:
     """Returns all that inference reads from the node, unless a tensor or a graph is among its attributes."""
-    key: list[Hashable] = [node.op_type, node.version, len(node.outputs)]
+    key: list[object] = [node.op_type, node.version, len(node.outputs)]
     for name, found in node.attributes.items():
         if found.type not in _PLAIN_ATTRIBUTES:
             return None

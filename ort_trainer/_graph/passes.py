@@ -60,11 +60,12 @@ def remove_unused_inputs(model: ir.Model, role: Role | None = None) -> None:
 def remove_traces(model: ir.Model) -> None:
     """Removes the source lines and file paths that PyTorch's exporter notes, which a published model must not carry."""
     nodes = list(model.graph.all_nodes())
-    outputs = [value for node in nodes for value in node.outputs]
-    for owner in (model, model.graph, *nodes, *model.graph.inputs, *outputs):
-        for key in list(owner.metadata_props):
+    values = [*model.graph.inputs, *(value for node in nodes for value in node.outputs)]
+    tables = [node.metadata_props for node in nodes] + [value.metadata_props for value in values]
+    for notes in (model.metadata_props, model.graph.metadata_props, *tables):
+        for key in list(notes):
             if key.startswith("pkg.") or key == "namespace":
-                del owner.metadata_props[key]
+                del notes[key]
 
 
 def rewrite(model: ir.Model, rules: Mapping[str, Rewrite]) -> None:
