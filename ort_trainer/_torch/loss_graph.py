@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ort_trainer._base.nesting import Container
 from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph.names import prepare_to_move
 from ort_trainer._onnx.file import STATE, mark_as_state
 from ort_trainer._onnx.outputs import Outputs
 from ort_trainer._torch.capture.eager_run import run_eagerly
@@ -71,6 +72,7 @@ class LossGraph:
 def attach(graph: ir.Graph, head: ForwardGraph, outputs: Sequence[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
     """Moves the head into the file's graph, its inputs and written buffers too. Returns the loss and the label."""
     source, known = head.model.graph, {value.name: value for value in graph.inputs}
+    prepare_to_move(source, graph, "loss_fn/")
     inputs, (loss, *results), nodes = list(source.inputs), list(source.outputs), list(source)
     source.inputs.clear()
     source.outputs.clear()
