@@ -5,10 +5,12 @@ version of Python, and the compiler need not be Python's own.
 """
 
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from glob import glob
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
+
+TABLE = "ort_trainer/_native/table.py"
 
 FLAGS = [
     "-shared",
@@ -67,10 +71,12 @@ class BuildLibrary(build_ext):
         command = [*find_compiler(), *FLAGS, *(WINDOWS_FLAGS if is_for_windows() else POSIX_FLAGS)]
         for variable in ("ARCHFLAGS", "CFLAGS", "LDFLAGS"):
             command += from_environment(variable)
-        try:
-            subprocess.run([*command, *extension.sources, "-lm", "-o", str(library)], check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise CompileError(str(error)) from error
+        with tempfile.TemporaryDirectory() as generated:
+            Path(generated, "table.h").write_text(runpy.run_path(TABLE)["c_header"]())
+            try:
+                subprocess.run([*command, "-I", generated, *extension.sources, "-lm", "-o", str(library)], check=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                raise CompileError(str(error)) from error
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -82,7 +88,7 @@ class WheelForAnyPython(bdist_wheel):
 kernels = Extension(
     "ort_trainer._native.kernels",
     sources=sorted(glob("ort_trainer/_native/*.c")),
-    depends=sorted(glob("ort_trainer/_native/*.h")),
+    depends=[TABLE, *sorted(glob("ort_trainer/_native/*.h"))],
     # Without a compiler, the package trains on standard operators. A wheel for publishing must have the kernels.
     optional="CIBUILDWHEEL" not in os.environ,
 )

@@ -6,6 +6,7 @@ import torch
 
 from ort_trainer._compile.autodiff import differentiate
 from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.lowering.attention import expand_attention
 from ort_trainer._graph import DOMAIN, IR_VERSION, OPSET, passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.target import Target
@@ -56,6 +57,7 @@ def run(model, feeds, **kernels):
 def gradients(code, inputs, result, seed, dynamic=False, **kernels):
     """y, and the gradient of sum(y * seed) for each floating input."""
     model = build(code, inputs, result, dynamic)
+    expand_attention(model, Target(**kernels), differentiated=())
     op, (*values, seed_value) = Builder(model.graph), model.graph.inputs
     weights = [value for value, tensor in zip(values, inputs, strict=True) if tensor.is_floating_point()]
     found = differentiate(model.graph, op.ReduceSum(op.Mul(model.graph.outputs[0], seed_value), keepdims=0), weights)

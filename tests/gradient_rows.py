@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from ort_trainer._compile.fusions.attention import Change
 from ort_trainer._graph import DOMAIN
 
 torch.manual_seed(0)
@@ -107,7 +108,7 @@ row("PRelu(a, b)", lambda x, slope: F.prelu(x, slope.flatten()), tied(4, 3, 5), 
 row(f"{DOMAIN}.Hardtanh<low=-1.0,high=2.0>(a)", lambda x: F.hardtanh(x, -1, 2), tied(6, 6))
 row("Trilu<upper=0>(a, b)", lambda x, k: x.tril(int(k)), normal(2, 4, 5), torch.tensor(1))
 row(
-    f"{DOMAIN}.Drop<threshold=30000,scale=2.0>(a, b)",
+    f"{DOMAIN}.DropoutWithBits<threshold=30000,scale=2.0>(a, b)",
     lambda x, bits: x * (bits.int() >= 30000) * 2,
     normal(5, 9),
     torch.randint(65536, (5, 9)).to(torch.uint16),
@@ -394,4 +395,13 @@ row(
     f"t = Exp(a) g = {DOMAIN}.Cotangent(t) n = Neg(g) y = {DOMAIN}.CustomGradient(t, g, a, n)",
     Reversed.apply,
     normal(3),
+)
+
+HEADS = normal(2, 3, 5, 4), normal(2, 3, 4, 6), normal(2, 3, 6, 7)
+row(f"{DOMAIN}.FusedAttention(a, b, c)", lambda q, flipped_k, v: (q @ flipped_k).softmax(-1) @ v, *HEADS)
+row(
+    f'{DOMAIN}.FusedAttention<steps=[{Change.KEEP_WHERE.value}]>(a, b, c, "", "", d)',
+    lambda q, flipped_k, v, mask: F.scaled_dot_product_attention(q, flipped_k.mT, v, mask, scale=1.0),
+    *HEADS,
+    torch.ones(5, 6).tril().bool(),
 )

@@ -16,12 +16,17 @@ LOSS_SCALE = Port(Role.SETTING, "loss_scale").name
 _SCALAR = ir.val("", ir.DataType.FLOAT, [])
 
 
+def trainable_inputs(graph: ir.Graph, trainable: Collection[str]) -> dict[ir.Value, str]:
+    """Returns the inputs of these weights, each with its name."""
+    return {value: name for name, value in ports.by_name(graph, Role.STATE).items() if name in trainable}
+
+
 def add_gradients(graph: ir.Graph, loss_index: int, trainable: Collection[str], *, scaled: bool = False) -> None:
     """Adds a GRADIENT output for each trainable weight that the loss depends on, and the statuses.
 
     If `scaled`, the backward pass starts from the input LOSS_SCALE instead of 1, and ends by dividing by it.
     """
-    names = {value: name for name, value in ports.by_name(graph, Role.STATE).items() if name in trainable}
+    names = trainable_inputs(graph, trainable)
     scale = add_input(graph, LOSS_SCALE, ir.DataType.FLOAT, []) if scaled else None
     gradients = differentiate(graph, graph.outputs[loss_index], list(names), scale)
     op = Builder(graph)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions.gelu import fuse_gelu
-from ort_trainer._compile.gradients import add_gradients
+from ort_trainer._compile.autodiff import differentiated_values
+from ort_trainer._compile.fusions import fuse
+from ort_trainer._compile.gradients import add_gradients, trainable_inputs
 from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.lowering.attention import expand_attention
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS, guard_indices
 from ort_trainer._compile.lowering.precision import mark_products
 from ort_trainer._compile.lowering.recompute import recompute
@@ -16,7 +18,7 @@ from ort_trainer._compile.pipeline import run_passes
 from ort_trainer._graph import passes, ports
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NoiseSite, NoiseSupply, feed_noise
-from ort_trainer._graph.ports import Port, Role
+from ort_trainer._graph.ports import Role
 from ort_trainer._graph.target import Target
 
 
@@ -57,7 +59,7 @@ def compile_step(
 def _mark_products(step: StepGraph, request: _Request) -> None:
     """Chooses the products that mixed precision may round. Their gradients inherit the mark."""
     if request.target.half is not None:
-        mark_products(step.model.graph, {Port(Role.STATE, name).name for name in request.forward.parameters})
+        mark_products(step.model.graph, request.forward.parameters)
 
 
 def _guard_indices(step: StepGraph, request: _Request) -> None:
@@ -79,19 +81,25 @@ def _feed_noise(step: StepGraph, request: _Request) -> None:
 
 
 def _fuse(step: StepGraph, request: _Request) -> None:
-    """Makes one composite node of each formula that has a gradient rule and a kernel of its own."""
-    fuse_gelu(step.model)
+    """Makes one composite node of each formula that has a pattern. It is the same for every target."""
+    fuse(step.model)
+
+
+def _expand(step: StepGraph, request: _Request) -> None:
+    """Writes attention in standard operators wherever it gets no kernel, since only a kernel has its gradient whole."""
+    graph = step.model.graph
+    differentiated = set()
+    if (loss_index := request.forward.loss_index) is not None:
+        weights = trainable_inputs(graph, request.forward.trainable)
+        differentiated = differentiated_values(graph, graph.outputs[loss_index], weights)
+    expand_attention(step.model, request.target, differentiated)
 
 
 def _differentiate(step: StepGraph, request: _Request) -> None:
     """Adds the backward pass, unless the graph is for evaluation."""
-    if request.forward.loss_index is not None:
-        add_gradients(
-            step.model.graph,
-            request.forward.loss_index,
-            request.forward.trainable,
-            scaled=request.target.half is not None,
-        )
+    forward = request.forward
+    if forward.loss_index is not None:
+        add_gradients(step.model.graph, forward.loss_index, forward.trainable, scaled=request.target.half is not None)
 
 
 def _lower(step: StepGraph, request: _Request) -> None:
@@ -107,7 +115,7 @@ def _recompute(step: StepGraph, request: _Request) -> None:
 
 
 def _drop_unused_inputs(step: StepGraph, request: _Request) -> None:
-    """Afterwards, the graph reads every input that it has."""
+    """Leaves only the inputs that the graph reads."""
     passes.remove_unused_inputs(step.model)
 
 
@@ -116,6 +124,7 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "guard_indices": _guard_indices,
     "feed_noise": _feed_noise,
     "fuse": _fuse,
+    "expand": _expand,
     "differentiate": _differentiate,
     "lower": _lower,
     "recompute": _recompute,

@@ -37,14 +37,18 @@ class NoiseSite:
 NoiseSupply = Callable[[Builder, NoiseSite, int], ir.Value]
 
 
+def drop_out(op: Builder, x: ir.Value, bits: ir.Value, threshold: int, scale: float) -> ir.Value:
+    """Adds a dropout that scales the elements whose bits reach the threshold, and zeroes the others."""
+    return op.high_level("DropoutWithBits", x, bits, like=x, threshold=threshold, scale=scale)
+
+
 def feed_noise(model: ir.Model, supply: NoiseSupply | None = None) -> list[NoiseSite]:
     """Replaces every Dropout, which must be in training mode, and every random node. Returns their sites, in order."""
     sites: list[NoiseSite] = []
 
     def draw(op: Builder, like: ir.Value, distribution: Distribution, position: int | None = None) -> ir.Value:
-        site = NoiseSite(
-            Port(Role.NOISE, len(sites)).name, distribution, tuple(op.dims(like)), op.origin or "", position
-        )
+        name = Port(Role.NOISE, len(sites)).name
+        site = NoiseSite(name, distribution, tuple(op.dims(like)), op.origin or "", position)
         sites.append(site)
         if supply is not None:
             return supply(op, site, len(sites) - 1)
@@ -52,15 +56,16 @@ def feed_noise(model: ir.Model, supply: NoiseSupply | None = None) -> list[Noise
         return add_input(op.graph, site.name, dtype, site.dims)
 
     def dropout(op: Builder, node: ir.Node) -> ir.Value:
-        x, ratio = operands(node)[0], scalar_of(node.inputs[1])
+        ratio = scalar_of(node.inputs[1])
         if ratio is None:
             raise UnsupportedNodeError("its dropout ratio is computed at run time")
         bits = draw(op, node.outputs[0], "bits")
-        return op.high_level("Drop", x, bits, like=x, threshold=round(ratio * MASK_LEVELS), scale=1 / (1 - ratio))
+        return drop_out(op, operands(node)[0], bits, threshold=round(ratio * MASK_LEVELS), scale=1 / (1 - ratio))
 
     def sample(op: Builder, node: ir.Node) -> ir.Value:
         result = node.outputs[0]
-        return op.cast(draw(op, result, "normal" if node.op_type == "RandomNormalLike" else "uniform"), result.dtype)
+        distribution: Distribution = "normal" if node.op_type == "RandomNormalLike" else "uniform"
+        return op.cast(draw(op, result, distribution), result.dtype)
 
     def dropout_bits(op: Builder, node: ir.Node) -> ir.Value:
         return op.cast(draw(op, node.outputs[0], "bits", attribute(node, "position")), ir.DataType.FLOAT)

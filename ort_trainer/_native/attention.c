@@ -7,7 +7,7 @@
 
 enum { BLOCK_ROWS = 8 * STRIP };
 
-/* A mask this low hides its key from any row that sees another. `_lowering/native/live_rows.py` relies on that. */
+/* A mask this low hides its key from any row that sees another. Lowering's `live_rows.py` relies on that. */
 static const float HIDDEN = -1e30f;
 
 /* Four axes: batch, head, position, feature. A stride of 0 broadcasts. */
@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
   Heads q, k, v, mask, factors, out, grad_q, grad_k, grad_v;
-  const float *flags;
+  const float *live_rows;
   int64_t heads, queries, keys, depth, width, stride, heads_per_task, head_count;
   int drops;
   Dropout dropout;
@@ -38,12 +38,10 @@ static Heads heads_of(const Tensor *tensor, int is_swapped) {
   return heads;
 }
 
-/* How q, k and v lie. JOINED is positions first, in one tensor that has the heads of all three in turn. */
-enum { HEADS_FIRST, POSITIONS_FIRST, JOINED };
-
-static Heads operand_of(const Tensor *tensor, const int64_t *layouts, int index) {
-  Heads heads = heads_of(tensor, layouts[index] != HEADS_FIRST);
-  if (layouts[index] == JOINED) {
+/* `index` counts q, k and v, for the case that they are joined. */
+static Heads operand_of(const Tensor *tensor, int64_t layout, int index) {
+  Heads heads = heads_of(tensor, layout != LAYOUT_HEADS_FIRST);
+  if (layout == LAYOUT_JOINED) {
     heads.dims[1] /= 3;
     if (heads.data) heads.data += index * heads.dims[1] * heads.strides[1];
   }
@@ -134,7 +132,7 @@ VECTORIZED static void attend(const Attention *job, int64_t head, float *scratch
   Rows rows = take_rows(&scratch, job);
   const Matrix mask = one_head(job, &job->mask, head, NULL), out = one_head(job, &job->out, head, NULL);
   for (int64_t row = 0; row < job->queries; row++) {
-    if (!job->flags || job->flags[head / job->heads * job->queries + row] != 0) add_row(job, &rows, mask, row);
+    if (!job->live_rows || job->live_rows[head / job->heads * job->queries + row] != 0) add_row(job, &rows, mask, row);
     else clear_rows(out, row, row + 1, job->width);
   }
   const Panels keys = take_panels(&scratch, job->depth, job->keys), values = take_panels(&scratch, job->keys, job->width);
@@ -224,24 +222,22 @@ static int fits(const Heads *x, const int64_t *dims, int broadcasts) {
   return 1;
 }
 
-/* Both kernels start with q, k, v, an optional mask, an optional factor for each row, and every dropout site's key.
- * Settings: the layout of each of the three, the site or -1, the threshold; the scale of the scores, the factor of
- * the weights kept. */
-static const char *read_attention(const Call *call, Attention *job) {
-  const Tensor *in = call->inputs;
-  if (in[0].rank != 4 || in[1].rank != 4 || in[2].rank != 4 || in[3].rank > 4 || in[4].rank > 4) return BAD_SHAPES;
-  for (int index = 0; index < 3; index++) {
-    const int is_joined = call->ints[index] == JOINED;
-    if (is_joined != (call->ints[0] == JOINED)) return BAD_SETTINGS;
-    if (is_joined && (in[index].dims[2] % 3 || memcmp(in[index].dims, in->dims, 4 * sizeof *in->dims))) return BAD_SHAPES;
-  }
-  *job = (Attention){operand_of(in, call->ints, 0), operand_of(in + 1, call->ints, 1), operand_of(in + 2, call->ints, 2),
-                     heads_of(in + 3, 0), heads_of(in + 4, 0), .scale = call->floats[0], .dropout.scale = 1};
+static int has_dims_of(const Tensor *x, const Tensor *other) { return !memcmp(x->dims, other->dims, 4 * sizeof *x->dims); }
+
+static const char *read_attention(const HeadsArgs *args, Attention *job) {
+  const Tensor *q = args->q, *k = args->k, *v = args->v;
+  if (q->rank != 4 || k->rank != 4 || v->rank != 4 || args->mask->rank > 4 || args->row_factors->rank > 4) return BAD_SHAPES;
+  const int is_joined = args->q_layout == LAYOUT_JOINED;
+  if (is_joined != (args->k_layout == LAYOUT_JOINED) || is_joined != (args->v_layout == LAYOUT_JOINED)) return BAD_ATTRIBUTES;
+  if (is_joined && (q->dims[2] % 3 || !has_dims_of(k, q) || !has_dims_of(v, q))) return BAD_SHAPES;
+  *job = (Attention){operand_of(q, args->q_layout, 0), operand_of(k, args->k_layout, 1), operand_of(v, args->v_layout, 2),
+                     heads_of(args->mask, 0), heads_of(args->row_factors, 0), .scale = args->scale, .dropout.scale = 1};
   const int64_t batch = job->q.dims[0], heads = job->heads = job->q.dims[1], queries = job->queries = job->q.dims[2];
   const int64_t keys = job->keys = job->k.dims[2], depth = job->depth = job->q.dims[3], width = job->width = job->v.dims[3];
   job->head_count = batch * heads;
   job->stride = skewed(keys);
-  if ((job->drops = call->ints[3] >= 0) && !read_dropout(in + 5, call->ints + 3, call->floats[1], &job->dropout)) return BAD_SETTINGS;
+  job->drops = args->draws.noise_keys->size > 0;
+  if (job->drops && !read_dropout(&args->draws, &job->dropout)) return BAD_ATTRIBUTES;
   if (!depth || !width || keys > INT32_MAX / 2 || !fits(&job->k, (int64_t[]){batch, heads, keys, depth}, 0) ||
       !fits(&job->v, (int64_t[]){batch, heads, keys, width}, 0) ||
       (job->mask.data && !fits(&job->mask, (int64_t[]){batch, heads, queries, keys}, 1)) ||
@@ -256,48 +252,49 @@ static int fill_in_output(Call *call, size_t index, Tensor *shape, int clears) {
   return 1;
 }
 
-/* ..., optional flags for the positions whose result matters -> the result, with positions before heads */
-const char *attention(Call *call) {
+/* The result has positions before heads. It is zero at each position whose flag in `live_rows` is. */
+const char *attention_kernel(Call *call, const AttentionArgs *args) {
   Attention job;
-  const char *problem = read_attention(call, &job);
+  const char *problem = read_attention(&args->heads, &job);
   if (problem) return problem;
   const int64_t batch = job.q.dims[0];
-  if (!is_absent_or(call->inputs + 6, batch * job.queries)) return BAD_SHAPES;
-  job.flags = optional(call->inputs + 6);
+  if (!is_absent_or(args->live_rows, batch * job.queries)) return BAD_SHAPES;
+  job.live_rows = optional(args->live_rows);
   Tensor result = {NULL, job.head_count * job.queries * job.width, 4, {batch, job.queries, job.heads, job.width}};
-  if (!fill_in_output(call, 0, &result, !job.keys)) return NO_MEMORY;
+  if (!fill_in_output(call, ATTENTION_Y, &result, !job.keys)) return NO_MEMORY;
   job.out = heads_of(&result, 1);
   if (job.keys && job.queries) run(call, &job);
   return NULL;
 }
 
-/* ..., the result's gradient -> the gradients of q, k and v, or one for all if they are joined */
-const char *attention_grad(Call *call) {
+/* If q, k and v are joined, so are their gradients, in the first output. */
+const char *attention_grad_kernel(Call *call, const AttentionGradArgs *args) {
   Attention job;
-  const char *problem = read_attention(call, &job);
+  const char *problem = read_attention(&args->heads, &job);
   if (problem) return problem;
-  job.out = heads_of(call->inputs + 6, 1);
-  if (call->inputs[6].rank != 4 || !fits(&job.out, (int64_t[]){job.q.dims[0], job.heads, job.queries, job.width}, 0)) return BAD_SHAPES;
+  job.out = heads_of(args->grad, 1);
+  if (args->grad->rank != 4 || !fits(&job.out, (int64_t[]){job.q.dims[0], job.heads, job.queries, job.width}, 0)) return BAD_SHAPES;
   const int is_empty = !job.keys || !job.queries;
-  Heads *results[] = {&job.grad_q, &job.grad_k, &job.grad_v};
-  Tensor result;
-  for (int index = 0; index < 3; index++) {
-    if (!index || call->ints[index] != JOINED) {
-      result = call->inputs[index];
-      if (!fill_in_output(call, (size_t)index, &result, is_empty)) return NO_MEMORY;
-    }
-    *results[index] = operand_of(&result, call->ints, index);
-  }
+  const HeadsArgs *heads = &args->heads;
+  Tensor grad_q = *heads->q, grad_k = *heads->k, grad_v = *heads->v;
+  if (!fill_in_output(call, ATTENTION_GRAD_GRAD_Q, &grad_q, is_empty)) return NO_MEMORY;
+  if (heads->q_layout == LAYOUT_JOINED) grad_k = grad_v = grad_q;
+  else if (!fill_in_output(call, ATTENTION_GRAD_GRAD_K, &grad_k, is_empty) ||
+           !fill_in_output(call, ATTENTION_GRAD_GRAD_V, &grad_v, is_empty))
+    return NO_MEMORY;
+  job.grad_q = operand_of(&grad_q, heads->q_layout, 0);
+  job.grad_k = operand_of(&grad_k, heads->k_layout, 1);
+  job.grad_v = operand_of(&grad_v, heads->v_layout, 2);
   if (!is_empty) run(call, &job);
   return NULL;
 }
 
-/* A mask -> a flag for each key of each sample that any row may give weight to */
-const char *visible_keys(Call *call) {
-  if (call->inputs->rank > 4) return BAD_SHAPES;
-  const Heads mask = heads_of(call->inputs, 0);
+/* Flags each key of each sample that any row may give weight to */
+const char *visible_keys_kernel(Call *call, const VisibleKeysArgs *args) {
+  if (args->mask->rank > 4) return BAD_SHAPES;
+  const Heads mask = heads_of(args->mask, 0);
   const int64_t batch = mask.dims[0], rows = mask.dims[1] * mask.dims[2], keys = mask.dims[3];
-  float *flags = new_output(call, 0, (int64_t[]){batch, keys}, 2);
+  float *flags = new_output(call, VISIBLE_KEYS_LIVE_ROWS, (int64_t[]){batch, keys}, 2);
   if (!flags) return NO_MEMORY;
   memset(flags, 0, (size_t)(batch * keys) * sizeof(float));
   for (int64_t row = 0; row < batch * rows && keys; row++) {

@@ -6,7 +6,7 @@ typedef struct {
   float *mean, *variance, *result, *grad_scale, *grad_bias;
   int64_t batch, channels, plane;
   float epsilon;
-  Finish finish;
+  Epilogue epilogue;
 } Norm;
 
 /* The offset of each of a channel's planes. */
@@ -14,15 +14,11 @@ typedef struct {
   for (int64_t sample_ = 0, at = (channel) * (norm).plane; sample_ < (norm).batch; sample_++, \
                at += (norm).channels * (norm).plane)
 
-static const char *read_sizes(Norm *norm, const Tensor *x, int count, float epsilon) {
-  const Tensor *vectors = x + 1;
-  if (x->rank < 2) return BAD_SHAPES;
-  *norm = (Norm){.x = x->data, .scale = vectors[0].data, .batch = x->dims[0], .channels = x->dims[1], .plane = 1};
+static int read_sizes(Norm *norm, const Tensor *x, const Tensor *scale, float epsilon) {
+  if (x->rank < 2) return 0;
+  *norm = (Norm){.x = x->data, .scale = scale->data, .batch = x->dims[0], .channels = x->dims[1], .plane = 1, .epsilon = epsilon};
   for (size_t axis = 2; axis < x->rank; axis++) norm->plane *= x->dims[axis];
-  for (int index = 0; index < count; index++)
-    if (vectors[index].size != norm->channels) return BAD_SHAPES;
-  norm->epsilon = epsilon;
-  return NULL;
+  return scale->size == norm->channels;
 }
 
 VECTORIZED static void normalize_channels(void *opaque, int64_t begin, int64_t end) {
@@ -50,21 +46,23 @@ VECTORIZED static void normalize_channels(void *opaque, int64_t begin, int64_t e
     const float gain = norm.scale[channel] / sqrtf(norm.variance[channel] + norm.epsilon), bias = norm.bias[channel];
     FOR_PLANES(norm, channel, at) {
       prefetch_run(norm.result + at + next, norm.plane);
-      if (norm.finish.addend) prefetch_run(norm.finish.addend + at + next, norm.plane);
+      if (norm.epilogue.addend) prefetch_run(norm.epilogue.addend + at + next, norm.plane);
       SIMD for (int64_t i = at; i < at + norm.plane; i++) norm.result[i] = (norm.x[i] - mean) * gain + bias;
-      finish_run(norm.finish, norm.result, at, norm.plane);
+      apply_epilogue(norm.epilogue, norm.result, at, norm.plane);
     }
   }
 }
 
-/* x, scale, bias, the finish -> y, mean, biased variance. Settings: epsilon. */
-const char *batch_norm(Call *call) {
-  const Tensor *in = call->inputs;
+/* The variance is the biased one. */
+const char *batch_norm_training_kernel(Call *call, const BatchNormTrainingArgs *args) {
   Norm norm;
-  if (read_sizes(&norm, in, 2, call->floats[0]) || !read_finish(call, in->size, &norm.finish)) return BAD_SHAPES;
-  norm.bias = in[2].data;
-  if (!(norm.result = output_like(call, 0, in)) || !(norm.mean = output_like(call, 1, in + 1)) ||
-      !(norm.variance = output_like(call, 2, in + 1)))
+  if (!read_sizes(&norm, args->x, args->scale, args->epsilon) || args->bias->size != norm.channels ||
+      !read_epilogue(&args->epilogue, args->x->size, &norm.epilogue))
+    return BAD_SHAPES;
+  norm.bias = args->bias->data;
+  if (!(norm.result = output_like(call, BATCH_NORM_TRAINING_Y, args->x)) ||
+      !(norm.mean = output_like(call, BATCH_NORM_TRAINING_MEAN, args->scale)) ||
+      !(norm.variance = output_like(call, BATCH_NORM_TRAINING_VARIANCE, args->scale)))
     return NO_MEMORY;
   for_ranges(call, norm.channels, rows_per_task(norm.batch * norm.plane), normalize_channels, &norm);
   return NULL;
@@ -98,16 +96,17 @@ VECTORIZED static void differentiate_channels(void *opaque, int64_t begin, int64
   }
 }
 
-/* gradient, x, scale, mean, variance -> the gradients of x, scale and bias. Settings: epsilon. */
-const char *batch_norm_grad(Call *call) {
-  const Tensor *in = call->inputs;
+const char *batch_norm_grad_kernel(Call *call, const BatchNormGradArgs *args) {
   Norm norm;
-  if (read_sizes(&norm, in + 1, 3, call->floats[0]) || in[0].size != in[1].size) return BAD_SHAPES;
-  norm.grad = in[0].data;
-  norm.mean = in[3].data;
-  norm.variance = in[4].data;
-  if (!(norm.result = output_like(call, 0, in + 1)) || !(norm.grad_scale = output_like(call, 1, in + 2)) ||
-      !(norm.grad_bias = output_like(call, 2, in + 2)))
+  if (!read_sizes(&norm, args->x, args->scale, args->epsilon) || args->grad->size != args->x->size ||
+      args->mean->size != norm.channels || args->variance->size != norm.channels)
+    return BAD_SHAPES;
+  norm.grad = args->grad->data;
+  norm.mean = args->mean->data;
+  norm.variance = args->variance->data;
+  if (!(norm.result = output_like(call, BATCH_NORM_GRAD_GRAD_X, args->x)) ||
+      !(norm.grad_scale = output_like(call, BATCH_NORM_GRAD_GRAD_SCALE, args->scale)) ||
+      !(norm.grad_bias = output_like(call, BATCH_NORM_GRAD_GRAD_BIAS, args->scale)))
     return NO_MEMORY;
   for_ranges(call, norm.channels, rows_per_task(norm.batch * norm.plane), differentiate_channels, &norm);
   return NULL;

@@ -9,7 +9,7 @@ typedef struct {
   int64_t groups, reads, writes; /* the channels of a group on either side */
   int64_t read_stride, write_stride, group_stride; /* in the weight */
   int64_t *taps, *elements;
-  Finish finish;
+  Epilogue epilogue;
 } Pass;
 
 INLINE int64_t depth_of(const Pass *pass) { return pass->reads * pass->patches.taps; }
@@ -36,7 +36,7 @@ static void pack_weights(void *opaque, int64_t begin, int64_t end) {
 /* Moves sums by position and channel to the target, whose channels start at `first`. */
 VECTORIZED static void store_box(const Pass *pass, const Box *box, Matrix sums, int64_t first, int64_t channels) {
   const int64_t plane = pass->patches.target_plane;
-  const Finish finish = pass->finish;
+  const Epilogue epilogue = pass->epilogue;
   float *target = pass->target;
   if (pass->patches.axes[AXES - 1].target_step > 1) {
     for (int64_t channel = 0; channel < channels; channel++)
@@ -49,7 +49,7 @@ VECTORIZED static void store_box(const Pass *pass, const Box *box, Matrix sums, 
     for (int64_t channel = 0; channel < channels; channel += 8) {
       const int64_t at = (first + channel) * plane + box->targets[i], count = least(8, channels - channel);
       transpose((Matrix){target + at, plane}, part_of(sums, i, channel), length, count);
-      for (int64_t one = 0; one < count; one++) finish_run(finish, target, at + one * plane, length);
+      for (int64_t one = 0; one < count; one++) apply_epilogue(epilogue, target, at + one * plane, length);
     }
   }
 }
@@ -101,7 +101,7 @@ VECTORIZED static void convolve_channels(void *opaque, int64_t index, float *scr
     for (int64_t line = 0; line < box.positions; line += width) {
       const int64_t at = group * patches->target_plane + box.targets[line];
       copy_spaced(pass->target + at, apart, sums + box.sources[line], step, width);
-      if (apart == 1) finish_run(pass->finish, pass->target, at, width);
+      if (apart == 1) apply_epilogue(pass->epilogue, pass->target, at, width);
     }
   }
 }
@@ -133,49 +133,47 @@ static void run_pass(Call *call, const Layer *layer, Pass *pass) {
   for_tasks(call, pass->groups * patches->boxes, scratch, convolve_box, pass);
 }
 
-/* x, the weight, an optional bias, the finish */
-const char *convolution(Call *call) {
-  const Tensor *x = call->inputs, *weight = x + 1, *bias = x + 2;
+const char *conv_kernel(Call *call, const ConvArgs *args) {
+  const Tensor *x = args->x, *weight = args->weight, *bias = args->bias;
   Layer layer;
-  const char *problem = weight->rank ? read_layer(call->ints + 1, x->dims, x->rank, weight->dims[0], &layer) : BAD_SHAPES;
+  const char *problem = weight->rank ? read_layer(&args->layer, x->dims, x->rank, weight->dims[0], &layer) : BAD_SHAPES;
   if (problem) return problem;
   Pass pass = {forward_patches(&layer.window, &layer.x, &layer.y), x->data, weight->data, optional(bias),
                .reads = layer.inputs, .read_stride = layer.elements,
                .writes = layer.outputs, .write_stride = layer.inputs * layer.elements};
   if (!layer.y.plane || !has_shape(weight, weight_shape(&layer, x->rank)) || !is_absent_or(bias, layer.y.channels) ||
-      !read_finish(call, layer.y.batch * layer.y.channels * layer.y.plane, &pass.finish))
+      !read_epilogue(&args->epilogue, layer.y.batch * layer.y.channels * layer.y.plane, &pass.epilogue))
     return BAD_SHAPES;
   const Tensor shape = shape_of(layer.y.batch, layer.y.channels, layer.y.sizes, x->rank);
-  if (!(pass.target = output_like(call, 0, &shape)) || !prepare_pass(call, &layer, &pass)) return NO_MEMORY;
+  if (!(pass.target = output_like(call, CONV_Y, &shape)) || !prepare_pass(call, &layer, &pass)) return NO_MEMORY;
   run_pass(call, &layer, &pass);
   return NULL;
 }
 
-VECTORIZED static void finish_target(void *opaque, int64_t begin, int64_t end) {
+VECTORIZED static void epilogue_of_range(void *opaque, int64_t begin, int64_t end) {
   const Pass *pass = opaque;
-  finish_run(pass->finish, pass->target, begin, end - begin);
+  apply_epilogue(pass->epilogue, pass->target, begin, end - begin);
 }
 
-/* gradient, the weight, the dimensions of x, an optional bias (for a transposed convolution), the finish */
-const char *convolution_input_grad(Call *call) {
-  const Tensor *grad = call->inputs, *weight = grad + 1, *dims = grad + 2, *bias = grad + 3;
+const char *conv_input_grad_kernel(Call *call, const ConvInputGradArgs *args) {
+  const Tensor *grad = args->grad, *weight = args->weight, *dims = args->x_shape, *bias = args->bias;
   const size_t rank = (size_t)dims->size;
   Layer layer;
-  const char *problem = weight->rank ? read_layer(call->ints + 1, dims->data, rank, weight->dims[0], &layer) : BAD_SHAPES;
+  const char *problem = weight->rank ? read_layer(&args->layer, dims->data, rank, weight->dims[0], &layer) : BAD_SHAPES;
   if (problem) return problem;
   Pass pass = {.source = grad->data, .weight = weight->data, .bias = optional(bias),
                .reads = layer.outputs, .read_stride = layer.inputs * layer.elements,
                .writes = layer.inputs, .write_stride = layer.elements};
   const int64_t size = layer.x.batch * layer.x.channels * layer.x.plane, *strides = layer.window.strides;
   if (!has_shape(weight, weight_shape(&layer, rank)) || !read_result(grad, rank, &layer) ||
-      !is_absent_or(bias, layer.x.channels) || !read_finish(call, size, &pass.finish))
+      !is_absent_or(bias, layer.x.channels) || !read_epilogue(&args->epilogue, size, &pass.epilogue))
     return BAD_SHAPES;
-  if (!(pass.target = new_output(call, 0, dims->data, rank)) || !prepare_pass(call, &layer, &pass)) return NO_MEMORY;
+  if (!(pass.target = new_output(call, CONV_INPUT_GRAD_GRAD_X, dims->data, rank)) || !prepare_pass(call, &layer, &pass)) return NO_MEMORY;
   for (int64_t index = 0; index < strides[0] * strides[1] * strides[2]; index++) {
     const int64_t remainders[] = {index / strides[2] / strides[1], index / strides[2] % strides[1], index % strides[2]};
     pass.patches = adjoint_patches(&layer.window, &layer.y, &layer.x, remainders);
     run_pass(call, &layer, &pass);
   }
-  if (strides[2] > 1) for_ranges(call, size, TASK_ELEMENTS, finish_target, &pass); /* there were no runs to finish */
+  if (strides[2] > 1) for_ranges(call, size, TASK_ELEMENTS, epilogue_of_range, &pass); /* the results came in no runs */
   return NULL;
 }

@@ -79,19 +79,18 @@ VECTORIZED static void sum_channels(void *opaque, int64_t index, float *scratch)
 VECTORIZED static void add_shares(void *opaque, int64_t begin, int64_t end) {
   const WeightGrad *job = opaque;
   for (int64_t share = 1; share < job->shares; share++)
-    finish_run((Finish){job->others + (share - 1) * job->size}, job->result, begin, end - begin);
+    apply_epilogue((Epilogue){job->others + (share - 1) * job->size}, job->result, begin, end - begin);
 }
 
-/* gradient, x */
-const char *convolution_weight_grad(Call *call) {
-  const Tensor *grad = call->inputs, *x = grad + 1;
+const char *conv_weight_grad_kernel(Call *call, const ConvWeightGradArgs *args) {
+  const Tensor *grad = args->grad, *x = args->x;
   WeightGrad job = {.grad = grad->data, .x = x->data};
   const Layer *layer = &job.layer;
-  const char *problem = grad->rank > 1 ? read_layer(call->ints, x->dims, x->rank, grad->dims[1], &job.layer) : BAD_SHAPES;
+  const char *problem = grad->rank > 1 ? read_layer(&args->layer, x->dims, x->rank, grad->dims[1], &job.layer) : BAD_SHAPES;
   if (problem) return problem;
   if (!read_result(grad, x->rank, &job.layer)) return BAD_SHAPES;
   const Tensor shape = weight_shape(layer, x->rank);
-  if (!(job.result = output_like(call, 0, &shape))) return NO_MEMORY;
+  if (!(job.result = output_like(call, CONV_WEIGHT_GRAD_GRAD_WEIGHT, &shape))) return NO_MEMORY;
   job.size = layer->y.channels * layer->inputs * layer->elements;
   if (!grad->size) return memset(job.result, 0, (size_t)job.size * sizeof(float)), NULL;
   const int64_t most_inputs = greatest(1, least(BLOCK_DEPTH / layer->elements, 128));

@@ -1,8 +1,6 @@
 /* Softmax cross-entropy of a matrix of logits against class labels. Ignored rows cost nothing. */
 #include "kernel.h"
 
-enum { REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM };
-
 typedef struct {
   const float *logits;
   const int64_t *labels;
@@ -12,11 +10,10 @@ typedef struct {
   float *grad_logits;
 } Loss;
 
-/* Both kernels start with the logits and the labels. Settings: the ignored label, the reduction. */
-static const char *read_loss(const Call *call, Loss *loss) {
-  const Tensor *in = call->inputs;
-  if (in[0].rank != 2 || in[1].size != in[0].dims[0]) return BAD_SHAPES;
-  *loss = (Loss){in[0].data, in[1].data, in[0].dims[0], in[0].dims[1], call->ints[0], call->ints[1]};
+static const char *read_loss(const LossArgs *args, Loss *loss) {
+  const Tensor *logits = args->logits;
+  if (logits->rank != 2 || args->labels->size != logits->dims[0]) return BAD_SHAPES;
+  *loss = (Loss){logits->data, args->labels->data, logits->dims[0], logits->dims[1], args->ignore_index, args->reduction};
   for (int64_t row = 0; row < loss->rows; row++) {
     const int64_t label = loss->labels[row];
     if (label != loss->ignored && (label < 0 || label >= loss->classes)) return "a label is out of range";
@@ -39,23 +36,22 @@ VECTORIZED static void measure_rows(void *opaque, int64_t begin, int64_t end) {
   }
 }
 
-/* -> the loss, the statistics */
-const char *cross_entropy(Call *call) {
+const char *cross_entropy_kernel(Call *call, const CrossEntropyArgs *args) {
   Loss loss;
-  const char *problem = read_loss(call, &loss);
+  const char *problem = read_loss(&args->loss, &loss);
   if (problem) return problem;
-  float *result = new_output(call, 0, &loss.rows, loss.reduction == REDUCE_NONE);
-  if (!result || !(loss.statistics = new_output(call, 1, (int64_t[]){loss.rows, 2}, 2))) return NO_MEMORY;
+  float *result = new_output(call, CROSS_ENTROPY_LOSS, &loss.rows, loss.reduction == REDUCTION_NONE);
+  if (!result || !(loss.statistics = new_output(call, CROSS_ENTROPY_STATISTICS, (int64_t[]){loss.rows, 2}, 2))) return NO_MEMORY;
   for_ranges(call, loss.rows, rows_per_task(loss.classes), measure_rows, &loss);
   double total = 0;
   for (int64_t row = 0; row < loss.rows; row++) {
     const float *statistics = loss.statistics + 2 * row;
     const int64_t label = loss.labels[row];
     const float one = label == loss.ignored ? 0 : statistics[1] - (loss.logits[row * loss.classes + label] - statistics[0]);
-    if (loss.reduction == REDUCE_NONE) result[row] = one;
+    if (loss.reduction == REDUCTION_NONE) result[row] = one;
     total += one;
   }
-  if (loss.reduction != REDUCE_NONE) *result = (float)(loss.reduction == REDUCE_MEAN ? total / (double)loss.counted : total);
+  if (loss.reduction != REDUCTION_NONE) *result = (float)(loss.reduction == REDUCTION_MEAN ? total / (double)loss.counted : total);
   return NULL;
 }
 
@@ -68,23 +64,22 @@ VECTORIZED static void differentiate_rows(void *opaque, int64_t begin, int64_t e
       memset(result, 0, (size_t)loss.classes * sizeof(float));
       continue;
     }
-    float share = loss.grad[loss.reduction == REDUCE_NONE ? row : 0];
-    if (loss.reduction == REDUCE_MEAN) share /= (float)loss.counted;
+    float share = loss.grad[loss.reduction == REDUCTION_NONE ? row : 0];
+    if (loss.reduction == REDUCTION_MEAN) share /= (float)loss.counted;
     SIMD for (int64_t i = 0; i < loss.classes; i++) result[i] = exp_of_negative(x[i] - peak - log_sum) * share;
     result[loss.labels[row]] -= share;
   }
 }
 
-/* ..., the statistics, the loss's gradient -> the gradient of the logits */
-const char *cross_entropy_grad(Call *call) {
+const char *cross_entropy_grad_kernel(Call *call, const CrossEntropyGradArgs *args) {
   Loss loss;
-  const char *problem = read_loss(call, &loss);
+  const char *problem = read_loss(&args->loss, &loss);
   if (problem) return problem;
-  const Tensor *statistics = &call->inputs[2], *grad = &call->inputs[3];
-  if (statistics->size != 2 * loss.rows || grad->size != (loss.reduction == REDUCE_NONE ? loss.rows : 1)) return BAD_SHAPES;
+  const Tensor *statistics = args->statistics, *grad = args->grad;
+  if (statistics->size != 2 * loss.rows || grad->size != (loss.reduction == REDUCTION_NONE ? loss.rows : 1)) return BAD_SHAPES;
   loss.statistics = statistics->data;
   loss.grad = grad->data;
-  if (!(loss.grad_logits = output_like(call, 0, call->inputs))) return NO_MEMORY;
+  if (!(loss.grad_logits = output_like(call, CROSS_ENTROPY_GRAD_GRAD_LOGITS, args->loss.logits))) return NO_MEMORY;
   for_ranges(call, loss.rows, rows_per_task(loss.classes), differentiate_rows, &loss);
   return NULL;
 }

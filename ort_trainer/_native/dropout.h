@@ -10,11 +10,10 @@ typedef struct {
   float scale;
 } Dropout;
 
-/* `settings` are the site and the threshold. */
-INLINE int read_dropout(const Tensor *keys, const int64_t *settings, float scale, Dropout *dropout) {
-  if (settings[0] < 0 || settings[0] >= keys->size) return 0;
-  const uint64_t key = ((const uint64_t *)keys->data)[settings[0]];
-  *dropout = (Dropout){(uint32_t)key, (uint32_t)(key >> 32), (int32_t)settings[1], scale};
+INLINE int read_dropout(const DrawsArgs *args, Dropout *dropout) {
+  if (args->site < 0 || args->site >= args->noise_keys->size) return 0;
+  const uint64_t key = ((const uint64_t *)args->noise_keys->data)[args->site];
+  *dropout = (Dropout){(uint32_t)key, (uint32_t)(key >> 32), (int32_t)args->threshold, args->kept_scale};
   return 1;
 }
 

@@ -8,28 +8,29 @@ typedef struct {
   float *result;
   int uses_tanh;
   Dropout dropout;
-  Finish finish;
+  Epilogue epilogue;
 } Elementwise;
 
-static const char *run_over(Call *call, Elementwise *job, int64_t step, void (*body)(void *, int64_t, int64_t)) {
-  if (!(job->result = output_like(call, 0, call->inputs))) return NO_MEMORY;
-  for_ranges(call, call->inputs->size, step, body, job);
+/* The kernel has one output, which is shaped like `x`. */
+static const char *run_over(Call *call, const Tensor *x, Elementwise *job, int64_t step, void (*body)(void *, int64_t, int64_t)) {
+  job->x = x->data;
+  if (!(job->result = output_like(call, 0, x))) return NO_MEMORY;
+  for_ranges(call, x->size, step, body, job);
   return NULL;
 }
 
-VECTORIZED static void finish_range(void *opaque, int64_t begin, int64_t end) {
+VECTORIZED static void gate_range(void *opaque, int64_t begin, int64_t end) {
   const Elementwise job = *(Elementwise *)opaque;
   for (int64_t at = begin; at < end; at += 8 * RUN) {
     const int64_t count = least(8 * RUN, end - at);
     memcpy(job.result + at, job.x + at, (size_t)count * sizeof(float));
-    finish_run(job.finish, job.result, at, count);
+    apply_epilogue(job.epilogue, job.result, at, count);
   }
 }
 
-/* x, the finish */
-const char *finish_alone(Call *call) {
-  Elementwise job = {call->inputs->data};
-  return read_finish(call, call->inputs->size, &job.finish) ? run_over(call, &job, TASK_ELEMENTS, finish_range) : BAD_SHAPES;
+const char *relu_grad_kernel(Call *call, const ReluGradArgs *args) {
+  if (args->grad->size != args->y->size) return BAD_SHAPES;
+  return run_over(call, args->grad, &(Elementwise){.epilogue.gate = args->y->data}, TASK_ELEMENTS, gate_range);
 }
 
 /* GELU is x * share. */
@@ -67,19 +68,17 @@ VECTORIZED static void gelu_range(void *opaque, int64_t begin, int64_t end) {
   }
 }
 
-/* x. Settings: whether the tanh approximation is meant. */
-const char *gelu(Call *call) {
-  return run_over(call, &(Elementwise){call->inputs->data, .uses_tanh = call->ints[0] != 0}, TASK_ELEMENTS / 4, gelu_range);
+const char *gelu_kernel(Call *call, const GeluArgs *args) {
+  return run_over(call, args->x, &(Elementwise){.uses_tanh = args->uses_tanh != 0}, TASK_ELEMENTS / 4, gelu_range);
 }
 
-/* gradient, x. The same settings. */
-const char *gelu_grad(Call *call) {
-  const Tensor *grad = call->inputs, *x = grad + 1;
-  Elementwise job = {x->data, grad->data, .uses_tanh = call->ints[0] != 0};
-  return grad->size == x->size ? run_over(call, &job, TASK_ELEMENTS / 4, gelu_range) : BAD_SHAPES;
+const char *gelu_grad_kernel(Call *call, const GeluGradArgs *args) {
+  if (args->grad->size != args->x->size) return BAD_SHAPES;
+  Elementwise job = {.grad = args->grad->data, .uses_tanh = args->uses_tanh != 0};
+  return run_over(call, args->x, &job, TASK_ELEMENTS / 4, gelu_range);
 }
 
-VECTORIZED static void drop_range(void *opaque, int64_t begin, int64_t end) {
+VECTORIZED static void dropout_range(void *opaque, int64_t begin, int64_t end) {
   const Elementwise job = *(Elementwise *)opaque;
   float room[RUN + FACTORS_SPARE];
   for (int64_t at = begin; at < end; at += RUN) {
@@ -90,13 +89,13 @@ VECTORIZED static void drop_range(void *opaque, int64_t begin, int64_t end) {
       const float *factors = draw_factors(job.dropout, at, count, room);
       SIMD for (int64_t i = 0; i < count; i++) job.result[at + i] = job.x[at + i] * factors[i];
     }
-    finish_run(job.finish, job.result, at, count);
+    apply_epilogue(job.epilogue, job.result, at, count);
   }
 }
 
-/* x, every site's key, the finish. Settings: the site, the threshold, the factor of the elements kept. */
-const char *drop(Call *call) {
-  Elementwise job = {call->inputs->data};
-  if (!read_dropout(call->inputs + 1, call->ints + 1, call->floats[0], &job.dropout)) return BAD_SETTINGS;
-  return read_finish(call, call->inputs->size, &job.finish) ? run_over(call, &job, TASK_ELEMENTS, drop_range) : BAD_SHAPES;
+const char *dropout_kernel(Call *call, const DropoutArgs *args) {
+  Elementwise job = {0};
+  if (!read_dropout(&args->draws, &job.dropout)) return BAD_ATTRIBUTES;
+  if (!read_epilogue(&args->epilogue, args->x->size, &job.epilogue)) return BAD_SHAPES;
+  return run_over(call, args->x, &job, TASK_ELEMENTS, dropout_range);
 }

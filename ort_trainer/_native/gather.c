@@ -21,10 +21,9 @@ VECTORIZED static void add_rows(void *opaque, int64_t begin, int64_t end) {
     }
 }
 
-/* gradient, a vector of indices, the dimensions of the result. Settings: the axis. */
-const char *gather_grad(Call *call) {
-  const Tensor *grad = call->inputs, *indices = grad + 1;
-  const int64_t *dims = grad[2].data, rank = grad[2].size, axis = call->ints[0];
+const char *gather_grad_kernel(Call *call, const GatherGradArgs *args) {
+  const Tensor *grad = args->grad, *indices = args->indices;
+  const int64_t *dims = args->x_shape->data, rank = args->x_shape->size, axis = args->axis;
   if (rank != (int64_t)grad->rank || axis < 0 || axis >= rank) return BAD_SHAPES;
   Scatter job = {grad->data, indices->data, NULL, indices->size, dims[axis], 1};
   int64_t tables = 1;
@@ -35,7 +34,7 @@ const char *gather_grad(Call *call) {
   }
   for (int64_t at = 0; at < job.count; at++)
     if (job.indices[at] < -job.rows || job.indices[at] >= job.rows) return "an index is out of range";
-  if (!(job.result = new_output(call, 0, dims, (size_t)rank))) return NO_MEMORY;
+  if (!(job.result = new_output(call, GATHER_GRAD_GRAD_X, dims, (size_t)rank))) return NO_MEMORY;
   /* Every task reads all indices, so there are only a few tasks. */
   const int64_t rows = tables * job.rows, tasks = least(4 * call->threads, 1 + (rows * job.width + grad->size) / TASK_ELEMENTS);
   if (rows && job.width) for_ranges(call, rows, count_ranges(rows, tasks), add_rows, &job);

@@ -34,25 +34,20 @@ typedef struct {
 } Tensor;
 
 typedef struct {
-  const Tensor *inputs; /* with the types that the kernel's table row asks for */
-  size_t input_count;
-  const int64_t *ints; /* the node's settings, as many as the table row asks for */
-  const float *floats;
+  const Tensor *operands; /* of a multi-tensor kernel, row after row */
+  size_t operand_count;
   int64_t threads;
   void *context;
   void *status;
   void *temporaries;
 } Call;
 
-/* Returns NULL, or what is wrong. */
-typedef const char *Kernel(Call *);
-Kernel accumulate, adam_update, lamb_update, sgd_update, plain_sgd_update, squared_norm, finish_alone, gelu, gelu_grad,
-    drop, softmax_grad, layer_norm, layer_norm_grad, cross_entropy, cross_entropy_grad, batch_norm, batch_norm_grad,
-    masked_fill, product, column_sums, convolution, convolution_input_grad, convolution_weight_grad, max_pool_grad,
-    gather_grad, attention, attention_grad, visible_keys, recurrence, recurrence_grad;
+/* For each kernel of table.py: a struct of its inputs and attributes, the positions of its outputs, and the function
+ * `<name>_kernel`, which returns NULL or what is wrong. */
+#include "table.h"
 
 static const char *const BAD_SHAPES = "the shapes of its inputs do not fit together";
-static const char *const BAD_SETTINGS = "its settings are not valid";
+static const char *const BAD_ATTRIBUTES = "its attributes are not valid";
 static const char *const NO_MEMORY = "out of memory";
 
 /* NULL if the output cannot be made; never NULL for an empty one. */
@@ -113,26 +108,23 @@ INLINE int is_all_zero(const float *x, int64_t count) {
   return !found;
 }
 
-/* The elementwise nodes that follow a kernel, done while its result is in cache: it adds `addend`, applies ReLU, and
- * zeroes the elements where `gate` is not positive. Such a kernel has the two as its last inputs, both optional, and
- * the flag as its first setting. */
+/* The elementwise nodes that follow a kernel, done while its result is in cache. */
 typedef struct {
   const float *addend, *gate;
   int relu;
-} Finish;
+} Epilogue;
 
-INLINE int read_finish(const Call *call, int64_t size, Finish *finish) {
-  const Tensor *addend = &call->inputs[call->input_count - 2], *gate = addend + 1;
-  *finish = (Finish){optional(addend), optional(gate), call->ints[0] != 0};
-  return is_absent_or(addend, size) && is_absent_or(gate, size);
+INLINE int read_epilogue(const EpilogueArgs *args, int64_t size, Epilogue *epilogue) {
+  *epilogue = (Epilogue){optional(args->addend), optional(args->gate), args->relu != 0};
+  return is_absent_or(args->addend, size) && is_absent_or(args->gate, size);
 }
 
-INLINE void finish_run(Finish finish, float *result, int64_t begin, int64_t count) {
-  if (finish.addend) SIMD for (int64_t i = begin; i < begin + count; i++) result[i] += finish.addend[i];
-  if (finish.relu) SIMD for (int64_t i = begin; i < begin + count; i++) result[i] = result[i] < 0 ? 0 : result[i];
-  if (finish.gate) SIMD for (int64_t i = begin; i < begin + count; i++) {
+INLINE void apply_epilogue(Epilogue epilogue, float *result, int64_t begin, int64_t count) {
+  if (epilogue.addend) SIMD for (int64_t i = begin; i < begin + count; i++) result[i] += epilogue.addend[i];
+  if (epilogue.relu) SIMD for (int64_t i = begin; i < begin + count; i++) result[i] = result[i] < 0 ? 0 : result[i];
+  if (epilogue.gate) SIMD for (int64_t i = begin; i < begin + count; i++) {
     const float value = result[i];
-    result[i] = finish.gate[i] <= 0 ? 0 : value;
+    result[i] = epilogue.gate[i] <= 0 ? 0 : value;
   }
 }
 

@@ -1,4 +1,4 @@
-/* The sizes of a convolution layer. Its kernels' settings, after the finish's, are the number of groups and the window. */
+/* The sizes of a convolution layer. */
 #ifndef ORT_TRAINER_LAYER_H
 #define ORT_TRAINER_LAYER_H
 
@@ -13,8 +13,10 @@ typedef struct {
 } Layer;
 
 /* Reads the layer from the dimensions of its input, and from its number of outputs. */
-INLINE const char *read_layer(const int64_t *settings, const int64_t *dims, size_t rank, int64_t outputs, Layer *layer) {
-  if ((layer->groups = settings[0]) < 1 || !read_window(settings + 1, &layer->window)) return BAD_SETTINGS;
+INLINE const char *read_layer(const LayerArgs *args, const int64_t *dims, size_t rank, int64_t outputs, Layer *layer) {
+  if (args->groups < 1 || !is_valid_window(&args->window)) return BAD_ATTRIBUTES;
+  layer->groups = args->groups;
+  layer->window = args->window;
   if (!read_images(dims, rank, &layer->x) || layer->x.channels % layer->groups || outputs % layer->groups) return BAD_SHAPES;
   layer->inputs = layer->x.channels / layer->groups;
   layer->outputs = outputs / layer->groups;
@@ -23,7 +25,7 @@ INLINE const char *read_layer(const int64_t *settings, const int64_t *dims, size
   for (int axis = 0; axis < SPATIAL; axis++) {
     layer->y.plane *= layer->y.sizes[axis] = count_windows(&layer->window, axis, layer->x.sizes[axis]);
     layer->elements *= layer->window.kernel[axis];
-    if (axis + rank < 2 + SPATIAL && (layer->y.sizes[axis] != 1 || layer->window.kernel[axis] != 1)) return BAD_SETTINGS;
+    if (axis + rank < 2 + SPATIAL && (layer->y.sizes[axis] != 1 || layer->window.kernel[axis] != 1)) return BAD_ATTRIBUTES;
   }
   return layer->inputs && layer->outputs ? NULL : BAD_SHAPES;
 }

@@ -4,58 +4,46 @@
 #include "kernel.h"
 #include "runtime_api.h"
 
+enum { CACHE_LINE = 64 };
+
+/* An input or an attribute, and its place in a kernel's struct. */
+typedef struct {
+  size_t offset;
+  int type;
+  const char *name;
+  size_t length; /* of a vector; 0 for one number */
+} Field;
+
+typedef struct {
+  const Field *fields; /* the inputs, then the attributes */
+  size_t input_count, attribute_count;
+  int has_rows; /* any number of float32 inputs may follow */
+} Signature;
+
+#define MEMBER(name, stem) name##Args stem;
+typedef union { KERNELS(MEMBER) } Arguments;
+
+#define RUNNER(name, stem) \
+  static const char *run_##stem(Call *call, const Arguments *arguments) { return stem##_kernel(call, &arguments->stem); }
+KERNELS(RUNNER)
+
 typedef struct {
   Operator operator; /* first, so that the runtime's pointer to it leads back here */
   const char *name;
-  Kernel *kernel;
-  /* A letter an input: f float32, l int64, k uint64, b bool. A final + admits any number of further floats. */
-  const char *signature;
-  size_t int_count, float_count;
+  const char *(*run)(Call *, const Arguments *);
+  Signature signature;
 } Entry;
 
-#define ENTRY(...) {{0}, __VA_ARGS__}
-static Entry entries[] = {
-    ENTRY("Accumulate", accumulate, "f+"),
-    ENTRY("AdamUpdate", adam_update, "f+"),
-    ENTRY("LambUpdate", lamb_update, "f+"),
-    ENTRY("SgdUpdate", sgd_update, "f+"),
-    ENTRY("PlainSgdUpdate", plain_sgd_update, "f+"),
-    ENTRY("SquaredNorm", squared_norm, "f+"),
-    ENTRY("Finish", finish_alone, "fff", 1),
-    ENTRY("Gelu", gelu, "f", 1),
-    ENTRY("GeluGrad", gelu_grad, "ff", 1),
-    ENTRY("Drop", drop, "fkff", 3, 1),
-    ENTRY("MaskedFill", masked_fill, "fbf", 1),
-    ENTRY("SoftmaxGrad", softmax_grad, "ff"),
-    ENTRY("LayerNorm", layer_norm, "fff", 1, 1),
-    ENTRY("LayerNormGrad", layer_norm_grad, "fffffff", 1),
-    ENTRY("BatchNormTraining", batch_norm, "fffff", 1, 1),
-    ENTRY("BatchNormGrad", batch_norm_grad, "fffff", 0, 1),
-    ENTRY("CrossEntropy", cross_entropy, "fl", 2),
-    ENTRY("CrossEntropyGrad", cross_entropy_grad, "flff", 2),
-    ENTRY("Product", product, "ffffff", 3),
-    ENTRY("ColumnSums", column_sums, "f"),
-    ENTRY("Conv", convolution, "fffff", 17),
-    ENTRY("ConvInputGrad", convolution_input_grad, "fflfff", 17),
-    ENTRY("ConvWeightGrad", convolution_weight_grad, "ff", 16),
-    ENTRY("MaxPoolGrad", max_pool_grad, "fff", 15),
-    ENTRY("GatherGrad", gather_grad, "fll", 1),
-    ENTRY("Attention", attention, "fffffkf", 5, 2),
-    ENTRY("AttentionGrad", attention_grad, "fffffkf", 5, 2),
-    ENTRY("VisibleKeys", visible_keys, "f"),
-    ENTRY("Recurrence", recurrence, "fffff", 2),
-    ENTRY("RecurrenceGrad", recurrence_grad, "ffffffff", 2),
-};
-
-enum { MAX_SETTINGS = 24, CACHE_LINE = 64 };
+#define ENTRY(name, stem) {{0}, #name, run_##stem, stem##_signature},
+static Entry entries[] = {KERNELS(ENTRY)};
 
 /* One use of a kernel in a graph. */
 typedef struct {
   const Entry *entry;
   int64_t absent; /* a bit for each optional input that the node leaves out */
-  int64_t threads, ints[MAX_SETTINGS];
-  float floats[MAX_SETTINGS];
-  size_t int_count, float_count;
+  int64_t threads;
+  int has_attributes;
+  Arguments attributes; /* each call adds the inputs to a copy */
 } Node;
 
 #define DECLARE(name, position, result, parameters) result(*name) parameters;
@@ -143,7 +131,7 @@ static int read_copied_shape(Call *call, void *value, int *type, Tensor *tensor)
   return is_read;
 }
 
-static const char *read_input(Call *call, size_t index, char letter, Tensor *tensor) {
+static const char *read_input(Call *call, size_t index, int wanted, Tensor *tensor) {
   void *value = NULL;
   int type = TYPE_ANY;
   if ((call->status = api.KernelContext_GetInput(call->context, index, &value)) || !value ||
@@ -154,33 +142,37 @@ static const char *read_input(Call *call, size_t index, char letter, Tensor *ten
   if (!is_read) return "an input has too many axes";
   tensor->size = 1;
   for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= tensor->dims[axis];
-  const int wanted = letter == 'l' ? TYPE_INT64 : letter == 'k' ? TYPE_UINT64 : letter == 'b' ? TYPE_BOOL : TYPE_FLOAT;
   return type == wanted ? NULL : "an input has the wrong type";
 }
 
-static const char *read_and_run(const Node *node, Call *call) {
-  const Entry *entry = node->entry;
-  const size_t letters = strcspn(entry->signature, "+");
-  const size_t count = call->input_count += (size_t)__builtin_popcountll((uint64_t)node->absent);
-  if (count < letters || (count > letters && !entry->signature[letters])) return "it has the wrong number of inputs";
+static const char *read_and_run(const Node *node, Call *call, size_t given_count) {
+  static const Tensor absent = {.rank = 1};
+  const Signature *signature = &node->entry->signature;
+  const size_t named = signature->input_count, count = given_count + (size_t)__builtin_popcountll((uint64_t)node->absent);
+  if (count < named || (count > named && !signature->has_rows)) return "it has the wrong number of inputs";
   Tensor *inputs = temporary(call, (int64_t)count, sizeof *inputs);
   if (!inputs) return NO_MEMORY;
+  Arguments arguments = node->attributes;
   const char *problem = NULL;
-  for (size_t index = 0, given = 0; index < count && !problem; index++) {
-    Tensor *input = &inputs[index];
-    if (index < letters && node->absent >> index & 1) input->data = NULL, input->rank = 1, input->size = input->dims[0] = 0;
-    else problem = read_input(call, given++, index < letters ? entry->signature[index] : 'f', input);
+  size_t given = 0;
+  for (size_t index = 0; index < named && !problem; index++) {
+    const Field *field = &signature->fields[index];
+    const int is_absent = node->absent >> index & 1;
+    if (!is_absent) problem = read_input(call, given++, field->type, &inputs[index]);
+    *(const Tensor **)((char *)&arguments + field->offset) = is_absent ? &absent : &inputs[index];
   }
-  call->inputs = inputs;
-  return problem ? problem : entry->kernel(call);
+  for (size_t index = named; index < count && !problem; index++) problem = read_input(call, given++, TYPE_FLOAT, &inputs[index]);
+  call->operands = inputs + named;
+  call->operand_count = count - named;
+  return problem ? problem : node->entry->run(call, &arguments);
 }
 
 static Status compute(void *opaque, void *context) {
   const Node *node = opaque;
-  Call call = {.ints = node->ints, .floats = node->floats, .threads = node->threads, .context = context};
-  if ((call.status = api.KernelContext_GetInputCount(context, &call.input_count))) return call.status;
-  const int has_settings = node->int_count == node->entry->int_count && node->float_count == node->entry->float_count;
-  const char *problem = has_settings ? read_and_run(node, &call) : BAD_SETTINGS;
+  Call call = {.threads = node->threads, .context = context};
+  size_t given_count = 0;
+  if ((call.status = api.KernelContext_GetInputCount(context, &given_count))) return call.status;
+  const char *problem = node->has_attributes ? read_and_run(node, &call, given_count) : BAD_ATTRIBUTES;
   for (void **block; (block = call.temporaries); free(block)) call.temporaries = *block;
   return call.status || !problem ? call.status : api.CreateStatus(STATUS_INVALID_ARGUMENT, problem);
 }
@@ -190,13 +182,21 @@ static int is_missing(Status status) {
   return status != NULL;
 }
 
+static int read_attribute(const void *info, const Field *field, Arguments *arguments) {
+  void *place = (char *)arguments + field->offset;
+  size_t length = field->length;
+  if (field->type == TYPE_FLOAT) return !is_missing(api.KernelInfoGetAttribute_float(info, field->name, place));
+  if (!length) return !is_missing(api.KernelInfoGetAttribute_int64(info, field->name, place));
+  return !is_missing(api.KernelInfoGetAttributeArray_int64(info, field->name, place, &length)) && length == field->length;
+}
+
 static Status create(const Operator *operator, const void *table, const void *info, void **kernel) {
   Node *node = *kernel = malloc(sizeof *node);
   if (!node) return api.CreateStatus(STATUS_INVALID_ARGUMENT, NO_MEMORY);
-  *node = (Node){(const Entry *)operator, .int_count = MAX_SETTINGS, .float_count = MAX_SETTINGS};
-  if (is_missing(api.KernelInfoGetAttributeArray_int64(info, "ints", node->ints, &node->int_count))) node->int_count = 0;
-  if (is_missing(api.KernelInfoGetAttributeArray_float(info, "floats", node->floats, &node->float_count)))
-    node->float_count = 0;
+  *node = (Node){(const Entry *)operator, .has_attributes = 1};
+  const Signature *signature = &node->entry->signature;
+  for (size_t index = 0; index < signature->attribute_count; index++)
+    node->has_attributes &= read_attribute(info, &signature->fields[signature->input_count + index], &node->attributes);
   if (is_missing(api.KernelInfoGetAttribute_int64(info, "threads", &node->threads)) || node->threads < 1) node->threads = 1;
   if (is_missing(api.KernelInfoGetAttribute_int64(info, "absent", &node->absent))) node->absent = 0;
   return NULL;

@@ -38,11 +38,10 @@ VECTORIZED static void fill_rows(void *opaque, int64_t begin, int64_t end) {
   }
 }
 
-/* x, the mask, the fill. Settings: the mask's value where x stays. */
-const char *masked_fill(Call *call) {
-  const Tensor *x = call->inputs, *mask = x + 1, *fill = x + 2;
+const char *masked_fill_kernel(Call *call, const MaskedFillArgs *args) {
+  const Tensor *x = args->x, *mask = args->mask, *fill = args->fill;
   if (!x->rank || mask->rank > x->rank || fill->size != 1) return BAD_SHAPES;
-  Fill job = {x, mask, output_like(call, 0, x), *(float *)fill->data, call->ints[0] != 0};
+  Fill job = {x, mask, output_like(call, MASKED_FILL_Y, x), *(float *)fill->data, args->keep_where != 0};
   for (size_t axis = 0; axis < x->rank; axis++)
     if (mask_size(&job, axis) != 1 && mask_size(&job, axis) != x->dims[axis]) return BAD_SHAPES;
   if (!job.result) return NO_MEMORY;

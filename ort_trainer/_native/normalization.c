@@ -17,11 +17,10 @@ VECTORIZED static void softmax_rows(void *opaque, int64_t begin, int64_t end) {
   }
 }
 
-/* gradient, y */
-const char *softmax_grad(Call *call) {
-  const Tensor *grad = &call->inputs[0], *y = &call->inputs[1];
+const char *softmax_grad_kernel(Call *call, const SoftmaxGradArgs *args) {
+  const Tensor *grad = args->grad, *y = args->y;
   if (!y->rank || grad->size != y->size) return BAD_SHAPES;
-  Softmax job = {grad->data, y->data, output_like(call, 0, y), y->dims[y->rank - 1]};
+  Softmax job = {grad->data, y->data, output_like(call, SOFTMAX_GRAD_GRAD_X, y), y->dims[y->rank - 1]};
   if (!job.result) return NO_MEMORY;
   if (y->size) for_ranges(call, y->size / job.width, rows_per_task(job.width), softmax_rows, &job);
   return NULL;
@@ -47,17 +46,17 @@ VECTORIZED static void normalize_rows(void *opaque, int64_t begin, int64_t end) 
   }
 }
 
-/* x, scale, an optional bias -> y, each row's mean, its inverse deviation. Settings: the first axis of a row, epsilon. */
-const char *layer_norm(Call *call) {
-  const Tensor *x = call->inputs, *scale = x + 1, *bias = x + 2;
-  if (call->ints[0] < 0 || call->ints[0] >= (int64_t)x->rank) return BAD_SETTINGS;
+/* A row is all axes from `axis` on. */
+const char *layer_norm_kernel(Call *call, const LayerNormArgs *args) {
+  const Tensor *x = args->x, *scale = args->scale, *bias = args->bias;
+  if (args->axis < 0 || args->axis >= (int64_t)x->rank) return BAD_ATTRIBUTES;
   Tensor column = *x;
   int64_t width = 1;
-  for (size_t axis = (size_t)call->ints[0]; axis < x->rank; axis++) width *= x->dims[axis], column.dims[axis] = 1;
+  for (size_t axis = (size_t)args->axis; axis < x->rank; axis++) width *= x->dims[axis], column.dims[axis] = 1;
   if (!width || scale->size != width || !is_absent_or(bias, width)) return BAD_SHAPES;
-  Normalization job = {x->data, scale->data, optional(bias), .epsilon = call->floats[0], .width = width};
-  if (!(job.y = output_like(call, 0, x)) || !(job.mean = output_like(call, 1, &column)) ||
-      !(job.inverse_deviation = output_like(call, 2, &column)))
+  Normalization job = {x->data, scale->data, optional(bias), .epsilon = args->epsilon, .width = width};
+  if (!(job.y = output_like(call, LAYER_NORM_Y, x)) || !(job.mean = output_like(call, LAYER_NORM_MEAN, &column)) ||
+      !(job.inverse_deviation = output_like(call, LAYER_NORM_INVERSE_DEVIATION, &column)))
     return NO_MEMORY;
   for_ranges(call, x->size / width, rows_per_task(2 * width), normalize_rows, &job);
   return NULL;
@@ -67,7 +66,7 @@ typedef struct {
   const float *grad, *x, *scale, *mean, *inverse_deviation;
   float *grad_x, *partial; /* for each task, its share of the scale's gradient and then of the bias's */
   int64_t width, step;
-  Finish finish;
+  Epilogue epilogue;
 } LayerNorm;
 
 VECTORIZED static void layer_norm_rows(void *opaque, int64_t begin, int64_t end) {
@@ -81,7 +80,7 @@ VECTORIZED static void layer_norm_rows(void *opaque, int64_t begin, int64_t end)
     float *grad_x = job.grad_x + row * width, offset, slope;
     if (is_all_zero(grad, width)) {
       memset(grad_x, 0, (size_t)width * sizeof(float));
-      finish_run(job.finish, job.grad_x, row * width, width);
+      apply_epilogue(job.epilogue, job.grad_x, row * width, width);
       continue;
     }
     SUM(offset, i, width, grad[i] * job.scale[i]);
@@ -94,24 +93,23 @@ VECTORIZED static void layer_norm_rows(void *opaque, int64_t begin, int64_t end)
       grad_scale[i] += grad[i] * normal;
       grad_bias[i] += grad[i];
     }
-    finish_run(job.finish, job.grad_x, row * width, width);
+    apply_epilogue(job.epilogue, job.grad_x, row * width, width);
   }
 }
 
-/* gradient, x, scale, each row's mean, its inverse deviation, the finish -> the gradients of x, scale and bias */
-const char *layer_norm_grad(Call *call) {
-  const Tensor *in = call->inputs;
-  const int64_t width = in[2].size, rows = in[3].size;
-  if (in[0].size != rows * width || in[1].size != rows * width || in[4].size != rows) return BAD_SHAPES;
+const char *layer_norm_grad_kernel(Call *call, const LayerNormGradArgs *args) {
+  const Tensor *grad = args->grad, *x = args->x, *scale = args->scale, *mean = args->mean, *inverse = args->inverse_deviation;
+  const int64_t width = scale->size, rows = mean->size;
+  if (grad->size != rows * width || x->size != rows * width || inverse->size != rows) return BAD_SHAPES;
   /* Enough rows a task that the partial sums stay small beside the input. */
   const int64_t step = rows_per_task(width) < 32 ? 32 : rows_per_task(width), tasks = count_ranges(rows, step);
-  float *grad_x = output_like(call, 0, &in[1]);
-  float *totals[] = {output_like(call, 1, &in[2]), output_like(call, 2, &in[2])};
+  float *grad_x = output_like(call, LAYER_NORM_GRAD_GRAD_X, x);
+  float *totals[] = {output_like(call, LAYER_NORM_GRAD_GRAD_SCALE, scale), output_like(call, LAYER_NORM_GRAD_GRAD_BIAS, scale)};
   if (!grad_x || !totals[0] || !totals[1]) return NO_MEMORY;
   float *partial = temporary(call, tasks * 2 * width, sizeof(float));
   if (!partial) return NO_MEMORY;
-  LayerNorm job = {in[0].data, in[1].data, in[2].data, in[3].data, in[4].data, grad_x, partial, width, step};
-  if (!read_finish(call, in->size, &job.finish)) return BAD_SHAPES;
+  LayerNorm job = {grad->data, x->data, scale->data, mean->data, inverse->data, grad_x, partial, width, step};
+  if (!read_epilogue(&args->epilogue, grad->size, &job.epilogue)) return BAD_SHAPES;
   if (width) for_ranges(call, rows, step, layer_norm_rows, &job);
   for (int which = 0; which < 2; which++) {
     memset(totals[which], 0, (size_t)width * sizeof(float));

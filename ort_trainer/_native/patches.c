@@ -31,7 +31,7 @@ Patches forward_patches(const Window *window, const Images *source, const Images
   for (int index = 0; index < SPATIAL; index++) {
     Axis *axis = &patches.axes[1 + index];
     axis->step = window->strides[index];
-    axis->first = -window->before[index];
+    axis->first = -window->pads_before[index];
     axis->taps = window->kernel[index];
     axis->gap = window->dilations[index];
   }
@@ -48,7 +48,7 @@ Patches adjoint_patches(const Window *window, const Images *source, const Images
     axis->taps = 0;
     /* The kernel elements that reach these targets are evenly spaced. The last of them reads furthest back. */
     for (int64_t tap = window->kernel[index]; tap-- > 0;) {
-      const int64_t distance = remainders[index] + window->before[index] - tap * window->dilations[index];
+      const int64_t distance = remainders[index] + window->pads_before[index] - tap * window->dilations[index];
       if (distance % stride) continue;
       if (axis->taps == 0) axis->first = distance / stride, axis->first_tap = tap;
       if (axis->taps++ == 1) axis->gap = distance / stride - axis->first, axis->tap_step = tap - axis->first_tap;

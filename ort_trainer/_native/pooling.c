@@ -18,7 +18,7 @@ static void list_line(const Pooling *job, int64_t line, int32_t *offsets) {
     offsets[0] = 0;
     for (int axis = 0; axis < SPATIAL; axis++) {
       const int64_t size = job->x.sizes[axis], taps = window->kernel[axis], gap = window->dilations[axis];
-      const int64_t first = position[axis] * window->strides[axis] - window->before[axis];
+      const int64_t first = position[axis] * window->strides[axis] - window->pads_before[axis];
       for (int64_t at = count; at-- > 0;)
         for (int64_t tap = taps, outer = offsets[at] * size; tap-- > 0;) {
           int64_t index = first + tap * gap;
@@ -53,15 +53,14 @@ static void route_planes(void *opaque, int64_t index, float *scratch) {
   }
 }
 
-/* gradient, x, y. Settings: the window. */
-const char *max_pool_grad(Call *call) {
-  const Tensor *grad = call->inputs, *x = grad + 1, *y = grad + 2;
-  Pooling job = {.grad = grad->data, .inputs = x->data, .maxima = y->data};
-  if (!read_window(call->ints, &job.window)) return BAD_SETTINGS;
+const char *max_pool_grad_kernel(Call *call, const MaxPoolGradArgs *args) {
+  const Tensor *grad = args->grad, *x = args->x, *y = args->y;
+  Pooling job = {args->window, .grad = grad->data, .inputs = x->data, .maxima = y->data};
+  if (!is_valid_window(&job.window)) return BAD_ATTRIBUTES;
   if (!read_images(x->dims, x->rank, &job.x) || !read_images(y->dims, y->rank, &job.y) || grad->size != y->size ||
       job.x.batch != job.y.batch || job.x.channels != job.y.channels || job.x.plane > INT32_MAX)
     return BAD_SHAPES;
-  if (!(job.result = output_like(call, 0, x))) return NO_MEMORY;
+  if (!(job.result = output_like(call, MAX_POOL_GRAD_GRAD_X, x))) return NO_MEMORY;
   job.taps = job.window.kernel[0] * job.window.kernel[1] * job.window.kernel[2];
   job.planes_per_task = greatest(8, rows_per_task(job.x.plane));
   const int64_t tasks = x->size ? count_ranges(job.x.batch * job.x.channels, job.planes_per_task) : 0;

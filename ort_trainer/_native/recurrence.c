@@ -1,10 +1,6 @@
 /* The part of an LSTM, GRU or RNN that goes step by step, and its gradient. Products over all steps are left to the
- * graph. Sequences are [length, batch, width], and gates are in ONNX's order.
- *
- * Settings: the kind of cell, and whether it runs in reverse. */
+ * graph. Sequences are [length, batch, width], and gates are in ONNX's order. */
 #include "tiles.h"
-
-enum { LSTM, GRU, TANH, RELU };
 
 /* Recurrent weights up to this size stay in each thread's cache, so threads take whole samples and never wait. */
 enum { CACHED_WEIGHTS = 96 << 10, BLOCK_UNITS = 64, BLOCK_DEPTH = 512 };
@@ -32,7 +28,7 @@ INLINE float sigmoid(float x) {
 
 INLINE float squash(float x) {
   const float decayed = exp_of_negative(-2 * fabsf(x)), square = x * x;
-  /* Near zero the difference below would cancel, so the series stands in. */
+  /* Near zero the difference below would cancel, so the series replaces it. */
   const float series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
   return square < 0.0625f ? series : copysignf((1 - decayed) / (1 + decayed), x);
 }
@@ -72,21 +68,21 @@ VECTORIZED static void forward_step(const Recurrence *job, int64_t step, int64_t
     const int64_t sigmoid_gates = job->gate_count - 1, last = sigmoid_gates * units;
     for (int64_t at = 0; at < last; at += units)
       SIMD for (int64_t i = at + begin; i < at + end; i++) gates[i] = sigmoid(gates[i] + x[i]);
-    if (job->kind == LSTM) { /* admit, emit, forget, candidate */
+    if (job->kind == CELL_LSTM) { /* admit, emit, forget, candidate */
       const float *cell = before(job, job->memory, job->first_cell, step, sample);
       SIMD for (int64_t i = begin; i < end; i++) gates[last + i] = squash(gates[last + i] + x[last + i]);
       SIMD for (int64_t i = begin; i < end; i++) {
         memory[i] = gates[2 * units + i] * cell[i] + gates[i] * gates[last + i];
         y[i] = gates[units + i] * squash(memory[i]);
       }
-    } else if (job->kind == GRU) { /* update, reset, candidate */
+    } else if (job->kind == CELL_GRU) { /* update, reset, candidate */
       SIMD for (int64_t i = begin; i < end; i++) {
         memory[i] = gates[last + i];
         const float candidate = gates[last + i] = squash(x[last + i] + gates[units + i] * memory[i]);
         y[i] = candidate + gates[i] * (hidden[i] - candidate);
       }
     } else {
-      const int uses_tanh = job->kind == TANH;
+      const int uses_tanh = job->kind == CELL_TANH;
       SIMD for (int64_t i = begin; i < end; i++) {
         const float sum = gates[i] + x[i];
         y[i] = gates[i] = memory[i] = uses_tanh ? squash(sum) : sum < 0 ? 0 : sum;
@@ -106,7 +102,7 @@ VECTORIZED static void backward_step(const Recurrence *job, int64_t taken, int64
     const int64_t row = row_at(job, step, sample);
     const float *gates = job->gates + row * wide, *memory = job->memory + row * units, *grad = job->grad + row * units;
     float *hidden = job->grad_hidden + sample * units, *result = job->grad_projected + row * wide;
-    if (job->kind == LSTM) {
+    if (job->kind == CELL_LSTM) {
       const float *old_cell = before(job, job->memory, job->first_cell, step, sample);
       float *cell = job->grad_cell + sample * units;
       SIMD for (int64_t i = begin; i < end; i++) {
@@ -120,7 +116,7 @@ VECTORIZED static void backward_step(const Recurrence *job, int64_t taken, int64
         cell[i] = into_cell * forget;
         hidden[i] = 0;
       }
-    } else if (job->kind == GRU) {
+    } else if (job->kind == CELL_GRU) {
       const float *old_hidden = job->previous + row * units;
       float *recurrent = job->grad_recurrent + row * wide;
       SIMD for (int64_t i = begin; i < end; i++) {
@@ -133,7 +129,7 @@ VECTORIZED static void backward_step(const Recurrence *job, int64_t taken, int64
         hidden[i] = total * update;
       }
     } else {
-      const int uses_tanh = job->kind == TANH;
+      const int uses_tanh = job->kind == CELL_TANH;
       SIMD for (int64_t i = begin; i < end; i++) {
         const float total = hidden[i] + grad[i];
         result[i] = uses_tanh ? total * (1 - gates[i] * gates[i]) : gates[i] <= 0 ? 0 : total;
@@ -165,15 +161,15 @@ static void run_steps(Call *call, Recurrence *job) {
     for_ranges(call, job->units, round_up(count_ranges(job->units, threads), PANEL), one_step_of_units, job);
 }
 
-/* Both kernels start with a sequence as wide as all gates, the recurrent weight, and an LSTM's first cell. */
-static const char *read_recurrence(const Call *call, Recurrence *job) {
-  const Tensor *sequence = call->inputs, *weight = sequence + 1, *cell = sequence + 2;
-  const int64_t kind = call->ints[0];
-  if (kind < LSTM || kind > RELU) return BAD_SETTINGS;
+/* `sequence` is as wide as all gates. */
+static const char *read_recurrence(const Tensor *sequence, const CellArgs *args, Recurrence *job) {
+  const Tensor *weight = args->weight, *cell = args->first_cell;
+  const int64_t kind = args->cell;
+  if (kind < CELL_LSTM || kind > CELL_RELU) return BAD_ATTRIBUTES;
   if (sequence->rank != 3 || weight->rank != 2) return BAD_SHAPES;
-  *job = (Recurrence){kind, call->ints[1], sequence->dims[0], sequence->dims[1], weight->dims[1],
-                      kind == LSTM ? 4 : kind == GRU ? 3 : 1, weight->data, .first_cell = cell->data};
-  const int64_t wide = job->gate_count * job->units, cells = kind == LSTM ? job->batch * job->units : 0;
+  *job = (Recurrence){kind, args->reverse, sequence->dims[0], sequence->dims[1], weight->dims[1],
+                      kind == CELL_LSTM ? 4 : kind == CELL_GRU ? 3 : 1, weight->data, .first_cell = cell->data};
+  const int64_t wide = job->gate_count * job->units, cells = kind == CELL_LSTM ? job->batch * job->units : 0;
   return wide && weight->dims[0] == wide && sequence->dims[2] == wide && cell->size == cells ? NULL : BAD_SHAPES;
 }
 
@@ -190,46 +186,56 @@ static void pack_gates(void *opaque, int64_t begin, int64_t end) {
     pack_transposed(gate_weights(job, gate), (Matrix){(float *)job->weight + gate * units * units, units}, units, units);
 }
 
-/* The input's projection, ..., the first state, the recurrent bias
- * -> the states, the last state, the last cell, and for the gradient: the gates, the memory, the previous states */
-const char *recurrence(Call *call) {
+/* The gates, the memory and the previous states are outputs for the gradient's sake. */
+const char *recurrence_kernel(Call *call, const RecurrenceArgs *args) {
+  const Tensor *projected = args->projected, *hidden = args->first_hidden, *bias = args->bias;
   Recurrence job;
-  const char *problem = read_recurrence(call, &job);
+  const char *problem = read_recurrence(projected, &args->layer, &job);
   if (problem) return problem;
-  const Tensor *projected = call->inputs, *hidden = projected + 3, *bias = projected + 4;
   if (hidden->size != job.batch * job.units || bias->size != job.gate_count * job.units) return BAD_SHAPES;
   const int64_t dims[] = {job.length, job.batch, job.units};
-  job.projected = projected->data, job.first_hidden = hidden->data, job.bias = bias->data;
-  if (!(job.outputs = new_output(call, 0, dims, 3)) || !(job.gates = output_like(call, 3, projected)) ||
-      !(job.memory = new_output(call, 4, dims, 3)) || !(job.previous = new_output(call, 5, dims, 3)) ||
+  job.projected = projected->data;
+  job.first_hidden = hidden->data;
+  job.bias = bias->data;
+  if (!(job.outputs = new_output(call, RECURRENCE_STATES, dims, 3)) ||
+      !(job.gates = output_like(call, RECURRENCE_GATES, projected)) ||
+      !(job.memory = new_output(call, RECURRENCE_MEMORY, dims, 3)) ||
+      !(job.previous = new_output(call, RECURRENCE_PREVIOUS, dims, 3)) ||
       !(job.packed = temporary(call, job.gate_count * panels_size(job.units, job.units), sizeof(float))))
     return NO_MEMORY;
   for_ranges(call, job.gate_count, rows_per_task(job.units * job.units), pack_gates, &job);
-  job.advance = forward_step, job.steps = job.length;
+  job.advance = forward_step;
+  job.steps = job.length;
   run_steps(call, &job);
-  const float *cell = job.kind == LSTM ? before(&job, job.memory, job.first_cell, job.length, 0) : NULL;
+  const float *cell = job.kind == CELL_LSTM ? before(&job, job.memory, job.first_cell, job.length, 0) : NULL;
   const float *state = before(&job, job.outputs, job.first_hidden, job.length, 0);
-  return new_state(call, 1, &job, state) && new_state(call, 2, &job, cell) ? NULL : NO_MEMORY;
+  if (!new_state(call, RECURRENCE_LAST_HIDDEN, &job, state)) return NO_MEMORY;
+  return new_state(call, RECURRENCE_LAST_CELL, &job, cell) ? NULL : NO_MEMORY;
 }
 
-/* The gates, ..., the memory, the previous states, and the gradients of the states, the last state and the last cell
- * -> the gradients of the input's projection, the first state and the first cell; for a GRU, of the state's projection */
-const char *recurrence_grad(Call *call) {
+/* Only a GRU has the output `grad_recurrent`, for the state's projection. In other cells, it equals `grad_projected`. */
+const char *recurrence_grad_kernel(Call *call, const RecurrenceGradArgs *args) {
+  const Tensor *gates = args->gates;
   Recurrence job;
-  const char *problem = read_recurrence(call, &job);
+  const char *problem = read_recurrence(gates, &args->layer, &job);
   if (problem) return problem;
-  const Tensor *in = call->inputs;
   const int64_t states = job.batch * job.units, size = job.length * states, wide = job.gate_count * job.units;
-  if (in[3].size != size || in[4].size != size || in[5].size != size || in[6].size != states || in[7].size != in[2].size)
+  if (args->memory->size != size || args->previous->size != size || args->grad_states->size != size ||
+      args->grad_last_hidden->size != states || args->grad_last_cell->size != args->layer.first_cell->size)
     return BAD_SHAPES;
-  job.gates = in[0].data, job.memory = in[3].data, job.previous = in[4].data, job.grad = in[5].data;
-  if (!(job.grad_projected = output_like(call, 0, in)) || !(job.grad_hidden = new_state(call, 1, &job, in[6].data)) ||
-      !(job.grad_cell = new_state(call, 2, &job, optional(in + 7))) ||
-      !(job.grad_recurrent = job.kind == GRU ? output_like(call, 3, in) : job.grad_projected) ||
+  job.gates = gates->data;
+  job.memory = args->memory->data;
+  job.previous = args->previous->data;
+  job.grad = args->grad_states->data;
+  if (!(job.grad_projected = output_like(call, RECURRENCE_GRAD_GRAD_PROJECTED, gates)) ||
+      !(job.grad_hidden = new_state(call, RECURRENCE_GRAD_GRAD_FIRST_HIDDEN, &job, args->grad_last_hidden->data)) ||
+      !(job.grad_cell = new_state(call, RECURRENCE_GRAD_GRAD_FIRST_CELL, &job, optional(args->grad_last_cell))) ||
+      !(job.grad_recurrent = job.kind == CELL_GRU ? output_like(call, RECURRENCE_GRAD_GRAD_RECURRENT, gates) : job.grad_projected) ||
       !(job.packed = temporary(call, panels_size(wide, job.units), sizeof(float))))
     return NO_MEMORY;
   pack(panels_at(job.packed, wide), (Matrix){(float *)job.weight, job.units}, wide, job.units);
-  job.advance = backward_step, job.steps = job.length + 1;
+  job.advance = backward_step;
+  job.steps = job.length + 1;
   run_steps(call, &job);
   return NULL;
 }

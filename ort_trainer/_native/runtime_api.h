@@ -22,6 +22,7 @@ typedef void *Status; /* NULL for success */
   X(GetDimensionsCount, 61, Status, (void *, size_t *))                                   \
   X(GetDimensions, 62, Status, (void *, int64_t *, size_t))                               \
   X(GetTensorTypeAndShape, 65, Status, (void *, void **))                                 \
+  X(KernelInfoGetAttribute_float, 85, Status, (const void *, const char *, float *))      \
   X(KernelInfoGetAttribute_int64, 86, Status, (const void *, const char *, int64_t *))    \
   X(KernelContext_GetInputCount, 88, Status, (void *, size_t *))                          \
   X(KernelContext_GetOutputCount, 89, Status, (void *, size_t *))                         \
@@ -29,7 +30,6 @@ typedef void *Status; /* NULL for success */
   X(KernelContext_GetOutput, 91, Status, (void *, size_t, const int64_t *, size_t, void **)) \
   X(ReleaseStatus, 93, void, (Status))                                                    \
   X(ReleaseTensorTypeAndShapeInfo, 99, void, (void *))                                    \
-  X(KernelInfoGetAttributeArray_float, 162, Status, (const void *, const char *, float *, size_t *))   \
   X(KernelInfoGetAttributeArray_int64, 163, Status, (const void *, const char *, int64_t *, size_t *)) \
   X(KernelContext_ParallelFor, 274, Status, (void *, void (*)(void *, size_t), size_t, size_t, void *))
 

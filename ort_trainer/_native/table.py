@@ -291,27 +291,27 @@ def _c_structs(group: Group) -> Iterator[str]:
 
 
 def _c_declarations(kernel: Kernel) -> Iterator[str]:
-    """Yields the kernel's function, the positions of its outputs, and the signature that library.c reads."""
+    """Yields the kernel's function, the positions of its outputs and operands, and its Signature for library.c."""
     stem = _snake_case(kernel.name)
     yield f"const char *{stem}_kernel(Call *, const {kernel.struct} *);"
     yield _c_enum(kernel.name, kernel.outputs)
-    inputs, attributes = [], []
-    for path, name, field in kernel.leaves():
-        offset = f"offsetof({kernel.struct}, {path})"
-        if isinstance(field, Input):
-            inputs.append(f"{{{offset}, TYPE_{field.dtype}}}")
-        else:
-            attributes.append(
-                f'{{{offset}, TYPE_{"FLOAT" if field.kind is float else "INT64"}, "{name}", {field.length}}}'
-            )
-    has_rows = isinstance(kernel, MultiTensorKernel)
-    fields = f"(const Field[]){{{', '.join([*inputs, *attributes, '{0}'])}}}"
-    yield f"#define {stem}_signature {{{fields}, {len(inputs)}, {len(attributes)}, {int(has_rows)}}}"
+    paths = {name: path for path, name, _ in kernel.leaves()}
+    fields = [_c_field(kernel, paths[name], name, field) for name, field in (kernel.inputs | kernel.attributes).items()]
+    counts = f"{len(kernel.inputs)}, {len(kernel.attributes)}, {int(isinstance(kernel, MultiTensorKernel))}"
+    yield f"#define {stem}_signature {{(const Field[]){{{''.join(fields)}{{0}}}}, {counts}}}"
     if isinstance(kernel, MultiTensorKernel):
         yield _c_enum(kernel.name, kernel.operands)
         yield f"typedef struct {{ {' '.join(f'float {name};' for name in kernel.scalars)} }} {kernel.name}Scalars;"
         written = sum(1 << kernel.operands.index(name) for name in kernel.written)
         yield f"#define {stem.upper()}_ROWS ((RowLayout){{{len(kernel.scalars)}, {len(kernel.operands)}, {written}}})"
+
+
+def _c_field(kernel: Kernel, path: str, name: str, field: Input | Attribute) -> str:
+    offset = f"offsetof({kernel.struct}, {path})"
+    if isinstance(field, Input):
+        return f"{{{offset}, TYPE_{field.dtype}}}, "
+    dtype = "FLOAT" if field.kind is float else "INT64"
+    return f'{{{offset}, TYPE_{dtype}, "{name}", {field.length}}}, '
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-/* Kernels over many tensors at once: optimizer updates, accumulation and the gradient norm.
- *
- * After a vector of scalars, if they have any, their inputs are rows of equally sized operands. An output may be the
- * same memory as the operand that it replaces. */
+/* The multi-tensor kernels: optimizer updates, accumulation and the gradient norm. */
 #include "kernel.h"
 
 enum { MAX_OPERANDS = 4 };
@@ -13,218 +10,217 @@ typedef struct {
 } Row;
 
 /* Handles `count` elements of a row, and returns their share of a sum. */
-typedef float Body(const float *scalars, const Row *row, int64_t count);
+typedef float Body(const void *scalars, const Row *row, int64_t count);
 
 typedef struct {
   size_t scalar_count, operands;
-  size_t first_written, written; /* the operands that have outputs */
-  Body *body;
-} Layout;
+  unsigned written; /* a bit for each operand that has an output */
+} RowLayout;
 
 typedef struct {
-  const Layout *layout;
-  const float *scalars;
+  RowLayout layout;
+  Body *body;
+  const void *scalars;
   Row *rows;
   size_t row_count;
   double *sums; /* one a task */
-} Sweep;
+} MultiTensor;
 
-static void sweep_range(void *opaque, int64_t begin, int64_t end) {
-  const Sweep *sweep = opaque;
+static void run_range(void *opaque, int64_t begin, int64_t end) {
+  const MultiTensor *job = opaque;
   size_t first = 0;
-  for (size_t last = sweep->row_count; first < last;) {
+  for (size_t last = job->row_count; first < last;) {
     const size_t middle = (first + last) / 2;
-    if (sweep->rows[middle].end <= begin) first = middle + 1; else last = middle;
+    if (job->rows[middle].end <= begin) first = middle + 1; else last = middle;
   }
   double sum = 0;
-  for (size_t index = first; index < sweep->row_count && sweep->rows[index].begin < end; index++) {
-    Row part = sweep->rows[index];
+  for (size_t index = first; index < job->row_count && job->rows[index].begin < end; index++) {
+    Row part = job->rows[index];
     const int64_t skipped = begin > part.begin ? begin - part.begin : 0;
-    for (size_t operand = 0; operand < sweep->layout->operands && skipped; operand++) {
+    for (size_t operand = 0; operand < job->layout.operands && skipped; operand++) {
       part.in[operand] += skipped;
       if (part.out[operand]) part.out[operand] += skipped;
     }
-    sum += sweep->layout->body(sweep->scalars, &part, least(end, part.end) - part.begin - skipped);
+    sum += job->body(job->scalars, &part, least(end, part.end) - part.begin - skipped);
   }
-  sweep->sums[begin / TASK_ELEMENTS] = sum;
+  job->sums[begin / TASK_ELEMENTS] = sum;
 }
 
-static const char *gather_rows(Call *call, Sweep *sweep, const Tensor *operands) {
-  const Layout *layout = sweep->layout;
-  for (size_t index = 0; index < sweep->row_count; index++, operands += layout->operands) {
-    Row *row = &sweep->rows[index];
+static const char *gather_rows(Call *call, MultiTensor *job) {
+  const RowLayout *layout = &job->layout;
+  const Tensor *operands = call->operands;
+  size_t output = 0;
+  for (size_t index = 0; index < job->row_count; index++, operands += layout->operands) {
+    Row *row = &job->rows[index];
     *row = (Row){.begin = index ? row[-1].end : 0};
     row->end = row->begin + operands[0].size;
     for (size_t operand = 0; operand < layout->operands; operand++) {
       if (operands[operand].size != operands[0].size) return BAD_SHAPES;
       row->in[operand] = operands[operand].data;
     }
-    for (size_t output = 0; output < layout->written; output++) {
-      const size_t operand = layout->first_written + output;
-      if (!(row->out[operand] = output_like(call, index * layout->written + output, &operands[operand]))) return NO_MEMORY;
-    }
+    for (size_t operand = 0; operand < layout->operands; operand++)
+      if (layout->written >> operand & 1 && !(row->out[operand] = output_like(call, output++, &operands[operand]))) return NO_MEMORY;
   }
   return NULL;
 }
 
-static const char *read_sweep(Call *call, const Layout *layout, Sweep *sweep) {
-  const size_t skipped = layout->scalar_count > 0, operand_count = call->input_count - skipped;
-  if (!operand_count || operand_count % layout->operands) return "it has the wrong number of inputs";
-  if (skipped && call->inputs[0].size != (int64_t)layout->scalar_count) return BAD_SHAPES;
-  *sweep = (Sweep){layout, call->inputs[0].data, .row_count = operand_count / layout->operands};
-  if (!(sweep->rows = temporary(call, (int64_t)sweep->row_count, sizeof(Row)))) return NO_MEMORY;
-  const char *problem = gather_rows(call, sweep, call->inputs + skipped);
+/* `scalars` is NULL for a kernel that has none. */
+static const char *read_rows(Call *call, RowLayout layout, const Tensor *scalars, MultiTensor *job) {
+  if (!call->operand_count || call->operand_count % layout.operands) return "it has the wrong number of inputs";
+  if (scalars && scalars->size != (int64_t)layout.scalar_count) return BAD_SHAPES;
+  *job = (MultiTensor){layout, .scalars = scalars ? scalars->data : NULL, .row_count = call->operand_count / layout.operands};
+  if (!(job->rows = temporary(call, (int64_t)job->row_count, sizeof(Row)))) return NO_MEMORY;
+  const char *problem = gather_rows(call, job);
   if (problem) return problem;
-  sweep->sums = temporary(call, count_ranges(sweep->rows[sweep->row_count - 1].end, TASK_ELEMENTS), sizeof(double));
-  return sweep->sums ? NULL : NO_MEMORY;
+  job->sums = temporary(call, count_ranges(job->rows[job->row_count - 1].end, TASK_ELEMENTS), sizeof(double));
+  return job->sums ? NULL : NO_MEMORY;
 }
 
-static double sum_over(Call *call, Sweep *sweep) {
-  const int64_t size = sweep->rows[sweep->row_count - 1].end;
-  for_ranges(call, size, TASK_ELEMENTS, sweep_range, sweep);
+static double sum_over(Call *call, MultiTensor *job, Body *body) {
+  job->body = body;
+  const int64_t size = job->rows[job->row_count - 1].end;
+  for_ranges(call, size, TASK_ELEMENTS, run_range, job);
   double total = 0;
-  for (int64_t task = 0; task < count_ranges(size, TASK_ELEMENTS) && !call->status; task++) total += sweep->sums[task];
+  for (int64_t task = 0; task < count_ranges(size, TASK_ELEMENTS) && !call->status; task++) total += job->sums[task];
   return total;
 }
 
-static const char *run_sweep(Call *call, Layout layout, float *total) {
-  Sweep sweep;
-  const char *problem = read_sweep(call, &layout, &sweep);
-  const double sum = problem ? 0 : sum_over(call, &sweep);
+static const char *run_rows(Call *call, RowLayout layout, const Tensor *scalars, Body *body, float *total) {
+  MultiTensor job;
+  const char *problem = read_rows(call, layout, scalars, &job);
+  const double sum = problem ? 0 : sum_over(call, &job, body);
   if (total) *total = (float)sum;
   return problem;
 }
 
-VECTORIZED static float sum_squares(const float *scalars, const Row *row, int64_t count) {
-  const float *x = row->in[0];
+VECTORIZED static float sum_squares(const void *scalars, const Row *row, int64_t count) {
+  const float *x = row->in[SQUARED_NORM_X];
   float sum;
   SUM(sum, i, count, x[i] * x[i]);
   return sum;
 }
 
-/* (x)... -> the sum of all squares */
-const char *squared_norm(Call *call) {
-  float *total = new_output(call, 0, NULL, 0);
-  return total ? run_sweep(call, (Layout){.operands = 1, .body = sum_squares}, total) : NO_MEMORY;
+const char *squared_norm_kernel(Call *call, const SquaredNormArgs *args) {
+  float *total = new_output(call, SQUARED_NORM_TOTAL, NULL, 0);
+  return total ? run_rows(call, SQUARED_NORM_ROWS, NULL, sum_squares, total) : NO_MEMORY;
 }
 
-VECTORIZED static float add(const float *scalars, const Row *row, int64_t count) {
-  const float *sum = row->in[0], *grad = row->in[1];
-  float *new_sum = row->out[0];
+VECTORIZED static float add(const void *scalars, const Row *row, int64_t count) {
+  const float *sum = row->in[ACCUMULATE_SUM], *grad = row->in[ACCUMULATE_GRAD];
+  float *new_sum = row->out[ACCUMULATE_SUM];
   SIMD for (int64_t i = 0; i < count; i++) new_sum[i] = sum[i] + grad[i];
   return 0;
 }
 
-/* (sum, gradient)... -> (sum)... */
-const char *accumulate(Call *call) { return run_sweep(call, (Layout){0, 2, 0, 1, add}, NULL); }
+const char *accumulate_kernel(Call *call, const AccumulateArgs *args) { return run_rows(call, ACCUMULATE_ROWS, NULL, add, NULL); }
 
-VECTORIZED static float adam(const float *k, const Row *row, int64_t count) {
-  const float raw_scale = k[0], coupled_decay = k[1], beta1 = k[2], share1 = k[3], beta2 = k[4], share2 = k[5];
-  const float eps = k[6], rate = k[7], shrink = k[8];
-  const float *grad = row->in[0], *weight = row->in[1], *first = row->in[2], *second = row->in[3];
-  float *new_weight = row->out[1], *new_first = row->out[2], *new_second = row->out[3];
+VECTORIZED static float adam(const void *scalars, const Row *row, int64_t count) {
+  const AdamUpdateScalars k = *(const AdamUpdateScalars *)scalars;
+  const float *grad = row->in[ADAM_UPDATE_GRAD], *weight = row->in[ADAM_UPDATE_WEIGHT];
+  const float *first = row->in[ADAM_UPDATE_EXP_AVG], *second = row->in[ADAM_UPDATE_EXP_AVG_SQ];
+  float *new_weight = row->out[ADAM_UPDATE_WEIGHT];
+  float *new_first = row->out[ADAM_UPDATE_EXP_AVG], *new_second = row->out[ADAM_UPDATE_EXP_AVG_SQ];
   SIMD for (int64_t i = 0; i < count; i++) {
-    const float w = weight[i], g = grad[i] * raw_scale + (coupled_decay == 0 ? 0 : w * coupled_decay);
-    const float m = first[i] * beta1 + g * share1, v = second[i] * beta2 + (g * share2) * (g * share2);
+    const float w = weight[i], g = grad[i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : w * k.coupled_decay);
+    const float m = first[i] * k.beta1 + g * k.share1, v = second[i] * k.beta2 + (g * k.share2) * (g * k.share2);
     new_first[i] = m;
     new_second[i] = v;
-    new_weight[i] = w * shrink - m / (sqrtf(v) + eps) * rate;
+    new_weight[i] = w * k.shrink - m / (sqrtf(v) + k.eps) * k.rate;
   }
   return 0;
 }
 
-/* scalars, (gradient, weight, first moment, second moment)... -> (weight, first moment, second moment)... */
-const char *adam_update(Call *call) { return run_sweep(call, (Layout){9, 4, 1, 3, adam}, NULL); }
+const char *adam_update_kernel(Call *call, const AdamUpdateArgs *args) {
+  return run_rows(call, ADAM_UPDATE_ROWS, args->scalars, adam, NULL);
+}
 
-VECTORIZED static float sgd(const float *k, const Row *row, int64_t count) {
-  const float raw_scale = k[0], coupled_decay = k[1], momentum = k[2], share = k[3], scale = k[4], rate = k[5];
-  const int nesterov = k[6] != 0;
-  const float *grad = row->in[0], *weight = row->in[1], *velocity = row->in[2];
-  float *new_weight = row->out[1], *new_velocity = row->out[2];
+VECTORIZED static float sgd(const void *scalars, const Row *row, int64_t count) {
+  const SgdUpdateScalars k = *(const SgdUpdateScalars *)scalars;
+  const int nesterov = k.nesterov != 0;
+  const float *grad = row->in[SGD_UPDATE_GRAD], *weight = row->in[SGD_UPDATE_WEIGHT];
+  const float *velocity = row->in[SGD_UPDATE_MOMENTUM_BUFFER];
+  float *new_weight = row->out[SGD_UPDATE_WEIGHT], *new_velocity = row->out[SGD_UPDATE_MOMENTUM_BUFFER];
   SIMD for (int64_t i = 0; i < count; i++) {
-    const float w = weight[i], g = grad[i] * raw_scale + (coupled_decay == 0 ? 0 : w * coupled_decay);
-    const float v = velocity[i] * momentum + g * share;
+    const float w = weight[i], g = grad[i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : w * k.coupled_decay);
+    const float v = velocity[i] * k.momentum + g * k.share;
     new_velocity[i] = v;
-    new_weight[i] = w - (nesterov ? v * momentum + g * scale : v) * rate;
+    new_weight[i] = w - (nesterov ? v * k.momentum + g * k.scale : v) * k.rate;
   }
   return 0;
 }
 
-/* scalars, (gradient, weight, velocity)... -> (weight, velocity)... */
-const char *sgd_update(Call *call) { return run_sweep(call, (Layout){7, 3, 1, 2, sgd}, NULL); }
+const char *sgd_update_kernel(Call *call, const SgdUpdateArgs *args) {
+  return run_rows(call, SGD_UPDATE_ROWS, args->scalars, sgd, NULL);
+}
 
-VECTORIZED static float plain_sgd(const float *k, const Row *row, int64_t count) {
-  const float raw_scale = k[0], coupled_decay = k[1], rate = k[2], *grad = row->in[0], *weight = row->in[1];
-  float *new_weight = row->out[1];
+VECTORIZED static float plain_sgd(const void *scalars, const Row *row, int64_t count) {
+  const PlainSgdUpdateScalars k = *(const PlainSgdUpdateScalars *)scalars;
+  const float *grad = row->in[PLAIN_SGD_UPDATE_GRAD], *weight = row->in[PLAIN_SGD_UPDATE_WEIGHT];
+  float *new_weight = row->out[PLAIN_SGD_UPDATE_WEIGHT];
   SIMD for (int64_t i = 0; i < count; i++)
-    new_weight[i] = weight[i] - (grad[i] * raw_scale + (coupled_decay == 0 ? 0 : weight[i] * coupled_decay)) * rate;
+    new_weight[i] = weight[i] - (grad[i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : weight[i] * k.coupled_decay)) * k.rate;
   return 0;
 }
 
-/* scalars, (gradient, weight)... -> (weight)... */
-const char *plain_sgd_update(Call *call) { return run_sweep(call, (Layout){3, 2, 1, 1, plain_sgd}, NULL); }
-
-typedef struct {
-  float raw_scale, coupled_decay, beta1, share1, beta2, share2, eps, correction, decay, rate, ratio_min, ratio_max;
-} Lamb;
+const char *plain_sgd_update_kernel(Call *call, const PlainSgdUpdateArgs *args) {
+  return run_rows(call, PLAIN_SGD_UPDATE_ROWS, args->scalars, plain_sgd, NULL);
+}
 
 typedef struct {
   float first, second, direction;
 } LambElement;
 
 /* An element whose direction is not finite, as 0/0 with no epsilon, is left alone. */
-INLINE LambElement lamb_element(Lamb k, const Row *row, int64_t i) {
-  const float w = row->in[1][i], first = row->in[2][i], second = row->in[3][i];
-  const float g = row->in[0][i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : w * k.coupled_decay);
+INLINE LambElement lamb_element(LambUpdateScalars k, const Row *row, int64_t i) {
+  const float w = row->in[LAMB_UPDATE_WEIGHT][i];
+  const float first = row->in[LAMB_UPDATE_EXP_AVG][i], second = row->in[LAMB_UPDATE_EXP_AVG_SQ][i];
+  const float g = row->in[LAMB_UPDATE_GRAD][i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : w * k.coupled_decay);
   const float m = first * k.beta1 + g * k.share1, v = second * k.beta2 + (g * k.share2) * (g * k.share2);
-  const float direction = m / (sqrtf(v) + k.eps) * k.correction + w * k.decay;
+  const float direction = m / (sqrtf(v) + k.eps) * k.correction + w * k.weight_decay;
   const int is_usable = fabsf(direction) < INFINITY;
   return (LambElement){is_usable ? m : first, is_usable ? v : second, is_usable ? direction : 0};
 }
 INLINE float square(float x) { return x * x; }
 
-VECTORIZED static float lamb_direction_squares(const float *scalars, const Row *row, int64_t count) {
-  const Lamb k = *(const Lamb *)scalars;
+VECTORIZED static float lamb_direction_squares(const void *scalars, const Row *row, int64_t count) {
+  const LambUpdateScalars k = *(const LambUpdateScalars *)scalars;
   const Row local = *row;
   float sum;
   SUM(sum, i, count, square(lamb_element(k, &local, i).direction));
   return sum;
 }
 
-static float lamb_weight_squares(const float *scalars, const Row *row, int64_t count) {
-  return sum_squares(scalars, &(Row){{row->in[1]}}, count);
+static float lamb_weight_squares(const void *scalars, const Row *row, int64_t count) {
+  return sum_squares(scalars, &(Row){.in[SQUARED_NORM_X] = row->in[LAMB_UPDATE_WEIGHT]}, count);
 }
 
-VECTORIZED static float lamb(const float *scalars, const Row *row, int64_t count) {
-  const Lamb k = *(const Lamb *)scalars;
+VECTORIZED static float lamb(const void *scalars, const Row *row, int64_t count) {
+  const LambUpdateScalars k = *(const LambUpdateScalars *)scalars;
   const Row local = *row;
   SIMD for (int64_t i = 0; i < count; i++) {
     const LambElement element = lamb_element(k, &local, i);
-    const float weight = local.in[1][i], moved = weight - element.direction * k.rate;
-    local.out[1][i] = fabsf(moved) < INFINITY ? moved : weight;
-    local.out[2][i] = element.first;
-    local.out[3][i] = element.second;
+    const float weight = local.in[LAMB_UPDATE_WEIGHT][i], moved = weight - element.direction * k.lr;
+    local.out[LAMB_UPDATE_WEIGHT][i] = fabsf(moved) < INFINITY ? moved : weight;
+    local.out[LAMB_UPDATE_EXP_AVG][i] = element.first;
+    local.out[LAMB_UPDATE_EXP_AVG_SQ][i] = element.second;
   }
   return 0;
 }
 
-/* As Adam's. Each row's rate follows from the norms of its weight and its direction. */
-const char *lamb_update(Call *call) {
-  Layout layout = {sizeof(Lamb) / sizeof(float), 4, 1, 3};
-  Sweep all;
-  const char *problem = read_sweep(call, &layout, &all);
+/* Each row's rate follows from the norms of its weight and its direction. */
+const char *lamb_update_kernel(Call *call, const LambUpdateArgs *args) {
+  MultiTensor all;
+  const char *problem = read_rows(call, LAMB_UPDATE_ROWS, args->scalars, &all);
   for (size_t index = 0; !problem && index < all.row_count; index++) {
-    Lamb k = *(const Lamb *)all.scalars;
+    LambUpdateScalars k = *(const LambUpdateScalars *)all.scalars;
     Row row = all.rows[index];
-    row.end -= row.begin, row.begin = 0;
-    Sweep one = {&layout, (const float *)&k, &row, 1, all.sums};
-    layout.body = lamb_weight_squares;
-    const double weight_norm = sqrt(sum_over(call, &one));
-    layout.body = lamb_direction_squares;
-    const double direction_norm = sqrt(sum_over(call, &one));
-    if (weight_norm && direction_norm) k.rate *= fminf(fmaxf((float)(weight_norm / direction_norm), k.ratio_min), k.ratio_max);
-    layout.body = lamb;
-    sum_over(call, &one);
+    row.end -= row.begin;
+    row.begin = 0;
+    MultiTensor one = {all.layout, .scalars = &k, .rows = &row, .row_count = 1, .sums = all.sums};
+    const double weight_norm = sqrt(sum_over(call, &one, lamb_weight_squares));
+    const double direction_norm = sqrt(sum_over(call, &one, lamb_direction_squares));
+    if (weight_norm && direction_norm) k.lr *= fminf(fmaxf((float)(weight_norm / direction_norm), k.ratio_min), k.ratio_max);
+    sum_over(call, &one, lamb);
   }
   return problem;
 }

@@ -4,21 +4,20 @@
 
 #include "kernel.h"
 
-enum { SPATIAL = 3, WINDOW_SETTINGS = 5 * SPATIAL };
-
-typedef struct {
-  int64_t kernel[SPATIAL], strides[SPATIAL], dilations[SPATIAL], before[SPATIAL], after[SPATIAL];
-} Window;
-
 typedef struct {
   int64_t batch, channels, sizes[SPATIAL], plane;
 } Images;
 
-INLINE int read_window(const int64_t *settings, Window *window) {
-  memcpy(window, settings, sizeof *window);
-  for (int index = 0; index < WINDOW_SETTINGS; index++)
-    if (settings[index] < (index < 3 * SPATIAL) || settings[index] > 1 << 20) return 0;
+/* Sizes beyond 2^20 are refused too, so that their products cannot overflow. */
+INLINE int all_at_least(int64_t lowest, const int64_t *sizes) {
+  for (int axis = 0; axis < SPATIAL; axis++)
+    if (sizes[axis] < lowest || sizes[axis] > 1 << 20) return 0;
   return 1;
+}
+
+INLINE int is_valid_window(const Window *window) {
+  return all_at_least(1, window->kernel) && all_at_least(1, window->strides) && all_at_least(1, window->dilations) &&
+         all_at_least(0, window->pads_before) && all_at_least(0, window->pads_after);
 }
 
 INLINE int read_images(const int64_t *dims, size_t rank, Images *images) {
@@ -32,7 +31,8 @@ INLINE int read_images(const int64_t *dims, size_t rank, Images *images) {
 
 /* How many windows fit along an axis of this size. */
 INLINE int64_t count_windows(const Window *window, int axis, int64_t size) {
-  const int64_t room = size + window->before[axis] + window->after[axis] - (window->kernel[axis] - 1) * window->dilations[axis];
+  const int64_t padded = size + window->pads_before[axis] + window->pads_after[axis];
+  const int64_t room = padded - (window->kernel[axis] - 1) * window->dilations[axis];
   return room < 1 ? 0 : (room - 1) / window->strides[axis] + 1;
 }
 

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from ort_trainer import _native
 from ort_trainer._compile.lowering import lower
 from ort_trainer._compile.step import compile_step
-from ort_trainer._graph import add_input, is_used, new_model
+from ort_trainer._graph import add_input, new_model, passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.guards import ShapeGuards
@@ -39,8 +39,7 @@ def run(model, feeds, *, native, threads=2):
     model = model.clone()
     target = Target(threads=threads, native=native, exact_masks=True)
     lower(model, target)
-    for unused in [value for value in model.graph.inputs if not is_used(value)]:
-        model.graph.inputs.remove(unused)
+    passes.remove_unused_inputs(model)
     options = ort.SessionOptions()
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # so that a sanitizer sees each tensor's ends
     session = CpuDevice(target, options).open(model)
@@ -53,9 +52,9 @@ def run(model, feeds, *, native, threads=2):
     return [output.numpy() for output in session.requested_outputs(len(model.graph.outputs))], kernels
 
 
-def assert_agrees(model, feeds, threads=(1, 2, 5)):
-    """Returns the native kernels that ran."""
-    expected, _ = run(model, feeds, native=False)
+def assert_agrees(model, feeds, threads=(1, 2, 5), standard=None):
+    """Returns the native kernels that ran. `standard` is the same model, if it was compiled for standard operators."""
+    expected, _ = run(standard or model, feeds, native=False)
     for count in threads:
         ours, kernels = run(model, feeds, native=True, threads=count)
         for actual, wanted in zip(ours, expected, strict=True):
@@ -77,12 +76,13 @@ def assert_trains_alike(forward, arrays, fixed=()):
     model, feeds = build(emit, arrays)
     trained = [str(index) for index, x in enumerate(arrays) if x.dtype == np.float32 and index not in fixed]
     graph = ForwardGraph(model, ShapeGuards(), output_count=2, loss_index=0, trainable=frozenset(trained))
-    step = compile_step(graph, Target(), last_pass="differentiate")
-    model, sites = step.model, step.noise
+    step = compile_step(graph, Target(native=True), last_pass="differentiate")
+    standard = compile_step(graph, Target(), last_pass="differentiate")
+    sites = step.noise
     feeds[NOISE_KEYS] = site_keys((7, 1), [1] * len(sites)).copy()
     for site, key in zip(sites, feeds[NOISE_KEYS].tolist(), strict=True):
         feeds[site.name] = draw("bits", key, math.prod(site.dims)).reshape(site.dims)
-    return assert_agrees(model, feeds)
+    return assert_agrees(step.model, feeds, standard=standard.model)
 
 
 def dropout(op, x, ratio=0.3):

@@ -4,8 +4,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from ort_trainer import register_gradient
+from ort_trainer._compile.autodiff import RULES
+from ort_trainer._compile.fusions import fuse
 from ort_trainer._compile.lowering import lower
-from ort_trainer._compile.lowering.native.kernels import is_kernel
+from ort_trainer._compile.lowering.native.kernels import input_position, is_kernel
 from ort_trainer._graph import attribute
 from ort_trainer._graph.target import Target
 from tests.native.graphs import assert_trains_alike, build, dropout, normal
@@ -71,6 +74,37 @@ def test_a_learned_bias_keeps_attention_as_it_is():
     assert "Attention" not in assert_trains_alike(attend, [*heads(2, 5, 7, 3, 4, 9), normal(3, 5, 7)])
 
 
+def test_a_learned_factor_for_each_row_stays_outside_the_kernel():
+    def forward(op, q, k, v, factors):
+        return op.Mul(attend(op, q, k, v), factors)
+
+    assert "AttentionGrad" in assert_trains_alike(forward, [*heads(2, 5, 7, 3, 4, 9), normal(3, 1, 1)])
+
+
+def test_a_users_rule_for_softmax_is_followed(monkeypatch):
+    monkeypatch.setitem(RULES, "Softmax", RULES["Softmax"])  # restores it afterwards
+    register_gradient("Softmax")(lambda op, node, grad: [grad])
+    assert "Attention" not in assert_trains_alike(attend, heads(2, 5, 7, 3, 4, 9))
+
+
+@pytest.mark.parametrize(
+    ("between", "is_fused"),
+    [
+        (lambda op, x: op.Identity(op.Reshape(x, [2, 3, 5, 5])), True),
+        (lambda op, x: op.swap(op.swap(x, 1, 2), 1, 2), True),
+        (lambda op, x: op.swap(x, 2, 3), False),
+        (lambda op, x: op.Slice(x, [-1], [-99], [3], [-1]), False),
+        (lambda op, x: op.Add(x, x), False),
+    ],
+)
+def test_only_views_that_change_nothing_are_looked_through(between, is_fused):
+    def forward(op, q, flipped_k, v):
+        return op.MatMul(between(op, op.Softmax(between(op, op.MatMul(q, flipped_k)))), v)
+
+    kernels = assert_trains_alike(forward, [normal(2, 3, 5, 4), normal(2, 3, 4, 5), normal(2, 3, 5, 6)])
+    assert ("AttentionGrad" in kernels) == is_fused
+
+
 def encoder(pool):
     def forward(op, x, mask, scale, *weights):
         def linear(x, weight):
@@ -103,6 +137,8 @@ def test_positions_that_reach_no_output_are_left_out(pool, sparse_products):
         if node.op_type == "Dropout":
             node.op_type = "Identity"
             node.resize_inputs(1)
+    fuse(model)
     lower(model, Target(native=True))
-    products = [node for node in model.graph if is_kernel(node, "Product") and not attribute(node, "ints")[1]]
-    assert sum(not attribute(node, "absent") & 1 << 3 for node in products) == sparse_products
+    products = [node for node in model.graph if is_kernel(node, "Gemm") and not attribute(node, "flip_left")]
+    sparse = [node for node in products if not attribute(node, "absent") >> input_position(node, "live_rows") & 1]
+    assert len(sparse) == sparse_products

@@ -3,11 +3,15 @@
 import logging
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 
 from ort_trainer import DeviceError, ORTTrainer, _native, optim
-from ort_trainer._compile.lowering.native import kernel
+from ort_trainer._compile.lowering.native.kernels import add_kernel
+from ort_trainer._graph import new_model
+from ort_trainer._graph.builder import Builder
+from ort_trainer._native.table import Cell, Layout
 from ort_trainer._torch import devices
 from tests.native.graphs import build, run
 from tests.support import classification_batches, mlp
@@ -21,56 +25,100 @@ def whole(*values):
     return np.array(values, np.int64)
 
 
-NONE, KEYS = zeros(0), np.zeros(1, np.uint64)
-WINDOW = [1, 1, 3, *[1] * 6, *[0] * 6]
-HEADS = zeros(1, 2, 3, 4)
-ATTENTION = [0, 0, 0, -1, 0], [1, 1]
+KEYS = np.zeros(1, np.uint64)
+ROWS, HEADS, ONE = zeros(2, 3), zeros(1, 2, 3, 4), zeros(1)
+WINDOW = {"kernel": [1, 1, 3], "strides": [1] * 3, "dilations": [1] * 3, "pads_before": [0] * 3, "pads_after": [0] * 3}
+LAYER = {"groups": 1, **WINDOW}
+LOSS = {"logits": zeros(1, 2), "ignore_index": 1, "reduction": 1}
+ATTENTION = {"q": HEADS, "k": HEADS, "v": HEADS, "q_layout": 0, "k_layout": 0, "v_layout": 0, "scale": 1}
+BACKWARD = dict.fromkeys(("memory", "previous", "grad_states", "grad_last_hidden"), ONE)
+
+
+def case(name, message, shared=(), /, **arguments):
+    return pytest.param(name, dict(shared) | arguments, message, id=f"{name}-{message}")
 
 
 @pytest.mark.parametrize(
-    ("name", "arrays", "ints", "floats", "message"),
+    ("name", "arguments", "message"),
     [
-        ("GeluGrad", [zeros(3)], [0], [], "number of inputs"),
-        ("GeluGrad", [zeros(3), zeros(4)], [0], [], "shapes"),
-        ("GeluGrad", [zeros(1), whole(1)], [0], [], "type"),
-        ("Gelu", [zeros(*[1] * 17)], [0], [], "axes"),
-        ("Gelu", [zeros(3)], [], [], "settings"),
-        ("Gelu", [zeros(3)], [0] * 99, [], "settings"),
-        ("Finish", [zeros(3), zeros(2), NONE], [0], [], "shapes"),
-        ("Drop", [zeros(3), KEYS, NONE, NONE], [0, 1, 5], [1], "settings"),
-        ("SoftmaxGrad", [zeros(), zeros()], [], [], "shapes"),
-        ("LayerNorm", [zeros(2, 3), zeros(2), NONE], [1], [1], "shapes"),
-        ("LayerNormGrad", [zeros(2, 3), zeros(2, 3), zeros(4), zeros(2), zeros(2), NONE, NONE], [0], [], "shapes"),
-        ("CrossEntropy", [zeros(1, 2), whole(2)], [1, 1], [], "label is out of range"),
-        ("CrossEntropyGrad", [zeros(1, 2), whole(1), zeros(1), zeros()], [1, 1], [], "shapes"),
-        ("AdamUpdate", [zeros(8), *[zeros(2)] * 4], [], [], "shapes"),
-        ("AdamUpdate", [zeros(9), *[zeros(2)] * 3], [], [], "number of inputs"),
-        ("LambUpdate", [zeros(12), *[zeros(2)] * 3, zeros(3)], [], [], "shapes"),
-        ("Accumulate", [zeros(2), zeros(3)], [], [], "shapes"),
-        ("BatchNormTraining", [zeros(2, 3, 4), zeros(3), zeros(2), NONE, NONE], [0], [1], "shapes"),
-        ("MaskedFill", [zeros(2, 3), np.ones(2, bool), zeros()], [1], [], "shapes"),
-        ("Product", [zeros(2, 3), zeros(4, 5), *[NONE] * 4], [0, 0, 0], [], "shapes"),
-        ("Product", [zeros(2, 3), zeros(3, 5), NONE, zeros(3), NONE, NONE], [0, 0, 0], [], "shapes"),
-        ("ColumnSums", [zeros(3)], [], [], "shapes"),
-        ("Conv", [zeros(1, 2, 5), zeros(8, 3, 3), *[NONE] * 3], [0, 1, *WINDOW], [], "shapes"),
-        ("Conv", [zeros(1, 2, 2), zeros(8, 2, 3), *[NONE] * 3], [0, 1, *WINDOW], [], "shapes"),
-        ("Conv", [zeros(1, 2, 5), zeros(8, 2, 3), *[NONE] * 3], [0, 0, *WINDOW], [], "settings"),
-        ("ConvInputGrad", [zeros(1, 8, 3), zeros(8, 2, 3), whole(2, 2, 5), *[NONE] * 3], [0, 1, *WINDOW], [], "shapes"),
-        ("ConvWeightGrad", [zeros(2, 8, 3), zeros(1, 2, 5)], [1, *WINDOW], [], "shapes"),
-        ("MaxPoolGrad", [zeros(1, 2, 3), zeros(1, 3, 5), zeros(1, 2, 3)], WINDOW, [], "shapes"),
-        ("GatherGrad", [zeros(1, 2), whole(4), whole(4, 2)], [0], [], "index is out of range"),
-        ("GatherGrad", [zeros(1, 2), whole(0), whole(4, 3)], [0], [], "shapes"),
-        ("Attention", [HEADS, HEADS, zeros(1, 2, 4, 4), NONE, NONE, KEYS, NONE], *ATTENTION, "shapes"),
-        ("Attention", [HEADS, HEADS, HEADS, zeros(2, 3), NONE, KEYS, NONE], *ATTENTION, "shapes"),
-        ("AttentionGrad", [HEADS, HEADS, HEADS, NONE, NONE, KEYS, HEADS], *ATTENTION, "shapes"),
-        ("VisibleKeys", [zeros(1, 1, 1, 1, 1)], [], [], "shapes"),
-        ("Recurrence", [zeros(2, 1, 4), zeros(4, 1), NONE, zeros(1), zeros(4)], [0, 0], [], "shapes"),
-        ("RecurrenceGrad", [zeros(2, 1, 1), zeros(1, 1), NONE, *[zeros(1)] * 4, NONE], [2, 0], [], "shapes"),
+        case("GeluGrad", "shapes", grad=zeros(3), x=zeros(4)),
+        case("GeluGrad", "type", grad=ONE, x=whole(1)),
+        case("Gelu", "axes", x=zeros(*[1] * 17)),
+        case("ReluGrad", "shapes", grad=zeros(3), y=zeros(2)),
+        case("Dropout", "attributes", x=zeros(3), noise_keys=KEYS, site=1),
+        case("Dropout", "shapes", x=zeros(3), noise_keys=KEYS, addend=zeros(2)),
+        case("SoftmaxGrad", "shapes", grad=zeros(), y=zeros()),
+        case("LayerNorm", "shapes", x=ROWS, scale=zeros(2), axis=1, epsilon=1),
+        case("LayerNormGrad", "shapes", grad=ROWS, x=ROWS, scale=zeros(4), mean=zeros(2), inverse_deviation=zeros(2)),
+        case("CrossEntropy", "label is out of range", LOSS, labels=whole(2)),
+        case("CrossEntropyGrad", "shapes", LOSS, labels=whole(1), statistics=ONE, grad=zeros()),
+        case("BatchNormTraining", "shapes", x=zeros(2, 3, 4), scale=zeros(3), bias=zeros(2), epsilon=1),
+        case("MaskedFill", "shapes", x=ROWS, mask=np.ones(2, bool), fill=zeros(), keep_where=True),
+        case("Gemm", "shapes", left=ROWS, right=zeros(4, 5)),
+        case("Gemm", "shapes", left=ROWS, right=zeros(3, 5), live_rows=zeros(3)),
+        case("ColumnSums", "shapes", x=zeros(3)),
+        case("Conv", "shapes", LAYER, x=zeros(1, 2, 5), weight=zeros(8, 3, 3)),
+        case("Conv", "shapes", LAYER, x=zeros(1, 2, 2), weight=zeros(8, 2, 3)),
+        case("Conv", "attributes", LAYER, x=zeros(1, 2, 5), weight=zeros(8, 2, 3), groups=0),
+        case("Conv", "attributes", LAYER, x=zeros(1, 2, 5), weight=zeros(8, 2, 3), strides=[1] * 2),
+        case("Conv", "attributes", LAYER, x=zeros(1, 2, 5), weight=zeros(8, 2, 3), strides=[1] * 99),
+        case("ConvInputGrad", "shapes", LAYER, grad=zeros(1, 8, 3), weight=zeros(8, 2, 3), x_shape=whole(2, 2, 5)),
+        case("ConvWeightGrad", "shapes", LAYER, grad=zeros(2, 8, 3), x=zeros(1, 2, 5)),
+        case("MaxPoolGrad", "shapes", WINDOW, grad=zeros(1, 2, 3), x=zeros(1, 3, 5), y=zeros(1, 2, 3)),
+        case("GatherGrad", "index is out of range", grad=zeros(1, 2), indices=whole(4), x_shape=whole(4, 2), axis=0),
+        case("GatherGrad", "shapes", grad=zeros(1, 2), indices=whole(0), x_shape=whole(4, 3), axis=0),
+        case("Attention", "shapes", ATTENTION, v=zeros(1, 2, 4, 4)),
+        case("Attention", "shapes", ATTENTION, mask=ROWS),
+        case("Attention", "attributes", ATTENTION, k_layout=Layout.JOINED),
+        case("AttentionGrad", "shapes", ATTENTION, grad=HEADS),
+        case("VisibleKeys", "shapes", mask=zeros(1, 1, 1, 1, 1)),
+        case(
+            "Recurrence",
+            "shapes",
+            projected=zeros(2, 1, 4),
+            weight=zeros(4, 1),
+            first_hidden=ONE,
+            bias=zeros(4),
+            cell=Cell.LSTM,
+        ),
+        case("RecurrenceGrad", "shapes", BACKWARD, gates=zeros(2, 1, 1), weight=zeros(1, 1), cell=Cell.TANH),
     ],
 )
-def test_kernels_check_their_inputs(name, arrays, ints, floats, message):
-    with pytest.raises(Exception, match=message):
-        run(*build(lambda op, *inputs: kernel(op, name, inputs, ints=ints, floats=floats), arrays), native=True)
+def test_kernels_check_their_arguments(name, arguments, message):
+    arrays = {key: value for key, value in arguments.items() if isinstance(value, np.ndarray)}
+
+    def emit(op, *inputs):
+        return add_kernel(op, name, **arguments | dict(zip(arrays, inputs, strict=True))).outputs
+
+    with pytest.raises(Exception, match=f"Status Message: .*{message}"):
+        run(*build(emit, list(arrays.values())), native=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arrays", "message"),
+    [
+        ("SoftmaxGrad", [ROWS] * 3, "number of inputs"),
+        ("Gelu", [zeros(3)], "attributes"),
+        ("AdamUpdate", [zeros(8), *[zeros(2)] * 4], "shapes"),
+        ("AdamUpdate", [zeros(9), *[zeros(2)] * 3], "number of inputs"),
+        ("LambUpdate", [zeros(12), *[zeros(2)] * 3, zeros(3)], "shapes"),
+        ("Accumulate", [zeros(2), zeros(3)], "shapes"),
+    ],
+)
+def test_kernels_check_nodes_that_do_not_follow_the_table(name, arrays, message):
+    def emit(op, *inputs):
+        (result,) = op.node(name, inputs, domain=_native.DOMAIN)
+        result.type = ir.TensorType(ir.DataType.FLOAT)
+        return [result]
+
+    with pytest.raises(Exception, match=f"Status Message: .*{message}"):
+        run(*build(emit, arrays), native=True)
+
+
+def test_a_wrong_name_is_refused_as_the_node_is_made():
+    op = Builder(new_model().graph)
+    with pytest.raises(TypeError, match=r"\['right', 'rigth'\]"):
+        add_kernel(op, "Gemm", left=1.0, rigth=1.0)
 
 
 def test_without_the_library_it_trains_and_says_so_once(monkeypatch, caplog):

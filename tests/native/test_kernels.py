@@ -72,7 +72,7 @@ def test_dropout_draws_the_bits_that_the_host_would(shape):
     def forward(op, x, residual):
         return op.Add(dropout(op, dropout(op, op.Relu(x), 0.1)), residual)
 
-    assert assert_trains_alike(forward, [normal(*shape), -normal(*shape)]).count("Drop") == 4
+    assert assert_trains_alike(forward, [normal(*shape), -normal(*shape)]).count("Dropout") == 4
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_products(rows, depth, width):
             kept = op.constant(np.arange(rows)[:, None] % 3 > 0, ir.DataType.FLOAT)  # makes rows of the gradient zero
             return op.Mul(op.Gemm(*inputs, **flips), kept)
 
-        assert assert_trains_alike(forward, arrays).count("Product") == 3
+        assert assert_trains_alike(forward, arrays).count("Gemm") == 3
 
 
 def test_a_product_takes_in_its_bias_residual_and_relu():
@@ -108,7 +108,7 @@ def test_a_product_takes_in_its_bias_residual_and_relu():
         return op.Relu(op.Add(x, op.MatMul(hidden, op.Transpose(second, perm=[1, 0]))))
 
     kernels = assert_trains_alike(forward, [normal(3, 5, 20), normal(20, 9), normal(9), -normal(20, 9)])
-    assert kernels.count("Finish") == 1  # the last ReLU's gradient follows no product
+    assert kernels.count("ReluGrad") == 1  # the last ReLU's gradient follows no product
 
 
 def window(random, rank, *, pooling=False):

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation of an ONNX graph: one driver and a table of rules. Never imports torch."""
+"""Reverse-mode differentiation of an ONNX graph: one driver and a table of rules."""
 
 from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers its rules)
     activations,
@@ -12,7 +12,7 @@ from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers
     recurrent,
     reductions,
 )
-from ort_trainer._compile.autodiff.driver import differentiate
+from ort_trainer._compile.autodiff.driver import differentiate, differentiated_values
 from ort_trainer._compile.autodiff.rules import RULES
 
-__all__ = ["RULES", "differentiate"]
+__all__ = ["RULES", "differentiate", "differentiated_values"]

@@ -108,6 +108,6 @@ def _shrink(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     return [masked(op, grad, op.Greater(op.Abs(node.inputs[0]), attribute(node, "lambd", 0.5)))]
 
 
-@gradient_rule("Drop")
-def _drop(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    return [op.high_level("Drop", grad, node.inputs[1], like=grad, **node.attributes)]
+@gradient_rule("DropoutWithBits")
+def _dropout(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [op.high_level("DropoutWithBits", grad, node.inputs[1], like=grad, **node.attributes)]

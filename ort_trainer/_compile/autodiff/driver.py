@@ -1,9 +1,6 @@
 """Walks a graph backwards, applying rules, undoing broadcasts and adding up contributions."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import takewhile
-from operator import is_not
 
 import onnx_ir as ir
 
@@ -15,7 +12,7 @@ from ort_trainer._compile.autodiff.rules import (
     gradient_rule,
     unbroadcast,
 )
-from ort_trainer._graph import UnsupportedNodeError, operands, origin
+from ort_trainer._graph import UnsupportedNodeError, dataflow, operands, origin
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import refuse
 
@@ -34,7 +31,8 @@ def differentiate(
         return {}
     forward = list(graph)
     op = Builder(graph, avoid=_custom_backward_nodes(graph))
-    grads = {loss: op.expand(op.constant(1, loss.dtype) if seed is None else op.cast(seed, loss.dtype), op.dims(loss))}
+    start = op.constant(1, loss.dtype) if seed is None else op.cast(seed, loss.dtype)
+    grads = {loss: op.expand(start, op.dims(loss))}
     problems = []
     for node in reversed(forward):
         if not any(output in grads for output in node.outputs):
@@ -44,15 +42,24 @@ def differentiate(
             contributions = _apply_rule(op, node, [grads.pop(output, None) for output in node.outputs], active)
         except UnsupportedNodeError as error:
             problems.append(f"{origin(node)}: {error}")
-            # Stand-ins let the walk go on, so that one error can name every problem.
-            contributions = [(value, value) for value in _read_by(node) if value in active]
+            # Placeholders let the walk go on, so that one error can name every problem.
+            contributions = [(value, value) for value in dataflow.read_by(node) if value in active]
         for value, grad in contributions:
-            grads[value] = op.Add(grads[value], grad) if value in grads and not problems else grad
-        for new in takewhile(partial(is_not, last), reversed(graph)):
+            adds_up = value in grads and not problems
+            grads[value] = op.Add(grads[value], grad) if adds_up else grad
+        for new in reversed(graph):
+            if new is last:
+                break
             new.metadata_props.update(node.metadata_props)
     refuse(problems, _WAY_OUT)
     graph.sort()
     return {weight: grads[weight] for weight in weights if weight in grads}
+
+
+def differentiated_values(graph: ir.Graph, loss: ir.Value, weights: Iterable[ir.Value]) -> set[ir.Value]:
+    """Returns the values on the paths from the weights to the loss, which `differentiate` gives gradients."""
+    active = _depending_on(graph, weights)
+    return dataflow.upstream([loss], only=active.__contains__) & active
 
 
 def _apply_rule(
@@ -73,38 +80,25 @@ def _apply_rule(
     return contributions
 
 
-def _read_by(node: ir.Node) -> Iterable[ir.Value]:
-    """The node's inputs, and whatever its subgraphs read."""
-    yield from (value for value in node.inputs if value is not None)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.as_graph():
-                yield from _read_by(inner)
-
-
 def _depending_on(graph: ir.Graph, weights: Iterable[ir.Value]) -> set[ir.Value]:
-    active = set(weights)
-    for node in graph:
-        if node.op_type not in NOT_DIFFERENTIABLE and not active.isdisjoint(_read_by(node)):
-            # A value of unknown type stays in, so that it is refused instead of silently cutting the gradient.
-            active.update(value for value in node.outputs if value.dtype is None or value.dtype.is_floating_point())
-    return active
+    def may_be_floating(value: ir.Value) -> bool:
+        # A value of unknown type stays in, so that it is refused instead of silently cutting the gradient.
+        return value.dtype is None or value.dtype.is_floating_point()
+
+    return dataflow.downstream(graph, weights, stop_at=NOT_DIFFERENTIABLE, only=may_be_floating)
 
 
-def _custom_backward_nodes(graph: ir.Graph) -> frozenset[ir.Node]:
-    """The nodes that wait for a gradient: they sit among the forward nodes, but run in the backward pass."""
-    waiting: set[ir.Node] = set()
-    for node in graph:
-        reads_gradient = any(value.producer() in waiting for value in _read_by(node))
-        if node.op_type == "Cotangent" or (reads_gradient and node.op_type != "CustomGradient"):
-            waiting.add(node)
-    return frozenset(waiting)
+def _custom_backward_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Returns the nodes that wait for a gradient: they sit among the forward nodes, but run in the backward pass."""
+    cotangents = [node.outputs[0] for node in graph if node.op_type == "Cotangent"]
+    return dataflow.producers(dataflow.downstream(graph, cotangents, stop_at={"CustomGradient"}))
 
 
 @gradient_rule("CustomGradient")
 def _custom_gradient(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
-    """Inputs: results, their Cotangent placeholders, arguments, and the arguments' gradients from the placeholders."""
-    inputs, count = operands(node), len(node.outputs)
+    # Its inputs are results, their Cotangent placeholders, arguments, and the arguments' gradients from those.
+    inputs = operands(node)
+    count = len(node.outputs)
     for result, placeholder, grad in zip(inputs, inputs[count:], grads, strict=False):
         placeholder.replace_all_uses_with(op.zeros_like(result) if grad is None else grad)
     rest = operands(node)[2 * count :]

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_trainer._base.errors import ConfigError
-from ort_trainer._compile.autodiff.rules import Gradients, Rule, gradient_rule
+from ort_trainer._compile.autodiff.rules import RULES, Gradients, Rule, gradient_rule
 from ort_trainer._graph.builder import Builder
 
 
@@ -20,6 +20,23 @@ class _Operators:
         return self.__builder.__getattr__(op_type)
 
 
+class _UserRule:
+    """Calls a user's rule, and checks what it returns."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+
+    def __call__(self, op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
+        results = self._rule(_Operators(op), node, *grads)
+        if not isinstance(results, list | tuple) or len(results) != len(node.inputs):
+            raise ConfigError(f"The gradient rule for {node.op_type} must return a list with one item for each input.")
+        return results
+
+
+def has_user_rule(op_type: str) -> bool:
+    return isinstance(RULES.get(op_type), _UserRule)
+
+
 def register_gradient(op_type: str) -> Callable[[Rule], Rule]:
     """Makes the decorated function the gradient rule of an ONNX operator, for models that are built from now on.
 
@@ -31,13 +48,7 @@ def register_gradient(op_type: str) -> Callable[[Rule], Rule]:
         raise ConfigError('register_gradient takes the name of an ONNX operator: write @register_gradient("Det").')
 
     def register(rule: Rule) -> Rule:
-        def checked(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
-            results = rule(_Operators(op), node, *grads)
-            if not isinstance(results, list | tuple) or len(results) != len(node.inputs):
-                raise ConfigError(f"The gradient rule for {op_type} must return a list with one item for each input.")
-            return results
-
-        gradient_rule(op_type, broadcasts=True)(checked)
+        gradient_rule(op_type, broadcasts=True)(_UserRule(rule))
         return rule
 
     return register

@@ -2,22 +2,23 @@
 
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions.gelu import either_order, inputs_of, number_of
-from ort_trainer._graph import attribute, constant_of, passes
+from ort_trainer._compile.fusions.matching import either_order, first_match, inputs_of, number_of
+from ort_trainer._graph import attribute, constant_of, operands, passes, produced_by
 from ort_trainer._graph.builder import Builder
 
 
 def fuse_layers(model: ir.Model) -> None:
-    """Equal computations must have been merged."""
-    passes.rewrite(model, {"Add": lambda op, node: _layer_norm(op, node) or _linear(op, node)})
+    """Makes LayerNormalization and Gemm nodes of their formulas. Equal computations must have been merged."""
+    passes.rewrite(model, {"Add": first_match([_layer_norm, _linear])})
 
 
 def _averaged(value: ir.Value | None) -> ir.Value | None:
-    """x, if the value is its mean over the last axis."""
-    x, axes = inputs_of(value, "ReduceMean")
-    if (known := constant_of(axes)) is None or not x.shape or known.tolist() not in ([-1], [len(x.shape) - 1]):
+    """Returns x, if the value is its mean over the last axis."""
+    if (node := produced_by(value, "ReduceMean")) is None or not attribute(node, "keepdims", 1):
         return None
-    return x if attribute(value.producer(), "keepdims", 1) else None  # type: ignore[union-attr,arg-type]
+    x, given_axes = operands(node, 2)
+    axes = constant_of(given_axes)
+    return x if axes is not None and x.shape and axes.tolist() in ([-1], [len(x.shape) - 1]) else None
 
 
 def _layer_norm(op: Builder, node: ir.Node) -> ir.Value | None:

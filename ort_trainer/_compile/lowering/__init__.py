@@ -1,42 +1,99 @@
-"""Rewrites high-level nodes into the kernels that a runtime has. Never imports torch.
+"""Rewrites a differentiated graph into the operators and kernels that a target has, by a list of named passes."""
 
-Each has a form in standard operators, which serves wherever no better kernel does.
-"""
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ort_trainer._compile.lowering import (
     convolution,
+    cuda,
     cuda_kernels,
     elementwise,
     indexing,
     losses,
+    native,
     normalization,
     precision,
     products,
     sums,
 )
-from ort_trainer._compile.lowering import cuda as cuda_forms
-from ort_trainer._compile.lowering import native as native_kernels
+from ort_trainer._compile.pipeline import run_passes
 from ort_trainer._graph import DOMAIN, passes
 from ort_trainer._graph.target import Target
 
-_STANDARD = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
+_EXPANSIONS = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
+
+
+@dataclass
+class _Lowering:
+    model: ir.Model
+    target: Target
+    multiplies_masks: bool = False
 
 
 def lower(model: ir.Model, target: Target) -> bool:
     """Rewrites the model in place. Returns whether any mask multiplies, as `Target.exact_masks` explains."""
-    passes.prune(model)
-    if target.half is not None:
-        precision.round_products(model, target.half, lambda *kind: target.cuda and cuda_kernels.has_kernel(*kind))
-    if target.native:
-        native_kernels.rewrite(model)
-    has_masks = any(node.op_type in elementwise.FAST_MASKS and node.domain == DOMAIN for node in model.graph)
-    masks = elementwise.EXACT_MASKS if target.exact_masks else elementwise.FAST_MASKS
-    passes.rewrite(model, _STANDARD | masks | (sums.FOR_GPUS if target.cuda else sums.FOR_CPUS))
-    if target.cuda:
-        cuda_forms.adapt(model, contrib=target.contrib)
-    products.tidy(model, contrib=target.contrib)
-    passes.deduplicate(model)
-    model.opset_imports.pop(DOMAIN, None)
-    return has_masks and not target.exact_masks
+    job = _Lowering(model, target)
+    run_passes(PASSES, job)
+    return job.multiplies_masks
+
+
+def _prune(job: _Lowering) -> None:
+    """Removes the gradients that nothing needs, so that every reader of a value is a real one."""
+    passes.prune(job.model)
+
+
+def _round_products(job: _Lowering) -> None:
+    """Gives the marked products 16-bit inputs and results, in mixed precision."""
+
+    def has_kernel(op_type: str, dtype: ir.DataType) -> bool:
+        return job.target.cuda and cuda_kernels.has_kernel(op_type, dtype)
+
+    if job.target.half is not None:
+        precision.round_products(job.model, job.target.half, has_kernel)
+
+
+def _use_native_kernels(job: _Lowering) -> None:
+    """Replaces every node that our own kernels cover, if the target admits them."""
+    if job.target.native:
+        run_passes(native.PASSES, job.model)
+
+
+def _expand_composites(job: _Lowering) -> None:
+    """Writes the other composites, except SquaredNorm, in standard operators, and mends the runtime's weak ones."""
+    if job.target.exact_masks:
+        masks = elementwise.EXACT_MASKS
+    else:
+        masks = elementwise.FAST_MASKS
+        job.multiplies_masks = any(node.op_type in masks and node.domain == DOMAIN for node in job.model.graph)
+    accurate_sums = sums.FOR_GPUS if job.target.cuda else sums.FOR_CPUS
+    passes.rewrite(job.model, _EXPANSIONS | masks | accurate_sums)
+
+
+def _adapt_to_cuda(job: _Lowering) -> None:
+    """Replaces what the CUDA provider would leave to the CPU, or get wrong."""
+    if job.target.cuda:
+        cuda.adapt(job.model, contrib=job.target.contrib)
+
+
+def _tidy_products(job: _Lowering) -> None:
+    """Folds transposes and factors into products, and expands SquaredNorm. Afterwards, no composite is left."""
+    products.tidy(job.model, contrib=job.target.contrib)
+    job.model.opset_imports.pop(DOMAIN, None)
+
+
+def _deduplicate(job: _Lowering) -> None:
+    """Computes once what several expansions have each computed."""
+    passes.deduplicate(job.model)
+
+
+PASSES: dict[str, Callable[[_Lowering], None]] = {
+    "prune": _prune,
+    "round_products": _round_products,
+    "use_native_kernels": _use_native_kernels,
+    "expand_composites": _expand_composites,
+    "adapt_to_cuda": _adapt_to_cuda,
+    "tidy_products": _tidy_products,
+    "deduplicate": _deduplicate,
+}

@@ -58,7 +58,7 @@ def _gelu_grad(op: Builder, node: ir.Node) -> ir.Value:
     return op.Mul(grad, op.Add(cumulative, density))
 
 
-def _drop(op: Builder, node: ir.Node) -> ir.Value:
+def _dropout(op: Builder, node: ir.Node) -> ir.Value:
     x, bits = operands(node)
     # The bits are whole numbers, so this ramp is 1 from the threshold on and 0 below it.
     keep = op.HardSigmoid(op.cast(bits, ir.DataType.FLOAT), alpha=1.0, beta=1.0 - attribute(node, "threshold"))
@@ -76,7 +76,7 @@ RULES: dict[str, Rewrite] = {
     "RecurrentGrad": lambda op, node: node.inputs[-len(node.outputs) :],
     "PaddedEmbedding": lambda op, node: op.Gather(*node.inputs),
     "Hardtanh": hardtanh,
-    "Drop": _drop,
+    "DropoutWithBits": _dropout,
     "GeluGrad": _gelu_grad,
     "Sigmoid": _sigmoid,
 }

@@ -4,35 +4,32 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from ort_trainer._graph import ORIGIN, is_floating, operands, passes
+from ort_trainer._graph import ORIGIN, dataflow, is_floating, operands, passes, ports, traits
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.marks import Mark, add_mark, has_mark
+from ort_trainer._graph.ports import Role
 
-# Node metadata. The backward pass inherits it.
-_MAY_ROUND = "ort_trainer.may_round"
-
-_PRODUCTS = ("Gemm", "MatMul", "Conv", "ConvTranspose")
-_GRADIENTS = ("ConvInputGrad", "ConvWeightGrad")
-_MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
+_PRODUCTS = traits.MATRIX_PRODUCTS | traits.CONVOLUTIONS
+_GRADIENTS = frozenset({"ConvInputGrad", "ConvWeightGrad"})
 _FLOAT = ir.DataType.FLOAT
 
 
 def mark_products(graph: ir.Graph, parameters: Collection[str]) -> None:
-    """Chooses the products of a forward graph that may round, given the names of the inputs that are parameters.
+    """Marks the products of a forward graph that may round, given the names of the state that is parameters.
 
     Those that no parameter leads to compute such things as rotary angles, which 16 bits would ruin. Those with a
-    fixed matrix stand for pooling and other reductions.
+    fixed matrix stand for pooling and other reductions. Neither kind is marked, nor are those of the loss function.
     """
-    learned = {value for value in graph.inputs if value.name in parameters}
-    varying = set(graph.inputs)
+    weights = [value for name, value in ports.by_name(graph, Role.STATE).items() if name in parameters]
+    learned = dataflow.downstream(graph, weights, only=is_floating, subgraphs=False)
+    varying = dataflow.downstream(graph, graph.inputs, stop_at=traits.SIZE_READERS, subgraphs=False)
     for node in graph:
-        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-        if learned.isdisjoint(node.inputs):
+        if node.op_type not in _PRODUCTS or has_mark(node, Mark.IN_LOSS_FN):
             continue
-        learned.update(filter(is_floating, node.outputs))
-        is_loss = node.metadata_props.get(ORIGIN, "").startswith(("loss_fn", "module 'loss_fn"))
-        if node.op_type in _PRODUCTS and varying.issuperset(node.inputs[:2]) and not is_loss:
-            node.metadata_props[_MAY_ROUND] = "1"
+        if node.metadata_props.get(ORIGIN, "").startswith(("loss_fn", "module 'loss_fn")):
+            continue
+        if not learned.isdisjoint(node.inputs) and varying.issuperset(node.inputs[:2]):
+            add_mark(node, Mark.MAY_ROUND)
 
 
 def round_products(model: ir.Model, half: ir.DataType, has_kernel: Callable[[str, ir.DataType], bool]) -> None:
@@ -42,16 +39,20 @@ def round_products(model: ir.Model, half: ir.DataType, has_kernel: Callable[[str
     """
 
     def rewrite(op: Builder, node: ir.Node) -> ir.Value | None:
-        result = node.outputs[0]
-        if _MAY_ROUND not in node.metadata_props or result.dtype != _FLOAT:
+        if not has_mark(node, Mark.MAY_ROUND) or node.outputs[0].dtype != _FLOAT:
             return None
-        dtype = half if has_kernel("Conv" if node.op_type in _GRADIENTS else node.op_type, half) else _FLOAT
-        # On the CPU, the runtime would drop the casts around a 16-bit Transpose.
-        narrowed = _narrowed if dtype == half else Builder.cast
-        inputs = [op.cast(narrowed(op, x, half), dtype) if x and is_floating(x) else x for x in operands(node)]
+        kernel = "Conv" if node.op_type in _GRADIENTS else node.op_type
+        dtype = half if has_kernel(kernel, half) else _FLOAT
+        inputs = [rounded(op, x, dtype) if x and is_floating(x) else x for x in operands(node)]
         return op.cast(op.cast(_repeated(op, node, inputs, dtype), half), _FLOAT)
 
-    passes.rewrite(model, dict.fromkeys(_PRODUCTS + _GRADIENTS, rewrite))
+    def rounded(op: Builder, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if dtype == half:
+            return _narrowed(op, x, half)
+        # Not before moving: on the CPU, the runtime would drop the casts around a 16-bit Transpose.
+        return op.cast(op.cast(x, half), dtype)
+
+    passes.rewrite(model, dict.fromkeys(_PRODUCTS | _GRADIENTS, rewrite))
 
 
 def _narrowed(op: Builder, x: ir.Value, half: ir.DataType) -> ir.Value:
@@ -62,12 +63,13 @@ def _narrowed(op: Builder, x: ir.Value, half: ir.DataType) -> ir.Value:
     inputs = operands(node)
     if node.op_type == "Cast" and inputs[0].dtype == half:
         return op.cast(inputs[0], half)
-    if node.op_type in _MOVES:
+    if node.op_type in traits.REARRANGEMENTS:
         return _repeated(op, node, [_narrowed(op, inputs[0], half), *inputs[1:]], half)
     return op.cast(x, half)
 
 
 def _repeated(op: Builder, node: ir.Node, inputs: list[ir.Value], dtype: ir.DataType) -> ir.Value:
+    """Adds a copy of the node on other inputs, whose result has this type."""
     result = op.node(node.op_type, inputs, dict(node.attributes), domain=node.domain)[0]
     op.typed_as(result, node.outputs[0]).type = ir.TensorType(dtype)
     return result

@@ -4,7 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from ort_trainer._graph import CONTRIB_DOMAIN, attribute, constant_of, operands, passes, produced_by, scalar_of
+from ort_trainer._compile.fusions.matching import scaled
+from ort_trainer._graph import CONTRIB_DOMAIN, attribute, constant_of, operands, passes, produced_by
 from ort_trainer._graph.builder import Builder
 
 
@@ -32,17 +33,6 @@ def _merge_reshapes(op: Builder, node: ir.Node) -> ir.Value | None:
 def _swaps_last_axes(node: ir.Node) -> bool:
     order = list(attribute(node, "perm", []))
     return len(order) >= 2 and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
-
-
-def scaled(node: ir.Node | None) -> tuple[ir.Value, float] | None:
-    """(x, k) if the node computes x * k for a constant scalar k."""
-    if node is None or node.op_type not in ("Mul", "Div"):
-        return None
-    x, factor = operands(node)
-    number = scalar_of(factor)
-    if not number or not math.isfinite(number) or factor.shape is None or factor.shape.rank():
-        return None
-    return x, number if node.op_type == "Mul" else 1 / number
 
 
 def _fused(op: Builder, a: ir.Value, b: ir.Value, flips: list[int], alpha: float, like: ir.Value) -> ir.Value:

@@ -11,19 +11,23 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from ort_trainer._graph import is_used, operands
+from ort_trainer._graph import dataflow, is_used, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Role, has_role
 from ort_trainer._graph.target import Recompute
 
-_SIZES = ("Shape", "Size")
-_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "HardSigmoid", "IsNaN", "Where", "MaskedFill", "Cast")
-_VIEWS = ("Reshape", "Flatten", "Identity")
+_GELUS = {"Gelu", "FastGelu"}
+_CHEAP = {
+    *traits.ARITHMETIC,
+    *(traits.VIEWS - {"Squeeze", "Unsqueeze"}),
+    *_GELUS,
+    *("Pow", "Erf", "Tanh", "HardSigmoid", "IsNaN", "Where", "MaskedFill", "Cast", "Dropout"),
+}
 
 
 def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> list[str]:
-    """`results` names the forward's outputs. Returns what was asked for that the model does not have."""
+    """Adds the copies, given the names of the forward's outputs. Returns the wanted parts that the model lacks."""
     nodes = list(model.graph)
     end = 1 + max(index for index, node in enumerate(nodes) if any(value.name in results for value in node.outputs))
     forward, backward = nodes[:end], nodes[end:]
@@ -39,8 +43,10 @@ def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> l
     if wanted.gelu:
         dropped.update(_results(itertools.chain(*gelus)))
     if wanted.attention_dropout:
-        for chain in (chains.get(forward[index].outputs[0], []) for index in attentions):
-            dropped.update(_results(chain), _results(_ancestors(chain, within=set(_results(chains[None])))))
+        from_noise = set(_results(chains[None]))
+        for index in attentions:
+            chain = chains.get(forward[index].outputs[0], [])
+            dropped.update(_results(chain), _results(_ancestors(chain, within=from_noise)))
     _copy_for(model.graph, forward, backward, dropped)
     asked = {
         "transformer layers before the last": wanted.layers and len(attentions) < 2,
@@ -52,20 +58,19 @@ def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> l
 
 def _is_attention(node: ir.Node) -> bool:
     shape = node.outputs[0].shape
-    return "Attention" in node.op_type or (node.op_type == "Softmax" and (shape is None or shape.rank() > 2))
+    return node.op_type == "Attention" or (node.op_type == "Softmax" and (shape is None or shape.rank() > 2))
 
 
 def _is_gelu(chain: Sequence[ir.Node]) -> bool:
-    """One node, or written out with erf or tanh."""
+    """Tells whether the chain has a GELU: one node, or written out with erf or tanh."""
     kinds = {node.op_type for node in chain}
-    return any("Gelu" in kind for kind in kinds) or "Erf" in kinds or {"Tanh", "Add", "Mul"} <= kinds
+    return not kinds.isdisjoint(_GELUS) or "Erf" in kinds or {"Tanh", "Add", "Mul"} <= kinds
 
 
 def _results(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
-    """Those that may be dropped. Sizes stay, since a copy of their node would keep the tensor that they measure."""
+    """Yields the results that may be dropped. Sizes stay, since a copy of their node would keep what it measures."""
     for node in nodes:
-        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
-        if node.op_type not in _SIZES and not has_body:
+        if node.op_type not in traits.SIZE_READERS and not dataflow.subgraphs_of(node):
             yield from (value for value in node.outputs if not value.is_graph_output())
 
 
@@ -80,9 +85,8 @@ def _chains(forward: Sequence[ir.Node]) -> dict[ir.Value | None, list[ir.Node]]:
 
     chains = defaultdict(list)
     for node in forward:
-        found = set() if node.op_type in _SIZES else set(map(root_of, node.inputs)) - {None}
-        is_cheap = node.op_type in _ELEMENTWISE + _VIEWS or "Gelu" in node.op_type or "Drop" in node.op_type
-        if not found or (len(found) == 1 and is_cheap):
+        found = set() if node.op_type in traits.SIZE_READERS else set(map(root_of, node.inputs)) - {None}
+        if not found or (len(found) == 1 and node.op_type in _CHEAP):
             root = found.pop() if found else None
             roots.update(dict.fromkeys(node.outputs, root))
             chains[root].append(node)
@@ -90,7 +94,7 @@ def _chains(forward: Sequence[ir.Node]) -> dict[ir.Value | None, list[ir.Node]]:
 
 
 def _layer_starts(forward: Sequence[ir.Node], attentions: Sequence[int]) -> list[int]:
-    """For each attention, the last place before it at which the fewest tensors are in flight: the residual stream."""
+    """Returns the last place before each attention with the fewest tensors in flight: the residual stream."""
     last_read = {value: index for index, node in enumerate(forward) for value in node.inputs}
     ends: list[int] = []  # sorted: where each floating tensor in flight is read for the last time
     in_flight = []
@@ -100,28 +104,25 @@ def _layer_starts(forward: Sequence[ir.Node], attentions: Sequence[int]) -> list
         for value in node.outputs:
             if value in last_read and (value.dtype is None or value.dtype.is_floating_point()):
                 bisect.insort(ends, last_read[value])
-    spans = itertools.pairwise([-1, *attentions])
-    return [min(range(attention, previous, -1), key=lambda at: max(in_flight[at], 1)) for previous, attention in spans]
+    starts = []
+    for previous, attention in itertools.pairwise([-1, *attentions]):
+        starts.append(min(range(attention, previous, -1), key=lambda at: max(in_flight[at], 1)))
+    return starts
 
 
-def _ancestors(nodes: Iterable[ir.Node], within: Collection[ir.Value]) -> set[ir.Node]:
-    """The nodes that lead to these by way of the given values."""
-    found: set[ir.Node] = set()
-    pending = list(nodes)
-    while pending:
-        for value in operands(pending.pop()):
-            if value in within and (producer := value.producer()) not in found:
-                found.add(producer)
-                pending.append(producer)
-    return found
+def _ancestors(nodes: Iterable[ir.Node], within: set[ir.Value]) -> set[ir.Node]:
+    """Returns the nodes that lead to these by way of the given values."""
+    inputs = [value for node in nodes for value in node.inputs if value in within]
+    return dataflow.producers(dataflow.upstream(inputs, only=within.__contains__, subgraphs=False))
 
 
 def _copy_for(graph: ir.Graph, forward: Sequence[ir.Node], backward: Sequence[ir.Node], dropped: set[ir.Value]) -> None:
     """Puts a copy of whatever computes a dropped value right before its first reader in the backward pass."""
-    op, places = Builder(graph), {node: index for index, node in enumerate(forward)}
+    op = Builder(graph)
+    places = {node: index for index, node in enumerate(forward)}
     copies: dict[ir.Value | None, ir.Value] = {}
     for reader, front in zip(backward, _fronts(forward, backward), strict=True):
-        if reader.op_type in _SIZES:  # the runtime runs these as early as it can
+        if reader.op_type in traits.SIZE_READERS:  # the runtime runs these as early as it can
             continue
         op.cursor = reader
         ancestors = sorted(_ancestors([reader], within=dropped), key=places.__getitem__)
@@ -149,12 +150,13 @@ def _copied(node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
 
 
 def _fronts(forward: Sequence[ir.Node], backward: Sequence[ir.Node]) -> list[ir.Value]:
-    """For each backward node, how far the pass has come: the earlier value with the longest chain behind it."""
+    """Returns how far the pass has come at each backward node: the earlier value with the longest chain behind it."""
     depths: dict[ir.Value | None, int] = defaultdict(int)
-    front, fronts = forward[0].outputs[0], []
+    front = forward[0].outputs[0]
+    fronts = []
     for node in (*forward, *backward):
         fronts.append(front)
-        depth = 0 if node.op_type in _SIZES else 1 + max(map(depths.__getitem__, node.inputs), default=0)
+        depth = 0 if node.op_type in traits.SIZE_READERS else 1 + max(map(depths.__getitem__, node.inputs), default=0)
         for value in filter(is_used, node.outputs):
             depths[value] = depth
             if depth > depths[front] and isinstance(value.type, ir.TensorType):
@@ -163,7 +165,7 @@ def _fronts(forward: Sequence[ir.Node], backward: Sequence[ir.Node]) -> list[ir.
 
 
 def _after(op: Builder, value: ir.Value | None, event: ir.Value) -> ir.Value | None:
-    """A view of the value that exists only once `event` does.
+    """Returns a view of the value that exists only once `event` does.
 
     Order alone would not hold a copy back: while a GPU waits for a transfer, the runtime runs any node that is ready.
     """

@@ -1,22 +1,53 @@
 """Rewrites a step's graph onto our own kernels, which are for float32 only."""
 
+from collections.abc import Callable, Sequence
+
 import onnx_ir as ir
 
-from ort_trainer._compile.lowering import views
-from ort_trainer._compile.lowering.native import attention, finishes, joined_heads, linear, live_rows, nodes, recurrent
-from ort_trainer._compile.lowering.native.kernels import drop_absent_inputs, for_float32, kernel
+from ort_trainer._compile import views
+from ort_trainer._compile.lowering.native import (
+    attention,
+    epilogues,
+    joined_heads,
+    linear,
+    live_rows,
+    nodes,
+    recurrent,
+)
+from ort_trainer._compile.lowering.native.kernels import add_multi_tensor_kernel, drop_absent_inputs, for_float32
 from ort_trainer._graph import passes
+from ort_trainer._graph.builder import Builder
+from ort_trainer._native import DOMAIN
 
-__all__ = ["kernel", "rewrite"]
+__all__ = ["PASSES", "add_multi_tensor_kernel", "kernel"]
 
 
-def rewrite(model: ir.Model) -> None:
-    views.simplify(model)
-    attention.fuse(model)
-    views.simplify(model)
-    joined_heads.read_in_place(model)
+def kernel(op: Builder, name: str, inputs: Sequence[ir.Value], count: int = 1) -> Sequence[ir.Value]:
+    results = op.node(name, inputs, outputs=count, domain=DOMAIN)
+    for result in results:
+        result.type = ir.TensorType(ir.DataType.FLOAT)
+    return results
+
+
+def _lower_attention(model: ir.Model) -> None:
+    """Gives attention its kernels, and has them take the place of the transposes around it."""
+    if any(node.op_type in attention.RULES for node in model.graph):
+        passes.rewrite(model, attention.RULES)
+        views.simplify(model)
+        joined_heads.read_in_place(model)
+
+
+def _choose_kernels(model: ir.Model) -> None:
+    """Replaces each node that has a kernel for its types and attributes."""
     passes.rewrite(model, for_float32({**nodes.RULES, **recurrent.RULES, **linear.rules(model.graph)}))
-    passes.deduplicate(model)  # a gradient's rule repeats the forward kernel whose by-products it needs
-    finishes.absorb(model)
-    live_rows.skip_dead_rows(model)
-    drop_absent_inputs(model.graph)
+
+
+PASSES: dict[str, Callable[[ir.Model], None]] = {
+    "simplify_views": views.simplify,
+    "lower_attention": _lower_attention,
+    "choose_kernels": _choose_kernels,
+    "share_kernels": passes.deduplicate,  # a gradient's rewrite repeats the forward kernel whose by-products it needs
+    "absorb_epilogues": epilogues.absorb,
+    "skip_dead_rows": live_rows.skip_dead_rows,
+    "drop_absent_inputs": drop_absent_inputs,
+}

@@ -2,29 +2,30 @@
 
 import onnx_ir as ir
 
-from ort_trainer._compile.lowering.native.kernels import is_kernel, kernel
-from ort_trainer._compile.lowering.views import unreshaped
+from ort_trainer._compile.lowering.native.kernels import add_kernel, arguments_of, input_of, is_kernel
+from ort_trainer._compile.views import unreshaped
 from ort_trainer._graph import attribute, operands, passes, produced_by
 from ort_trainer._graph.builder import Builder
+from ort_trainer._native.table import KERNELS, Layout
 
-_POSITIONS_FIRST, _JOINED = 1, 2
+_HEADS = ("q", "k", "v")
+_LAYOUTS = ("q_layout", "k_layout", "v_layout")
 
 
 def read_in_place(model: ir.Model) -> None:
+    """Removes the Split before each such Attention, and the Concat after its gradient."""
     op = Builder(model.graph)
     for node in list(model.graph):
         op.cursor = node
-        if is_kernel(node, "Attention") and (joined := _joined(op, node)):
+        if is_kernel(node, "Attention") and (joined := _joined_heads(op, node)):
             op.replace(node, [_repeat_on(op, node, joined)])
-        elif (
-            node.op_type == "Concat" and (backward := _gradient_of_all(op, node)) and (joined := _joined(op, backward))
-        ):
+        elif (backward := _gradient_of_all(op, node)) and (joined := _joined_heads(op, backward)):
             op.replace(node, [op.reshape(_repeat_on(op, backward, joined), op.dims(node.outputs[0]))])
     passes.prune(model)
 
 
 def _is_in_thirds(op: Builder, node: ir.Node, whole: ir.Value, heads: list[ir.Value]) -> bool:
-    """Whether the Split or Concat node relates `whole` to these [batch, length, heads, features] along the heads."""
+    """Tells whether a Split or Concat relates `whole` to these [batch, length, heads, features] along the heads."""
     batch, length, count, features = op.dims(heads[0])
     if whole.shape is None or not isinstance(count, int) or not isinstance(features, int):
         return False
@@ -32,19 +33,26 @@ def _is_in_thirds(op: Builder, node: ir.Node, whole: ir.Value, heads: list[ir.Va
     return is_alike and op.dims(whole) == [batch, length, 3 * count * features] and attribute(node, "axis") in (2, -1)
 
 
-def _joined(op: Builder, node: ir.Node) -> ir.Value | None:
-    heads = operands(node, 3)
+def _joined_heads(op: Builder, node: ir.Node) -> ir.Value | None:
+    """Returns the tensor that the kernel's q, k and v are split from, in the joined layout."""
+    if any(attribute(node, name) != Layout.POSITIONS_FIRST for name in _LAYOUTS):
+        return None
+    heads = [input_of(node, name) for name in _HEADS]
     parts = list(map(unreshaped, heads))
     split = produced_by(parts[0], "Split")
-    if not split or list(split.outputs) != parts or set(attribute(node, "ints")[:3]) != {_POSITIONS_FIRST}:
+    if split is None or list(split.outputs) != parts:
         return None
-    whole, (batch, length, count, features) = operands(split)[0], op.dims(heads[0])
+    whole = operands(split)[0]
     if not _is_in_thirds(op, split, whole, heads):
         return None
+    batch, length, count, features = op.dims(heads[0])
     return op.reshape(whole, [batch, length, op.product([3, count]), features])
 
 
 def _gradient_of_all(op: Builder, concat: ir.Node) -> ir.Node | None:
+    """Returns the AttentionGrad, if this is a Concat of its three results."""
+    if concat.op_type != "Concat":
+        return None
     parts = list(map(unreshaped, operands(concat)))
     node = parts[0].producer()
     if node is None or not is_kernel(node, "AttentionGrad") or list(node.outputs) != parts:
@@ -53,5 +61,6 @@ def _gradient_of_all(op: Builder, concat: ir.Node) -> ir.Node | None:
 
 
 def _repeat_on(op: Builder, node: ir.Node, joined: ir.Value) -> ir.Value:
-    inputs, ints = [*[joined] * 3, *node.inputs[3:]], [*[_JOINED] * 3, *attribute(node, "ints")[3:]]
-    return kernel(op, node.op_type, inputs, ints=ints, floats=attribute(node, "floats"))[0]
+    arguments = arguments_of(node) | dict.fromkeys(_HEADS, joined) | dict.fromkeys(_LAYOUTS, Layout.JOINED)
+    only_output = KERNELS[node.op_type].outputs[0]
+    return add_kernel(op, node.op_type, last_output=only_output, **arguments).outputs[0]

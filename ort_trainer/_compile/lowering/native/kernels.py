@@ -1,4 +1,4 @@
-"""What the native rewrites share: adding a kernel's node, and telling the forward pass from the backward."""
+"""Adds and reads the nodes of native kernels, by the names that `_native/table.py` declares."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,92 +6,130 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_trainer import _native
-from ort_trainer._graph import add_input
-from ort_trainer._graph.builder import Builder
+from ort_trainer._graph import add_input, attribute, dataflow, operands
+from ort_trainer._graph.builder import Builder, Replacement
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.passes import Rewrite
+from ort_trainer._graph.ports import Role, has_role, port_of
+from ort_trainer._native.table import KERNELS, MULTI_TENSOR_KERNELS, Attribute
 
 FLOAT = ir.DataType.FLOAT
 
 
-def kernel(
-    op: Builder,
-    name: str,
-    inputs: Sequence[Any],
-    outputs: int = 1,
-    *,
-    ints: Sequence[int] = (),
-    floats: Sequence[float] = (),
+def add_kernel(op: Builder, name: str, /, *, last_output: str | None = None, **arguments: Any) -> ir.Node:
+    """Adds a kernel's node, given its inputs and attributes by name. Outputs after `last_output` are left out."""
+    kernel = KERNELS[name]
+    given = {key: value for key, value in arguments.items() if value is not None}
+    required = {key for key, field in kernel.inputs.items() if not field.optional}
+    required |= {key for key, field in kernel.attributes.items() if field.default is None}
+    if wrong := (required - given.keys()) | (arguments.keys() - kernel.inputs.keys() - kernel.attributes.keys()):
+        raise TypeError(f"These arguments of the kernel {name} are missing or unknown: {sorted(wrong)}")
+    inputs = [given.get(key) for key in kernel.inputs]
+    attributes = {key: _typed(field, given.get(key, field.default)) for key, field in kernel.attributes.items()}
+    count = len(kernel.outputs) if last_output is None else kernel.outputs.index(last_output) + 1
+    node = _add_node(op, name, inputs, attributes, count)[0].producer()
+    assert node is not None
+    return node
+
+
+def add_multi_tensor_kernel(
+    op: Builder, name: str, rows: Sequence[Sequence[ir.Value]], scalars: ir.Value | None = None
 ) -> Sequence[ir.Value]:
-    """The C files say what each kernel takes. None leaves an optional input out."""
-    settings = [ir.AttrInt64s("ints", list(map(int, ints))), ir.AttrFloat32s("floats", list(map(float, floats)))]
-    given = [op.constant([], FLOAT) if value is None else value for value in inputs]
-    attributes = {setting.name: setting for setting in settings if setting.value}
-    results = op.node(name, given, attributes, outputs=outputs, domain=_native.DOMAIN)
+    """Adds a multi-tensor kernel's node. Returns its outputs: row after row, those of the written operands."""
+    kernel = MULTI_TENSOR_KERNELS[name]
+    inputs = [scalars] if kernel.scalars else []
+    inputs += [operand for row in rows for operand in row]
+    return _add_node(op, name, inputs, {}, len(kernel.outputs) + len(rows) * len(kernel.written))
+
+
+def _add_node(op: Builder, name: str, inputs: list[Any], attributes: dict[str, Any], count: int) -> Sequence[ir.Value]:
+    results = op.node(name, inputs, attributes, outputs=count, domain=_native.DOMAIN)
     for result in results:
         result.type = ir.TensorType(FLOAT)
     return results
 
 
-def finishing_kernel(
-    op: Builder, name: str, inputs: Sequence[Any], outputs: int = 1, *, ints: Sequence[int] = (), **floats: Any
-) -> Sequence[ir.Value]:
-    """One that `finishes` may give more to do."""
-    return kernel(op, name, [*inputs, None, None], outputs, ints=[0, *ints], **floats)
+def _typed(field: Attribute, value: Any) -> int | float | list[int]:
+    return [int(item) for item in value] if field.length else field.kind(value)
 
 
-def is_kernel(node: ir.Node | None, *names: str) -> bool:
-    return node is not None and node.domain == _native.DOMAIN and node.op_type in names
+def is_kernel(node: ir.Node, *names: str) -> bool:
+    return node.domain == _native.DOMAIN and node.op_type in names
 
 
-def is_absent(value: ir.Value | None) -> bool:
-    return value is None or (value.is_initializer() and value.shape == [0])
+def input_position(node: ir.Node, name: str) -> int:
+    return list(KERNELS[node.op_type].inputs).index(name)
 
 
-def drop_absent_inputs(graph: ir.Graph) -> None:
-    """The runtime refuses gaps among a kernel's inputs, and charges for each stand-in. So a setting marks the gaps."""
-    for node in graph:
-        if node.domain != _native.DOMAIN or node.op_type == "SquaredNorm":  # which takes any number, none optional
+def input_of(node: ir.Node, name: str) -> Any:
+    """Returns an input of a kernel's node, or None for an optional one that is left out."""
+    position = input_position(node, name)
+    return operands(node, position + 1)[position]
+
+
+def set_input(node: ir.Node, name: str, value: ir.Value) -> None:
+    node.resize_inputs(len(KERNELS[node.op_type].inputs))  # pruning cuts off the absent ones at the end
+    node.replace_input_with(input_position(node, name), value)
+
+
+def output_of(node: ir.Node, name: str) -> ir.Value:
+    return node.outputs[KERNELS[node.op_type].outputs.index(name)]
+
+
+def arguments_of(node: ir.Node) -> dict[str, Any]:
+    """Returns the arguments of `add_kernel` that make this node."""
+    kernel = KERNELS[node.op_type]
+    inputs = {name: input_of(node, name) for name in kernel.inputs}
+    return inputs | {name: attribute(node, name) for name in kernel.attributes}
+
+
+def drop_absent_inputs(model: ir.Model) -> None:
+    """Closes the gaps among each kernel's inputs, which the runtime refuses, and notes them in an attribute.
+
+    It comes last: afterwards, `input_of` does not find the inputs.
+    """
+    for node in model.graph:
+        if node.domain != _native.DOMAIN or node.op_type in MULTI_TENSOR_KERNELS:
             continue
-        if gaps := [index for index, value in enumerate(node.inputs) if index and is_absent(value)]:
-            given = [value for index, value in enumerate(node.inputs) if index not in gaps]
+        inputs = operands(node, len(KERNELS[node.op_type].inputs))
+        given = [value for value in inputs if value is not None]
+        if len(given) < len(inputs):
             node.resize_inputs(len(given))
-            for index, value in enumerate(given):
-                node.replace_input_with(index, value)
-            node.attributes.add(ir.AttrInt64("absent", sum(1 << index for index in gaps)))
+            for position, value in enumerate(given):
+                node.replace_input_with(position, value)
+            gaps = sum(1 << position for position, value in enumerate(inputs) if value is None)
+            node.attributes.add(ir.AttrInt64("absent", gaps))
 
 
 def for_float32(rules: Mapping[str, Rewrite]) -> dict[str, Rewrite]:
-    def guarded(rule: Rewrite) -> Rewrite:
-        return lambda op, node: rule(op, node) if node.inputs[0] and _is_float32(node) else None
+    """Limits the rules to nodes whose results are float32, and whose tensors all have known ranks."""
 
-    return {op_type: guarded(rule) for op_type, rule in rules.items()}
+    def rewrite(op: Builder, node: ir.Node) -> Replacement:
+        results = [value for value in node.outputs if value.name]
+        has_ranks = all(value is None or value.shape is not None for value in (*node.inputs, *results))
+        if node.inputs[0] is None or not has_ranks or any(value.dtype != FLOAT for value in results):
+            return None
+        return rules[node.op_type](op, node)
 
-
-def _is_float32(node: ir.Node) -> bool:
-    results = [value for value in node.outputs if value.name]
-    return all(value is None or value.shape is not None for value in node.inputs) and all(
-        value.dtype == FLOAT and value.shape is not None for value in results
-    )
-
-
-def noise_site(bits: ir.Value | None) -> int | None:
-    """The number of the site that feeds a Drop node, unless the graph computes these bits itself."""
-    folder, _, number = str(bits and bits.name).partition("/")
-    return int(number) if bits and bits.is_graph_input() and folder == "noise" else None
+    return dict.fromkeys(rules, rewrite)
 
 
-def noise_keys(graph: ir.Graph) -> ir.Value:
-    last = graph.inputs[-1]
-    return last if last.name == NOISE_KEYS else add_input(graph, NOISE_KEYS, ir.DataType.UINT64, ["noise sites"])
+def is_fed(bits: ir.Value) -> bool:
+    """Tells whether dropout's bits are an input of the graph, which a kernel can draw for itself."""
+    return has_role(bits, Role.NOISE)
+
+
+def draws_of(op: Builder, bits: ir.Value, threshold: int, kept_scale: float) -> dict[str, Any]:
+    """Returns the arguments with which a kernel draws the same bits as the input would be fed."""
+    port = port_of(bits)
+    assert port is not None
+    keys = op.graph.inputs[-1]
+    if keys.name != NOISE_KEYS:
+        keys = add_input(op.graph, NOISE_KEYS, ir.DataType.UINT64, ["noise sites"])
+    return {"noise_keys": keys, "site": port.key, "threshold": threshold, "kept_scale": kept_scale}
 
 
 def forward_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """Those that the model's own results need."""
-    needed = {value for value in graph.outputs if not str(value.name).startswith(("gradient/", "status/"))}
-    found = set()
-    for node in reversed(graph):
-        if not needed.isdisjoint(node.outputs):
-            found.add(node)
-            needed.update(value for value in node.inputs if value is not None)
-    return found
+    """Returns the nodes that the model's own results need."""
+    results = [value for value in graph.outputs if not has_role(value, Role.GRADIENT, Role.STATUS)]
+    return dataflow.producers(dataflow.upstream(results, subgraphs=False))

@@ -1,15 +1,21 @@
 """Products with a matrix. Those of the backward pass leave out the gradient's rows that are all zero."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ort_trainer._compile.lowering.native.kernels import finishing_kernel, forward_nodes, kernel
-from ort_trainer._compile.lowering.views import unreshaped, view_of
+from ort_trainer._compile.lowering.native.kernels import add_kernel, forward_nodes, output_of
+from ort_trainer._compile.views import unreshaped, view_of
 from ort_trainer._graph import attribute, constant_of, operands
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
+
+
+class ColumnSums(NamedTuple):
+    sums: ir.Value
+    live_rows: ir.Value  # a flag for each row that is not all zero
 
 
 def rules(graph: ir.Graph) -> dict[str, Rewrite]:
@@ -24,40 +30,42 @@ def rules(graph: ir.Graph) -> dict[str, Rewrite]:
     return {"Gemm": functools.partial(_gemm, gradient_operands), "MatMul": _matmul, "ReduceSum": _leading_sum}
 
 
-def product(
-    op: Builder,
-    left: ir.Value,
-    right: ir.Value,
-    *,
-    bias: ir.Value | None = None,
-    flags: ir.Value | None = None,
-    flip_left: bool = False,
-    flip_right: bool = False,
+def gemm(
+    op: Builder, left: ir.Value, right: ir.Value, *, flip_left: bool = False, flip_right: bool = False, **inputs: Any
 ) -> ir.Value:
-    result = finishing_kernel(op, "Product", [left, right, bias, flags], ints=[flip_left, flip_right])[0]
+    """Adds the kernel Gemm, which may get further `inputs`, and returns its result with its shape."""
+    node = add_kernel(op, "Gemm", left=left, right=right, flip_left=flip_left, flip_right=flip_right, **inputs)
     rows = op.dims(left)[1:] if flip_left else op.dims(left)[:-1]
-    result.shape = ir.Shape([*rows, op.dims(right)[0 if flip_right else 1]])
+    width = op.dims(right)[0 if flip_right else 1]
+    result = output_of(node, "y")
+    result.shape = ir.Shape([*rows, width])
     return result
 
 
-def column_sums(op: Builder, matrix: ir.Value) -> Sequence[ir.Value]:
-    """The sum of its rows, and a flag for each row that is not all zero."""
-    sums, flags = kernel(op, "ColumnSums", [matrix], 2)
-    flags.shape, sums.shape = (ir.Shape([size]) for size in op.dims(matrix))
-    return sums, flags
+def column_sums(op: Builder, matrix: ir.Value) -> ColumnSums:
+    node = add_kernel(op, "ColumnSums", x=matrix)
+    result = ColumnSums(output_of(node, "sums"), output_of(node, "live_rows"))
+    rows, width = op.dims(matrix)
+    result.sums.shape = ir.Shape([width])
+    result.live_rows.shape = ir.Shape([rows])
+    return result
 
 
 def _gemm(gradient_operands: Collection[tuple[ir.Node, int]], op: Builder, node: ir.Node) -> ir.Value | None:
     left, right, bias = operands(node, 3)
-    flip_left, flip_right = attribute(node, "transA", 0), attribute(node, "transB", 0)
+    flip_left = attribute(node, "transA", 0)
+    flip_right = attribute(node, "transB", 0)
     is_plain_bias = bias is None or (op.dims(bias) == op.dims(node.outputs[0])[1:] and attribute(node, "beta", 1) == 1)
     if attribute(node, "alpha", 1) != 1 or not is_plain_bias:
         return None
     # A row that is zero in `left` is zero in the result. With `left` flipped, one that is zero in either adds nothing.
-    candidates = [] if bias or (flip_left and flip_right) else [left, right][: 1 + flip_left]
-    gradient = next((x for index, x in enumerate(candidates) if (node, index) in gradient_operands), None)
-    flags = None if gradient is None else column_sums(op, gradient)[1]
-    return product(op, left, right, bias=bias, flags=flags, flip_left=flip_left, flip_right=flip_right)
+    live_rows = None
+    if bias is None and not (flip_left and flip_right):
+        if (node, 0) in gradient_operands:
+            live_rows = column_sums(op, left).live_rows
+        elif flip_left and (node, 1) in gradient_operands:
+            live_rows = column_sums(op, right).live_rows
+    return gemm(op, left, right, bias=bias, live_rows=live_rows, flip_left=flip_left, flip_right=flip_right)
 
 
 def _matmul(op: Builder, node: ir.Node) -> ir.Value | None:
@@ -65,14 +73,16 @@ def _matmul(op: Builder, node: ir.Node) -> ir.Value | None:
     if op.rank(right) != 2:
         return None
     matrix, order = view_of(right)
-    return product(op, left, matrix, flip_right=order == (1, 0)) if matrix.shape is not None else None
+    return gemm(op, left, matrix, flip_right=order == (1, 0)) if matrix.shape is not None else None
 
 
 def _leading_sum(op: Builder, node: ir.Node) -> ir.Value | None:
-    x, axes = operands(node, 2)
-    known, dims = constant_of(axes), op.dims(x)
-    if known is None or not 0 < known.size < len(dims) or sorted(known.flat) != list(range(known.size)):
+    x, given_axes = operands(node, 2)
+    axes = constant_of(given_axes)
+    dims = op.dims(x)
+    if axes is None or not 0 < axes.size < len(dims) or sorted(axes.flat) != list(range(axes.size)):
         return None
-    matrix = op.reshape(x, [op.product(dims[: known.size]), op.product(dims[known.size :])])
-    kept = [1] * known.size * attribute(node, "keepdims", 1)
-    return op.reshape(column_sums(op, matrix)[0], [*kept, *dims[known.size :]])
+    summed, rest = dims[: axes.size], dims[axes.size :]
+    matrix = op.reshape(x, [op.product(summed), op.product(rest)])
+    kept = [1] * len(summed) if attribute(node, "keepdims", 1) else []
+    return op.reshape(column_sums(op, matrix).sums, [*kept, *rest])

@@ -1,40 +1,48 @@
 """The nodes that become one kernel each."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
-from ort_trainer._compile.lowering.native.kernels import finishing_kernel, kernel, noise_keys, noise_site
+from ort_trainer._compile.lowering.native.kernels import (
+    add_kernel,
+    add_multi_tensor_kernel,
+    draws_of,
+    is_fed,
+    output_of,
+)
 from ort_trainer._graph import attribute, operands, produced_by
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
 from ort_trainer._graph.windows import Window
+from ort_trainer._native.table import KERNELS, SPATIAL_AXES, Reduction
 
 Results = Sequence[ir.Value] | None
 
-_REDUCTIONS = ("none", "mean", "sum")
-_SPATIAL_AXES = 3
-_LARGEST_WINDOW_SETTING = 1 << 20
+_LARGEST_WINDOW_SIZE = 1 << 20
 
 
-def _same_node(op: Builder, node: ir.Node) -> Results:
-    return kernel(op, node.op_type, node.inputs, len(node.outputs))
+def _namesake(op: Builder, node: ir.Node, **attributes: Any) -> Results:
+    """Adds the kernel that has the node's name, and takes its inputs in the same order."""
+    inputs: dict[str, Any] = dict(zip(KERNELS[node.op_type].inputs, node.inputs, strict=False))
+    return add_kernel(op, node.op_type, **inputs, **attributes).outputs
 
 
 def _gelu(op: Builder, node: ir.Node) -> Results:
-    return kernel(op, node.op_type, node.inputs, ints=[attribute(node, "approximate") == "tanh"])
+    return _namesake(op, node, uses_tanh=attribute(node, "approximate") == "tanh")
 
 
-def _drop(op: Builder, node: ir.Node) -> Results:
+def _dropout(op: Builder, node: ir.Node) -> Results:
     x, bits = operands(node)
-    if (site := noise_site(bits)) is None:
+    if not is_fed(bits):
         return None
-    ints, floats = [site, attribute(node, "threshold")], [attribute(node, "scale")]
-    return finishing_kernel(op, "Drop", [x, noise_keys(op.graph)], ints=ints, floats=floats)
+    draws = draws_of(op, bits, attribute(node, "threshold"), attribute(node, "scale"))
+    return add_kernel(op, "Dropout", x=x, **draws).outputs
 
 
 def _softmax_grad(op: Builder, node: ir.Node) -> Results:
-    return _same_node(op, node) if attribute(node, "axis") in (-1, op.rank(node.outputs[0]) - 1) else None
+    return _namesake(op, node) if attribute(node, "axis") in (-1, op.rank(node.outputs[0]) - 1) else None
 
 
 def _layer_norm(op: Builder, node: ir.Node) -> Results:
@@ -42,67 +50,77 @@ def _layer_norm(op: Builder, node: ir.Node) -> Results:
     axis = attribute(node, "axis", -1) % op.rank(x)
     if any(op.dims(vector) != op.dims(x)[axis:] for vector in (scale, bias) if vector) or 0 in op.dims(scale):
         return None
-    return kernel(op, "LayerNorm", [x, scale, bias], 3, ints=[axis], floats=[attribute(node, "epsilon", 1e-5)])
+    epsilon = attribute(node, "epsilon", 1e-5)
+    return add_kernel(op, "LayerNorm", x=x, scale=scale, bias=bias, axis=axis, epsilon=epsilon).outputs
 
 
 def _batch_norm(op: Builder, node: ir.Node) -> Results:
     if op.rank(node.outputs[0]) <= 2:  # a channel's elements lie far apart
         return None
-    add = finishing_kernel if node.op_type == "BatchNormTraining" else kernel
-    return add(op, node.op_type, node.inputs, 3, floats=[attribute(node, "epsilon")])
+    return _namesake(op, node, epsilon=attribute(node, "epsilon"))
 
 
 def _mask(op: Builder, node: ir.Node) -> Results:
-    return kernel(op, "MaskedFill", [*node.inputs, 0.0], ints=[1]) if op.rank(node.outputs[0]) else None
+    x, keep = operands(node)
+    if not op.rank(node.outputs[0]):
+        return None
+    return add_kernel(op, "MaskedFill", x=x, mask=keep, fill=0.0, keep_where=True).outputs
 
 
 def _where(op: Builder, node: ir.Node) -> Results:
     condition, if_true, if_false = operands(node)
-    for x, fill, kept in ((if_true, if_false, 1), (if_false, if_true, 0)):
+    for x, fill, keep_where in ((if_true, if_false, True), (if_false, if_true, False)):
         if x.shape and x.shape == node.outputs[0].shape and not op.rank(fill):
-            return kernel(op, "MaskedFill", [x, condition, fill], ints=[kept])
+            return add_kernel(op, "MaskedFill", x=x, mask=condition, fill=fill, keep_where=keep_where).outputs
     return None
 
 
-def _loss_settings(node: ir.Node) -> list[int]:
-    return [attribute(node, "ignore_index"), _REDUCTIONS.index(attribute(node, "reduction"))]
+def _loss_arguments(node: ir.Node) -> dict[str, Any]:
+    logits, labels = operands(node, 2)
+    reduction = Reduction[attribute(node, "reduction").upper()]
+    return {"logits": logits, "labels": labels, "ignore_index": attribute(node, "ignore_index"), "reduction": reduction}
 
 
-def _cross_entropy(op: Builder, node: ir.Node) -> Sequence[ir.Value]:
-    return kernel(op, "CrossEntropy", operands(node, 2), 2, ints=_loss_settings(node))
+def _cross_entropy(op: Builder, node: ir.Node) -> Results:
+    return add_kernel(op, "CrossEntropy", **_loss_arguments(node)).outputs
 
 
 def _cross_entropy_grad(op: Builder, node: ir.Node) -> Results:
-    logits, labels, grad = operands(node)
-    statistics = _cross_entropy(op, node)[1]
-    return kernel(op, "CrossEntropyGrad", [logits, labels, statistics, grad], ints=_loss_settings(node))
+    _, _, grad = operands(node)
+    statistics = output_of(add_kernel(op, "CrossEntropy", **_loss_arguments(node)), "statistics")
+    return add_kernel(op, "CrossEntropyGrad", statistics=statistics, grad=grad, **_loss_arguments(node)).outputs
 
 
-def _window_settings(window: Window) -> list[int] | None:
-    missing = _SPATIAL_AXES - window.rank
-    sizes = [size for part in (window.kernel, window.strides, window.dilations) for size in [1] * missing + part]
-    pads = [0] * missing + window.pads[: window.rank] + [0] * missing + window.pads[window.rank :]
-    return sizes + pads if missing >= 0 and min(pads) >= 0 and max(sizes + pads) <= _LARGEST_WINDOW_SETTING else None
+def _window_attributes(window: Window) -> dict[str, list[int]] | None:
+    """Returns the window with the kernels' number of axes, if they can take it."""
+    missing = SPATIAL_AXES - window.rank
+    sizes = [*window.kernel, *window.strides, *window.dilations, *window.pads]
+    if missing < 0 or min(window.pads) < 0 or max(sizes) > _LARGEST_WINDOW_SIZE:
+        return None
+    return {
+        "kernel": [1] * missing + window.kernel,
+        "strides": [1] * missing + window.strides,
+        "dilations": [1] * missing + window.dilations,
+        "pads_before": [0] * missing + window.pads[: window.rank],
+        "pads_after": [0] * missing + window.pads[window.rank :],
+    }
 
 
 def _convolution(op: Builder, node: ir.Node) -> Results:
     weight = node.outputs[0] if node.op_type == "ConvWeightGrad" else operands(node)[1]
-    sizes = [size for size in op.dims(weight) if isinstance(size, int) and size]
-    if len(sizes) < op.rank(weight) or attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+    is_fixed = all(isinstance(size, int) and size for size in op.dims(weight))
+    if not is_fixed or attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
-    groups, settings = attribute(node, "group", 1), _window_settings(Window.of(node, weight))
-    if settings is None:
+    if (window := _window_attributes(Window.of(node, weight))) is None:
         return None
-    settings = [groups, *settings]
-    if node.op_type == "ConvWeightGrad":
-        return kernel(op, node.op_type, node.inputs, ints=settings)
+    layer = {"groups": attribute(node, "group", 1), **window}
     if node.op_type == "ConvTranspose":
-        return _transposed_convolution(op, node, settings)
-    return finishing_kernel(op, node.op_type, operands(node, 3 if node.op_type == "Conv" else 4), ints=settings)
+        return _transposed_convolution(op, node, layer)
+    return _namesake(op, node, **layer)
 
 
-def _transposed_convolution(op: Builder, node: ir.Node, settings: list[int]) -> Results:
-    """It is the gradient of the convolution that leads back from its result."""
+def _transposed_convolution(op: Builder, node: ir.Node, layer: dict[str, Any]) -> Results:
+    """Adds it as the gradient of the convolution that leads back from its result."""
     x, weight, bias = operands(node, 3)
     window = Window.of(node, weight)
     extra = attribute(node, "output_padding", [0] * window.rank)
@@ -110,17 +128,18 @@ def _transposed_convolution(op: Builder, node: ir.Node, settings: list[int]) -> 
         return None
     sides = zip(window.extents, window.strides, extra, window.pads, window.pads[window.rank :], strict=False)
     growth = [extent - stride + more - before - after for extent, stride, more, before, after in sides]
-    dims = op.Add(op.Mul(op.Shape(x), [1, 0, *window.strides]), [0, weight.shape[1] * settings[0], *growth])
-    return finishing_kernel(op, "ConvInputGrad", [x, weight, dims, bias], ints=settings)
+    channels = weight.shape[1] * layer["groups"]
+    shape = op.Add(op.Mul(op.Shape(x), [1, 0, *window.strides]), [0, channels, *growth])
+    return add_kernel(op, "ConvInputGrad", grad=x, weight=weight, x_shape=shape, bias=bias, **layer).outputs
 
 
 def _max_pool_grad(op: Builder, node: ir.Node) -> Results:
-    settings = _window_settings(Window.of(node))
-    return kernel(op, "MaxPoolGrad", node.inputs, ints=settings) if settings else None
+    window = _window_attributes(Window.of(node))
+    return None if window is None else _namesake(op, node, **window)
 
 
 def _relu_grad(op: Builder, node: ir.Node) -> Results:
-    """Below a max pooling, it is enough to test the winners."""
+    """Moves it above a max pooling's gradient, where it is enough to test the winners."""
     grad, y = operands(node)
     pooling = produced_by(grad, "MaxPoolGrad")
     if pooling is None or pooling.inputs[1] is not y:
@@ -135,15 +154,15 @@ RULES: dict[str, Rewrite] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "ConvInputGrad", "ConvWeightGrad"), _convolution),
     **dict.fromkeys(("Gelu", "GeluGrad"), _gelu),
     "CrossEntropyGrad": _cross_entropy_grad,
-    "Drop": _drop,
-    "GatherGrad": lambda op, node: kernel(op, "GatherGrad", node.inputs, ints=[attribute(node, "axis")]),
+    "DropoutWithBits": _dropout,
+    "GatherGrad": lambda op, node: _namesake(op, node, axis=attribute(node, "axis")),
     "LayerNormalization": _layer_norm,
-    "LayerNormGrad": lambda op, node: finishing_kernel(op, "LayerNormGrad", node.inputs, 3),
+    "LayerNormGrad": _namesake,
     "Mask": _mask,
     "MaxPoolGrad": _max_pool_grad,
     "ReluGrad": _relu_grad,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "SoftmaxGrad": _softmax_grad,
-    "SquaredNorm": _same_node,
+    "SquaredNorm": lambda op, node: add_multi_tensor_kernel(op, "SquaredNorm", [[x] for x in operands(node)]),
     "Where": _where,
 }

@@ -11,8 +11,8 @@ typedef struct {
   int64_t rows, depth, width;
   int64_t skipped; /* so many more rows follow in the result's picks, and are zero */
   int64_t row_parts, column_parts, block_depth, block_width;
-  Finish finish;
-} Product;
+  Epilogue epilogue;
+} Gemm;
 
 /* Lays a flipped left factor out as [strip][k][STRIP]. */
 VECTORIZED static void pack_strips(float *strips, int64_t stride, Matrix source, int64_t depth, int64_t rows) {
@@ -26,9 +26,9 @@ VECTORIZED static void pack_strips(float *strips, int64_t stride, Matrix source,
   }
 }
 
-VECTORIZED static void finish_rows(const Product *job, Matrix part, int64_t rows, int64_t width) {
+VECTORIZED static void epilogue_of_rows(const Gemm *job, Matrix part, int64_t rows, int64_t width) {
   for (int64_t row = 0; row < rows; row++)
-    finish_run(job->finish, job->result.data, row_of(part, row) - job->result.data, width);
+    apply_epilogue(job->epilogue, job->result.data, row_of(part, row) - job->result.data, width);
 }
 
 /* Where part `index` of `parts` begins, when `count` is shared out in multiples of `unit`. */
@@ -37,7 +37,7 @@ INLINE int64_t part_start(int64_t count, int64_t unit, int64_t index, int64_t pa
 }
 
 static void multiply_part(void *opaque, int64_t index, float *scratch) {
-  const Product *job = opaque;
+  const Gemm *job = opaque;
   const int64_t row_part = index / job->column_parts, column_part = index % job->column_parts;
   const int64_t first_row = part_start(job->rows, STRIP, row_part, job->row_parts);
   const int64_t end_row = part_start(job->rows, STRIP, row_part + 1, job->row_parts);
@@ -62,18 +62,18 @@ static void multiply_part(void *opaque, int64_t index, float *scratch) {
       } else {
         multiply(&(Block){part_of(job->left, row, k), panels, result, k ? result : bias, rows, depth, width, 1});
       }
-      if (k + depth == job->depth) finish_rows(job, result, rows, width);
+      if (k + depth == job->depth) epilogue_of_rows(job, result, rows, width);
     }
   }
   const int64_t end_skipped = job->rows + part_start(job->skipped, 1, row_part + 1, job->row_parts);
   for (int64_t row = job->rows + part_start(job->skipped, 1, row_part, job->row_parts); row < end_skipped; row++) {
     memset(row_of(job->result, row) + column, 0, (size_t)width * sizeof(float));
-    finish_rows(job, part_of(job->result, row, column), 1, width);
+    epilogue_of_rows(job, part_of(job->result, row, column), 1, width);
   }
 }
 
 /* Each part packs its own columns of the right factor, so rows are split only where they are many or columns few. */
-static void plan_parts(Product *job, int64_t available) {
+static void plan_parts(Gemm *job, int64_t available) {
   const int64_t work = (job->rows + STRIP) * job->depth * job->width + job->skipped * job->width * LANES;
   const int64_t threads = least(available, 1 + work / THREAD_WORK), panels = count_ranges(job->width, PANEL);
   job->column_parts = count_ranges(job->width, BLOCK_WIDTH);
@@ -94,13 +94,11 @@ static int64_t sort_rows(const float *flags, int64_t count, int64_t *picks) {
   return live;
 }
 
-/* left, right, an optional bias, optional flags, the finish. Settings: whether to flip left, and right.
- *
- * All axes of a factor but the last count as its rows. Rows of `left` with a zero flag are left out: their rows of
+/* All axes of a factor but the last count as its rows. Rows of `left` with a zero flag are left out: their rows of
  * the result are zero, without the bias, or if `left` is flipped they add nothing. */
-const char *product(Call *call) {
-  const Tensor *left = call->inputs, *right = left + 1, *bias = left + 2, *flags = left + 3;
-  Product job = {.bias = optional(bias), .flips_left = call->ints[1] != 0, .flips_right = call->ints[2] != 0};
+const char *gemm_kernel(Call *call, const GemmArgs *args) {
+  const Tensor *left = args->left, *right = args->right, *bias = args->bias, *flags = args->live_rows;
+  Gemm job = {.bias = optional(bias), .flips_left = args->flip_left != 0, .flips_right = args->flip_right != 0};
   if (!left->rank || right->rank != 2 || (job.flips_left && left->rank != 2)) return BAD_SHAPES;
   const int64_t left_width = left->dims[left->rank - 1];
   int64_t left_rows = 1;
@@ -109,15 +107,15 @@ const char *product(Call *call) {
   job.depth = job.flips_left ? left_rows : left_width;
   job.width = right->dims[!job.flips_right];
   if (right->dims[job.flips_right] != job.depth || !is_absent_or(bias, job.width) || !is_absent_or(flags, left_rows) ||
-      !read_finish(call, job.rows * job.width, &job.finish))
+      !read_epilogue(&args->epilogue, job.rows * job.width, &job.epilogue))
     return BAD_SHAPES;
-  if (flags->size && job.flips_left && job.flips_right) return BAD_SETTINGS;
+  if (flags->size && job.flips_left && job.flips_right) return BAD_ATTRIBUTES;
   Tensor shape = *left;
   if (job.flips_left) shape.dims[0] = job.rows;
   shape.dims[shape.rank - 1] = job.width;
   job.left = (Matrix){left->data, left_width};
   job.right = (Matrix){right->data, right->dims[1]};
-  job.result = (Matrix){output_like(call, 0, &shape), job.width};
+  job.result = (Matrix){output_like(call, GEMM_Y, &shape), job.width};
   if (!job.result.data) return NO_MEMORY;
   if (!job.rows || !job.width) return NULL;
   if (flags->size) {
@@ -125,8 +123,14 @@ const char *product(Call *call) {
     if (!picks) return NO_MEMORY;
     const int64_t live = sort_rows(flags->data, left_rows, picks);
     job.left.picks = picks;
-    if (job.flips_left) job.right.picks = picks, job.depth = live;
-    else job.result.picks = picks, job.rows = live, job.skipped = left_rows - live;
+    if (job.flips_left) {
+      job.right.picks = picks;
+      job.depth = live;
+    } else {
+      job.result.picks = picks;
+      job.rows = live;
+      job.skipped = left_rows - live;
+    }
   }
   plan_parts(&job, call->threads);
   const int64_t strips = job.flips_left ? STRIPS_AT_ONCE * skewed(job.block_depth * STRIP) : 0;
@@ -150,14 +154,15 @@ VECTORIZED static void sum_rows(void *opaque, int64_t begin, int64_t end) {
   }
 }
 
-/* A matrix -> the sum of its rows, and a flag for each row that is not all zero */
-const char *column_sums(Call *call) {
-  const Tensor *x = call->inputs;
+/* Sums the rows of a matrix, and flags those that are not all zero. */
+const char *column_sums_kernel(Call *call, const ColumnSumsArgs *args) {
+  const Tensor *x = args->x;
   if (x->rank != 2) return BAD_SHAPES;
   const int64_t rows = x->dims[0], width = x->dims[1], step = greatest(64, rows_per_task(width));
   const int64_t tasks = count_ranges(rows, step);
-  float *total = new_output(call, 0, &width, 1);
-  Sums job = {x->data, temporary(call, tasks * width, sizeof(float)), new_output(call, 1, &rows, 1), width, step};
+  float *total = new_output(call, COLUMN_SUMS_SUMS, &width, 1);
+  float *flags = new_output(call, COLUMN_SUMS_LIVE_ROWS, &rows, 1);
+  Sums job = {x->data, temporary(call, tasks * width, sizeof(float)), flags, width, step};
   if (!total || !job.partial || !job.flags) return NO_MEMORY;
   for_ranges(call, rows, step, sum_rows, &job);
   memset(total, 0, (size_t)width * sizeof(float));
