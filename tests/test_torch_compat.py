@@ -1,7 +1,9 @@
 """Each private name of PyTorch does what we use it for. On a new release, a failure here names what moved."""
 
+import ast
 import inspect
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import onnx_ir as ir
@@ -19,9 +21,20 @@ from tests.support import Lambda
 aten = torch.ops.aten
 
 
+def offered_names():
+    """Returns the public names that compat.py defines, or imports from PyTorch's private modules."""
+    body = ast.parse(Path(compat.__file__).read_bytes()).body
+    imports = [line for node in body if isinstance(node, ast.Try) for line in node.body]
+    names = [alias.asname or alias.name for line in imports for alias in line.names]
+    names += [node.name for node in body if isinstance(node, ast.FunctionDef)]
+    names += [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
+    names += [node.targets[0].id for node in body if isinstance(node, ast.Assign)]
+    return [name for name in names if not name.startswith("_") and name not in ("FunctionMeta", "Replacement")]
+
+
 def test_every_name_is_tried_here():
     source = inspect.getsource(inspect.getmodule(test_every_name_is_tried_here))
-    assert [name for name in compat.__all__ if f"compat.{name}" not in source] == []
+    assert [name for name in offered_names() if f"compat.{name}" not in source] == []
 
 
 class Functions(TorchFunctionMode):
@@ -292,6 +305,23 @@ def test_pooling_serves_even_and_odd_sizes():
     with compat.pooling_of_any_size():
         program = export(pool, torch.ones(8, 4))
     assert program.module()(torch.ones(9, 4)).shape == (1, 4, 2)
+
+
+def test_a_quick_export_gives_the_same_program_and_guards():
+    def forward(x):
+        square = (x @ x.T).flatten()
+        return torch.cat([square, x.T.reshape(-1)])[1:] / (x.shape[0] + 1) if x.shape[0] > 2 else x
+
+    def exported():
+        program = export(forward, torch.ones(5, 3)).run_decompositions()
+        values = [node.meta.get("val") for node in program.graph.nodes]
+        layouts = [(value.shape, value.stride()) for value in values if isinstance(value, torch.Tensor)]
+        guards = [guard.expr for guard in values[0].fake_mode.shape_env.guards]
+        return program.graph_module.code, str(layouts), guards, program.range_constraints
+
+    with compat.quick_export():
+        quick = exported()
+    assert quick == exported()
 
 
 def test_what_a_trace_knows_of_sizes():

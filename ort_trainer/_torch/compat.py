@@ -1,14 +1,16 @@
 """Holds every private name of PyTorch that we use, and hides how the supported releases differ in them.
 
-tests/test_torch/compat.py tries each name, so run it first on a new release. Only the names of operators, such as
+tests/test_torch_compat.py tries each name, so run it first on a new release. Only the names of operators, such as
 `aten._safe_softmax`, stand elsewhere: in the tables that translate them.
 """
+# ruff: noqa: F401
 
 import contextlib
 import functools
 import inspect
 import threading
 import types
+import typing
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter, floordiv
 from typing import Any
@@ -43,68 +45,6 @@ try:
     from torch.utils._pytree import tree_leaves, tree_map_only
 except ImportError as error:
     raise ImportError(f"ort_trainer cannot work with PyTorch {torch.__version__}: {error}. {INSTALL_TESTED}") from error
-
-__all__ = [
-    "BACKWARD_HOOK_TABLES",
-    "CAUSAL_MASK_DETECTOR",
-    "COMPILED_MODULE",
-    "EXTRA_STATE_KEY",
-    "FORWARD_HOOK_TABLES",
-    "GLOBAL_BACKWARD_HOOKS",
-    "GLOBAL_FORWARD_HOOKS",
-    "LOADER_ITERATOR",
-    "MODULE_CALL",
-    "PARAMETER_MARK",
-    "TENSOR_AND_MODULE_TABLES",
-    "BatchNormBase",
-    "GuardOnDataDependentSymNode",
-    "HigherOrderOperator",
-    "ONNXRegistry",
-    "OnnxDecompMeta",
-    "SymbolicTensor",
-    "TorchDispatchMode",
-    "accumulation_hooks",
-    "add_translated_node",
-    "assume",
-    "autocast_enables",
-    "copy_all",
-    "create_onnx_friendly_decomposition_table",
-    "cross_entropy_loss",
-    "decomposition_table",
-    "dispatch_modes_off",
-    "distributions_validate",
-    "function_modes_off",
-    "get_onnx_implemented_overloads",
-    "gradient_hooks",
-    "has_step_hooks",
-    "huber_loss",
-    "insert_type_promotion_nodes",
-    "is_composite",
-    "is_flat_parameter",
-    "leaky_relu",
-    "mark_stepped",
-    "member_schedulers",
-    "nll_loss_nd",
-    "own_buffers",
-    "own_modules",
-    "own_parameters",
-    "pack_padded_sequence",
-    "pooling_of_any_size",
-    "redirect_custom_functions",
-    "redispatch_function",
-    "remove_assertion_nodes",
-    "schema_of",
-    "setup_context_of",
-    "size_oblivious",
-    "smooth_l1_loss",
-    "statically_known_true",
-    "storage_at_address",
-    "to_onnx_program",
-    "tree_leaves",
-    "tree_map_only",
-    "unsaved_buffer_names",
-    "write_count",
-]
 
 # Tensors and operators. The getters are called for every weight in every step, so they stay inside C.
 
@@ -180,6 +120,49 @@ def size_oblivious(enabled: bool) -> contextlib.AbstractContextManager[None]:
 def pooling_of_any_size() -> contextlib.AbstractContextManager[Any]:
     """PyTorch 2.11 branches on a remainder as it counts the windows, which would keep a graph to even sizes."""
     return mock.patch("torch._meta_registrations.div_rtn", floordiv)
+
+
+@contextlib.contextmanager
+def quick_export() -> Iterator[None]:
+    """Spares one export work that it would repeat or that we discard. A release that lacks a name is only slower."""
+    from torch._export import utils
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    with contextlib.ExitStack() as stack:
+
+        def replace(owner: Any, name: str, change: Callable[[Any], Any]) -> None:
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, change(getattr(owner, name))))
+
+        replace(torch.fx.config, "do_not_emit_stack_traces", lambda _: True)
+        # It lists all composite operators, once for each namespace.
+        replace(utils, "_materialize_cpp_cia_ops", functools.cache)
+        # Each of some ten thousand registrations evaluates an annotation, which only typing's Callable remembers.
+        replace(torch._ops, "Callable", lambda _: typing.Callable)
+        if not hasattr(ShapeEnv, "_get_symop_cache"):  # PyTorch 2.16 remembers these itself
+            for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "sym_max"):
+                replace(SymNode, name, _remembering)
+        yield
+
+
+def _remembering(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Memoizes arithmetic on symbolic sizes. Each fake tensor computes the same few strides again."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    results: dict[Any, dict[str, Any]] = {}
+
+    def remembered(left: Any, right: Any) -> Any:
+        if type(left.hint) not in (int, bool) or type(right.hint) not in (int, bool) or get_proxy_mode():
+            return operation(left, right)  # a size that depends on data, or arithmetic that the graph records
+        key = left.shape_env, left.shape_env._version_counter, left._expr, right._expr, left.pytype, right.pytype
+        if key not in results:
+            results[key] = vars(operation(left, right))
+        node = object.__new__(type(left))  # the tracer tells equal sizes apart by their identity
+        vars(node).update(results[key])
+        return node
+
+    return remembered
 
 
 def add_translated_node(node: Any) -> None:
