@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -10,35 +11,29 @@ import torch
 
 from ort_trainer import _native
 from tests import STORE_VARIABLE, stored_graphs
-from tests.support import ROOT, unavailable
+from tests.support import unavailable
 
-# The folders and files whose subject is not the export. Their tests share graphs, unless they are marked `exports`.
-ON_STORED_GRAPHS = (
-    "bundle",
-    "checkpoint",
-    "cuda",
-    "distributed",
-    "fit",
-    "native",
-    "original",
-    "resume",
-    "test_mixed_precision.py",
-    "test_optimizers.py",
-    "test_recompute.py",
-    "test_reduction.py",
-)
+# These test what happens during an export, or that two exports agree. They count as marked `exports`.
+ALWAYS_EXPORTING = {
+    "live",
+    "test_cuda_switches.py",
+    "test_export_traps.py",
+    "test_forward_graph.py",
+    "test_interrupts.py",
+    "test_randomness.py",
+    "test_threads.py",
+}
 _STORE = pytest.StashKey[str]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", metavar="LIBRARY", help="Another build of the native kernels, for tests/native.")
+    parser.addoption("--seeds", type=_seed_range, metavar="FIRST[-LAST]", help="For tests/test_random_graphs.py.")
 
 
-def pytest_collection_modifyitems(items):
-    places = [ROOT / "tests" / name for name in ON_STORED_GRAPHS]
-    for item in items:
-        if any(map(item.path.is_relative_to, places)):
-            item.add_marker("stored_graphs")
+def _seed_range(text):
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
 
 
 def pytest_configure(config):
@@ -61,9 +56,16 @@ def pytest_configure_node(node):
 def pytest_runtest_protocol(item):
     """Opens the store to a test, and to its fixtures of every scope."""
     with pytest.MonkeyPatch.context() as patch:
-        if item.get_closest_marker("stored_graphs") and not item.get_closest_marker("exports"):
+        if ALWAYS_EXPORTING.isdisjoint(item.path.parts[-2:]) and not item.get_closest_marker("exports"):
             patch.setenv(STORE_VARIABLE, item.config.stash[_STORE])
         return (yield)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Keeps collections from going again and again over the million objects that imports and caches hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
-"""Exports each model once in a run of the tests, for the tests whose subject is not the export.
+"""Exports each model once in a run of the tests, unless a test has the marker `exports`.
 
-conftest.py says which tests those are. Only the export itself is replaced: the eager run, the watch, the compiler and
-the check against PyTorch go on as ever. A graph is filed under a digest of all that the export could depend on.
+Only the export itself is replaced: the eager run, the watch, the compiler and the check against PyTorch go on as ever.
+A graph is filed under a digest of all that the export could depend on.
 """
 
 import functools
@@ -80,7 +80,7 @@ def _digest(functional, inputs, batch_statistics):
         sorted(functional.module_state.tensors),
         sorted(functional.module_state.parameters),
         _computation(functional, inputs),
-        # `x / len(x)` and `x / 5` can be the same computation, but are different graphs. So can two sides of a branch.
+        # `x / x.shape[0]` and `x / 5` can be the same computation, but they are different graphs.
         sorted(_describe_code(reads.code[key]) for key in reads.recorded),
         _python_values(functional),
     ]

@@ -39,7 +39,7 @@ def test_an_equal_model_is_not_exported_again(exports):
     assert losses[0] == losses[2] != losses[1]
 
 
-def test_a_test_without_the_marker_exports(exports, monkeypatch):
+def test_nothing_is_shared_while_the_store_is_closed(exports, monkeypatch):
     monkeypatch.delenv(STORE_VARIABLE)
     for _ in range(2):
         first_loss(weighted(lambda m, x: x))
@@ -59,7 +59,7 @@ def frozen(model):
 # The two of a pair give the same values on the first batch, wherever that is possible.
 PAIRS = {
     "a size or a number": [weighted(lambda m, x: x / x.shape[0]), weighted(lambda m, x: x / 5)],
-    "a bound on sizes": [weighted(lambda m, x: x if len(x) < m.bound else -x, bound=bound) for bound in (8, 9)],
+    "a bound on sizes": [weighted(lambda m, x: x if x.shape[0] < m.bound else -x, bound=bound) for bound in (8, 9)],
     "a rate": [weighted(lambda m, x: m.drop(x), drop=nn.Dropout(rate)) for rate in (0.1, 0.2)],
     "a mode": [weighted(lambda m, x: m.drop(x), drop=nn.Dropout().train(mode)) for mode in (True, False)],
     "an array": [weighted(lambda m, x: x * torch.from_numpy(m.a), a=np.full(3, n, np.float32)) for n in (1, 2)],

@@ -139,17 +139,24 @@ def selected(pattern: str) -> Iterator[int]:
             yield index
 
 
+def judge_entries(pattern: str, samples: int, processes: int) -> Iterator[tuple[str, str, str] | None]:
+    jobs = [(index, samples) for index in selected(pattern)]
+    if processes == 1:
+        yield from map(judge_entry, jobs)
+        return
+    with multiprocessing.get_context("spawn").Pool(processes) as pool:
+        yield from pool.imap(judge_entry, jobs)
+
+
 @click.command(help=__doc__)
 @click.argument("pattern", default="")
 @click.option("--samples", type=click.IntRange(min=1), default=8, show_default=True, help="At most, evenly spread.")
 @click.option("--jobs", type=click.IntRange(min=1), default=os.cpu_count() or 1, help="Processes.")
 def main(pattern: str, samples: int, jobs: int) -> None:
     counts: collections.Counter[str] = collections.Counter()
-    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
-        results = pool.imap(judge_entry, [(index, samples) for index in selected(pattern)])
-        for name, verdict, reason in filter(None, results):
-            counts[verdict] += 1
-            click.echo(f"{name}: {verdict}{reason and f' ({reason})'}")
+    for name, verdict, reason in filter(None, judge_entries(pattern, samples, jobs)):
+        counts[verdict] += 1
+        click.echo(f"{name}: {verdict}{reason and f' ({reason})'}")
     exported = counts.total() - counts["not exported"]
     click.echo(f"\n{', '.join(f'{counts[verdict]} {verdict}' for verdict in VERDICTS)}")
     click.echo(f"{counts['right'] / max(exported, 1):.1%} right of the {exported} whose forward exports and runs")
