@@ -130,7 +130,7 @@ def _clipping(op: Builder, norm: ir.Value, group: TrainedGroup) -> Any:
 
 def _choose(op: Builder, condition: ir.Value, then: Callable[[Builder], _Values], otherwise: _Values) -> _Values:
     """An `If`, which unlike `Where` computes only the side that is taken."""
-    branches = {name: Builder(ir.Graph([], [], nodes=[], name=name)) for name in ("then_branch", "else_branch")}
+    branches = {name: op.subgraph(name) for name in ("then_branch", "else_branch")}
     chosen = then(branches["then_branch"])
     for inner, values in zip(branches.values(), (chosen, otherwise), strict=True):
         for key in chosen:
