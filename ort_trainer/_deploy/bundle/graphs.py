@@ -1,5 +1,6 @@
 """The two graphs of a bundle that read a batch: gradients, and evaluation."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -7,15 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ort_trainer._compile.fusions.gelu import fuse_gelu
-from ort_trainer._compile.gradients import add_gradients
-from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.step import compile_step
 from ort_trainer._deploy.bundle import layout, noise
 from ort_trainer._deploy.bundle.state import State
 from ort_trainer._deploy.source import NamedGraph
 from ort_trainer._graph import add_input, is_used, passes, ports, size_checks
 from ort_trainer._graph.builder import INT64
-from ort_trainer._graph.noise import feed_noise
 from ort_trainer._graph.ports import Role
 from ort_trainer._graph.target import Target
 from ort_trainer._runtime.noise import site_keys
@@ -67,21 +65,18 @@ def _compile(named: NamedGraph, stream: tuple[int, ...], state: State, training:
     if named.has_measured_sizes and training:
         size_checks.enforce_named_sizes(model)
     size_checks.enforce_sizes(model, forward.guards.branches, () if named.has_measured_sizes else forward.guards.shapes)
-    _add_noise(model, "random/gradient" if training else "random/evaluation", stream, state)
-    fuse_gelu(model)
-    if training and forward.loss_index is not None:
-        add_gradients(model.graph, forward.loss_index, forward.trainable)
-    roles = (Role.OUTPUT, Role.GRADIENT, Role.NEXT) if training else (Role.OUTPUT,)
-    passes.keep_outputs(model, [value for role in roles for value in ports.by_name(model.graph, role).values()])
-    lower(model, _TARGET)
-    return model
-
-
-def _add_noise(model: ir.Model, name: str, stream: tuple[int, ...], state: State) -> None:
-    keys = add_input(model.graph, name, INT64, ["sites", 2])
-    step = state.add_input(model.graph, layout.STEP)
-    if sites := feed_noise(model, functools.partial(noise.draws, keys, step)):
+    keys_name = "random/gradient" if training else "random/evaluation"
+    add_input(model.graph, keys_name, INT64, ["sites", 2])
+    state.add_input(model.graph, layout.STEP)
+    if not training:
+        forward = dataclasses.replace(forward, loss_index=None)
+    step = compile_step(forward, _TARGET, last_pass="lower", supply_noise=functools.partial(noise.draws, keys_name))
+    graph = step.model.graph
+    if step.noise:
         seed, _, *rest = stream
-        at_start = site_keys((seed, 0, *rest), [0] * len(sites))
-        state.tensors[name] = at_start.view("<u4").reshape(-1, 2).astype(np.int64)
-        keys.shape = ir.Shape([len(sites), 2])
+        keys_at_start = site_keys((seed, 0, *rest), [0] * len(step.noise))
+        state.tensors[keys_name] = keys_at_start.view("<u4").reshape(-1, 2).astype(np.int64)
+        noise.input_named(graph, keys_name).shape = ir.Shape([len(step.noise), 2])
+    roles = (Role.OUTPUT, Role.GRADIENT, Role.NEXT) if training else (Role.OUTPUT,)
+    passes.keep_outputs(step.model, [value for role in roles for value in ports.by_name(graph, role).values()])
+    return step.model

@@ -4,15 +4,23 @@ import math
 
 import onnx_ir as ir
 
+from ort_trainer._deploy.bundle import layout
 from ort_trainer._graph.builder import INT64, Builder, Dim
 from ort_trainer._graph.noise import NoiseSite
 from ort_trainer._runtime.noise import KEY_STRIDES, MULTIPLIERS, UNIFORM_BITS
 
-_WORD, _FLOAT = ir.DataType.UINT32, ir.DataType.FLOAT
+_WORD = ir.DataType.UINT32
+_FLOAT = ir.DataType.FLOAT
 
 
-def draws(keys: ir.Value, step: ir.Value, op: Builder, site: NoiseSite, index: int) -> ir.Value:
-    """`keys` has a row for each site, with the low and high half of its key at step 0."""
+def input_named(graph: ir.Graph, name: str) -> ir.Value:
+    return next(value for value in graph.inputs if value.name == name)
+
+
+def draws(keys_name: str, op: Builder, site: NoiseSite, index: int) -> ir.Value:
+    """Computes one site's draws. The input `keys_name` has a row for each site: its key's two halves at step 0."""
+    keys = input_named(op.graph, keys_name)
+    step = input_named(op.graph, layout.STEP)
     halves = op.Add(op.Gather(keys, op.constant(index)), op.Mul(step, list(KEY_STRIDES)))
     low, high = (op.Gather(halves, op.constant(half)) for half in (0, 1))
     count = op.product(site.dims)
