@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 _MADE_UP_DIM = re.compile(r"\bd\d+\b")
-_PROCESS_SERIAL = itertools.count()
 
 
 class Names:
@@ -20,7 +19,7 @@ class Names:
         for value in all_values(graph):
             self._taken.add(value.name)
             self._taken.update(dim.value for dim in value.shape or () if not isinstance(dim, int))
-        self._serial = _PROCESS_SERIAL
+        self._serial = itertools.count()
         self._repeats = Counter[str]()
 
     def new(self, stem: str) -> str:
