@@ -81,7 +81,7 @@ def _digest(functional, inputs, batch_statistics):
         sorted(functional.module_state.parameters),
         _computation(functional, inputs),
         # `x / x.shape[0]` and `x / 5` can be the same computation, but they are different graphs.
-        sorted(_describe_code(reads.code[key]) for key in reads.recorded),
+        sorted(_describe_code(reads.code[key]) for key in reads.scanned),
         _python_values(functional),
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -102,7 +102,7 @@ def _computation(functional, inputs):
     """Runs the forward, and returns every call that it made, and what it returned."""
     with plain_autograd(), functional.sandbox(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        state = functional.stand_ins()
+        state = functional.detached_state()
         examples = [tensor.clone() for tensor in inputs]
         log = _Log([*state.values(), *examples])
         with _Operators(log), _Functions(log, functional.module_state):
@@ -167,5 +167,5 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = resolve_name(function) or getattr(function, "__name__", None)
-        self._log.lines.append(repr((name, self._module_state.running_module(), torch.is_grad_enabled())))
+        self._log.lines.append(repr((name, self._module_state.running_label(), torch.is_grad_enabled())))
         return function(*args, **(kwargs or {}))

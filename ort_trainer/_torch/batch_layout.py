@@ -1,4 +1,4 @@
-"""Parts the arguments of a step into tensors, which a graph takes, and the rest, which is Python state."""
+"""Splits the arguments of a step into tensors, which a graph takes, and the rest, which is Python state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,19 +9,19 @@ from torch import Tensor
 from ort_trainer._base import nesting
 from ort_trainer._base.nesting import Constant, Container, Layout, Named, Opaque
 from ort_trainer._torch.tensors import TENSOR_TYPES
-from ort_trainer._torch.watch.values import is_plain, plain_fact
+from ort_trainer._torch.watch.values import is_plain, plain_summary
 
 _OTHER = Named("")
 
 
 @dataclass
-class Parts:
+class SplitBatch:
     is_in_optimizer: Callable[[Tensor], bool]  # a weight that is passed in is state, and no input
     tensors: list[Any] = field(default_factory=list)
     others: list[Any] = field(default_factory=list)  # the largest parts that hold no tensor
 
     def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Layout:
-        """A single container may be the whole batch, so it is always looked into."""
+        """Collects the parts, and returns their layout. A single container may be the whole batch, so it is opened."""
         is_single = len(args) == 1 and not kwargs
         return Container(tuple, None, (self._split(args, 2 if is_single else 1), self._split(kwargs, 1)))
 
@@ -32,10 +32,11 @@ class Parts:
         if value is None or isinstance(value, bool):
             return Constant(type(value), value)
         if (contents := nesting.children_of(value)) is not None:
+            keys, items = contents
             tensor_count, other_count = len(self.tensors), len(self.others)
-            children = tuple([self._split(child, open_levels - 1) for child in contents[1]])
+            children = tuple([self._split(item, open_levels - 1) for item in items])
             if open_levels > 0 or len(self.tensors) > tensor_count:
-                return Container(type(value), contents[0], children)
+                return Container(type(value), keys, children)
             del self.others[other_count:]
         self.others.append(value)
         return _OTHER
@@ -45,8 +46,8 @@ class Parts:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Whether no model can tell two of the other parts apart."""
-    return a is b or nesting.split(a, [], _fact) == nesting.split(b, [], _fact)
+    """Tells whether two of the other parts are alike to any model."""
+    return a is b or nesting.split(a, [], _summary) == nesting.split(b, [], _summary)
 
 
 def with_names(layout: Layout, prefix: str, names: list[str]) -> Layout:
@@ -60,5 +61,5 @@ def with_names(layout: Layout, prefix: str, names: list[str]) -> Layout:
     return layout._replace(children=tuple([with_names(child, f"{prefix}[{key!r}]", names) for key, child in pairs]))
 
 
-def _fact(value: Any) -> Constant:
-    return Constant(type(value), plain_fact(value) if is_plain(value) else Opaque(value))
+def _summary(value: Any) -> Constant:
+    return Constant(type(value), plain_summary(value) if is_plain(value) else Opaque(value))

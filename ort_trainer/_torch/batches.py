@@ -11,11 +11,11 @@ from ort_trainer._base import nesting
 from ort_trainer._base.errors import InputError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Constant, Container, Layout, Named
+from ort_trainer._engine.frontend import Call
 from ort_trainer._engine.weights import Weights
 from ort_trainer._onnx.batches import FileBatchReader
 from ort_trainer._onnx.file import FileModule
-from ort_trainer._torch.batch_layout import Parts, is_same, with_names
-from ort_trainer._torch.capture.functional_model import Call
+from ort_trainer._torch.batch_layout import SplitBatch, is_same, with_names
 from ort_trainer._torch.tensors import bindable, is_bindable
 
 _ONLY_TENSORS = {Tensor}
@@ -29,16 +29,19 @@ class _Arguments(NamedTuple):
 
 
 class _Form(NamedTuple):
+    """How to read all batches of one layout."""
+
     call: Call
-    order: list[int]  # of the tensors
-    names: list[tuple[str, int]]  # of the other parts
+    order: list[int]  # for each tensor of the call, its index in the batch
+    names: list[tuple[str, int]]  # for each other part, its name in the call and its index in the batch
 
 
 class _Leaf:
-    """Stands for a tensor, or for another part, while the arguments are sorted out."""
+    """Takes the place of a tensor, or of another part, while the arguments are sorted out."""
 
     def __init__(self, index: int, is_tensor: bool) -> None:
-        self.index, self.is_tensor = index, is_tensor
+        self.index = index
+        self.is_tensor = is_tensor
 
 
 class BatchReader:
@@ -50,10 +53,12 @@ class BatchReader:
         device: str,
         is_in_optimizer: Callable[[Tensor], bool],
     ) -> None:
-        self._device, self._is_in_optimizer = device, is_in_optimizer
+        self._device = device
+        self._is_in_optimizer = is_in_optimizer
         self._model = model
         self._has_loss_fn = loss_fn is not None
         self._desc = desc
+        self._label_name = "label" if desc is None else desc.inputs[-1].name
         self._forms: dict[tuple[bool, Any], _Form] = {}
         self._calls: dict[tuple[bool, Layout], Call] = {}
         # The latest form of a training batch, which settles whether one for evaluation has a label.
@@ -64,7 +69,7 @@ class BatchReader:
         if not kwargs and set(map(type, args)) == _ONLY_TENSORS and all(map(is_bindable, args)):
             form = self._forms.get((training, len(args))) or self._learn(len(args), training)
             return form.call, [args[index] for index in form.order]
-        parts = Parts(self._is_in_optimizer)
+        parts = SplitBatch(self._is_in_optimizer)
         layout = parts.split(args, kwargs)
         call, order, names = self._forms.get((training, layout)) or self._learn(layout, training)
         tensors = [parts.tensors[index] for index in order]
@@ -78,13 +83,16 @@ class BatchReader:
         return call, tensors
 
     def _learn(self, layout: Any, training: bool) -> _Form:
+        """Works out the form of a new layout. An int is that many positional tensors."""
         self._signature = inspect.signature(self._model.forward)  # anew, since it may have been patched
         if len(self._forms) >= _MAX_FORMS:
             self._forms.clear()
             self._calls.clear()
-        tensors, others = (_Leaf(index, True) for index in itertools.count()), itertools.count()
+        tensors = (_Leaf(index, True) for index in itertools.count())
+        others = itertools.count()
         if isinstance(layout, int):
-            args, kwargs = tuple(itertools.islice(tensors, layout)), {}
+            args = tuple(itertools.islice(tensors, layout))
+            kwargs = {}
         else:
             args, kwargs = nesting.join(layout, tensors, lambda _: _Leaf(next(others), False))
         arguments = self._unpack(args, kwargs, training)
@@ -96,10 +104,13 @@ class BatchReader:
 
     def _form_of(self, arguments: _Arguments, training: bool) -> _Form:
         values = [*arguments.args, *arguments.kwargs.values(), *arguments.label]
-        titles, leaves, other_names = self._titles(arguments), list[_Leaf](), list[str]()
+        titles = self._titles(arguments)
+        leaves = list[_Leaf]()
+        other_names = list[str]()
         layouts = [_layout_of(value, leaves) for value in values]
         parts = [with_names(layout, title, other_names) for title, layout in zip(titles, layouts, strict=True)]
-        count, end = len(arguments.args), len(arguments.args) + len(arguments.kwargs)
+        count = len(arguments.args)
+        end = count + len(arguments.kwargs)
         positional = Container(tuple, None, tuple(parts[:count]))
         keywords = Container(dict, tuple(arguments.kwargs), tuple(parts[count:end]))
         layout = Container(tuple, None, (positional, keywords, *parts[end:]))
@@ -112,7 +123,7 @@ class BatchReader:
         return _Form(call, order, list(zip(other_names, others, strict=True)))
 
     def _unpack(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
-        """One list, tuple or mapping is the whole batch, unless only the model's single argument fits."""
+        """Takes one list, tuple or mapping for the whole batch, unless it fits only as the model's one argument."""
         if len(args) != 1 or kwargs or not isinstance(args[0], list | tuple | Mapping):
             return self._resolve(args, kwargs, training)
         if not training and _layout_of((args, kwargs)) == self._training_inputs:
@@ -129,18 +140,20 @@ class BatchReader:
     def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
         if self._desc is not None:
             arguments = self._by_description(self._desc, args, kwargs)
+        elif self._has_loss_fn:
+            arguments = self._split_label(args, kwargs, training)
         else:
-            arguments = self._split_label(args, kwargs, training) if self._has_loss_fn else _Arguments(args, kwargs, ())
-        if problem := self._misfit(arguments.args, arguments.kwargs):
+            arguments = _Arguments(args, kwargs, ())
+        if problem := self._binding_error(arguments.args, arguments.kwargs):
             label = " The last input is the label for loss_fn." if arguments.label else ""
             title = f"{type(self._model).__name__}.forward({', '.join(self._signature.parameters)})"
             raise InputError(f"The batch does not fit {title}: {problem}.{label}")
         if training and self._has_loss_fn and not arguments.label:
-            name = "label" if self._desc is None else self._desc.inputs[-1].name
+            name = self._label_name
             raise InputError(f"The input {name!r} is missing. loss_fn needs it: pass it last, or by keyword.")
         return arguments
 
-    def _misfit(self, args: tuple[Any, ...], kwargs: Mapping[Any, Any]) -> str | None:
+    def _binding_error(self, args: tuple[Any, ...], kwargs: Mapping[Any, Any]) -> str | None:
         try:
             self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -156,7 +169,8 @@ class BatchReader:
         if unknown and not takes_any:  # so that the error names one of them
             return _Arguments(args, kwargs, ())
         is_short = not training and len(args) + len(kwargs) < (self._training_count or 0)
-        if not args or (not self._misfit(args, kwargs) and (is_short or self._misfit(args[:-1], kwargs))):
+        model_takes_all = not self._binding_error(args, kwargs) and (is_short or self._binding_error(args[:-1], kwargs))
+        if not args or model_takes_all:
             return _Arguments(args, kwargs, ())
         return _Arguments(args[:-1], kwargs, args[-1:])
 
@@ -173,24 +187,23 @@ class BatchReader:
         names = names[:-1] if self._has_loss_fn else names
         if missing := [name for name in names if name not in given]:
             raise InputError(f"The input {missing[0]!r} of model_desc is missing.")
-        if names != list(self._signature.parameters)[: len(names)] and not self._misfit((), given):
+        if names != list(self._signature.parameters)[: len(names)] and not self._binding_error((), given):
             return _Arguments((), {name: given[name] for name in names}, label)
         return _Arguments(tuple(given[name] for name in names), {}, label)
 
     def _titles(self, arguments: _Arguments) -> list[str]:
-        """A name for each positional argument, each keyword and the label."""
+        """Names each positional argument, each keyword and the label."""
         if self._desc is not None:
-            positional, label = [entry.name for entry in self._desc.inputs], self._desc.inputs[-1].name
+            positional = [entry.name for entry in self._desc.inputs]
         else:
             kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-            positional, label = [p.name for p in self._signature.parameters.values() if p.kind in kinds], "label"
+            positional = [p.name for p in self._signature.parameters.values() if p.kind in kinds]
         positional += [f"input_{index}" for index in range(len(positional), len(arguments.args))]
-        titles = [*positional[: len(arguments.args)], *arguments.kwargs]
-        return titles + [label] * len(arguments.label)
+        return [*positional[: len(arguments.args)], *arguments.kwargs, *(self._label_name for _ in arguments.label)]
 
 
 def _layout_of(value: Any, leaves: list[_Leaf] | None = None) -> Layout:
-    """Appends the leaves of both kinds."""
+    """Returns the layout of nested `_Leaf`s, and appends them to `leaves`."""
 
     def sort_leaf(leaf: Any) -> Constant | Named | None:
         if not isinstance(leaf, _Leaf):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ort_trainer._base.validation import warn
+from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel
-from ort_trainer._torch.capture.influence import Probe
 from ort_trainer._torch.watch.places import listed
 from ort_trainer._torch.watch.walk import Walk
 
@@ -34,7 +34,7 @@ class BuildWarnings:
 
     def of_mode(self, functional: FunctionalModel, inputs: Sequence[Tensor]) -> None:
         """Runs the model in both modes, and warns if they differ."""
-        if Probe(functional, inputs).is_same_in_eval_mode():
+        if Ablation(functional, inputs).is_same_with(keep_eval_mode=True):
             return
         self._has_warned_of_mode = True
         warn(

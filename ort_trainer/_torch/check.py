@@ -1,4 +1,4 @@
-"""Compares a new program with PyTorch on the user's batch: the net under every trap of the export."""
+"""Compares a new program with PyTorch on the user's batch, to catch whatever the export has got wrong."""
 
 import contextlib
 import logging
@@ -15,8 +15,8 @@ from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.program import Outcome
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
-from ort_trainer._torch.capture.pinned import PinnedRandomness
-from ort_trainer._torch.on_cpu import on_host
+from ort_trainer._torch.capture.rng import PinnedRandomness
+from ort_trainer._torch.on_cpu import moved_to_cpu
 from ort_trainer._torch.spilling import spilled_activations
 from ort_trainer._torch.tensors import as_tensor
 
@@ -25,10 +25,13 @@ _logger = logging.getLogger("ort_trainer")
 # Differences are norms relative to PyTorch's result. Its own float32 gradients can be 3e-3 from the true ones, when
 # rounding tips a ReLU or leaves nothing but noise. So a larger difference is held against how far PyTorch's result
 # moves when each weight is nudged, either way, by a few dozen units in the last place.
-_VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-3
-_NUDGE, _NUDGE_ALLOWANCE = 2.0**-18, 4
+_VALUE_TOLERANCE = 1e-4
+_GRADIENT_TOLERANCE = 1e-3
+_NUDGE = 2.0**-18
+_NUDGE_ALLOWANCE = 4
 # Room for rounding in results that should be zero: for each element of a value, and as a share of all gradients.
-_VALUE_FLOOR, _GRADIENT_FLOOR = 1e-6, 1e-6
+_VALUE_FLOOR = 1e-6
+_GRADIENT_FLOOR = 1e-6
 _PIECE = 1 << 18  # elements compared at once, so that no copy of an embedding table is made
 
 
@@ -45,19 +48,19 @@ def check_against_pytorch(
     run_pinned: Callable[[], Outcome],
     device: Device,
 ) -> bool:
-    """Raises ExportMismatchError. Returns False if PyTorch's results are not finite, so that it proves nothing."""
+    """Raises ExportMismatchError on a difference. Returns False if PyTorch's results are not finite."""
     # PyTorch goes first, so that its activations are gone before the runtime's are made.
-    theirs = _reference_for(functional, inputs, device)
+    theirs = _reference_for_device(functional, inputs, device)
     loss = theirs.values.get("the loss", torch.zeros(()))
     if not all(math.isfinite(_norm(tensor)) for tensor in (loss, *theirs.gradients.values())):
         return False
     outcome = run_pinned()
     state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
-    values = _label(functional, list(map(as_tensor, outcome.outputs)), graph.loss_index, state)
+    values = _named_values(functional, list(map(as_tensor, outcome.outputs)), graph.loss_index, state)
     ours = _Results(values, {name: as_tensor(gradient).cpu() for name, gradient in outcome.gradients.items()})
     nudged: list[_Results] = []
     if any(_mismatches(ours, theirs, nudged)):
-        nudged += [_reference_for(functional, inputs, device, nudge) for nudge in (_NUDGE, -_NUDGE)]
+        nudged += [_reference_for_device(functional, inputs, device, nudge) for nudge in (_NUDGE, -_NUDGE)]
     if lines := [f"  - {mismatch}" for mismatch in _mismatches(ours, theirs, nudged)]:
         more = [f"  - and {len(lines) - 20} more"] if len(lines) > 20 else []
         advice = (
@@ -70,28 +73,28 @@ def check_against_pytorch(
 
 
 def matches_pytorch(functional: FunctionalModel, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
-    """Whether these are the outputs of a subject in evaluation mode."""
+    """Tells whether PyTorch gives these outputs, for a model in evaluation mode."""
     theirs = _reference(functional, inputs)
     ours = _Results(dict(zip(theirs.values, outputs, strict=False)), {})
     return len(outputs) == len(theirs.values) and not any(_mismatches(ours, theirs, []))
 
 
-def _label(
+def _named_values(
     functional: FunctionalModel, outputs: Sequence[Tensor], loss: int | None, state: Mapping[str, Tensor]
-) -> dict:
+) -> dict[str, Tensor]:
     values = {"the loss" if index == loss else f"output {index}": value for index, value in enumerate(outputs)}
     if functional.training:
         values |= {f"the buffer {name!r}": tensor for name, tensor in state.items() if functional.may_write(name)}
     return {name: torch.as_tensor(value).detach().cpu() for name, value in values.items()}
 
 
-def _reference_for(
+def _reference_for_device(
     functional: FunctionalModel, inputs: Sequence[Tensor], device: Device, nudge: float = 0.0
 ) -> _Results:
     state = functional.state.values()
     with contextlib.ExitStack() as stack:
         if device.target.cuda:
-            stack.enter_context(on_host(state))
+            stack.enter_context(moved_to_cpu(state))
         if device.target.recompute:
             stack.enter_context(spilled_activations(state))
         stack.callback(heap.trim)
@@ -100,7 +103,8 @@ def _reference_for(
 
 def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], nudge: float = 0.0) -> _Results:
     with plain_autograd(), functional.sandbox():
-        state, inputs = functional.stand_ins(), [tensor.clone() for tensor in inputs]
+        state = functional.detached_state()
+        inputs = [tensor.clone() for tensor in inputs]
         if nudge:
             generator = torch.Generator().manual_seed(0)
             for tensor in (*(state[name] for name in state if not functional.may_write(name)), *inputs):
@@ -109,7 +113,7 @@ def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], nudge: flo
         with PinnedRandomness():
             result = functional.run(state, inputs, backward=functional.training)
     gradients = {name: tensor.grad.to_dense() for name, tensor in state.items() if tensor.grad is not None}
-    return _Results(_label(functional, result.outputs, result.loss_index, result.state), gradients)
+    return _Results(_named_values(functional, result.outputs, result.loss_index, result.state), gradients)
 
 
 def _mismatches(ours: _Results, theirs: _Results, nudged: list[_Results]) -> Iterator[str]:
@@ -137,9 +141,11 @@ def _compare(
     elif actual.shape != expected.shape:
         yield f"{label} has shape {list(actual.shape)}, but {list(expected.shape)} in PyTorch"
     else:
-        distance, size = _distance(actual, expected), _size(expected)
+        distance = _distance(actual, expected)
+        size = _finite_norm(expected)
         moves = [_distance(other, expected) for other in nudged if other is not None and other.shape == expected.shape]
-        if not distance <= tolerance * size + floor + _NUDGE_ALLOWANCE * max(filter(math.isfinite, moves), default=0):
+        allowed = tolerance * size + floor + _NUDGE_ALLOWANCE * max(filter(math.isfinite, moves), default=0)
+        if not distance <= allowed:  # which a NaN is not
             if expected.numel() == 1:
                 yield f"{label} is {actual.item():.7g}, but {expected.item():.7g} in PyTorch"
             else:
@@ -151,14 +157,13 @@ def _norm(tensor: Tensor) -> float:
     return float(norm if norm != math.inf else torch.linalg.vector_norm(tensor, dtype=torch.float64).item())
 
 
-def _size(tensor: Tensor) -> float:
-    """The norm of the finite elements."""
+def _finite_norm(tensor: Tensor) -> float:
     norm = _norm(tensor if tensor.is_floating_point() else tensor.double())
     return norm if math.isfinite(norm) else _norm(tensor.nan_to_num(0, 0, 0))
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
-    """The norm of the difference, in which equal infinities and NaNs count as none."""
+    """Returns the norm of the difference, in which equal infinities and NaNs count as none."""
     a, b = (x if x.is_floating_point() else x.double() for x in (a, b))
     pieces = zip(a.reshape(-1).split(_PIECE), b.reshape(-1).split(_PIECE), strict=True)
     distance = math.hypot(*(_norm(x - y) for x, y in pieces))

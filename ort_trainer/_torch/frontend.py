@@ -25,13 +25,10 @@ from ort_trainer._torch.build_warnings import BuildWarnings
 from ort_trainer._torch.capture.eager_run import describe, run_eagerly
 from ort_trainer._torch.capture.export import capture
 from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState, plain_autograd
-from ort_trainer._torch.capture.influence import Probe
 from ort_trainer._torch.check import check_against_pytorch
+from ort_trainer._torch.model_watch import ModelWatch, VaryingNumbers
 from ort_trainer._torch.tensors import as_ref, as_tensor
-from ort_trainer._torch.watch.bound_state import BoundState
-from ort_trainer._torch.watch.places import Path, UnwritableError, listed
-from ort_trainer._torch.watch.state_guard import StateGuard
-from ort_trainer._torch.watch.varying import VaryingNumbers
+from ort_trainer._torch.watch.places import Path, UnwritableError
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -155,75 +152,66 @@ class ModuleCapture:
     follows_shapes = True
 
     def __init__(self, frontend: ModuleFrontend, functional: FunctionalModel, graph: ForwardGraph) -> None:
-        tape = functional.python.tape
-        if tape is not None and not tape.follow_own():
-            raise UnsupportedModelError("The forward does not compute the same from them twice.")
         self.graph = graph
         # The Python numbers that had changed before this capture, and those that it takes as inputs.
         self.numbers_tried: tuple[Sequence[Path], Sequence[Path]] = (), ()
         self._frontend = frontend
         self._structure = frontend.structure
-        self._weights = frontend.weights.tensors
-        self._bound = BoundState(functional)
-        self._guard: StateGuard | None = None
+        self._watch = self._bound = ModelWatch(functional, frontend.weights.tensors)
 
     @property
     def state(self) -> Mapping[str, TensorRef]:
-        return self._bound.refs
+        return self._watch.refs
 
     def adopt(self, batch: Batch) -> None:
         frontend = self._frontend
-        functional = self._bound.functional
+        functional = self._watch.functional
         inputs = cpu_tensors(batch)
         frontend.numbers.settle(*self.numbers_tried)
         frontend.warnings.of_records(functional)
         frontend.warnings.of_cut_gradients(functional)
         self._warn_of_mode(inputs)
         frontend.usual_inputs |= dict(zip(batch.call.names, map(describe, inputs), strict=True))
-        if functional.python.roots is not None:
-            self._guard = StateGuard(self._bound, self._weights)
+        self._watch.start()
 
     def sizes_for(self, batch: Batch) -> Sizes | None:
         return self.graph.guards.admit([tensor.shape for tensor in batch.tensors])
 
     def holds(self) -> bool:
-        if self._frontend.weights.tensors is not self._weights:
+        if self._frontend.weights.tensors is not self._watch.weights:
             self._follow_weights()
-        return (self._guard is None or self._guard.holds()) and self._bound.follow()
+        return self._watch.holds()
 
     def review(self) -> bool:
-        return self._guard is not None and self._guard.review()
+        return self._watch.review()
 
     def is_unaffected(self, batch: Batch) -> bool:
-        guard = self._guard
-        if guard is None or not guard.is_worth_probing():
+        if not self._watch.changes_may_be_unused():
             return False
         with self._frontend.running_pytorch():
-            is_unread = guard.unread(Probe(self._bound.functional, cpu_tensors(batch)))
+            is_unused = self._watch.ignore_if_unused(cpu_tensors(batch))
         heap.trim()
-        return is_unread and guard.review()
+        return is_unused and self._watch.review()
 
     def changes(self) -> str:
-        guard = self._outdated_guard()
-        return "" if guard is None else listed(guard.causes())
+        return self._watch.changes()
 
     def changed_numbers(self) -> list[Path]:
         """Returns the places whose Python numbers have changed since the capture."""
-        guard = self._outdated_guard()
-        return [] if guard is None else guard.changed_numbers()
+        return self._watch.changed_numbers()
 
     def is_obsolete(self) -> bool:
         if self._structure is not self._frontend.structure:
             return self._structure not in self._frontend.structures.values()
-        if self._frontend.weights.tensors is not self._weights:
+        if self._frontend.weights.tensors is not self._watch.weights:
             self._follow_weights()
-        return not self._bound.follow()
+        return not self._watch.follow_tensors()
 
     def check(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> Verdict:
         try:
             return Verdict.AGREES if self._agrees(batch, run_pinned) else Verdict.PROVES_NOTHING
         except ExportMismatchError:
-            if not (varying := self._bound.functional.python.varying):
+            if not (varying := self._watch.functional.python.varying):
                 raise
             self._frontend.numbers.make_constant(varying)
             return Verdict.CAPTURE_AGAIN
@@ -232,30 +220,23 @@ class ModuleCapture:
         """PyTorch has the better account of what is wrong with a batch."""
         try:
             with self._frontend.running_pytorch():
-                run_eagerly(self._bound.functional, cpu_tensors(batch), self._frontend.usual_inputs)
+                run_eagerly(self._watch.functional, cpu_tensors(batch), self._frontend.usual_inputs)
         except InputError as diagnosis:
             return diagnosis
         return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")
 
     def _agrees(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> bool:
-        functional = self._bound.functional
+        functional = self._watch.functional
         return check_against_pytorch(functional, self.graph, cpu_tensors(batch), run_pinned, self._frontend.device)
 
     def _warn_of_mode(self, inputs: Sequence[Tensor]) -> None:
-        if self._frontend.warnings.needs_mode_test(self._bound.functional):
+        if self._frontend.warnings.needs_mode_test(self._watch.functional):
             with plain_autograd(), self._frontend.running_pytorch():
-                self._frontend.warnings.of_mode(self._bound.functional, inputs)
-
-    def _outdated_guard(self) -> StateGuard | None:
-        guard = self._guard
-        return guard if guard is not None and not guard.holds() and not guard.review() else None
+                self._frontend.warnings.of_mode(self._watch.functional, inputs)
 
     def _follow_weights(self) -> None:
         weights = self._frontend.weights
-        self._weights = weights.tensors
-        self._bound.replace(weights.tensors, weights.module_state)
-        if self._guard is not None:
-            self._guard.know_weights(weights.tensors)
+        self._watch.set_weights(weights.tensors, weights.module_state)
 
 
 def cpu_tensors(batch: Batch) -> list[Tensor]:

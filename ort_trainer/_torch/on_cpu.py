@@ -1,55 +1,60 @@
-"""Has PyTorch rehearse, export and check a GPU's model on the CPU.
+"""Has PyTorch run, export and check a GPU's model on the CPU.
 
 The export is then the one that the CPU trains on, whichever GPU kernels PyTorch would choose. And a bad index raises,
 where on a GPU it would trip an assertion that the process cannot recover from.
 """
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ort_trainer._torch.autocast import ignoring_autocast
-from ort_trainer._torch.compat import dispatch_modes_off, tree_leaves
+from ort_trainer._base.validation import warn
+from ort_trainer._torch.compat import autocast_enables, dispatch_modes_off, tree_leaves
 
 _CPU = torch.device("cpu")
 
 
 @contextlib.contextmanager
-def on_host(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Inside, these tensors and any other that is touched have a copy of their data on the CPU. Writes are lost."""
-    mode = _Redirection()
+def moved_to_cpu(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Gives these tensors, and any other that is touched, a copy of their data on the CPU. Writes to it are lost."""
+    mode = _CpuMode()
     try:
         for tensor in tensors:
-            mode.fetch(tensor)
-        with _CPU, ignoring_autocast(), mode:  # the first overrides a default device
+            mode.move(tensor)
+        with _CPU, _ignoring_autocast(), mode:  # the first overrides a default device
             yield
     finally:
         for tensor, data in mode.originals:
             tensor.data = data
 
 
+on_host = moved_to_cpu
+
+
 def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-class _Redirection(TorchFunctionMode):
+class _CpuMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.originals: list[tuple[Tensor, Tensor]] = []
         self._copies: dict[int, torch.UntypedStorage] = {}  # by address, so that views stay views
 
-    def fetch(self, tensor: Tensor) -> None:
+    def move(self, tensor: Tensor) -> None:
         if not is_on_gpu(tensor):
             return
         with torch.inference_mode(tensor.is_inference()), dispatch_modes_off():
             data = tensor.data
-            memory = data.untyped_storage()
-            if (address := memory.data_ptr()) not in self._copies:
-                self._copies[address] = torch.UntypedStorage(memory.nbytes(), device=_CPU).copy_(memory)
+            storage = data.untyped_storage()
+            if (address := storage.data_ptr()) not in self._copies:
+                self._copies[address] = torch.UntypedStorage(storage.nbytes(), device=_CPU).copy_(storage)
             copy = torch.empty(0, dtype=data.dtype, device=_CPU)
             tensor.data = copy.set_(self._copies[address], data.storage_offset(), data.shape, data.stride())
         self.originals.append((tensor, data))
@@ -58,7 +63,7 @@ class _Redirection(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
-                self.fetch(leaf)
+                self.move(leaf)
         if function is Tensor.cuda:
             return args[0]
         if function is Tensor.to and len(args) > 1 and _is_gpu(args[1]):
@@ -70,3 +75,34 @@ class _Redirection(TorchFunctionMode):
 
 def _is_gpu(device: Any) -> bool:
     return type(device) is int or (isinstance(device, str | torch.device) and torch.device(device).type == "cuda")
+
+
+@contextlib.contextmanager
+def _ignoring_autocast() -> Iterator[None]:
+    """Has `torch.autocast` on this thread do nothing but warn, once.
+
+    On the CPU, autocast for "cuda" would silently do nothing, and autocast for `x.device.type` would apply the CPU's
+    rules, which round other operators.
+    """
+    thread = threading.current_thread()
+    has_warned = False
+    real_enter, real_exit = torch.autocast.__enter__, torch.autocast.__exit__
+
+    def enter(context: torch.autocast) -> Any:
+        nonlocal has_warned
+        if threading.current_thread() is not thread:
+            return real_enter(context)
+        if autocast_enables(context) and not has_warned:
+            has_warned = True
+            warn(
+                "This torch.autocast has no effect when ort_trainer trains on a GPU. Products run in 16 bits with the "
+                "options mixed_precision.enabled and mixed_precision.dtype, and otherwise in float32."
+            )
+        return context
+
+    def leave(context: torch.autocast, *error: Any) -> Any:
+        return False if threading.current_thread() is thread else real_exit(context, *error)
+
+    # The first undoes an autocast that the caller is inside of.
+    with torch.autocast("cpu", enabled=False), mock.patch.multiple(torch.autocast, __enter__=enter, __exit__=leave):
+        yield

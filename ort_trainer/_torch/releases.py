@@ -17,7 +17,7 @@ def installed_release() -> tuple[int, int]:
 
 
 def must_check_export(asked: bool) -> bool:
-    """Whether to check an export against PyTorch. A new release may change a gradient, which only the check shows."""
+    """Tells whether to check an export. An untested release may change a gradient, which only the check shows."""
     if installed_release() <= NEWEST_TESTED:
         return asked
     _warn_once()

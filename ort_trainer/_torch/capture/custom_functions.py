@@ -17,7 +17,7 @@ _sites = itertools.count()
 
 
 class _Context:
-    """What a Function may use of its `ctx`."""
+    """Offers what a Function may use of its `ctx`."""
 
     def __init__(self, args: tuple[Any, ...], report: Callable[[str], None]) -> None:
         self.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
@@ -36,10 +36,10 @@ class _Context:
         self._report("its autograd.Function works in place. Have it return a new tensor")
 
     def save_for_forward(self, *tensors: Any) -> None:
-        """Only forward-mode differentiation reads these."""
+        """Does nothing: only forward-mode differentiation reads these."""
 
     def set_materialize_grads(self, value: bool) -> None:
-        """Zeros always stand in for a missing gradient."""
+        """Does nothing: a missing gradient is always zeros."""
 
 
 def traced_backward_passes(report: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
@@ -74,8 +74,9 @@ def _backward(function: Any, context: _Context, incoming: list[Tensor | None]) -
 
 
 def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], report: Callable[[str], None]) -> Any:
+    """Runs the Function's forward, then its backward on markers for the incoming gradients, and ties the two."""
     context = _Context(args, report)
-    detached = tuple(markers.cut(a) if live else a for a, live in zip(args, context.needs_input_grad, strict=True))
+    detached = tuple(markers.cut(a) if need else a for a, need in zip(args, context.needs_input_grad, strict=True))
     with torch.no_grad():
         if setup_context := setup_context_of(function):
             returned = function.forward(*detached, **kwargs)
@@ -85,29 +86,29 @@ def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], repo
     if not torch.is_grad_enabled() or not any(context.needs_input_grad):
         return returned
     results = list(returned) if isinstance(returned, tuple) else [returned]
-    varying = [
+    differentiable = [
         index
         for index, result in enumerate(results)
         if isinstance(result, Tensor)
         and result.is_floating_point()
         and not any(result is constant for constant in context._constant_results)
     ]
-    if all(statically_known_true(results[index].numel() == 0) for index in varying):
+    if all(statically_known_true(results[index].numel() == 0) for index in differentiable):
         return returned  # `checkpoint` in PyTorch 2.11 uses such a Function, whose backward raises
     incoming = [torch.zeros_like(result) if isinstance(result, Tensor) else None for result in results]
-    for index in varying:
+    for index in differentiable:
         incoming[index] = markers.cotangent(results[index], next(_sites))
     with torch.no_grad():
         outgoing = _backward(function, context, incoming)
     outgoing = outgoing if isinstance(outgoing, tuple | list) else (outgoing,)
-    reached = [index for index, live in enumerate(context.needs_input_grad) if live and outgoing[index] is not None]
+    reached = [index for index, need in enumerate(context.needs_input_grad) if need and outgoing[index] is not None]
     if reached:
         attached = markers.attach(
-            [results[index] for index in varying],
-            [incoming[index] for index in varying],
+            [results[index] for index in differentiable],
+            [incoming[index] for index in differentiable],
             [args[index] for index in reached],
             [outgoing[index].to(args[index].dtype) for index in reached],
         )
-        for index, result in zip(varying, attached, strict=True):
+        for index, result in zip(differentiable, attached, strict=True):
             results[index] = result
     return tuple(results) if isinstance(returned, tuple) else results[0]

@@ -157,7 +157,7 @@ def _export(flat: _FlatModel, inputs: Sequence[Tensor], free_axes: slice) -> For
 
 
 def _trace(flat: _FlatModel, inputs: Sequence[Tensor], free_axes: slice) -> ExportedProgram:
-    state = list(flat.functional.stand_ins().values())
+    state = list(flat.functional.detached_state().values())
     examples = [tensor.clone() for tensor in inputs]
     state_dims = [None] * len(state)
     batch_dims = [dict.fromkeys(range(tensor.dim())[free_axes], Dim.AUTO) for tensor in examples]

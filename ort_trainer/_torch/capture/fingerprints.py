@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_trainer._torch.capture.functional_model import Result
-from ort_trainer._torch.capture.pinned import PinnedRandomness
+from ort_trainer._torch.capture.rng import PinnedRandomness
 from ort_trainer._torch.compat import dispatch_modes_off, function_modes_off, schema_of, tree_leaves
 
 
-def memory_of(tensor: Tensor) -> StorageWeakRef:
+def storage_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -26,7 +26,7 @@ def tensors_in(*nests: Any) -> list[Tensor]:
 
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    if func is torch.ops.aten.native_batch_norm.default:  # its schema does not own up to the running statistics
+    if func is torch.ops.aten.native_batch_norm.default:  # its schema hides the writes to the running statistics
         return tensors_in(args[3:5]) if args[5] else []
     schema = schema_of(func)
     if not schema.is_mutable or func is torch.ops.aten.detach_.default:
@@ -36,46 +36,47 @@ def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 class Fingerprints(PinnedRandomness):
+    """Knows a given tensor by its position, a computed one by its operators, and any other by its contents."""
+
     def __init__(self, given: Sequence[Tensor]) -> None:
-        """The given tensors are known by their position. Any other that no operator made is known by its contents."""
         super().__init__()
-        self._prints = {memory_of(tensor): index for index, tensor in enumerate(given)}
+        self._by_storage = {storage_of(tensor): index for index, tensor in enumerate(given)}
 
     def of_result(self, result: Result, state: Mapping[str, Tensor]) -> Hashable:
-        """`state` is what the run was given, and has the gradients if there was a backward pass."""
+        """Returns the fingerprint of a run's results, and of the gradients in the `state` that it was given."""
         tensors = [*result.outputs, *result.state.values(), *(tensor.grad for tensor in state.values())]
-        return repr(result.layout), tuple(map(self._of, tensors))
+        return repr(result.layout), tuple(map(self._fingerprint, tensors))
 
-    def forget(self, memories: Iterable[StorageWeakRef]) -> None:
-        for memory in memories:
-            self._prints.pop(memory, None)
+    def forget(self, storages: Iterable[StorageWeakRef]) -> None:
+        for storage in storages:
+            self._by_storage.pop(storage, None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        call = hash((str(func), *kwargs, *map(self._of, tree_leaves((args, kwargs)))))
+        call = hash((str(func), *kwargs, *map(self._fingerprint, tree_leaves((args, kwargs)))))
         written = written_by(func, args, kwargs)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         for index, tensor in enumerate(written):
-            self._prints[memory_of(tensor)] = hash((call, "written", index))
+            self._by_storage[storage_of(tensor)] = hash((call, "written", index))
         for index, tensor in enumerate(tensors_in(result)):
-            self._prints.setdefault(memory_of(tensor), hash((call, index)))  # a view leaves its memory as it is
+            self._by_storage.setdefault(storage_of(tensor), hash((call, index)))  # a view changes no storage
         return result
 
-    def _of(self, value: Any) -> Hashable:
+    def _fingerprint(self, value: Any) -> Hashable:
         if not isinstance(value, Tensor):
             return repr(value)
         if value.layout != torch.strided or value.is_nested:
             return str(value.layout)
         with function_modes_off():
-            if (memory := memory_of(value)) not in self._prints:
-                self._prints[memory] = _checksum(value)
+            if (storage := storage_of(value)) not in self._by_storage:
+                self._by_storage[storage] = _checksum(value)
             geometry = value.dtype, value.shape, value.stride(), value.storage_offset()
-            return self._prints[memory], geometry, value.requires_grad
+            return self._by_storage[storage], geometry, value.requires_grad
 
 
 def _checksum(tensor: Tensor) -> int:
     with dispatch_modes_off():
-        memory = tensor.untyped_storage()
-        if memory.device.type != "cpu":
+        storage = tensor.untyped_storage()
+        if storage.device.type != "cpu":
             return 0
-        return zlib.crc32(torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory).numpy())  # type: ignore[arg-type]
+        return zlib.crc32(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy())  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The user's model and loss as one function of explicit tensors. It is what gets rehearsed, traced and compared."""
+"""The user's model and loss as one function of explicit tensors. Eager runs, traces and checks all call it."""
 
 import contextlib
 import enum
@@ -18,24 +18,24 @@ from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
 from ort_trainer._torch.watch.numbers import Tape
 from ort_trainer._torch.watch.places import Path
+from ort_trainer._torch.watch.proxies import Proxy
 from ort_trainer._torch.watch.reads import Reads
-from ort_trainer._torch.watch.stand_ins import StandIn
 from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.walk import Roots
 
 
 @dataclass
 class PythonState:
-    """What the rehearsal and the capture find out about the Python state that the forward uses."""
+    """What the eager run and the trace find out about the Python state that the forward uses."""
 
     varying: list[Path] = field(default_factory=list)  # the places whose numbers the graph takes as an input
-    roots: Roots | None = None  # None until a rehearsal
+    roots: Roots | None = None  # None until the eager run
     reads: Reads = field(default_factory=Reads)
-    flags_read: dict[str, bool] = field(default_factory=dict)  # each `requires_grad` of the state that it asks for
+    requires_grad_read: dict[str, bool] = field(default_factory=dict)  # for each tensor that the forward asks
     records: list[str] = field(default_factory=list)  # describes what the forward writes for the user alone
     idle_hooks: list[Path] = field(default_factory=list)  # those that change nothing in the results
     has_custom_backward: bool = False
-    numbers: Tensor | None = None  # the input that the tape feeds. It is a part of the subject's state
+    numbers: Tensor | None = None  # the input that the tape feeds. It is a part of the model's `state`
     tape: Tape | None = None
 
 
@@ -55,11 +55,11 @@ class FunctionalModel:
     module_state: ModuleState
     call: Call
     training: bool
-    # The inventory's tensors, and those that the forward finds elsewhere, such as in a closure.
+    # The tensors of `module_state`, and those that the forward finds elsewhere, such as in a closure.
     state: dict[str, Tensor]
     trainable: frozenset[str]
     keep_eval_mode: bool = False
-    # The modules keep their own parameters, and only operators get the stand-ins. See `substitution.may_tell_apart`.
+    # The modules keep their own parameters, and only operators get substitutes. See `substitution.may_tell_apart`.
     keeps_parameters: bool = False
     python: PythonState = field(default_factory=PythonState)
 
@@ -78,33 +78,38 @@ class FunctionalModel:
     def may_write(self, name: str) -> bool:
         return name not in self.module_state.parameters and not self.state[name].requires_grad
 
-    def stand_ins(self) -> dict[str, Tensor]:
-        """The state's memory under new leaves, so that no `.grad` is set and no hook runs."""
+    def detached_state(self) -> dict[str, Tensor]:
+        """Returns new leaves over the state's storage, so that a run sets no `.grad` and calls no tensor hook."""
         return {name: tensor.detach().requires_grad_(name in self.trainable) for name, tensor in self.state.items()}
 
+    stand_ins = detached_state
+
     def run(self, state: Mapping[str, Tensor], inputs: Sequence[Tensor], *, backward: bool = False) -> Result:
-        """Changes the values of neither argument: what the forward may write to is copied first."""
-        state = {name: tensor.clone() if self.may_write(name) else tensor for name, tensor in state.items()}
-        substitution = Substitution(self.state, state, self.python.flags_read)
+        """Runs the model and the loss on these tensors, and changes the values of none of them."""
+        state = self._with_writable_copied(state)
+        substitution = Substitution(self.state, state, self.python.requires_grad_read)
         args, kwargs, *label = nesting.join(
             self.call.layout,
             (tensor.clone() for tensor in inputs),
-            lambda name: _private_copy(self.call.arguments[name], substitution.stand_ins),
+            lambda name: _private_copy(self.call.arguments[name], substitution.substitutes),
         )
-        kept = {name: self.state[name] for name in self.module_state.parameters} if self.keeps_parameters else {}
-        with self.module_state.replaced_by(state | kept) as read_back, lent_attributes(self.state, state):
+        own = {name: self.state[name] for name in self.module_state.parameters} if self.keeps_parameters else {}
+        with self.module_state.replaced_by(state | own) as read_back, lent_attributes(self.state, state):
             with substitution:
                 returned = self.model(*args, **kwargs)
                 loss = self._apply_loss_fn(returned, *label) if label else None
-            left = read_back()
-            left |= {name: state[name] for name, parameter in kept.items() if left[name] is parameter}
-            result = self._collect(returned, loss, left)
+            after = read_back()
+            after |= {name: state[name] for name, parameter in own.items() if after[name] is parameter}
+            result = self._collect(returned, loss, after)
             if backward and result.loss_index is not None and result.outputs[result.loss_index].requires_grad:
-                # Activation checkpointing runs the modules again, on the stand-ins, and may write to them again.
-                result.state = {name: t.clone() if self.may_write(name) else t for name, t in result.state.items()}
-                leaves = [state[name] for name in self.trainable] if kept else None  # the user's get no `.grad`
+                # Activation checkpointing runs the modules again, on the substitutes, and may write to them again.
+                result.state = self._with_writable_copied(result.state)
+                leaves = [state[name] for name in self.trainable] if own else None  # the user's get no `.grad`
                 result.outputs[result.loss_index].backward(inputs=leaves)
         return result
+
+    def _with_writable_copied(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.clone() if self.may_write(name) else tensor for name, tensor in state.items()}
 
     def _apply_loss_fn(self, returned: Any, label: Any) -> Tensor:
         assert self.loss_fn is not None
@@ -123,11 +128,10 @@ class FunctionalModel:
         if loss is not None:
             outputs.insert(0, loss)
         if self.desc is not None:
-            outputs, index = self.desc.select_outputs(returned, outputs), self.desc.loss_index
-            if not _is_loss(outputs[index]):
-                raise ConfigError(
-                    f"The is_loss output of model_desc must be a scalar, not {_describe(outputs[index])}."
-                )
+            outputs = self.desc.select_outputs(returned, outputs)
+            index = self.desc.loss_index
+            if not _is_loss(marked := outputs[index]):
+                raise ConfigError(f"The is_loss output of model_desc must be a scalar, not {_describe(marked)}.")
         layout = None if len(outputs) == 1 else nesting.Container(list, None, (None,) * len(outputs))
         return Result(outputs, layout, index, state)
 
@@ -157,7 +161,7 @@ def plain_autograd() -> Iterator[None]:
 
 
 def _private_copy(argument: Any, substitutes: Mapping[int, Tensor]) -> Any:
-    """The forward may take an argument's containers apart."""
+    """Copies an argument's containers, which the forward may take apart, and substitutes for its tensors."""
     if type(argument) in (list, tuple):
         return type(argument)(_private_copy(item, substitutes) for item in argument)
     if type(argument) is dict:
@@ -179,7 +183,7 @@ def _describe(value: Any) -> str:
 def _sort_output(value: Any) -> Constant | None:
     if isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
         return None
-    if isinstance(value, StandIn):
+    if isinstance(value, Proxy):
         return Constant(Opaque, value._as_output())
     # Anything but plain data, such as a cache object, comes back as None.
     is_plain = isinstance(value, bool | int | float | str | bytes | enum.Enum)

@@ -102,14 +102,14 @@ def _conditions(environment: Any, symbols: list[sympy.Symbol]) -> list[sympy.Bas
 
 
 def _is_from_model(guard: Any) -> bool:
-    """Other guards come from PyTorch's operators, and mostly concern memory layouts that ONNX does not have."""
+    """Tells whether the model's code made the guard. PyTorch's mostly concern strides, which ONNX does not have."""
     place = guard.sloc.framework_loc
     file = getattr(place, "filename", str(place))
     return getattr(place, "name", "") == "_squeeze" or not file.startswith(LIBRARY_FOLDERS)
 
 
 def _concerns_layout(condition: sympy.Basic) -> bool:
-    """PyTorch asks whether a size is 0 or 1 to choose strides. Its other questions shape the graph, as in `chunk`."""
+    """Tells whether it only asks if a size is 0 or 1, to choose strides. Other questions shape the graph."""
     if isinstance(condition, sympy.And):
         return all(map(_concerns_layout, condition.args))
     if isinstance(condition, sympy.Or):
@@ -126,7 +126,7 @@ def _is_computable(condition: sympy.Basic) -> bool:
 
 
 def _condition_term(condition: sympy.Basic, example_sizes: dict[sympy.Symbol, int]) -> Term:
-    """A condition with an unknown function is taken to hold for the example's sizes alone."""
+    """Translates a condition. One with an unknown function is taken to hold for the example's sizes alone."""
     if (term := _term_or_none(condition)) is not None:
         return term
     sizes = sorted((str(symbol), example_sizes.get(symbol, -1)) for symbol in condition.free_symbols)

@@ -23,7 +23,7 @@ def _softplus(input: Tensor, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
 def _cross_entropy(
     logits: Tensor, target: Tensor, weight: Any, reduction: Any, ignore_index: Any, smoothing: Any
 ) -> Tensor | None:
-    """The loss is linear in the label smoothing."""
+    """Interpolates between no label smoothing and full smoothing, since the loss is linear in it."""
     if isinstance(smoothing, int | float) or not 0 <= smoothing <= 1:
         return None
     plain, uniform = (cross_entropy_loss(logits, target, weight, reduction, ignore_index, end) for end in (0.0, 1.0))
@@ -55,7 +55,7 @@ def _triplet_margin(anchor: Tensor, positive: Tensor, negative: Tensor, margin: 
     return reduced((near + margin - far).clamp_min(0), reduction)
 
 
-# Each gives None if it cannot take the number that varies.
+# Each returns None if it cannot take the number that varies.
 FORMS: dict[Any, Callable[..., Tensor | None]] = {
     leaky_relu: _leaky_relu,
     functional.leaky_relu_: lambda x, slope: x.copy_(_leaky_relu(x.clone(), slope)),

@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from ort_trainer._graph.noise import MASK_LEVELS
 from ort_trainer._torch.capture.number_forms import FORMS
-from ort_trainer._torch.compat import redispatch_function, tree_leaves, tree_map_only
+from ort_trainer._torch.capture.semantics import is_python_functional, with_channel_mask
+from ort_trainer._torch.compat import redispatch_function, tree_leaves
 from ort_trainer._torch.operators import decompositions, losses, markers
-from ort_trainer._torch.watch.numbers import SIZES, LiveNumber, Tape, fixed
-from ort_trainer._torch.watch.stand_ins import COMPARISONS, StandIn
+from ort_trainer._torch.watch.numbers import SYMBOLIC_SIZES, NumberProxy, SizeArithmetic, Tape, call_with_fixed, fixed
+from ort_trainer._torch.watch.proxies import COMPARISONS, Proxy
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")
 _METHODS = (
@@ -33,66 +34,27 @@ _ELEMENTWISE = {
     *(f"__{comparison.__name__}__" for comparison in COMPARISONS),
     *(f"{name}{in_place}" for name in _METHODS for in_place in ("", "_")),
 }
-_WITH_SIZES = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
-_ON_SIZES: dict[Any, Callable[..., Any]] = {int: torch.sym_int, float: torch.sym_float}
-
-
-class _SizedNumber(StandIn):
-    """Arithmetic on a number that varies and a size of the batch. The graph computes it, if a tensor meets it."""
-
-    def __init__(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> None:
-        self.function, self.operands = function, operands
-
-    def _apply(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        if any(isinstance(operand, Tensor) for operand in operands):
-            return NotImplemented  # so that the tensor's own operator is asked
-        return _with_sizes(function, operands)
-
-    def _as_output(self) -> Any:
-        raise NotImplementedError("the model returns arithmetic on a size and a number that varies")
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(StandIn, _fixed, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __bool__(self) -> bool:
-        return bool(_fixed(self))
-
-    def __index__(self) -> int:
-        return operator.index(_fixed(self))
-
-
-def _with_sizes(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-    if function in _WITH_SIZES:
-        return _SizedNumber(function, operands)
-    return _ON_SIZES.get(function, function)(*map(_fixed, operands))
-
-
-def _fixed(number: Any) -> Any:
-    if isinstance(number, _SizedNumber):
-        return number.function(*map(_fixed, number.operands))
-    return fixed(number)
 
 
 class _Ratio(float):
     """Carries a dropout ratio that varies through code that takes only floats."""
 
-    number: LiveNumber
+    number: NumberProxy
 
 
 class NumberInputs(TorchFunctionMode):
-    def __init__(self, tape: Tape, numbers: Tensor) -> None:
-        """`numbers` is the traced input that the tape feeds."""
-        super().__init__()
-        self._tape, self._numbers = tape, numbers
-        tape.with_sizes = _with_sizes
+    """Replaces each proxy of a number by an element of `numbers`, the traced input that the tape feeds."""
 
-    def as_tensor(self, number: Any, dtype: torch.dtype) -> Tensor:
-        if isinstance(number, LiveNumber):
-            return self._numbers[self._tape.feed(number)].to(dtype)
-        if isinstance(number, _SizedNumber):
-            exact: Tensor = number.function(*(self.as_tensor(operand, torch.float64) for operand in number.operands))
+    def __init__(self, tape: Tape, numbers: Tensor) -> None:
+        super().__init__()
+        self._tape = tape
+        self._numbers = numbers
+
+    def _as_tensor(self, number: Any, dtype: torch.dtype) -> Tensor:
+        if isinstance(number, NumberProxy):
+            return self._numbers[self._tape.as_input(number)].to(dtype)
+        if isinstance(number, SizeArithmetic):
+            exact: Tensor = number.function(*(self._as_tensor(operand, torch.float64) for operand in number.operands))
             return exact.to(dtype)
         return torch.full((), number, dtype=dtype)
 
@@ -100,11 +62,10 @@ class NumberInputs(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is markers.dropout and isinstance(args[1], _Ratio):
             return self._dropout(args[0], args[1].number, True)
-        if not any(isinstance(leaf, StandIn) for leaf in tree_leaves((args, kwargs))):
+        if not any(isinstance(leaf, Proxy) for leaf in tree_leaves((args, kwargs))):
             return function(*args, **kwargs)
-        is_python = inspect.isfunction(function) and function.__module__ == "torch.nn.functional"
         with self:
-            if is_python and function not in losses.REWRITES:
+            if is_python_functional(function) and function not in losses.REWRITES:
                 return redispatch_function(function, types, args, kwargs)
             if function in FORMS and (result := FORMS[function](*args, **kwargs)) is not None:
                 return result
@@ -112,19 +73,18 @@ class NumberInputs(TorchFunctionMode):
                 return result
         if getattr(function, "__name__", "") in _ELEMENTWISE:
             return self._elementwise(function, args, kwargs)
-        args, kwargs = tree_map_only(StandIn, _fixed, (args, kwargs))
-        return function(*args, **kwargs)
+        return call_with_fixed(function, args, kwargs)
 
-    def _is_fraction(self, number: Any) -> bool:
-        """The graph then depends on the answer."""
-        if isinstance(number, LiveNumber):
-            return bool(self._tape.require(self._tape.record(_is_float, number)))
-        if isinstance(number, _SizedNumber):
-            return number.function is operator.truediv or any(map(self._is_fraction, number.operands))
+    def _is_floating(self, number: Any) -> bool:
+        """Tells whether the number is no integer, and ties the graph to the answer."""
+        if isinstance(number, NumberProxy):
+            return bool(fixed(self._tape.record(_is_float, number)))
+        if isinstance(number, SizeArithmetic):
+            return number.function is operator.truediv or any(map(self._is_floating, number.operands))
         return _is_float(number)
 
     def _elementwise(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(kwargs.get("alpha"), StandIn) and len(args) == 2:
+        if isinstance(kwargs.get("alpha"), Proxy) and len(args) == 2:
             with self:
                 return function(args[0], args[1] * kwargs["alpha"])
         operands = [*args, *(value for name, value in kwargs.items() if name not in ("alpha", "rounding_mode"))]
@@ -133,35 +93,33 @@ class NumberInputs(TorchFunctionMode):
         floating = [tensor for tensor in tensors if tensor.is_floating_point()]
         if floating:
             dtype = functools.reduce(torch.promote_types, [t.dtype for t in floating if t.dim()] or [floating[0].dtype])
-        elif any(map(self._is_fraction, numbers)):
+        elif any(map(self._is_floating, numbers)):
             dtype = torch.get_default_dtype()
         else:
             dtype = torch.int64
 
         def convert(operand: Any) -> Any:
-            return self.as_tensor(operand, dtype) if any(operand is number for number in numbers) else operand
+            return self._as_tensor(operand, dtype) if any(operand is number for number in numbers) else operand
 
         return function(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
 
     def _filled(self, like: Tensor, number: Any) -> Tensor | None:
-        if not isinstance(number, StandIn):
-            return None
-        return like + self.as_tensor(number, like.dtype)
+        return like + self._as_tensor(number, like.dtype) if isinstance(number, Proxy) else None
 
-    def _own_type(self, number: Any, options: dict[str, Any]) -> dict[str, Any]:
-        if options.get("dtype") is None and isinstance(number, StandIn):
-            return options | {"dtype": torch.get_default_dtype() if self._is_fraction(number) else torch.int64}
+    def _with_default_dtype(self, number: Any, options: dict[str, Any]) -> dict[str, Any]:
+        if options.get("dtype") is None and isinstance(number, Proxy):
+            return options | {"dtype": torch.get_default_dtype() if self._is_floating(number) else torch.int64}
         return options
 
     def _tensor(self, data: Any, **options: Any) -> Tensor | None:
-        if options.get("dtype") is None and any(map(self._is_fraction, tree_leaves(data))):
+        if options.get("dtype") is None and any(map(self._is_floating, tree_leaves(data))):
             options["dtype"] = torch.get_default_dtype()
         if isinstance(data, list | tuple):
             return torch.stack([torch.tensor(item, **options) for item in data])
         return self._full((), data, **options)
 
     def _full(self, size: Any, fill_value: Any, **options: Any) -> Tensor | None:
-        return self._filled(torch.zeros(size, **self._own_type(fill_value, options)), fill_value)
+        return self._filled(torch.zeros(size, **self._with_default_dtype(fill_value, options)), fill_value)
 
     def _full_like(self, input: Tensor, fill_value: Any, **options: Any) -> Tensor | None:
         return self._filled(torch.zeros_like(input, **options), fill_value)
@@ -173,30 +131,28 @@ class NumberInputs(TorchFunctionMode):
         return self._tensor(data, **{"dtype": input.dtype, "device": input.device, **options})
 
     def _bernoulli(self, input: Tensor, p: Any, **options: Any) -> Tensor | None:
-        return input.bernoulli_(self.as_tensor(p, torch.float32), **options)
+        return input.bernoulli_(self._as_tensor(p, torch.float32), **options)
 
     def _batch_norm(self, *args: Any) -> Tensor | None:
-        if not isinstance(args[6], LiveNumber):
+        if not isinstance(momentum := args[6], NumberProxy):
             return None
-        with_tensor: tuple[Any, ...] = *args[:6], self.as_tensor(args[6], args[0].dtype), *args[7:]
+        with_tensor: tuple[Any, ...] = *args[:6], self._as_tensor(momentum, args[0].dtype), *args[7:]
         return torch.batch_norm(*with_tensor)
 
     def _dropout(self, input: Tensor, p: Any, train: bool) -> Tensor:
         """Draws what a dropout with a fixed ratio draws, so that a resumed run has the same masks."""
         if not train:
             return input
-        bits = markers.dropout_bits(torch.zeros_like(input, dtype=torch.float32), self._tape.feed(p))
-        threshold = self.as_tensor(self._tape.record(_threshold, p), torch.float32)
-        return torch.where(bits >= threshold, input * self.as_tensor(self._tape.record(_scale, p), input.dtype), 0.0)
+        bits = markers.dropout_bits(torch.zeros_like(input, dtype=torch.float32), self._tape.as_input(p))
+        threshold = self._as_tensor(self._tape.record(_threshold, p), torch.float32)
+        return torch.where(bits >= threshold, input * self._as_tensor(self._tape.record(_scale, p), input.dtype), 0.0)
 
     def _feature_dropout(self, input: Tensor, p: Any, train: bool) -> Tensor:
-        if not train:
-            return input
-        return input * self._dropout(input.new_ones(*input.shape[:2], *[1] * (input.dim() - 2)), p, train)
+        return with_channel_mask(self._dropout, input, p) if train else input
 
     def _attention(self, *args: Any, **kwargs: Any) -> Tensor:
         given = inspect.signature(_ATTENTION).bind(*args, **kwargs).arguments
-        if isinstance(number := given.get("dropout_p"), LiveNumber):
+        if isinstance(number := given.get("dropout_p"), NumberProxy):
             given["dropout_p"] = ratio = _Ratio(0.5)
             ratio.number = number
         return _ATTENTION(**given)
@@ -207,7 +163,7 @@ def _is_float(number: Any) -> bool:
 
 
 def _is_scalar(operand: Any) -> bool:
-    return isinstance(operand, (StandIn, int, float, *SIZES))
+    return isinstance(operand, (Proxy, int, float, *SYMBOLIC_SIZES))
 
 
 def _threshold(ratio: float) -> int:
@@ -224,7 +180,7 @@ def _in_place(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 _ATTENTION = decompositions.DECOMPOSITIONS[torch.ops.aten.scaled_dot_product_attention.default]
 
-# Each gives None if the number that varies is not the one that it can take.
+# Each returns None if the number that varies is not the one that it can take.
 _SPECIAL: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((torch.tensor, torch.as_tensor), NumberInputs._tensor),
     torch.full: NumberInputs._full,

@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._torch.capture.functional_model import FunctionalModel
-from ort_trainer._torch.capture.influence import remove_hooks
 from ort_trainer._torch.capture.number_inputs import NumberInputs
 from ort_trainer._torch.compat import GLOBAL_FORWARD_HOOKS
-from ort_trainer._torch.watch.numbers import LiveNumber, Tape
-from ort_trainer._torch.watch.spy import Inquiry, Spy
-from ort_trainer._torch.watch.stand_ins import shadowed_functions
+from ort_trainer._torch.watch.blanks import Blank, BlankRun
+from ort_trainer._torch.watch.numbers import NumberProxy, Tape
+from ort_trainer._torch.watch.proxies import functions_accepting_proxies
 from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.walk import Walk
 
@@ -33,30 +32,30 @@ def global_hooks(tables: _Tables = ({}, {})) -> Iterator[_Tables]:
 
 @contextlib.contextmanager
 def traced_state(functional: FunctionalModel) -> Iterator[_Tables]:
-    """Surrounds an export. Numbers that vary get stand-ins, or else the idle hooks are left out.
+    """Surrounds an export. Numbers that vary get proxies, or else the idle hooks are left out.
 
     Yields the global hooks, which are off meanwhile: they are not for the modules that the export makes.
     """
     python = functional.python
     with Undo(functional.roots(), python.reads) as undo:
         if python.numbers is None:
-            remove_hooks([path for path in python.idle_hooks if path in undo.places], undo)
+            undo.remove(path for path in python.idle_hooks if path in undo.places)
         else:
             places = [undo.places[path] for path in python.varying]
             python.tape = Tape([place.value for place in places], python.numbers)
             for index, place in enumerate(places):
-                place.write(LiveNumber(python.tape, index))
+                place.write(NumberProxy(python.tape, index))
         with functional.in_mode(), global_hooks() as hooks:  # in this order, since `train()` may read a number
             yield hooks
 
 
 @contextlib.contextmanager
 def traced_forward(functional: FunctionalModel, state: Mapping[str, Tensor]) -> Iterator[None]:
-    """Surrounds the forward inside an export."""
+    """Surrounds the forward inside an export, so that the proxies in it work."""
     python = functional.python
     with contextlib.ExitStack() as stack:
         if python.tape is not None or python.records:
-            stack.enter_context(shadowed_functions(Walk(functional.roots(), python.reads), python.reads))
+            stack.enter_context(functions_accepting_proxies(Walk(functional.roots(), python.reads), python.reads))
         if python.records:
             stack.enter_context(_ArraysForRecords())
         if python.tape is not None:
@@ -66,21 +65,22 @@ def traced_forward(functional: FunctionalModel, state: Mapping[str, Tensor]) -> 
 
 
 class _ArraysForRecords(TorchFunctionMode):
-    """A trace has no values to put into an array. A spy will do instead, as long as it is only stored."""
+    """Has `.numpy()` return a blank, since a trace has no values. That will do as long as it is only stored."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._inquiry, self._has_spied = Inquiry([]), False
+        self._run = BlankRun([])
+        self._has_given_blank = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not Tensor.numpy:
             return function(*args, **(kwargs or {}))
-        self._has_spied = True
-        return Spy(self._inquiry)
+        self._has_given_blank = True
+        return Blank(self._run)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
-        if self._has_spied and (isinstance(error, Exception) or self._inquiry.answers or self._inquiry.needed_value):
+        if self._has_given_blank and (isinstance(error, Exception) or self._run.branches or self._run.needed_value):
             raise NotImplementedError("the forward computes with the result of .numpy()")
 
 

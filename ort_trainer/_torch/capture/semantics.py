@@ -11,31 +11,30 @@ from torch.fx import traceback
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._graph import ORIGIN
+from ort_trainer._graph.marks import Mark
+from ort_trainer._torch import compat
 from ort_trainer._torch.capture.module_state import ModuleState
-from ort_trainer._torch.compat import (
-    BatchNormBase,
-    pack_padded_sequence,
-    redispatch_function,
-    statically_known_true,
-    tree_leaves,
-    tree_map_only,
-)
+from ort_trainer._torch.compat import redispatch_function, statically_known_true, tree_leaves, tree_map_only
 from ort_trainer._torch.operators import losses, markers, recurrent
 
 _NESTED_BACKWARD = "it differentiates inside the forward, which is not built. Train that part in PyTorch"
 _REFUSED: dict[Any, str] = {
-    pack_padded_sequence: "packed sequences are not built. Pass the padded batch, and mask the outputs",
+    compat.pack_padded_sequence: "packed sequences are not built. Pass the padded batch, and mask the outputs",
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
     Tensor.register_hook: "its gradient hook would never run. Use a torch.autograd.Function instead",
 }
 _READ_AS_NUMBERS = (Tensor.item, Tensor.tolist)
 
 
-def _is_live(value: Any) -> bool:
+def is_python_functional(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__module__ == "torch.nn.functional"
+
+
+def _requires_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _cut_live(nest: Any) -> Any:
+def _cut_gradients(nest: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: markers.cut(tensor) if tensor.requires_grad else tensor, nest)
 
 
@@ -49,31 +48,34 @@ class TrainingSemantics(TorchFunctionMode):
         self._batch_statistics = batch_statistics
 
     def report(self, reason: str) -> None:
-        self.problems.append(f"{self._module_state.running_module()}: {reason}.")
+        self.problems.append(f"{self._module_state.running_label()}: {reason}.")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if inspect.isfunction(function) and function.__module__ == "torch.nn.functional" and function not in _REWRITES:
+        if is_python_functional(function) and function not in _REWRITES:
             with self:  # look inside: gumbel_softmax detaches, and attention drops out
                 return redispatch_function(function, types, args, kwargs)
         if function in _REFUSED:
             self.report(_REFUSED[function])
-        with traceback.annotate({ORIGIN: self._module_state.running_module()}):
+        module = self._module_state.running_module()
+        in_loss_fn = self._module_state.is_in_loss_fn(module)
+        with traceback.annotate({ORIGIN: self._module_state.label(module), Mark.IN_LOSS_FN.value: in_loss_fn}):
             if function in (torch.batch_norm, torch.instance_norm) and not self._batch_statistics:
-                args = (*args[:5], args[5] and args[3] is None, *args[6:])
+                has_running_statistics = args[3] is not None
+                args = (*args[:5], args[5] and not has_running_statistics, *args[6:])
             return self._call_keeping_cuts(_REWRITES.get(function, function), args, kwargs)
 
     def _call_keeping_cuts(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         name = getattr(function, "__name__", "")
-        if not any(map(_is_live, operands)) or getattr(function, "namespace", "") == "ort_trainer":
+        if not any(map(_requires_grad, operands)) or getattr(function, "namespace", "") == "ort_trainer":
             return function(*args, **kwargs)
         if function is Tensor.detach_ or function is _set_data:
-            if _is_live(args[0]):
+            if _requires_grad(args[0]):
                 self.report("it detaches or replaces a tensor in place. Write x = x.detach() instead")
-            return function(args[0], *_cut_live(args[1:]))
+            return function(args[0], *_cut_gradients(args[1:]))
         if function in _READ_AS_NUMBERS or (not torch.is_grad_enabled() and name != "__get__"):
-            args, kwargs = _cut_live((args, kwargs))
+            args, kwargs = _cut_gradients((args, kwargs))
             return function(*args, **kwargs)
 
         def cut_if_lost(result: Tensor) -> Tensor:
@@ -96,20 +98,23 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
 
 
 def _feature_dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    if not train or p == 0:
-        return input
-    return input * _dropout(input.new_ones(*input.shape[:2], *[1] * (input.dim() - 2)), p, train)
+    return with_channel_mask(_dropout, input, p) if train and p != 0 else input
+
+
+def with_channel_mask(dropout: Callable[..., Tensor], input: Tensor, p: Any) -> Tensor:
+    """Drops whole channels, by applying `dropout` to one element for each."""
+    return input * dropout(input.new_ones(*input.shape[:2], *[1] * (input.dim() - 2)), p, True)
 
 
 class _CumulativeAverage(float):
-    """Stands in for `momentum=None`, for which BatchNorm would read its batch count into Python."""
+    """Takes the place of `momentum=None`, for which BatchNorm would read its batch count into Python."""
 
     module: Any
 
 
 @contextlib.contextmanager
 def traceable_momentum(module_state: ModuleState) -> Iterator[None]:
-    batch_norms = [module for module in module_state.modules if isinstance(module, BatchNormBase)]
+    batch_norms = [module for module in module_state.modules if isinstance(module, compat.BatchNormBase)]
     cumulative = [module for module in batch_norms if module.momentum is None]
     try:
         for module in cumulative:
@@ -121,7 +126,7 @@ def traceable_momentum(module_state: ModuleState) -> Iterator[None]:
             module.momentum = None
 
 
-def _track(
+def _update_running_statistics(
     running_mean: Tensor, running_var: Tensor, mean: Tensor, variance: Tensor, count: int, momentum: Any
 ) -> None:
     if isinstance(momentum, _CumulativeAverage):
@@ -131,8 +136,8 @@ def _track(
     running_var.copy_(running_var + momentum * (markers.cut(variance) * (samples / (samples - 1)) - running_var))
 
 
-def _as_normalized(x: Tensor) -> Tensor:
-    """Laid out as PyTorch lays out a batch norm's result, which a later `view` may rely on."""
+def _in_batch_norm_layout(x: Tensor) -> Tensor:
+    """Gives `x` the strides that PyTorch gives a batch norm's result, which a later `view` may rely on."""
     has_channels_last = x.dim() > 3 and statically_known_true(x.stride(1) == 1)
     return x if has_channels_last else x.contiguous()
 
@@ -141,12 +146,12 @@ def _batch_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
     running_mean, running_var, training, momentum, epsilon = rest[:5]
     scale = x.new_ones(x.shape[1]) if scale is None else scale
     bias = x.new_zeros(x.shape[1]) if bias is None else bias
-    x = _as_normalized(x)
+    x = _in_batch_norm_layout(x)
     if not training:
         return markers.frozen_batch_norm(x, scale, bias, running_mean, running_var, epsilon)
     y, mean, variance = markers.batch_norm(x, scale, bias, epsilon)
     if running_mean is not None:
-        _track(running_mean, running_var, mean, variance, x.numel() // x.shape[1], momentum)
+        _update_running_statistics(running_mean, running_var, mean, variance, x.numel() // x.shape[1], momentum)
     return y
 
 
@@ -157,29 +162,26 @@ def _instance_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
     if running_mean is not None:
         planes = x.flatten(2)
         mean, variance = planes.mean(2).mean(0), planes.var(2, correction=0).mean(0)
-        _track(running_mean, running_var, mean, variance, planes.shape[2], momentum)
+        _update_running_statistics(running_mean, running_var, mean, variance, planes.shape[2], momentum)
     return torch.group_norm(x.contiguous(), x.shape[1], scale, bias, epsilon)
 
 
 def _max_pool1d(
     input: Tensor, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Tensor:
-    x, kernel = input, kernel_size
     # The idiom max_pool1d(x, x.size(2)) would otherwise fix the length.
-    if (
-        isinstance(kernel, torch.SymInt)
-        and statically_known_true(kernel == x.shape[-1])
-        and (padding, dilation) == (0, 1)
-    ):
-        return x.max(-1, keepdim=True).values
+    is_global = isinstance(kernel_size, torch.SymInt) and statically_known_true(kernel_size == input.shape[-1])
+    if is_global and (padding, dilation) == (0, 1):
+        return input.max(-1, keepdim=True).values
     # PyTorch's own operator fixes the length, too.
-    return torch.max_pool1d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)[0]
+    return torch.max_pool1d_with_indices(input, kernel_size, stride, padding, dilation, ceil_mode)[0]
 
 
 def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor:
     # Comparing the sizes here guards them. The export would assume that a dynamic size is never 1.
     dim = axis if dim is None else dim
-    candidates = range(input.dim()) if dim is None else [dim, *more] if isinstance(dim, int) else dim
+    dims = [dim, *more] if isinstance(dim, int) else dim
+    candidates = range(input.dim()) if dims is None else dims
     for index in sorted({index % input.dim() for index in candidates if input.dim()}, reverse=True):
         if input.shape[index] == 1:
             input = input.squeeze(index)

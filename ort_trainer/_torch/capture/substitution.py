@@ -1,4 +1,4 @@
-"""Makes the stand-ins of a run pass for the model's own tensors, however the forward reaches and questions them."""
+"""Makes the tensors that a run is given pass for the model's own, however the forward reaches and inspects them."""
 
 import contextlib
 import sys
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._torch.compat import PARAMETER_MARK, tree_map_only
-from ort_trainer._torch.watch.libraries import is_library, is_pytorch
+from ort_trainer._torch.watch.libraries import is_model_code
 from ort_trainer._torch.watch.reads import Reads
 from ort_trainer._torch.watch.walk import Walk
 
@@ -17,30 +17,32 @@ _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 
 
 class Substitution(TorchFunctionMode):
-    """Catches state that the forward reaches past the modules, as through a list of parameters or a closure.
+    """Substitutes for the tensors that the forward reaches past the modules, as through a list or a closure.
 
-    A stand-in has a gradient only if it trains. So where the model asks for `requires_grad`, its own tensor answers,
-    and `flags_read` notes the answer.
+    A substitute requires a gradient only if it trains. So where the model asks for `requires_grad`, its own tensor
+    answers, and `requires_grad_read` notes the answer.
     """
 
-    def __init__(self, own: Mapping[str, Tensor], stand_ins: Mapping[str, Tensor], flags_read: dict[str, bool]) -> None:
+    def __init__(
+        self, own: Mapping[str, Tensor], substitutes: Mapping[str, Tensor], requires_grad_read: dict[str, bool]
+    ) -> None:
         super().__init__()
-        self.stand_ins = {id(tensor): stand_ins[name] for name, tensor in own.items()}
-        self._names = {id(stand_ins[name]): name for name in own}
-        self._own, self._flags_read = own, flags_read
+        self.substitutes = {id(tensor): substitutes[name] for name, tensor in own.items()}
+        self._names = {id(substitutes[name]): name for name in own}
+        self._own = own
+        self._requires_grad_read = requires_grad_read
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda tensor: self.stand_ins.get(id(tensor), tensor), (args, kwargs))
-        if function == _REQUIRES_GRAD and (name := self._names.get(id(args[0]))) is not None:
-            caller = sys._getframe(1).f_globals
-            if not is_library(caller) and not is_pytorch(caller):
-                self._flags_read[name] = self._own[name].requires_grad
-                return self._flags_read[name]
+        args, kwargs = tree_map_only(Tensor, lambda tensor: self.substitutes.get(id(tensor), tensor), (args, kwargs))
+        name = self._names.get(id(args[0])) if function == _REQUIRES_GRAD else None
+        if name is not None and is_model_code(sys._getframe(1).f_globals):
+            self._requires_grad_read[name] = self._own[name].requires_grad
+            return self._requires_grad_read[name]
         return function(*args, **(kwargs or {}))
 
 
 def may_tell_apart(parameters: Collection[Tensor], walk: Walk, reads: Reads) -> bool:
-    """Whether the forward could know a parameter from its stand-in: by identity, as a key, or by its exact class."""
+    """Tells whether the forward could know a parameter from its substitute: by identity, as a key, or by class."""
     names = reads.attributes.union(*(used.read for used in reads.globals.values()))
     if names & {"id", "Parameter"} or any(type(parameter) is not nn.Parameter for parameter in parameters):
         return True
@@ -50,13 +52,13 @@ def may_tell_apart(parameters: Collection[Tensor], walk: Walk, reads: Reads) -> 
 
 
 @contextlib.contextmanager
-def lent_attributes(own: Mapping[str, Tensor], stand_ins: Mapping[str, Tensor]) -> Iterator[None]:
-    """Gives each stand-in the attributes of its tensor, such as `weight.no_decay`, and makes it a Parameter like it."""
+def lent_attributes(own: Mapping[str, Tensor], substitutes: Mapping[str, Tensor]) -> Iterator[None]:
+    """Gives each substitute its tensor's attributes, such as `weight.no_decay`, and makes it a Parameter like it."""
     lent = []
     try:
         for name, tensor in own.items():
             attributes = vars(tensor) | ({PARAMETER_MARK: True} if isinstance(tensor, nn.Parameter) else {})
-            namespace = vars(stand_ins[name])
+            namespace = vars(substitutes[name])
             for key in attributes.keys() - namespace.keys():
                 lent.append((namespace, key))
                 namespace[key] = attributes[key]

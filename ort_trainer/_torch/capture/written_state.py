@@ -1,43 +1,46 @@
-"""Sorts out what a forward writes to Python state.
+"""Sorts out what a forward writes to Python state, which a step cannot do because it runs no Python.
 
-A step runs no Python. So what the next call would compute with is refused, and what is only kept for the user to look
-at is named, for a warning.
+Carried state, which the next call computes with, is refused. Records, which only the user looks at, get a warning.
 """
 
 import dis
 import functools
 import inspect
 import itertools
+import random
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from io import IOBase
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ort_trainer._base.errors import UnsupportedModelError
-from ort_trainer._torch.capture.generators import hides_its_state
-from ort_trainer._torch.capture.influence import Probe
-from ort_trainer._torch.capture.observation import Observer
+from ort_trainer._torch.capture.ablation import Ablation
+from ort_trainer._torch.capture.observer import Observer
 from ort_trainer._torch.compat import tree_leaves
 from ort_trainer._torch.watch.libraries import is_installed
-from ort_trainer._torch.watch.places import Entry, Item, Path, Place, listed
+from ort_trainer._torch.watch.places import Item, Path, Place, Variable, listed
 from ort_trainer._torch.watch.reads import Reads
-from ort_trainer._torch.watch.values import is_plain, plain_fact
-from ort_trainer._torch.watch.walk import CONTAINERS, Walk, is_hook_table
+from ort_trainer._torch.watch.values import CONTAINERS, is_plain, plain_summary
+from ort_trainer._torch.watch.walk import Walk, is_hook_table
 
-_MAX_PROBED = 4  # places or hooks that get runs of their own
+_MAX_SINGLY_TESTED = 4  # places or hooks that get ablation runs of their own
 
 
 class Writes:
-    """What a second call on the same batch has changed. Make it before that is undone."""
+    """Sorts what a second call on the same batch has changed. Make it before those changes are undone."""
 
-    def __init__(self, changes: Sequence[Place], observer: Observer, reads: Reads, kept: Sequence[Place] = ()) -> None:
-        self.kept = kept  # what the first call may have taken from its batch
+    def __init__(
+        self, changes: Sequence[Place], observer: Observer, reads: Reads, from_batch: Sequence[Place] = ()
+    ) -> None:
+        self.from_batch = from_batch  # what the first call may have taken from its batch
         self.moving: list[Place] = []  # may hold something else after each call
         self.containers: dict[Path, Place] = {}  # records, unless the call itself reads them back
         self.unread: list[Place] = []  # attributes that get data, and that no code loads
+        has_read_data = observer.calls.has_read_data
         for place in changes:
-            now, has_read_data = place.read(), observer.calls.has_read_data
+            now = place.read()
             has_data = observer.holds_data(now) or (has_read_data and isinstance(now, float | list | np.ndarray))
             if _has_moved(place, now) or (has_read_data and isinstance(now, float)):
                 self.moving.append(place)
@@ -47,12 +50,12 @@ class Writes:
                 self.containers[place.parent.path] = place.parent
             elif now is place.value:
                 self.containers[place.path] = place
-            elif not isinstance(place, Entry) or place.key not in reads.attributes:
+            elif not isinstance(place, Variable) or place.key not in reads.attributes:
                 self.unread.append(place)
 
 
-def taken_from_data(changes: Sequence[Place], observer: Observer) -> list[Place]:
-    """The changes of a first call that may hold values of its batch, such as a loss that later ones are scaled by."""
+def taken_from_batch(changes: Sequence[Place], observer: Observer) -> list[Place]:
+    """Returns the changes that may hold values of the batch, such as a first loss that later ones are scaled by."""
 
     def may_be_data(value: Any) -> bool:
         if type(value) is int:
@@ -64,11 +67,7 @@ def taken_from_data(changes: Sequence[Place], observer: Observer) -> list[Place]
     return [place for place in changes if any(map(may_be_data, tree_leaves(place.read())))]
 
 
-def hidden_state(walk: Walk) -> list[Place]:
-    return [place for place in walk.places.values() if place.first is place and hides_its_state(place.value)]
-
-
-def refuse_memory(places: Iterable[Place]) -> NoReturn:
+def refuse_carried(places: Iterable[Place]) -> NoReturn:
     names = listed(place.describe() for place in places)
     raise UnsupportedModelError(
         f"This model cannot be trained here:\n  - the forward changes {names}, and "
@@ -77,75 +76,86 @@ def refuse_memory(places: Iterable[Place]) -> NoReturn:
     )
 
 
-def check_unread(places: Sequence[Place], probe: Probe, walk: Walk) -> None:
-    """Refuses the model if the values in these places may reach its results."""
-    outermost = [_outermost_new(place, walk) for place in places]
-    known = list({place.path: place for place in outermost if _may_be_read(place, walk, probe.reads)}.values())
-    if known and not probe.never_reach_results(known):
-        guilty = [place for place in known[:_MAX_PROBED] if known[1:] and not probe.never_reach_results([place])]
-        refuse_memory(guilty or known)
+def refuse_if_carried(writes: Writes, ablation: Ablation, walk: Walk) -> None:
+    """Refuses the model if a value that changes from call to call may reach its results."""
+    hidden = [place for place in walk.places.values() if place.first is place and _advances_unseen(place.value)]
+    outermost = [_outermost_new(place, walk) for place in (*writes.from_batch, *writes.moving, *hidden)]
+    suspects = list({place.path: place for place in outermost if _may_be_read(place, walk, ablation.reads)}.values())
+    if not suspects or ablation.never_reach_results(suspects):
+        return
+    guilty = [place for place in _singly_tested(suspects) if not ablation.never_reach_results([place])]
+    refuse_carried(guilty or suspects)
 
 
-def records(writes: Writes, probe: Probe, walk: Walk) -> list[str]:
+def records(writes: Writes, ablation: Ablation, walk: Walk) -> list[str]:
+    """Describes the places that the forward writes for the user alone."""
     containers = [place for path, place in writes.containers.items() if path in walk.places]
-    unread = [place for place in containers[:_MAX_PROBED] if probe.unread([place.path])]
-    return [place.describe() for place in (*writes.moving, *unread, *writes.unread)]
+    unused = [place for place in containers[:_MAX_SINGLY_TESTED] if ablation.unused([place.path])]
+    return [place.describe() for place in (*writes.moving, *unused, *writes.unread)]
 
 
-def idle_hooks(probe: Probe, walk: Walk) -> list[Place]:
-    """The user's own forward hooks that return nothing, and without which the results are the same."""
-    places = walk.places.values()
-    hooks = [place for place in places if place.parent and is_hook_table(place.parent) and _only_looks(place.value)]
-    if not hooks or probe.is_same_without([hook.path for hook in hooks]):
+def idle_hooks(ablation: Ablation, walk: Walk) -> list[Place]:
+    """Returns the user's own forward hooks that return nothing, and without which the results are the same."""
+    hooks = [place for place in walk.places.values() if place.parent and is_hook_table(place.parent)]
+    hooks = [hook for hook in hooks if _is_users_and_returns_none(hook.value)]
+    if not hooks or ablation.is_same_without_hooks([hook.path for hook in hooks]):
         return hooks
     idle: list[Place] = []
-    for hook in hooks[:_MAX_PROBED] if len(hooks) > 1 else ():
-        if probe.is_same_without([place.path for place in (*idle, hook)]):
+    for hook in _singly_tested(hooks):
+        if ablation.is_same_without_hooks([place.path for place in (*idle, hook)]):
             idle.append(hook)
     return idle
 
 
 def describe_hook(place: Place) -> str:
     name = getattr(_function_of(place.value), "__qualname__", "").rpartition("<locals>.")[2]
-    owner = place
-    while owner.parent is not None:
-        owner = owner.parent
-    _, of, module = owner.title.partition(" {} of ")
-    return f"the forward hook {name!r} of {module}" if of else f"the global forward hook {name!r}"
+    root = place
+    while root.parent is not None:
+        root = root.parent
+    return f"the forward hook {name!r} of {root.scope}" if root.scope else f"the global forward hook {name!r}"
+
+
+def _singly_tested(places: list[Place]) -> list[Place]:
+    """Returns those to test one by one, after a test of all together has failed."""
+    return places[:_MAX_SINGLY_TESTED] if len(places) > 1 else []
+
+
+def _advances_unseen(value: Any) -> bool:
+    """Tells whether it is an iterator or a random generator, which moves on without a change that a walk sees."""
+    is_iterator = issubclass(type(value), Iterator) and not isinstance(value, IOBase)
+    return is_iterator or issubclass(type(value), random.Random | np.random.Generator | np.random.RandomState)
 
 
 def _has_moved(place: Place, now: Any) -> bool:
+    """Tells whether the place holds other plain data than before. Another tensor does not count."""
     if is_plain(now):
-        return not is_plain(place.value) or plain_fact(now) != plain_fact(place.value)
+        return not is_plain(place.value) or _plain_values_differ(now, place.value)
     if now is place.value:  # changed in place
-        return isinstance(now, np.ndarray) or (isinstance(now, CONTAINERS) and _has_other_keys(place))
+        if isinstance(now, list | deque):
+            length_before = place.summary[1] if isinstance(place.summary, tuple) else None
+            return len(now) != length_before
+        return isinstance(now, np.ndarray | dict | set)
     if isinstance(now, (tuple, *CONTAINERS)) and type(now) is type(place.value):
-        return len(now) != len(place.value) or any(_differ(*pair) for pair in zip(now, place.value, strict=True))
+        return len(now) != len(place.value) or any(map(_plain_values_differ, now, place.value))
     return isinstance(now, np.ndarray) and not np.array_equal(now, place.value)
 
 
-def _has_other_keys(place: Place) -> bool:
-    """For a container that was changed in place. Its fact has the length or the keys that it had."""
-    now, before = place.value, place.fact[1] if isinstance(place.fact, tuple) else None
-    return not isinstance(now, list | deque) or len(now) != before
-
-
-def _differ(a: Any, b: Any) -> bool:
-    return is_plain(a) and is_plain(b) and plain_fact(a) != plain_fact(b)
+def _plain_values_differ(a: Any, b: Any) -> bool:
+    return is_plain(a) and is_plain(b) and plain_summary(a) != plain_summary(b)
 
 
 def _outermost_new(place: Place, walk: Walk) -> Place:
-    """For a place that the first call made: the attribute that it added, or the container that it added to."""
+    """Returns, for a place that the first call made, the attribute that it added or the container that it added to."""
     while place.path not in walk.places and place.parent is not None:
         owner = walk.places.get(place.parent.path)
-        if isinstance(place, Entry) and owner is not None and owner.value is place.parent.value:
+        if isinstance(place, Variable) and owner is not None and owner.value is place.parent.value:
             break
         place = place.parent
     return place
 
 
 def _may_be_read(place: Place, walk: Walk, reads: Reads) -> bool:
-    return place.path in walk.places or (isinstance(place, Entry) and place.key in reads.attributes)
+    return place.path in walk.places or (isinstance(place, Variable) and place.key in reads.attributes)
 
 
 def _function_of(hook: Any) -> Any:
@@ -154,7 +164,7 @@ def _function_of(hook: Any) -> Any:
     return hook if inspect.isroutine(hook) else type(hook).__call__
 
 
-def _only_looks(hook: Any) -> bool:
+def _is_users_and_returns_none(hook: Any) -> bool:
     code = getattr(_function_of(hook), "__code__", None)
     if code is None or is_installed(code.co_filename):
         return False

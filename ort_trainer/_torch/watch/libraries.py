@@ -22,7 +22,7 @@ _MODULE_MACHINERY = "torch.nn.modules.module"
 
 
 def is_library(namespace: Mapping[str, Any]) -> bool:
-    """Takes the globals of a Python module."""
+    """Tells whether these are the globals of a Python module whose state is not watched."""
     return _is_library(str(namespace.get("__name__")), str(namespace.get("__file__") or ""))
 
 
@@ -33,6 +33,11 @@ def is_library_class(kind: type) -> bool:
 
 def is_pytorch(namespace: Mapping[str, Any]) -> bool:
     return str(namespace.get("__name__")).partition(".")[0] == "torch"
+
+
+def is_model_code(namespace: Mapping[str, Any]) -> bool:
+    """Tells whether these globals are the model's own: neither a library's nor those of PyTorch's layers."""
+    return not is_library(namespace) and not is_pytorch(namespace)
 
 
 def is_installed(file: str) -> bool:

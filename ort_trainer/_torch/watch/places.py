@@ -7,27 +7,33 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-MISSING: Any = type("Missing", (), {})()
+MISSING: Any = type("Missing", (), {})()  # what an empty place holds
 
-# The steps from a root. It names the same place after the objects on the way have been replaced.
+# The steps from a root to a place. It names the same place after the objects on the way have been replaced.
 Path = tuple[Hashable, ...]
 
 
 class UnwritableError(Exception):
-    pass
+    """The place cannot take another value."""
 
 
 class Place:
-    """A root, or the base of the other kinds."""
+    """A root, which holds one object for good. It is also the base of the other kinds of place."""
 
-    __slots__ = ("fact", "first", "holder", "key", "parent", "path", "title", "value")
+    __slots__ = ("first", "holder", "key", "parent", "path", "scope", "summary", "title", "value")
 
-    def __init__(self, parent: "Place | None", holder: Any, key: Any, step: Hashable = None, title: str = "") -> None:
-        self.parent, self.holder, self.key = parent, holder, key
+    def __init__(
+        self, parent: "Place | None", holder: Any, key: Any, step: Hashable = None, title: str = "", scope: str = ""
+    ) -> None:
+        """The value lies in `holder` under `key`. The path ends in `step`, or else in the key."""
+        self.parent = parent
+        self.holder = holder
+        self.key = key
         self.path: Path = (*(parent.path if parent else ()), key if step is None else step)
-        self.title = title  # as in "the variable {} of loss_fn", for names that begin here
-        self.value = self.read()  # as it was found
-        self.fact: Any = None  # equal for values that a model cannot tell apart, leaving aside the places inside
+        self.title = title  # as in "the variable {}", for the names that begin here
+        self.scope = scope  # whose variable it is, as in "loss_fn"
+        self.value = self.read()  # as the walk found it
+        self.summary: Any = None  # of the value, leaving aside the places inside it
         self.first = self  # where the walk first met this very object
 
     def read(self) -> Any:
@@ -37,23 +43,29 @@ class Place:
         raise UnwritableError(self.describe())
 
     def describe(self) -> str:
-        place, name = self, ""
+        """Names the place for the user, as in "the attribute 'config.scale' of the model"."""
+        place = self
+        name = self.spelling()
         while not place.title and place.parent is not None:
-            place, name = place.parent, place.spelling() + name
-        name = (place.spelling() + name).removeprefix(".")
-        return place.title.replace("{}", f'"{name}"' if "'" in name else f"'{name}'")
+            place = place.parent
+            name = place.spelling() + name
+        name = name.removeprefix(".")
+        title = place.title.replace("{}", f'"{name}"' if "'" in name else f"'{name}'")
+        return f"{title} of {place.scope}" if place.scope else title
 
     def spelling(self) -> str:
+        """Returns the last step of the path as Python would write it."""
         return ""
 
 
 def listed(descriptions: Iterable[str]) -> str:
+    """Joins the first three descriptions for a message, and counts the rest."""
     names = list(dict.fromkeys(descriptions))
     return " and ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 class Item(Place):
-    """In a list or a dict."""
+    """An item of a list or a dict."""
 
     __slots__ = ()
 
@@ -70,8 +82,8 @@ class Item(Place):
         return f"[{self.key!r}]" if isinstance(self.key, str | int) else "[...]"
 
 
-class Entry(Place):
-    """In the `vars` of an object, a class or a Python module."""
+class Variable(Place):
+    """A name in the `vars` of an object, a class or a Python module."""
 
     __slots__ = ()
 
@@ -79,10 +91,9 @@ class Entry(Place):
         return self.holder.get(self.key, MISSING)
 
     def write(self, value: Any) -> None:
-        if isinstance(self.holder, types.MappingProxyType):
+        if isinstance(self.holder, types.MappingProxyType):  # the `vars` of a class are read-only
             assert self.parent is not None
-            owner = self.parent.value
-            type.__delattr__(owner, self.key) if value is MISSING else type.__setattr__(owner, self.key, value)
+            _assign(type, self.parent.value, self.key, value)
         elif value is MISSING:
             del self.holder[self.key]
         else:
@@ -104,10 +115,7 @@ class Slot(Place):
 
     def write(self, value: Any) -> None:
         try:
-            if value is MISSING:
-                object.__delattr__(self.holder, self.key)
-            else:
-                object.__setattr__(self.holder, self.key, value)
+            _assign(object, self.holder, self.key, value)
         except (AttributeError, TypeError) as error:
             raise UnwritableError(self.describe()) from error
 
@@ -115,8 +123,8 @@ class Slot(Place):
         return f".{self.path[-1]}"
 
 
-class Part(Place):
-    """In something that cannot change, such as a tuple. Writing it replaces the whole."""
+class ImmutablePart(Place):
+    """A part of something that cannot change, such as a tuple or a bound method. Writing it replaces the whole."""
 
     __slots__ = ()
 
@@ -141,8 +149,8 @@ class Part(Place):
         return f"[{self.key}]" if isinstance(self.key, int) else ""
 
 
-class Answer(Place):
-    """What a function returns, as for an environment variable."""
+class Getter(Place):
+    """A value that is read by calling a function, such as an environment variable."""
 
     __slots__ = ()
 
@@ -151,12 +159,12 @@ class Answer(Place):
 
 
 class Referent(Place):
-    """Takes over from a place that holds a weak proxy, which would pass for its object in some tests and not others."""
+    """The object behind a `weakref.proxy`, which would itself pass for that object in some tests and not in others."""
 
     __slots__ = ()
 
     def __init__(self, place: Place) -> None:
-        super().__init__(place.parent, place, place.key, place.path[-1], place.title)
+        super().__init__(place.parent, place, place.key, place.path[-1], place.title, place.scope)
 
     def read(self) -> Any:
         value = self.holder.read()
@@ -168,3 +176,11 @@ class Referent(Place):
 
     def spelling(self) -> str:
         return str(self.holder.spelling())
+
+
+def _assign(base: Any, owner: Any, name: str, value: Any) -> None:
+    """Sets or deletes an attribute with the methods of `base`, so that none of the user's runs."""
+    if value is MISSING:
+        base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, value)

@@ -18,76 +18,98 @@ from unittest import mock
 from ort_trainer._torch.compat import FORWARD_HOOK_TABLES
 from ort_trainer._torch.watch.libraries import is_library, is_pytorch
 
-# What calling a module, or a decorated function, reads in code that is not recorded.
+# What calling a module, or a decorated function, reads in the code of libraries.
 _ALWAYS_READ = ("forward", "training", "__wrapped__", *FORWARD_HOOK_TABLES)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL")
-_NAMES_AS_TEXT = {"__dict__", "attrgetter", "methodcaller", "__getattribute__", "__getattr__"}
+# In code that uses one of these, any string may be the name of an attribute.
+_LOOKUPS_BY_STRING = {"__dict__", "attrgetter", "methodcaller", "__getattribute__", "__getattr__"}
 
-# Hears of each new attribute name, id of a code object, and type that is read whole.
+# Is called with what has just been recorded: attribute names, ids of code objects, and types that are read whole.
 Listener = Callable[[list[Hashable]], None]
 
 
 @dataclass
-class Globals:
+class UsedGlobals:
     namespace: dict[str, Any]
     read: set[str] = field(default_factory=set)
     called: set[str] = field(default_factory=set)
 
 
 class Reads:
+    """The names that a forward uses. They grow with each run that is recorded."""
+
     def __init__(self) -> None:
         self.attributes: set[str] = set(_ALWAYS_READ)
         self.assigned: set[str] = set()  # attributes and globals, by code other than PyTorch's
-        self.assigns_any_name = False  # such code calls setattr
-        self.globals: dict[int, Globals] = {}  # by the namespace's id
+        self.globals: dict[int, UsedGlobals] = {}  # by the namespace's id
         self.imports: set[str] = set()
         self.environment: set[str] = set()
         self.code: dict[int, CodeType] = {}  # all that ran, by id
-        self.whole: set[type] = set()  # of the objects whose `vars` were taken
-        self.recorded: set[int] = set()  # the ids of the code that is no library's
-        self._reading_own_dict: set[int] = set()
+        self.scanned: set[int] = set()  # the ids of the code that is no library's
+        self.read_whole: set[type] = set()  # the types of the objects whose `vars` were taken
+        self._using_dict: set[int] = set()  # the ids of the code that mentions `__dict__`
         self._listeners: list[Listener] = []
+        self._is_importing = False
 
     def copy(self) -> "Reads":
         twin = copy.copy(self)
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
-        twin.globals = {key: Globals(g.namespace, set(g.read), set(g.called)) for key, g in self.globals.items()}
+        twin.globals = {key: UsedGlobals(g.namespace, set(g.read), set(g.called)) for key, g in self.globals.items()}
         return twin
 
     @contextlib.contextmanager
     def recording(self, listener: Listener) -> Iterator[None]:
-        """The listener hears of a function's names before that function runs."""
+        """Records the code that runs inside. The listener gets a function's names before that function runs."""
         with contextlib.ExitStack() as stack:
             if not self._listeners:
-                stack.enter_context(self._computed_names(self._tell))
+                stack.enter_context(self._recording_computed_names())
                 if gc.isenabled():  # a collection runs finalizers and callbacks, which are no part of the forward
                     stack.callback(gc.enable)
                     gc.disable()
+                self._is_importing = False
                 stack.callback(sys.settrace, sys.gettrace())
-                sys.settrace(_Tracer(self, self._tell).on_call)
+                sys.settrace(self._trace_call)
             self._listeners.append(listener)
             stack.callback(self._listeners.pop)
             yield
 
-    def _tell(self, news: list[Hashable]) -> None:
+    def _notify(self, news: list[Hashable]) -> None:
         for listener in self._listeners:
             listener(news)
 
-    def note_call(self, frame: FrameType) -> list[Hashable]:
-        """Returns what is new."""
-        key, news = id(frame.f_code), list[Hashable]()
-        if key not in self.code:
-            self.code[key] = frame.f_code
-            news = [key] if is_library(frame.f_globals) else [key, *self._read_bytecode(frame)]
-        if key in self._reading_own_dict and "self" in frame.f_locals:
-            news += self._note_whole(frame.f_locals["self"])
+    def _trace_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Sees each call, but no single lines. What an import runs is no part of the forward."""
+        if self._is_importing:
+            return None
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            self._is_importing = True
+            frame.f_trace_lines = False
+            return self._trace_import
+        if news := self._record_call(frame):
+            self._notify(news)
+        return None
+
+    def _trace_import(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self._is_importing = event != "return"
+        return self._trace_import
+
+    def _record_call(self, frame: FrameType) -> list[Hashable]:
+        code_id = id(frame.f_code)
+        news: list[Hashable] = []
+        if code_id not in self.code:
+            self.code[code_id] = frame.f_code
+            news.append(code_id)
+            if not is_library(frame.f_globals):
+                news += self._scan(frame.f_code, frame.f_globals)
+        if code_id in self._using_dict and "self" in frame.f_locals:
+            news += self._record_whole(frame.f_locals["self"])
         return news
 
-    def _read_bytecode(self, frame: FrameType) -> set[str]:
-        code, namespace = frame.f_code, frame.f_globals
-        self.recorded.add(id(code))
-        used = self.globals.setdefault(id(namespace), Globals(namespace))
+    def _scan(self, code: CodeType, namespace: dict[str, Any]) -> set[str]:
+        """Records the names in the bytecode. Returns the attributes that are new."""
+        self.scanned.add(id(code))
+        used = self.globals.setdefault(id(namespace), UsedGlobals(namespace))
         attributes = {code.co_name}  # Python itself looks up `__call__` and its like
         for instruction in dis.get_instructions(code):
             name = instruction.argval
@@ -101,68 +123,44 @@ class Reads:
                 self.imports |= {name, name.partition(".")[0], f"{namespace.get('__package__')}.{name}".rstrip(".")}
             elif instruction.opname in _STORES and not is_pytorch(namespace):
                 self.assigned.add(name)
-        names, texts = set(code.co_names), {text for text in code.co_consts if isinstance(text, str)}
-        self.assigns_any_name |= "setattr" in names and not is_pytorch(namespace)
-        if names & _NAMES_AS_TEXT:
-            attributes.update(part for text in texts for part in text.split("."))
+        names = set(code.co_names)
+        strings = {constant for constant in code.co_consts if isinstance(constant, str)}
+        if names & _LOOKUPS_BY_STRING:
+            attributes.update(part for string in strings for part in string.split("."))
         if "__dict__" in names:
-            self._reading_own_dict.add(id(code))
+            self._using_dict.add(id(code))
         if names & {"environ", "getenv"}:
-            self.environment.update(filter(str.isidentifier, texts))
+            self.environment.update(filter(str.isidentifier, strings))
         if "globals" in names:
-            used.read.update(texts)
+            used.read.update(strings)
         attributes -= self.attributes
         self.attributes |= attributes
         return attributes
 
-    def _note_whole(self, owner: Any) -> list[Hashable]:
-        is_new = type(owner) not in self.whole
-        self.whole.add(type(owner))
+    def _record_whole(self, owner: Any) -> list[Hashable]:
+        is_new = type(owner) not in self.read_whole
+        self.read_whole.add(type(owner))
         return [type(owner)] if is_new else []
 
-    @contextlib.contextmanager
-    def _computed_names(self, listener: Listener) -> Iterator[None]:
-        """The name in `getattr(self, f"scale_{index}")` stands nowhere in the bytecode."""
+    def _recording_computed_names(self) -> contextlib.AbstractContextManager[Any]:
+        """Patches `getattr`, `hasattr` and `vars`, since no bytecode holds the name in `getattr(self, f"w{i}")`."""
         plain_vars = builtins.vars
 
-        def noting_name(function: Callable[..., Any]) -> Callable[..., Any]:
+        def recording_name(function: Callable[..., Any]) -> Callable[..., Any]:
             def look_up(owner: Any, name: str, /, *default: Any) -> Any:
-                if id(sys._getframe(1).f_code) in self.recorded and name not in self.attributes:
+                if id(sys._getframe(1).f_code) in self.scanned and name not in self.attributes:
                     self.attributes.add(name)
-                    listener([name])
+                    self._notify([name])
                 return function(owner, name, *default)
 
             return look_up
 
-        def noting_whole(*owner: Any) -> Any:
+        def recording_vars(*owner: Any) -> Any:
             caller = sys._getframe(1)
-            if owner and id(caller.f_code) in self.recorded:
-                listener(self._note_whole(*owner))
+            if owner and id(caller.f_code) in self.scanned:
+                self._notify(self._record_whole(*owner))
             return plain_vars(*owner) if owner else caller.f_locals
 
-        with mock.patch.multiple(
-            builtins, getattr=noting_name(getattr), hasattr=noting_name(hasattr), vars=noting_whole
-        ):
-            yield
-
-
-class _Tracer:
-    """Sees calls only, never single lines. What an import runs is no part of the forward."""
-
-    def __init__(self, reads: Reads, listener: Listener) -> None:
-        self._reads, self._listener = reads, listener
-        self._is_importing = False
-
-    def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if self._is_importing:
-            return None
-        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-            self._is_importing, frame.f_trace_lines = True, False
-            return self._during_import
-        if news := self._reads.note_call(frame):
-            self._listener(news)
-        return None
-
-    def _during_import(self, frame: FrameType, event: str, argument: Any) -> Any:
-        self._is_importing = event != "return"
-        return self._during_import
+        return mock.patch.multiple(
+            builtins, getattr=recording_name(getattr), hasattr=recording_name(hasattr), vars=recording_vars
+        )

@@ -1,4 +1,4 @@
-"""Finds what a trial run of the forward has written to Python state, and takes it back."""
+"""Finds what an eager run or a trace has written to Python state, and takes it back."""
 
 import contextlib
 import types
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ort_trainer._torch.watch.places import MISSING, Entry, Item, Place, Slot
+from ort_trainer._torch.watch.places import MISSING, Item, Path, Place, Slot, Variable
 from ort_trainer._torch.watch.reads import Reads
-from ort_trainer._torch.watch.values import MAX_ARRAY_BYTES, array_fact
-from ort_trainer._torch.watch.walk import CONTAINERS, Roots, Walk
+from ort_trainer._torch.watch.values import CONTAINERS, MAX_ARRAY_BYTES, array_summary
+from ort_trainer._torch.watch.walk import Roots, Walk
 
 
 class Undo(Walk):
@@ -33,16 +33,17 @@ class Undo(Walk):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """For a run whose reads are not all known. The walk reaches each place before the code that names it runs."""
+        """Records the reads of a run, and extends the walk to each new place before the code that names it runs."""
         with self._reads.recording(self._follow):
             yield
 
     def changes(self) -> list[Place]:
-        """Each has the earlier value. A container stands for its items if its length or its keys have changed."""
+        """Returns the changed places, each with its earlier value. A container with other keys counts as one."""
         changed = [*self._changed_variables()]
         for place, before in self._contents.values():
             if isinstance(before, np.ndarray):
-                changed += [place] if array_fact(place.value) != array_fact(before) else []
+                if array_summary(place.value) != array_summary(before):
+                    changed.append(place)
             elif not _holds_same(place.value, before):
                 changed += self._changed_items(place, before)
         return changed
@@ -53,10 +54,15 @@ class Undo(Walk):
         for place, before in self._contents.values():
             now = place.value
             if isinstance(now, np.ndarray):
-                if array_fact(now) != array_fact(before):
+                if array_summary(now) != array_summary(before):
                     now[...] = before
             elif not _holds_same(now, before):
                 _refill(now, before)
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        """Deletes these items, such as hooks, from their containers until `restore`."""
+        for path in paths:
+            del self.places[path].holder[self.places[path].key]
 
     def _postpone(self, owner: Place, unread: Iterable[Hashable]) -> None:
         for key in unread:
@@ -65,11 +71,11 @@ class Undo(Walk):
     def _follow(self, news: list[Hashable]) -> None:
         owners = {id(owner): owner for key in news for owner in self._postponed.pop(key, ())}
         self._queue.extend(owners.values())
-        if any(key in self._reads.recorded for key in news):
+        if any(key in self._reads.scanned for key in news):
             self._add_globals()
-        self._finish()
+        self._open_queued()
 
-    def _finish(self) -> None:
+    def _open_queued(self) -> None:
         while self._queue:
             place = self._queue.popleft()
             self._open(place)
@@ -95,7 +101,7 @@ class Undo(Walk):
         if isinstance(owner.value, nn.Module):  # PyTorch itself fills these, as in register_buffer
             for name, value in namespace.items():
                 if issubclass(type(value), CONTAINERS):
-                    self._keep_contents(self.places.get((*owner.path, name)) or Entry(owner, namespace, name))
+                    self._keep_contents(self.places.get((*owner.path, name)) or Variable(owner, namespace, name))
 
     def _changed_variables(self) -> Iterator[Place]:
         for owner, namespace, before in self._variables.values():
@@ -107,11 +113,11 @@ class Undo(Walk):
                 place = self.places.get((*owner.path, name))
                 is_ours = not is_shared or name in self._reads.assigned
                 if place is None and is_ours and namespace.get(name, MISSING) is not before.get(name, MISSING):
-                    place = Entry(owner, namespace, name)
+                    place = Variable(owner, namespace, name)
                     place.value = before.get(name, MISSING)
                     yield place
         for place in list(self.places.values()):
-            if isinstance(place, Entry | Slot) and place.read() is not place.value:
+            if isinstance(place, Variable | Slot) and place.read() is not place.value:
                 yield place
 
     def _changed_items(self, container: Place, before: Any) -> list[Place]:
