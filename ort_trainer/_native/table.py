@@ -132,6 +132,14 @@ _CELL = Group("CellArgs", weight=_TENSOR, first_cell=_OPTIONAL, cell=_INT, rever
 _SCALING = ("raw_scale", "coupled_decay")  # an update first takes grad * raw_scale + weight * coupled_decay
 _MOMENTS = ("beta1", "share1", "beta2", "share2", "eps")
 _WITH_MOMENTS = ("weight", "exp_avg", "exp_avg_sq")
+_NORMALIZED = ("y", "mean", "inverse_deviation")
+_BATCH_NORMALIZED = ("y", "mean", "variance")
+_NORM_GRADS = ("grad_x", "grad_scale", "grad_bias")
+
+
+def _tensors(*names: str) -> dict[str, Input]:
+    return dict.fromkeys(names, _TENSOR)
+
 
 _ROWS = [
     Kernel(
@@ -175,10 +183,7 @@ _ROWS = [
         ("grad_projected", "grad_first_hidden", "grad_first_cell", "grad_recurrent"),
         gates=_TENSOR,
         layer=_CELL,
-        memory=_TENSOR,
-        previous=_TENSOR,
-        grad_states=_TENSOR,
-        grad_last_hidden=_TENSOR,
+        **_tensors("memory", "previous", "grad_states", "grad_last_hidden"),
         grad_last_cell=_OPTIONAL,
     ),
     Kernel("Gelu", x=_TENSOR, uses_tanh=_FLAG),
@@ -187,44 +192,10 @@ _ROWS = [
     Kernel("SoftmaxGrad", ("grad_x",), grad=_TENSOR, y=_TENSOR),
     Kernel("Dropout", x=_TENSOR, draws=_DRAWS, epilogue=EPILOGUE),
     Kernel("MaskedFill", x=_TENSOR, mask=Input("BOOL"), fill=_TENSOR, keep_where=_INT),
-    Kernel(
-        "LayerNorm",
-        ("y", "mean", "inverse_deviation"),
-        x=_TENSOR,
-        scale=_TENSOR,
-        bias=_OPTIONAL,
-        axis=_INT,
-        epsilon=_FLOAT,
-    ),
-    Kernel(
-        "LayerNormGrad",
-        ("grad_x", "grad_scale", "grad_bias"),
-        grad=_TENSOR,
-        x=_TENSOR,
-        scale=_TENSOR,
-        mean=_TENSOR,
-        inverse_deviation=_TENSOR,
-        epilogue=EPILOGUE,
-    ),
-    Kernel(
-        "BatchNormTraining",
-        ("y", "mean", "variance"),
-        x=_TENSOR,
-        scale=_TENSOR,
-        bias=_TENSOR,
-        epsilon=_FLOAT,
-        epilogue=EPILOGUE,
-    ),
-    Kernel(
-        "BatchNormGrad",
-        ("grad_x", "grad_scale", "grad_bias"),
-        grad=_TENSOR,
-        x=_TENSOR,
-        scale=_TENSOR,
-        mean=_TENSOR,
-        variance=_TENSOR,
-        epsilon=_FLOAT,
-    ),
+    Kernel("LayerNorm", _NORMALIZED, x=_TENSOR, scale=_TENSOR, bias=_OPTIONAL, axis=_INT, epsilon=_FLOAT),
+    Kernel("LayerNormGrad", _NORM_GRADS, **_tensors("grad", "x", "scale", *_NORMALIZED[1:]), epilogue=EPILOGUE),
+    Kernel("BatchNormTraining", _BATCH_NORMALIZED, **_tensors("x", "scale", "bias"), epsilon=_FLOAT, epilogue=EPILOGUE),
+    Kernel("BatchNormGrad", _NORM_GRADS, **_tensors("grad", "x", "scale", "mean", "variance"), epsilon=_FLOAT),
     Kernel("CrossEntropy", ("loss", "statistics"), loss=_LOSS),
     Kernel("CrossEntropyGrad", ("grad_logits",), loss=_LOSS, statistics=_TENSOR, grad=_TENSOR),
     MultiTensorKernel("SquaredNorm", ("total",), operands=("x",)),

@@ -19,10 +19,12 @@ def _is_positive(op: Builder, x: ir.Value) -> ir.Value:
 
 
 def _between(op: Builder, x: ir.Value, low: float, high: float) -> ir.Value:
-    """An infinite bound stands for none, so an infinite element lies within it."""
+    """Tests for low < x < high. An infinite bound stands for none, so an infinite element lies within it."""
     if high == math.inf:
         return op.Greater(x, low)
-    return op.Less(x, high) if low == -math.inf else op.And(op.Greater(x, low), op.Less(x, high))
+    if low == -math.inf:
+        return op.Less(x, high)
+    return op.And(op.Greater(x, low), op.Less(x, high))
 
 
 @gradient_rule("Relu")
@@ -51,7 +53,7 @@ def _prelu(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 
 def _exponential_unit_slope(op: Builder, x: ir.Value, alpha: float, rate: float = 1.0) -> ir.Value:
-    """1 above zero, alpha * exp(rate * x) below."""
+    """Returns 1 above zero, and alpha * exp(rate * x) below."""
     decayed = op.Exp(op.Mul(op.Clip(x, None, 0.0), rate))
     return op.Add(op.Mul(decayed, alpha), op.Mul(_is_positive(op, x), 1.0 - alpha))
 

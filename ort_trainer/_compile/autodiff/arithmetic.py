@@ -125,10 +125,12 @@ def _where(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("Clip", broadcasts=True)
 def _clip(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    # The bounds themselves pass the gradient, as in torch.clamp up to PyTorch 2.13. See _export/clamping.py.
+    # The bounds themselves pass the gradient, as in torch.clamp up to PyTorch 2.13. See operators/clamping.py.
     x, low, high = operands(node, 3)
     y = node.outputs[0]
-    is_kept, is_raised, is_lowered = op.Equal(x, y), op.Less(x, y), op.Greater(x, y)
+    is_kept = op.Equal(x, y)
+    is_raised = op.Less(x, y)
+    is_lowered = op.Greater(x, y)
     if low is not None and high is not None and None in (scalar_of(low), scalar_of(high)):
         # Where the bounds cross, the upper one is the result.
         is_crossed = op.Less(high, low)

@@ -19,7 +19,8 @@ def _input_grad(op: Builder, grad: ir.Value, weight: ir.Value, x: ir.Value, wind
 @gradient_rule("Conv")
 def _conv(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     x, weight = operands(node, 2)
-    window, group = Window.of(node, weight), attribute(node, "group", 1)
+    window = Window.of(node, weight)
+    group = attribute(node, "group", 1)
     return [
         _input_grad(op, grad, weight, x, window, group),
         op.high_level("ConvWeightGrad", grad, x, like=weight, group=group, **window.attributes),
@@ -31,7 +32,8 @@ def _conv(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 def _conv_transpose(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     # It is the adjoint of a Conv from its output to its input, so the two tensors swap roles.
     x, weight = operands(node, 2)
-    window, group = Window.of(node, weight), attribute(node, "group", 1)
+    window = Window.of(node, weight)
+    group = attribute(node, "group", 1)
     if attribute(node, "output_shape") is not None:
         raise UnsupportedNodeError("the gradient of ConvTranspose with output_shape is not built")
     grad_x = op.Conv(grad, weight, group=group, **window.attributes)
@@ -53,7 +55,8 @@ def _max_pool(op: Builder, node: ir.Node, grad: ir.Value, _: None = None) -> Gra
 
 @gradient_rule("AveragePool")
 def _average_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    x, window = operands(node)[0], Window.of(node)
+    x = operands(node)[0]
+    window = Window.of(node)
     dims = op.dims(x)
     if attribute(node, "ceil_mode", 0) or (any(window.pads) and not attribute(node, "count_include_pad", 0)):
         # Windows at the border have divisors of their own. Pooling ones gives (elements inside) / divisor.
@@ -110,5 +113,6 @@ def _global_max_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     x = operands(node)[0]
     dims = op.dims(x)
     planes = op.reshape(x, [*dims[:2], op.product(dims[2:])])
-    winners, grad = op.ArgMax(planes, axis=2), op.reshape(grad, [*dims[:2], 1])
+    winners = op.ArgMax(planes, axis=2)
+    grad = op.reshape(grad, [*dims[:2], 1])
     return [op.reshape(op.ScatterElements(op.zeros_like(planes), winners, grad, axis=2), dims)]

@@ -44,38 +44,33 @@ def _top_k(op: Builder, node: ir.Node, grad: ir.Value, _: None = None) -> Gradie
 def _gather_nd(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     data, indices = operands(node)
     *places, depth = op.dims(indices)
-    if (batch_axes := attribute(node, "batch_dims", 0)) and isinstance(depth, int):  # spell out the batch's indices
+    if not isinstance(depth, int):
+        raise UnsupportedNodeError("the depth of its indices changes with the batch")
+    if batch_axes := attribute(node, "batch_dims", 0):  # spell out the batch's indices
         columns = [
             op.expand(op.reshape(op.positions(size), [size] + [1] * (len(places) - axis)), [*places, 1])
             for axis, size in enumerate(places[:batch_axes])
         ]
         indices = op.reshape(op.Concat(*columns, indices, axis=-1), [*places, batch_axes + depth])
-    elif not isinstance(depth, int):
-        raise UnsupportedNodeError("the depth of its indices changes with the batch")
     return [op.ScatterND(op.zeros_like(data), indices, grad, reduction="add")]
 
 
 @gradient_rule("Compress")
 def _compress(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     data, condition = operands(node)
-    dims, axis = op.dims(data), attribute(node, "axis")
+    dims = op.dims(data)
+    axis = attribute(node, "axis")
     indices = op.reshape(op.NonZero(condition), [op.dims(grad)[axis or 0]])
     if axis is None:
         return [op.reshape(op.ScatterElements(op.zeros([op.product(dims)], data.dtype), indices, grad), dims)]
     return [_gather_grad(op, grad, data, indices, axis % len(dims))]
 
 
-def _overwrites(node: ir.Node) -> bool:
-    reduction = attribute(node, "reduction", "none")
-    if reduction not in ("none", "add"):
-        raise UnsupportedNodeError(f"the gradient of a scatter that reduces by {reduction} is not built")
-    return bool(reduction == "none")
-
-
 @gradient_rule("ScatterElements")
 def _scatter_elements(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     data, indices, updates = operands(node)
-    axis, reduction = attribute(node, "axis", 0), attribute(node, "reduction", "none")
+    axis = attribute(node, "axis", 0)
+    reduction = attribute(node, "reduction", "none")
 
     def picked(x: ir.Value) -> ir.Value:
         return op.GatherElements(x, indices, axis=axis)
@@ -102,5 +97,8 @@ def _scatter_elements(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 @gradient_rule("ScatterND")
 def _scatter_nd(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     _, indices, updates = operands(node)
-    kept = op.ScatterND(grad, indices, op.zeros_like(updates)) if _overwrites(node) else grad
+    reduction = attribute(node, "reduction", "none")
+    if reduction not in ("none", "add"):
+        raise UnsupportedNodeError(f"the gradient of a scatter that reduces by {reduction} is not built")
+    kept = op.ScatterND(grad, indices, op.zeros_like(updates)) if reduction == "none" else grad
     return [kept, None, op.GatherND(grad, indices)]

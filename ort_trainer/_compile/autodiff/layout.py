@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, constant_axes, gradient_rule
-from ort_trainer._graph import attribute, constant_of, operands
-from ort_trainer._graph.builder import INT64, Builder, Dim
+from ort_trainer._graph import Dim, attribute, constant_of, operands
+from ort_trainer._graph.builder import INT64, Builder
 
 
 @gradient_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -46,7 +46,8 @@ def _split(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
 
 @gradient_rule("DepthToSpace")
 def _depth_to_space(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    block, dims = attribute(node, "blocksize"), op.dims(operands(node)[0])
+    block = attribute(node, "blocksize")
+    dims = op.dims(operands(node)[0])
     cells = op.reshape(grad, [dims[0], op.dims(grad)[1], dims[2], block, dims[3], block])
     order = [0, 1, 3, 5, 2, 4] if attribute(node, "mode", "DCR") == "CRD" else [0, 3, 5, 1, 2, 4]
     return [op.reshape(op.transpose(cells, order), dims)]
@@ -63,13 +64,12 @@ def _reverse_sequence(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 
 def _sent_back(op: Builder, grad: ir.Value, sources: ir.Value, axis: int, size: Dim) -> ir.Value:
-    """The gradient of taking the positions `sources` along an axis of length `size`."""
+    """Returns the gradient of taking the positions `sources` along an axis of length `size`."""
     dims = op.dims(grad)
     sources.shape = ir.Shape([dims[axis]])
     dims[axis] = size
-    return op.high_level(
-        "GatherGrad", grad, sources, op.shape(dims), like=ir.val("", grad.dtype, ir.Shape(dims)), axis=axis
-    )
+    like = ir.val("", grad.dtype, ir.Shape(dims))
+    return op.high_level("GatherGrad", grad, sources, op.shape(dims), like=like, axis=axis)
 
 
 @gradient_rule("Slice")
@@ -82,13 +82,15 @@ def _slice(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     if steps is None or (known_steps is not None and (known_steps == 1).all()):
         if op.dims(grad) == dims:
             return [grad]
-        sizes, starts = op.shape(dims[axis] for axis in axes), op.cast(starts, INT64)
+        sizes = op.shape(dims[axis] for axis in axes)
+        starts = op.cast(starts, INT64)
         before = op.Min(op.Max(op.Where(op.Less(starts, 0), op.Add(starts, sizes), starts), 0), sizes)
         after = op.Sub(op.Sub(sizes, before), op.shape(op.dims(grad)[axis] for axis in axes))
         # For every axis, since ONNX Runtime 1.19 ignores the operand `axes` on an empty tensor.
-        places = [
-            axes.index(axis) + side if axis in axes else -1 for side in (0, len(axes)) for axis in range(len(dims))
-        ]
+        places = [-1] * (2 * len(dims))  # the zero at the end
+        for index, axis in enumerate(axes):
+            places[axis] = index
+            places[len(dims) + axis] = len(axes) + index
         return [op.Pad(grad, op.Gather(op.Concat(before, after, [0], axis=0), places))]
     for index, axis in enumerate(axes):
         start, end, step = (op.cast(op.Gather(bound, [index]), INT64) for bound in (starts, ends, steps))
@@ -99,7 +101,8 @@ def _slice(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 @gradient_rule("Pad")
 def _pad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     x, pads, fill, given_axes = operands(node, 4)
-    dims, mode = op.dims(x), attribute(node, "mode", "constant")
+    dims = op.dims(x)
+    mode = attribute(node, "mode", "constant")
     if mode == "constant":
         inside = op.Pad(grad, op.Neg(pads), None, given_axes)
         outside = op.Sub(grad, op.Pad(inside, pads, None, given_axes))

@@ -53,7 +53,8 @@ def _frozen_batch_norm(op: Builder, node: ir.Node, grad: ir.Value, *_: None) -> 
     x, scale, _bias, mean, variance = operands(node)
     deviation = op.Sqrt(op.Add(variance, attribute(node, "epsilon", 1e-5)))
     grad_scale = op.Div(op.channel_sum(op.Mul(grad, op.Sub(x, op.along_channels(mean, x)))), deviation)
-    gain, grad_bias = op.Div(scale, deviation), op.channel_sum(grad)
+    gain = op.Div(scale, deviation)
+    grad_bias = op.channel_sum(grad)
     grad_variance = op.Div(op.Mul(grad_scale, gain), op.Mul(deviation, -2.0))
     return [
         op.Mul(grad, op.along_channels(gain, x)),
@@ -65,7 +66,7 @@ def _frozen_batch_norm(op: Builder, node: ir.Node, grad: ir.Value, *_: None) -> 
 
 
 def _standardized(op: Builder, x: ir.Value, grad: ir.Value, axes: list[int], epsilon: float) -> list[ir.Value]:
-    """(x - mean) / deviation over these axes, and the gradient for x if `grad` is the one for that."""
+    """Returns (x - mean) / deviation over these axes, and the gradient for x if `grad` is the one for that."""
     centered = op.Sub(x, op.ReduceMean(x, axes))
     deviation = op.Sqrt(op.Add(op.ReduceMean(op.Mul(centered, centered), axes), epsilon))
     normal = op.Div(centered, deviation)
@@ -87,8 +88,15 @@ def _mean_variance_norm(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients
 
 @gradient_rule("LpNormalization")
 def _lp_norm(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    x, y, axes = node.inputs[0], node.outputs[0], [attribute(node, "axis", -1)]
-    norm, slope = (op.ReduceL1(x, axes), op.Sign(x)) if attribute(node, "p", 2) == 1 else (op.ReduceL2(x, axes), y)
+    x = node.inputs[0]
+    y = node.outputs[0]
+    axes = [attribute(node, "axis", -1)]
+    if attribute(node, "p", 2) == 1:
+        norm = op.ReduceL1(x, axes)
+        slope = op.Sign(x)
+    else:
+        norm = op.ReduceL2(x, axes)
+        slope = y
     inverse = op.Where(op.Equal(norm, 0.0), 0.0, op.Reciprocal(norm))  # the zero vector stays as it is
     return [op.Mul(op.Sub(grad, op.Mul(slope, op.sum(op.Mul(grad, y), axes, keep=True))), inverse)]
 
@@ -96,8 +104,10 @@ def _lp_norm(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 @gradient_rule("LRN")
 def _local_response_norm(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     # y = x * base^-beta, with base = bias + alpha * (the mean of x^2 over neighbouring channels).
-    x, size = operands(node)[0], attribute(node, "size")
-    alpha, beta = attribute(node, "alpha", 1e-4), attribute(node, "beta", 0.75)
+    x = operands(node)[0]
+    size = attribute(node, "size")
+    alpha = attribute(node, "alpha", 1e-4)
+    beta = attribute(node, "beta", 0.75)
     dims = op.dims(x)
 
     def neighbourly_mean(value: ir.Value, before: int) -> ir.Value:

@@ -23,10 +23,14 @@ class _Layer:
         x, from_input, from_hidden, bias, lengths, *initial = operands(node, 8)
         direction = attribute(node, "direction", "forward")
         unusual = {"clip", "input_forget", "layout", "activation_alpha"} & set(node.attributes)
-        unusual |= {"activations"} & set(node.attributes) if node.op_type != "RNN" else set()
+        if node.op_type != "RNN" and "activations" in node.attributes:
+            unusual.add("activations")
         if unusual or direction == "bidirectional" or lengths or initial[2] or not (bias and initial[0]):
             raise UnsupportedNodeError(f"the gradient of this form of {node.op_type} is not built")
-        self.op, self.node, self.x, self.reverse = op, node, x, direction == "reverse"
+        self.op = op
+        self.node = node
+        self.x = x
+        self.reverse = direction == "reverse"
         self.length, self.batch, _ = op.dims(x)
         self.width = attribute(node, "hidden_size")
         self.from_input, self.from_hidden = (op.reshape(w, op.dims(w)[1:]) for w in (from_input, from_hidden))
@@ -42,19 +46,22 @@ class _Layer:
         )
 
     def shifted(self, states: ir.Value, initial: ir.Value) -> ir.Value:
-        """The state before each step."""
-        op, first = self.op, self.op.Unsqueeze(initial, [0])
-        parts = (
-            (op.Slice(states, [1], [2**62], [0]), first) if self.reverse else (first, op.Slice(states, [0], [-1], [0]))
-        )
+        """Returns the state before each step."""
+        op = self.op
+        first = op.Unsqueeze(initial, [0])
+        if self.reverse:
+            parts = op.Slice(states, [1], [2**62], [0]), first
+        else:
+            parts = first, op.Slice(states, [0], [-1], [0])
         return op.typed_as(op.Concat(*parts, axis=0), states)
 
     def rows(self, sequence: ir.Value) -> ir.Value:
         return self.op.reshape(sequence, [self.op.product([self.length, self.batch]), self.op.dims(sequence)[-1]])
 
     def projections(self) -> list[ir.Value]:
-        """What the input and the previous state add to the gates."""
-        op, sides = self.op, zip((self.x, self.previous), (self.from_input, self.from_hidden), self.biases, strict=True)
+        """Returns what the input and the previous state add to the gates."""
+        op = self.op
+        sides = zip((self.x, self.previous), (self.from_input, self.from_hidden), self.biases, strict=True)
         dims = [self.length, self.batch, op.dims(self.from_hidden)[0]]
         return [op.reshape(op.Gemm(self.rows(x), weight, bias, transB=1), dims) for x, weight, bias in sides]
 
@@ -78,16 +85,18 @@ class _Layer:
             "scan_output_directions": [direction],
         }
         *last, stacked = op.node("Scan", [*states, *sequences], attributes, outputs=len(states) + 1)
-        stacked.type, stacked.shape = self.x.type, ir.Shape([self.length, self.batch, op.dims(body.outputs[-1])[1]])
+        stacked.type = self.x.type
+        stacked.shape = ir.Shape([self.length, self.batch, op.dims(body.outputs[-1])[1]])
         return [*(op.typed_as(value, state) for value, state in zip(last, states, strict=True)), stacked]
 
     def gradients(self, input_side: ir.Value, hidden_side: ir.Value, initial_grads: Sequence[ir.Value]) -> Gradients:
-        """From the gradients of the two projections.
+        """Returns the gradients of the layer's inputs, from those of the two projections.
 
         They pass through a node that also has the layer's eight inputs and the gradients of its three outputs, so that
         lowering may compute them from those instead.
         """
-        op, (input_side, hidden_side) = self.op, map(self.rows, (input_side, hidden_side))
+        op = self.op
+        input_side, hidden_side = map(self.rows, (input_side, hidden_side))
         grads = [
             op.Gemm(input_side, self.from_input),
             op.Gemm(input_side, self.rows(self.x), transA=1),
@@ -148,9 +157,8 @@ def _gru(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
         repeated = op.Concat(grad, grad, grad, axis=1)
         return [op.Add(op.MatMul(op.Mul(repeated, slopes), layer.from_hidden), op.Mul(grad, update)), repeated]
 
-    *initial_grads, repeated = layer.scan(
-        step, layer.final_grads, [layer.output_grad, slopes[1], update], backward=True
-    )
+    sequences = [layer.output_grad, slopes[1], update]
+    *initial_grads, repeated = layer.scan(step, layer.final_grads, sequences, backward=True)
     return layer.gradients(op.Mul(repeated, slopes[0]), op.Mul(repeated, slopes[1]), initial_grads)
 
 
@@ -160,7 +168,8 @@ def _gru_that_resets_first(op: Builder, layer: _Layer) -> Gradients:
     update, reset = (op.Sigmoid(op.Add(from_input[gate], from_hidden[gate])) for gate in (0, 1))
     sizes = [2 * layer.width, layer.width]
     to_gates, to_new = op.node("Split", [layer.from_hidden, sizes], outputs=2)
-    remembered, new_bias = op.Mul(reset, layer.previous), op.node("Split", [layer.biases[1], sizes], outputs=2)[1]
+    remembered = op.Mul(reset, layer.previous)
+    new_bias = op.node("Split", [layer.biases[1], sizes], outputs=2)[1]
     new = op.Tanh(op.Add(op.Add(from_input[2], op.MatMul(remembered, op.swap(to_new, 0, 1))), new_bias))
     slopes = [
         op.Mul(op.Sub(layer.previous, new), _sigmoid_slope(op, update)),
@@ -190,7 +199,8 @@ def _lstm(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
     # cell = forget * previous cell + admit * candidate, and h = emit * tanh(cell).
     layer = _Layer(op, node, grads)
     *sigmoid_gates, candidate = layer.gates(op.Add(*layer.projections()), 4)
-    (admit, emit, forget), candidate = map(op.Sigmoid, sigmoid_gates), op.Tanh(candidate)
+    admit, emit, forget = map(op.Sigmoid, sigmoid_gates)
+    candidate = op.Tanh(candidate)
 
     def cell_step(op: Builder, cell: ir.Value, forget: ir.Value, added: ir.Value) -> list[ir.Value]:
         return [op.Add(op.Mul(cell, forget), added)] * 2

@@ -10,11 +10,13 @@ from ort_trainer._graph.builder import Builder
 def _axes(op: Builder, node: ir.Node) -> list[int]:
     x, given = operands(node, 2)
     axes = [] if given is None or op.rank(x) == 0 else constant_axes(op, given, x)
-    return axes if axes or attribute(node, "noop_with_empty_axes", 0) else list(range(op.rank(x)))
+    if not axes and not attribute(node, "noop_with_empty_axes", 0):
+        return list(range(op.rank(x)))
+    return axes
 
 
 def _aligned(op: Builder, node: ir.Node, reduced: ir.Value) -> ir.Value:
-    """A value shaped like the node's result, with the reduced axes put back at size 1."""
+    """Puts the reduced axes back, at size 1, into a value that is shaped like the node's result."""
     axes = _axes(op, node)
     return op.reshape(reduced, [1 if axis in axes else dim for axis, dim in enumerate(op.dims(operands(node)[0]))])
 
@@ -40,7 +42,8 @@ def _extreme(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 @gradient_rule("ReduceProd")
 def _product(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     # The product of the others is y / x only without zeros: it is 0 if another one is zero.
-    x, axes = operands(node)[0], _axes(op, node)
+    x = operands(node)[0]
+    axes = _axes(op, node)
     is_zero = op.cast(op.Equal(x, 0.0), x.dtype)
     nonzero = op.Add(x, is_zero)
     others = op.Div(op.ReduceProd(nonzero, axes, keepdims=1, noop_with_empty_axes=1), nonzero)
@@ -78,5 +81,6 @@ def _log_sum_exp(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("CumSum")
 def _cumulative_sum(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    exclusive, reverse = attribute(node, "exclusive", 0), attribute(node, "reverse", 0)
+    exclusive = attribute(node, "exclusive", 0)
+    reverse = attribute(node, "reverse", 0)
     return [op.CumSum(grad, node.inputs[1], exclusive=exclusive, reverse=1 - reverse)]

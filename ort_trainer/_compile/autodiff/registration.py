@@ -11,7 +11,7 @@ from ort_trainer._graph.builder import Builder
 
 
 class _Operators:
-    """What a user's rule sees of the builder: the ONNX operators alone."""
+    """Shows a user's rule the builder's ONNX operators, and nothing else of it."""
 
     def __init__(self, builder: Builder) -> None:
         self.__builder = builder

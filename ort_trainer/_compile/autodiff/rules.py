@@ -38,12 +38,12 @@ def derivative(op_type: str, slope: Callable[[Builder, ir.Value, ir.Value], Any]
 
 
 def masked(op: Builder, grad: ir.Value, keep: ir.Value) -> ir.Value:
-    """`grad` where `keep` holds and exactly zero elsewhere, even where `grad` is not finite."""
+    """Returns `grad` where `keep` holds and exactly zero elsewhere, even where `grad` is not finite."""
     return op.high_level("Mask", grad, keep, like=grad)
 
 
 def sign(op: Builder, x: ir.Value) -> ir.Value:
-    """0 for NaN, as in PyTorch and unlike Sign. So an absolute error trains on labels whose gaps are masked."""
+    """Returns the sign, which is 0 for NaN as in PyTorch. So an absolute error trains on labels with masked gaps."""
     return op.Sub(op.cast(op.Greater(x, 0.0), x.dtype), op.cast(op.Less(x, 0.0), x.dtype))
 
 

@@ -119,7 +119,8 @@ def match_products(op: Builder, node: ir.Node) -> ir.Value | None:
         rounds_result=has_mark(node, Mark.MAY_ROUND),
     )
     if dropout:
-        threshold, scale = attribute(dropout, "threshold"), attribute(dropout, "scale")
+        threshold = attribute(dropout, "threshold")
+        scale = attribute(dropout, "scale")
         found = dataclasses.replace(found, bits=dropout.inputs[1], threshold=threshold, kept_scale=scale)
     return found.add_node(op, like=node.outputs[0])
 

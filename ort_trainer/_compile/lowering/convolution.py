@@ -6,8 +6,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ort_trainer._graph import attribute, operands
-from ort_trainer._graph.builder import Builder, Dim
+from ort_trainer._graph import Dim, attribute, operands
+from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
 from ort_trainer._graph.windows import Window
 
@@ -21,7 +21,8 @@ _WIDE_LAYER = 128 * 128
 
 def _input_grad(op: Builder, node: ir.Node) -> ir.Value:
     grad, weight, shape = operands(node)
-    window, group = Window.of(node), attribute(node, "group")
+    window = Window.of(node)
+    group = attribute(node, "group")
     if all(stride == 1 for stride in window.strides):
         return op.ConvTranspose(grad, weight, group=group, **window.attributes)
     # Several input sizes give the same output size. Produce the largest and cut it down.
@@ -32,11 +33,14 @@ def _input_grad(op: Builder, node: ir.Node) -> ir.Value:
 
 
 def _weight_grad(op: Builder, node: ir.Node) -> ir.Value:
-    """For each group and kernel element, the product of the gradient with the inputs which that element saw."""
+    """Multiplies the gradient, for each group and kernel element, by the inputs which that element saw."""
     grad, x = operands(node)
-    window, group = Window.of(node), attribute(node, "group")
+    window = Window.of(node)
+    group = attribute(node, "group")
     dims = [int(str(dim)) for dim in op.dims(node.outputs[0])]
-    outputs, inputs, elements = dims[0] // group, dims[1], math.prod(window.kernel)
+    outputs = dims[0] // group
+    inputs = dims[1]
+    elements = math.prod(window.kernel)
     positions = op.dims(grad)[2:]
     if window.tiles:
         patches = [_tiles(op, x, window, positions)]
@@ -46,20 +50,20 @@ def _weight_grad(op: Builder, node: ir.Node) -> ir.Value:
         patches = [_all_patches(op, x, window)]
     else:
         patches = _patches_by_element(op, x, window, positions)
-    batch, length = op.dims(x)[0], op.product(positions)
-    wide = outputs * inputs * elements // len(patches) >= _WIDE_LAYER * 2
+    batch = op.dims(x)[0]
+    length = op.product(positions)
+    patch_rows = inputs * elements // len(patches)
+    is_wide = outputs * patch_rows >= _WIDE_LAYER * 2
 
     def matrices(value: ir.Value, rows: int) -> ir.Value:
         value = op.reshape(value, [batch, group, rows, length])
-        return (
-            op.reshape(op.transpose(value, [1, 2, 0, 3]), [group, rows, op.product([batch, length])]) if wide else value
-        )
+        if not is_wide:
+            return value
+        return op.reshape(op.transpose(value, [1, 2, 0, 3]), [group, rows, op.product([batch, length])])
 
     grad = matrices(grad, outputs)
-    products = [
-        op.MatMul(grad, op.swap(matrices(patch, inputs * elements // len(patches)), -1, -2)) for patch in patches
-    ]
-    totals = products if wide else [op.sum(product, [0]) for product in products]
+    products = [op.MatMul(grad, op.swap(matrices(patch, patch_rows), -1, -2)) for patch in patches]
+    totals = products if is_wide else [op.sum(product, [0]) for product in products]
     if len(totals) == 1:
         return op.reshape(totals[0], dims)
     stacked = op.reshape(op.Concat(*totals, axis=0), [elements, dims[0] * inputs])
@@ -76,7 +80,8 @@ def _tiles(op: Builder, x: ir.Value, window: Window, positions: list[Dim]) -> ir
 
 def _all_patches(op: Builder, x: ir.Value, window: Window) -> ir.Value:
     # Convolving with one-hot kernels copies on all threads, which Slice and Concat do not.
-    dims, elements = op.dims(x), math.prod(window.kernel)
+    dims = op.dims(x)
+    elements = math.prod(window.kernel)
     one_hot = op.constant(np.eye(elements).reshape(elements, 1, *window.kernel), x.dtype)
     return op.Conv(op.reshape(x, [op.product(dims[:2]), 1, *dims[2:]]), one_hot, **window.attributes)
 
@@ -93,7 +98,7 @@ def _patches_by_element(op: Builder, x: ir.Value, window: Window, positions: lis
 
 
 def _weight_grad_by_conv(op: Builder, grad: ir.Value, x: ir.Value, window: Window, group: int, inputs: int) -> ir.Value:
-    """A convolution in which batch and channels, and strides and dilations, swap roles."""
+    """Adds a convolution in which batch and channels, and strides and dilations, swap roles."""
     batch, _, *spatial = op.dims(x)
     x = op.swap(op.reshape(x, [batch, group, inputs, *spatial]), 0, 2)
     x = op.reshape(x, [inputs, op.product([group, batch]), *spatial])
@@ -105,7 +110,8 @@ def _weight_grad_by_conv(op: Builder, grad: ir.Value, x: ir.Value, window: Windo
 
 def _max_pool_grad(op: Builder, node: ir.Node) -> ir.Value:
     grad, x, _ = operands(node)
-    window, dims = Window.of(node), op.dims(x)
+    window = Window.of(node)
+    dims = op.dims(x)
     winners = op.node("MaxPool", [x], dict(node.attributes), outputs=2)[1]
     if window.tiles and x.dtype == ir.DataType.FLOAT:
         return op.MaxUnpool(grad, winners, op.shape(dims), kernel_shape=window.kernel, strides=window.strides)
@@ -115,10 +121,11 @@ def _max_pool_grad(op: Builder, node: ir.Node) -> ir.Value:
 
 
 def _average_pool(op: Builder, node: ir.Node) -> ir.Value | None:
-    """Older runtimes count the part of a window that overhangs even the padding, and PyTorch does not."""
+    """Pads explicitly, since older runtimes count the part of a window that overhangs even the padding."""
     if not (attribute(node, "ceil_mode", 0) and attribute(node, "count_include_pad", 0)):
         return None
-    x, window = operands(node)[0], Window.of(node)
+    x = operands(node)[0]
+    window = Window.of(node)
     unpadded = {**window.attributes, "pads": [0] * 2 * window.rank, "ceil_mode": 1}
     if not any(window.pads):
         return op.AveragePool(x, **unpadded)

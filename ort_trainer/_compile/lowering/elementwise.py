@@ -48,7 +48,8 @@ def _gelu_grad(op: Builder, node: ir.Node) -> ir.Value:
     square = op.Mul(x, x)
     if attribute(node, "approximate") == "tanh":
         # y = x * gate with gate = (1 + tanh(u)) / 2, so dy/dx = gate * (1 + 2 x u' (1 - gate)).
-        linear, cubic = math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)
+        linear = math.sqrt(2 / math.pi)
+        cubic = 0.044715 * math.sqrt(2 / math.pi)
         gate = op.Mul(op.Add(op.Tanh(op.Mul(x, op.Add(op.Mul(square, cubic), linear))), 1.0), 0.5)
         steepness = op.Mul(x, op.Add(op.Mul(square, 6 * cubic), 2 * linear))
         return op.Mul(op.Mul(grad, gate), op.Add(op.Mul(steepness, op.Sub(1.0, gate)), 1.0))

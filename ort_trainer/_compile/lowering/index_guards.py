@@ -23,7 +23,8 @@ def guard_indices(model: ir.Model) -> list[str]:
         if constant_of(indices) is not None and _has_fixed_range(node, data):
             return
         size = op.cast(_sizes(op, node, data, indices), indices.dtype)
-        is_bad = op.Or(op.Less(indices, 0 if node.op_type == _LOSS else op.Neg(size)), op.GreaterOrEqual(indices, size))
+        lowest = 0 if node.op_type == _LOSS else op.Neg(size)
+        is_bad = op.Or(op.Less(indices, lowest), op.GreaterOrEqual(indices, size))
         if (ignored := attribute(node, "ignore_index")) is not None:
             is_bad = op.And(is_bad, op.Not(op.Equal(indices, ignored)))
         node.replace_input_with(1, op.typed_as(op.Where(is_bad, op.constant(0, indices.dtype), indices), indices))

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._graph import attribute, operands
-from ort_trainer._graph.builder import Builder, Dim
+from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
 
 # Up to this many rows, multiplying by one-hot rows beats the scatter.
@@ -13,7 +13,7 @@ _MANY_ROWS = 8192
 
 
 def checked(op: Builder, indices: ir.Value, size: ir.Value) -> ir.Value:
-    """The runtime wraps a negative index, but fails on one that is too large. So this makes the one into the other."""
+    """Makes each negative index too large. The runtime would wrap the first kind, but fails on the second."""
     return op.Where(op.Less(indices, 0), op.cast(size, indices.dtype), indices)
 
 
@@ -25,7 +25,8 @@ def _add_at(op: Builder, base: ir.Value, indices: ir.Value, updates: ir.Value, a
 
 def _gather_grad(op: Builder, node: ir.Node) -> ir.Value:
     grad, indices, _ = operands(node)
-    dims, axis = op.dims(node.outputs[0]), attribute(node, "axis")
+    dims = op.dims(node.outputs[0])
+    axis = attribute(node, "axis")
     rows = dims[0]
     if axis == 0 and len(dims) == 2 and isinstance(rows, int):
         if 0 < rows <= _FEW_ROWS and grad.dtype == ir.DataType.FLOAT:
@@ -38,7 +39,7 @@ def _gather_grad(op: Builder, node: ir.Node) -> ir.Value:
 
 def _sparse_table(op: Builder, grad: ir.Value, indices: ir.Value, rows: int) -> ir.Value:
     """Adds up in a short table whose first row stays zero, then writes the long one in a single pass."""
-    count: Dim = op.dims(grad)[0]
+    count = op.dims(grad)[0]
     slots = op.ScatterElements(op.zeros([rows], indices.dtype), indices, op.Add(op.positions(count), 1))
     short = op.Pad(op.zeros_like(grad), [1, 0, 0, 0])
     return op.Gather(_add_at(op, short, op.Gather(slots, indices), grad, 0), slots)

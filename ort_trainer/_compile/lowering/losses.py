@@ -9,7 +9,7 @@ from ort_trainer._graph.passes import Rewrite
 
 
 def _classes(op: Builder, node: ir.Node) -> tuple[ir.Value, ir.Value]:
-    """Which rows count, and a valid class for each row, both as columns."""
+    """Returns which rows count, and a valid class for each row, both as columns."""
     logits, labels = operands(node, 2)
     labels = op.Unsqueeze(labels, [1])
     counted = op.Not(op.Equal(labels, attribute(node, "ignore_index")))
@@ -34,8 +34,8 @@ def _cross_entropy_grad(op: Builder, node: ir.Node) -> ir.Value:
     logits, _, grad = operands(node)
     counted, classes = _classes(op, node)
     shares = op.Where(counted, _averaged(op, node, op.Reshape(grad, [-1, 1]), counted), 0.0)
-    spread = op.Mul(op.Exp(op.LogSoftmax(logits)), shares)
-    return op.ScatterElements(spread, classes, op.Neg(shares), axis=1, reduction="add")
+    expected = op.Mul(op.Exp(op.LogSoftmax(logits)), shares)
+    return op.ScatterElements(expected, classes, op.Neg(shares), axis=1, reduction="add")
 
 
 RULES: dict[str, Rewrite] = {"SoftmaxCrossEntropyLoss": _cross_entropy, "CrossEntropyGrad": _cross_entropy_grad}

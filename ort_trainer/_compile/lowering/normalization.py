@@ -14,7 +14,8 @@ def _softmax_grad(op: Builder, node: ir.Node) -> ir.Value:
 
 def _layer_norm_grad(op: Builder, node: ir.Node) -> list[ir.Value]:
     grad, x, scale, mean, inverse_deviation = operands(node)
-    dims, axis = op.dims(x), attribute(node, "axis")
+    dims = op.dims(x)
+    axis = attribute(node, "axis")
     rows, width = op.product(dims[:axis]), op.product(dims[axis:])
     grad, x = (op.reshape(value, [rows, width]) for value in (grad, x))
     mean, inverse_deviation = (op.reshape(op.cast(value, x.dtype), [rows, 1]) for value in (mean, inverse_deviation))

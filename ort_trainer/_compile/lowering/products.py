@@ -1,10 +1,12 @@
 """Folds the reshapes, transposes and scale factors around matrix products into them."""
 
 import math
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from ort_trainer._compile.fusions.matching import scaled
+from ort_trainer._compile.views import has_shape_of
 from ort_trainer._graph import CONTRIB_DOMAIN, attribute, constant_of, operands, passes, produced_by
 from ort_trainer._graph.builder import Builder
 
@@ -27,7 +29,7 @@ def _merge_reshapes(op: Builder, node: ir.Node) -> ir.Value | None:
         while inner := produced_by(x, "Reshape"):
             x = inner.inputs[0]
         node.replace_input_with(0, x)
-    return x if x.shape is not None and x.shape == node.outputs[0].shape else None
+    return x if has_shape_of(x, node.outputs[0]) else None
 
 
 def _swaps_last_axes(node: ir.Node) -> bool:
@@ -35,44 +37,58 @@ def _swaps_last_axes(node: ir.Node) -> bool:
     return len(order) >= 2 and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
 
 
-def _fused(op: Builder, a: ir.Value, b: ir.Value, flips: list[int], alpha: float, like: ir.Value) -> ir.Value:
-    attributes = {"transA": flips[0], "transB": flips[1], "alpha": alpha}
-    return op.typed_as(op.node("FusedMatMul", [a, b], attributes, domain=CONTRIB_DOMAIN)[0], like)
+class _Product(NamedTuple):
+    """The arguments of the runtime's FusedMatMul."""
+
+    a: ir.Value
+    b: ir.Value
+    flips_a: bool = False
+    flips_b: bool = False
+    alpha: float = 1.0
+
+    def add_node(self, op: Builder, like: ir.Value) -> ir.Value:
+        attributes = {"transA": int(self.flips_a), "transB": int(self.flips_b), "alpha": self.alpha}
+        return op.typed_as(op.node("FusedMatMul", [self.a, self.b], attributes, domain=CONTRIB_DOMAIN)[0], like)
 
 
 def _absorb_operands(op: Builder, node: ir.Node) -> ir.Value | None:
-    factors, flips, alpha = operands(node), [0, 0], 1.0
+    factors = operands(node)
     if any(x.dtype != ir.DataType.FLOAT or x.shape is None or x.shape.rank() < 2 for x in factors):
         return None
+    flips = [False, False]
+    alpha = 1.0
     for side in (0, 1):
         while producer := factors[side].producer():
             if producer.op_type == "Transpose" and _swaps_last_axes(producer):
-                factors[side], flips[side] = producer.inputs[0], 1 - flips[side]
+                factors[side] = producer.inputs[0]
+                flips[side] = not flips[side]
             elif found := scaled(producer):
-                factors[side], alpha = found[0], alpha * found[1]
+                factors[side], factor = found
+                alpha *= factor
             else:
                 break
-    return _fused(op, factors[0], factors[1], flips, alpha, node.outputs[0])
+    return _Product(factors[0], factors[1], flips[0], flips[1], alpha).add_node(op, node.outputs[0])
 
 
-def _sole_product(value: ir.Value) -> tuple[list[ir.Value], list[int], float] | None:
-    product = produced_by(value, "FusedMatMul")
-    if product is None or len(value.uses()) > 1 or value.is_graph_output():
+def _sole_product(value: ir.Value) -> _Product | None:
+    """Returns the product that computes the value, if only one node reads that."""
+    node = produced_by(value, "FusedMatMul")
+    if node is None or len(value.uses()) > 1 or value.is_graph_output():
         return None
-    return operands(product), [attribute(product, "transA"), attribute(product, "transB")], attribute(product, "alpha")
+    a, b = operands(node)
+    return _Product(a, b, attribute(node, "transA"), attribute(node, "transB"), attribute(node, "alpha"))
 
 
 def _absorb_factor(op: Builder, node: ir.Node) -> ir.Value | None:
     if (found := scaled(node)) and (product := _sole_product(found[0])):
-        (a, b), flips, alpha = product
-        return _fused(op, a, b, flips, alpha * found[1], node.outputs[0])
+        return product._replace(alpha=product.alpha * found[1]).add_node(op, node.outputs[0])
     return None
 
 
 def _absorb_transpose(op: Builder, node: ir.Node) -> ir.Value | None:
     if _swaps_last_axes(node) and (product := _sole_product(operands(node)[0])):
-        (a, b), flips, alpha = product
-        return _fused(op, b, a, [1 - flips[1], 1 - flips[0]], alpha, node.outputs[0])
+        flipped = _Product(product.b, product.a, not product.flips_b, not product.flips_a, product.alpha)
+        return flipped.add_node(op, node.outputs[0])
     return None
 
 
@@ -84,5 +100,5 @@ def _squared_norm(op: Builder, x: ir.Value, contrib: bool) -> ir.Value:
         return op.ReduceSum(op.ReduceSumSquare(x, [-1]), keepdims=0)  # one long sum would lose digits
     # Many short dot products run on all threads, and round less than one long sum.
     rows = op.reshape(x, [size // width, 1, width])
-    squares = _fused(op, rows, rows, [0, 1], 1.0, ir.val("", x.dtype, [size // width, 1, 1]))
+    squares = _Product(rows, rows, flips_b=True).add_node(op, ir.val("", x.dtype, [size // width, 1, 1]))
     return op.ReduceSum(squares, keepdims=0)

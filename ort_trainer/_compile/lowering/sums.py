@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from ort_trainer._graph import attribute, constant_of, is_floating, operands, produced_by
-from ort_trainer._graph.builder import INT64, Builder, Dim
+from ort_trainer._graph import Dim, attribute, constant_of, is_floating, operands, produced_by
+from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._graph.passes import Rewrite
 
 _SHORT = 4096
@@ -15,14 +15,16 @@ def _is_long(dim: Dim) -> bool:
 
 
 def _accurate_sum(op: Builder, node: ir.Node) -> ir.Value | None:
-    """For sums down to one number, or one for each sample. The runtime adds float32 in sequence."""
+    """Takes a long sum down to one number, or one for each sample, in float64. The runtime adds in sequence."""
     x, given = operands(node, 2)
     known = constant_of(given)
     if x.dtype != ir.DataType.FLOAT or not x.shape or (given is not None and (known is None or not known.size)):
         return None
     dims = op.dims(x)
-    axes = list(range(len(dims))) if known is None else sorted(int(axis) % len(dims) for axis in known.reshape(-1))
-    if axes != list(range(len(dims))) and (axes != list(range(1, len(dims))) or len(axes) == 1):
+    all_axes = list(range(len(dims)))
+    axes = all_axes if known is None else sorted(int(axis) % len(dims) for axis in known.reshape(-1))
+    is_per_sample = axes == all_axes[1:] and len(axes) != 1
+    if axes != all_axes and not is_per_sample:
         return None
     count = op.product(dims[axis] for axis in axes)
     if isinstance(count, int) and not _is_long(count):
@@ -36,7 +38,7 @@ def _accurate_sum(op: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _mean_of_any_count(op: Builder, node: ir.Node) -> ir.Value | None:
-    """Dividing by the count gives NaN for no elements."""
+    """Divides a sum by a count that may be zero, which gives NaN as in PyTorch."""
     x, given = operands(node, 2)
     axes = constant_of(given)
     if not is_floating(x) or not x.shape or axes is None:
@@ -48,7 +50,7 @@ def _mean_of_any_count(op: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _exact_integer_sum(op: Builder, node: ir.Node) -> ir.Value | None:
-    """The runtime adds integers in float64, which would garble a hash. So the high and low words are added apart."""
+    """Adds the high and low words apart. The runtime adds integers in float64, which would garble a hash."""
     x, *axes = operands(node)
     widening = produced_by(x, "Cast")
     if x.dtype != INT64 or (widening and operands(widening)[0].dtype == ir.DataType.BOOL):

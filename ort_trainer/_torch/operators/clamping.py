@@ -43,7 +43,9 @@ def _between_tensors(x: Tensor, min: Tensor | None = None, max: Tensor | None = 
     if min is None or max is None:
         return y
     # Bounds that meet share nothing.
-    return torch.where(min == max, torch.where(x < min, min, torch.where(x > max, max, x)), y)
+    meet = min == max
+    clipped = torch.where(x < min, min, torch.where(x > max, max, x))
+    return torch.where(meet, clipped, y)
 
 
 class _FlatClamps(TorchFunctionMode):
@@ -54,7 +56,7 @@ class _FlatClamps(TorchFunctionMode):
 
 
 def with_flat_clamps(decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """For PyTorch's decomposition of a kernel that passes no gradient at a bound, in any release."""
+    """Makes the clamps in one of PyTorch's decompositions pass no gradient at a bound, as its kernel never does."""
 
     @functools.wraps(decomposition)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +72,8 @@ def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
     # For a missing bound the runtime takes the largest finite number, which would hide an infinity.
     low = -math.inf if min is None else min
     high = math.inf if max is None else max
-    return op.Clip(x, *(constant(b, x.dtype) if isinstance(b, int | float) else op.CastLike(b, x) for b in (low, high)))
+    bounds = [constant(b, x.dtype) if isinstance(b, int | float) else op.CastLike(b, x) for b in (low, high)]
+    return op.Clip(x, *bounds)
 
 
 def _is_nan(x: Any) -> Any:
@@ -78,7 +81,7 @@ def _is_nan(x: Any) -> Any:
 
 
 def _clip_by_tensors(x: Any, min: Any = None, max: Any = None) -> Any:
-    """The stock translation takes Max and Min, which would halve the gradient at a bound."""
+    # The stock translation takes Max and Min, which would halve the gradient at a bound.
     low, high = min, max
     bounds = [bound for bound in (low, high) if bound is not None]
     if all(len(bound.shape) == 0 for bound in bounds):

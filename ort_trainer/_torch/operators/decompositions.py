@@ -38,6 +38,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    # The pattern in `_compile/fusions/attention.py` makes one node of this again, as it does of a model's own formula.
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(int(query.shape[-1])) if scale is None else scale)

@@ -18,7 +18,7 @@ Division = Callable[[Any, Any], Any]
 
 
 def nonzero(divisor: Any) -> Any:
-    """Fails the run on an int64 zero, as PyTorch does. Dividing by it could kill the process."""
+    """Returns the int64 divisor, but fails the run on a zero, as PyTorch does. Dividing could kill the process."""
     return op.Mul(divisor, op.Gather(constant([1], _INT64), op.Cast(op.Equal(divisor, 0), to=_INT64)))
 
 
@@ -41,7 +41,7 @@ def float_remainder(a: Any, b: Any) -> Any:
 
 
 def float_floor(a: Any, b: Any) -> Any:
-    """From the exact remainder, so that 1.0 // 0.1 is 9."""
+    """Divides and rounds down by way of the exact remainder, so that 1.0 // 0.1 is 9."""
     rest = op.Mod(a, b, fmod=1)
     quotient = op.Sub(_whole_times(a, b, rest), op.CastLike(_has_other_sign(rest, b), b))
     return op.Where(op.Equal(b, op.CastLike(0, b)), op.Div(a, b), quotient)
@@ -57,7 +57,7 @@ def _float_trunc(a: Any, b: Any) -> Any:
 
 
 def _with_zero_gradient(divide: Division) -> Division:
-    """Zeros that went back through the division itself would become NaN where it overflows."""
+    """Gives the division a gradient of zero. Zeros that went back through it would become NaN where it overflows."""
 
     def flat(a: Any, b: Any) -> Any:
         zeros = op.Mul(op.Add(op.Sign(a), op.Sign(b)), op.CastLike(0, a))

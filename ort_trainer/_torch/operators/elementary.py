@@ -18,7 +18,8 @@ from ort_trainer._torch.operators.promotion import on_floats
 aten = torch.ops.aten
 
 # From here on, 1 - erf(x) has lost digits, and a continued fraction of this depth has them all.
-_ERFC_TAIL, _ERFC_DEPTH = 1.5, 20
+_ERFC_TAIL = 1.5
+_ERFC_DEPTH = 20
 
 
 def _log1p(x: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ def _logaddexp(a: Tensor, b: Tensor, log_of_base: float = 1.0) -> Tensor:
 
 
 def _logarithm(x: Tensor, base: int) -> Tensor:
-    """Exact at the powers of the base, where the result is often rounded to an exponent."""
+    """Returns a logarithm that is exact at the powers of the base, where it is often rounded to an exponent."""
     result = x.double().log() / math.log(base)
     if x.dtype != torch.float64:
         return result.to(x.dtype)
@@ -88,8 +89,10 @@ def _erfc(x: Tensor) -> Tensor:
 
 
 def _logit(x: Tensor, eps: float | None = None) -> Any:
-    if eps is None or eps < 0:
-        return aten.logit(x) if eps else NotImplemented
+    if eps is None:
+        return NotImplemented
+    if eps < 0:
+        return aten.logit(x)
     is_inside = (x >= eps) & (x <= 1 - eps)
     return torch.where(is_inside, x, markers.stop(x).clamp(eps, 1 - eps)).logit()
 

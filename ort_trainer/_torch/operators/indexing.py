@@ -12,6 +12,11 @@ from ort_trainer._torch.operators import markers
 aten = torch.ops.aten
 
 
+def along_axis(vector: Tensor, axis: int, of: Tensor) -> Tensor:
+    """Shapes a vector so that it broadcasts along one axis of a tensor."""
+    return vector.view([-1 if index == axis % of.dim() else 1 for index in range(of.dim())])
+
+
 def _with_position(find: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
     def pick(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
         # Of tied elements, only the one whose position is returned gets the gradient.
@@ -34,7 +39,9 @@ def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
 
 def _repeat_each(x: Tensor, repeats: int, dim: int | None = None, *, output_size: int | None = None) -> Tensor:
     # The stock translation expands the wrong axis if `repeats` is a size, and fails on an empty tensor.
-    x, axis = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
+    if dim is None:
+        x = x.flatten()
+    axis = (dim or 0) % x.dim()
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     copies = x.unsqueeze(axis + 1).expand(*before, length, repeats, *after)
     return copies.clone(memory_format=torch.contiguous_format).view(*before, length * repeats, *after)
@@ -51,7 +58,13 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tenso
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     # Through a mask, so that a repeated index passes the value its gradient once.
     hit = torch.zeros(x.shape[dim] if x.dim() else 1).index_put([index.reshape(-1)], torch.ones(())) > 0
-    return torch.where(hit.view([-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]), value, x)
+    return torch.where(along_axis(hit, dim, x), value, x)
+
+
+def _neutral_element(reduce: str, dtype: torch.dtype) -> float:
+    if dtype.is_floating_point:
+        return {"amax": -math.inf, "amin": math.inf, "prod": 1}.get(reduce, 0)
+    return {"amax": torch.iinfo(dtype).min, "amin": torch.iinfo(dtype).max, "prod": 1}.get(reduce, 0)
 
 
 def _scatter_reduce(
@@ -61,19 +74,12 @@ def _scatter_reduce(
         return _scatter_reduce(x[None], 0, index.view(-1), source.view(-1), reduce, include_self=include_self)[0]
     source = source[tuple(map(slice, index.shape))]
     counts = x.new_zeros(x.shape).scatter_add(dim, index, torch.ones_like(source))
-    if not include_self:
-        limits = (
-            (-math.inf, math.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-        )
-        neutral = x.masked_fill(counts > 0, {"amax": limits[0], "amin": limits[1], "prod": 1}.get(reduce, 0))
-    else:
-        neutral = x
+    neutral = x if include_self else x.masked_fill(counts > 0, _neutral_element(reduce, x.dtype))
     reduction = {"amax": "max", "amin": "min", "prod": "mul"}.get(reduce, "add")
     result: Tensor = markers.scatter(neutral, dim, index, source, reduction)
     if reduce == "mean":
-        return result.div(
-            (counts + int(include_self)).clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor"
-        )
+        divisor = (counts + int(include_self)).clamp(min=1)
+        return result.div(divisor, rounding_mode=None if x.is_floating_point() else "floor")
     if reduction in ("max", "min") and not include_self and x.is_floating_point():
         # PyTorch counts an old value that ties with the result as a winner, and then discards its share.
         fixed = markers.stop(result)
@@ -86,7 +92,7 @@ def _scatter_reduce(
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    column = index.view([-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())])
+    column = along_axis(index, dim, source)
     return _scatter_reduce(x, dim, column.expand(source.shape), source, reduce, include_self=include_self)
 
 
@@ -101,13 +107,12 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """Only the first result means anything. Modes are sum, mean and max."""
+    """Returns each bag's sum, mean or maximum, by `mode`. The other three results only fill their places."""
     rows = torch.embedding(table, ids, -1, scale_grad_by_freq)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
     count = offsets.shape[0] - include_last_offset
-    starts = torch.zeros(ids.shape[0] + 1, dtype=torch.int64).scatter_add(
-        0, offsets.long(), torch.ones_like(offsets).long()
-    )
+    starts = torch.zeros(ids.shape[0] + 1, dtype=torch.int64)
+    starts = starts.scatter_add(0, offsets.long(), torch.ones_like(offsets).long())
     bags = starts.cumsum(0)[:-1] - 1
     if padding_idx is not None:  # into a spare bag
         bags = bags.masked_fill(ids == padding_idx % table.shape[0], count)
@@ -116,6 +121,11 @@ def _embedding_bag(
     reduced = _index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
     is_filled = torch.zeros(count + 1).scatter(0, bags, 1).unsqueeze(1) > 0
     return torch.where(is_filled, reduced, 0.0)[:count], bags, bags, bags
+
+
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    shape = torch.broadcast_shapes(x.shape, mask.shape)
+    return x.expand(shape)[mask.expand(shape)]
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
@@ -132,7 +142,5 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.index_reduce.default: _index_reduce,
     aten.embedding_bag.default: _embedding_bag,
     aten.embedding_bag.padding_idx: _embedding_bag,
-    aten.masked_select.default: lambda x, mask: x.expand(shape := torch.broadcast_shapes(x.shape, mask.shape))[
-        mask.expand(shape)
-    ],
+    aten.masked_select.default: _masked_select,
 }

@@ -15,7 +15,9 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    if reduction == _NONE:
+        return losses
+    return losses.mean() if reduction == _MEAN else losses.sum()
 
 
 def _along_classes(weight: Tensor, scores: Tensor) -> Tensor:
@@ -91,7 +93,10 @@ def _binary_cross_entropy_with_logits(
     reduction: int = _MEAN,
 ) -> Tensor:
     surprise = aten.softplus(-logits)
-    losses = (1 - target) * logits + (surprise if pos_weight is None else surprise * ((pos_weight - 1) * target + 1))
+    losses = (1 - target) * logits
+    if pos_weight is not None:
+        surprise = surprise * ((pos_weight - 1) * target + 1)
+    losses = losses + surprise
     return reduced(losses if weight is None else losses * weight, reduction)
 
 
@@ -133,7 +138,7 @@ def _smooth_absolute_error(x: Tensor, target: Tensor, reduction: int = _MEAN, be
 
 
 def _with_long_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """PyTorch's kernels take uint8 labels, but what traces them does not."""
+    """Makes the loss take uint8 labels. PyTorch's kernels do, but what traces them does not."""
 
     def call(scores: Tensor, target: Tensor, *rest: Any, **options: Any) -> Tensor:
         return loss(scores, target.long() if target.dtype == torch.uint8 else target, *rest, **options)

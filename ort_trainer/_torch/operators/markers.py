@@ -73,6 +73,6 @@ attach = _define(
 
 
 def cut(x: torch.Tensor) -> torch.Tensor:
-    """`x.detach()`, in a form that the export keeps."""
+    """Returns `x.detach()`, in a form that the export keeps."""
     result: torch.Tensor = stop(x.detach())
     return result

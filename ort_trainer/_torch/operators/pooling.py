@@ -19,7 +19,8 @@ def _adaptive_average(x: Tensor, output_size: Sequence[int]) -> Tensor:
     for axis, count in zip(axes, output_size, strict=True):
         # Window j covers the positions from floor(j * size / count) up to ceil((j + 1) * size / count).
         size = x.shape[axis]
-        position, window = torch.arange(size).unsqueeze(1), torch.arange(count)
+        position = torch.arange(size).unsqueeze(1)
+        window = torch.arange(count)
         inside = (((position + 1) * count > window * size) & (position * count < (window + 1) * size)).to(x.dtype)
         x = (x.transpose(axis, -1) @ (inside / inside.sum(0))).transpose(axis, -1)
     return x
@@ -33,7 +34,8 @@ def _adaptive_max(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, Tensor
         size = x.shape[axis]
         bounds = [(index * size // count, ((index + 1) * size + count - 1) // count) for index in range(count)]
         winners = torch.cat([aten.slice(x, axis, a, b).argmax(axis, keepdim=True) + a for a, b in bounds], axis)
-        x, places = x.gather(axis, winners), places.gather(axis, winners)
+        x = x.gather(axis, winners)
+        places = places.gather(axis, winners)
     return x, places
 
 
@@ -52,9 +54,9 @@ def _average_with_divisor(
         return NotImplemented  # the stock translation is right, but it would ignore a divisor
     sizes = operator(x, kernel, stride, padding, ceil_mode).shape[-rank:]
     kernel, stride, padding = (list(given) * (rank // len(given)) for given in (kernel, stride or kernel, padding))
-    pads = [
-        pad for before, step in zip(padding[::-1], stride[::-1], strict=True) for pad in (before, before + step - 1)
-    ]
+    pads = []
+    for before, step in zip(padding[::-1], stride[::-1], strict=True):
+        pads += [before, before + step - 1]
     sums = operator(F.pad(x, pads), kernel, stride) * (math.prod(kernel) / divisor_override)
     return sums[(..., *map(slice, sizes))]
 

@@ -28,7 +28,7 @@ def widen_fractions(module: fx.GraphModule) -> None:
 
 
 def is_tensor_operator(target: Any) -> bool:
-    """The other calls in a traced graph are Python's, on sizes and on numbers read from tensors."""
+    """Tells whether a traced call is PyTorch's. The others are Python's, on sizes and on numbers read from tensors."""
     return hasattr(target, "overloadpacket")
 
 
@@ -70,8 +70,9 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _whole_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """By squaring. The runtime takes an integer's power in float64, which drops the low digits."""
-    result, square = torch.ones_like(exponent), base
+    """Raises integers to a power by squaring. The runtime would go through float64, which drops the low digits."""
+    result = torch.ones_like(exponent)
+    square = base
     for bit in range(_EXPONENT_BITS):
         result = torch.where(exponent // 2**bit % 2 == 1, result * square, result)
         square = square * square

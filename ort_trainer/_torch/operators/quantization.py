@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch.operators import markers
+from ort_trainer._torch.operators.indexing import along_axis
 from ort_trainer._torch.operators.promotion import as_tensor
 
 aten = torch.ops.aten
@@ -22,8 +23,7 @@ def _per_tensor(x: Tensor, scale: Any, zero_point: Any, low: int, high: int) -> 
 
 
 def _per_channel(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: int, high: int) -> Tensor:
-    along_axis = [-1 if index == axis % x.dim() else 1 for index in range(x.dim())]
-    return _per_tensor(x, scale.view(along_axis), zero_point.view(along_axis), low, high)
+    return _per_tensor(x, along_axis(scale, axis, x), along_axis(zero_point, axis, x), low, high)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

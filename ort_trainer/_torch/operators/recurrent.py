@@ -27,7 +27,8 @@ def _stack(kind: str, x: Tensor, initial: Any, weights: Any, *settings: Any) -> 
     initial = list(initial) if kind == "LSTM" else [initial]
     if initial[0].shape[-1] != initial[-1].shape[-1]:
         raise NotImplementedError("an LSTM with proj_size is not built. Loop over an LSTMCell and a Linear instead")
-    directions, finals = 1 + bidirectional, []
+    directions = 1 + bidirectional
+    finals = []
     count = len(weights) // (layers * directions)
     x = x.transpose(0, 1) if batch_first else x
     for layer in range(layers):
@@ -40,7 +41,9 @@ def _stack(kind: str, x: Tensor, initial: Any, weights: Any, *settings: Any) -> 
             outputs.append(output)
             finals.append(final)
         x = torch.cat(outputs, 2)
-    return x.transpose(0, 1) if batch_first else x, *(torch.stack(states) for states in zip(*finals, strict=True))
+    if batch_first:
+        x = x.transpose(0, 1)
+    return x, *(torch.stack(states) for states in zip(*finals, strict=True))
 
 
 REWRITES: dict[Any, Callable[..., Any]] = {

@@ -42,16 +42,15 @@ def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fal
         return NotImplemented
     # Zeros are kept out of both powers, whose slopes there are infinite. PyTorch's gradient is 0.
     size = x.to(dtype or x.dtype).abs()
-    total = torch.where(size == 0, 0.0 if ord > 0 else math.inf, size.masked_fill(size == 0, 1) ** ord).sum(
-        dim, keepdim
-    )
+    powers = torch.where(size == 0, 0.0 if ord > 0 else math.inf, size.masked_fill(size == 0, 1) ** ord)
+    total = powers.sum(dim, keepdim)
     is_zero = (total == 0) if ord > 0 else total.isinf()
     return (total.masked_fill(is_zero, 1) ** (1 / ord)).masked_fill(is_zero, 0)
 
 
-def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+def _with_mean(statistic: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
     def both(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-        return spread(x, dim, correction=correction, keepdim=keepdim), x.mean(list(dim or range(x.dim())), keepdim)
+        return statistic(x, dim, correction=correction, keepdim=keepdim), x.mean(list(dim or range(x.dim())), keepdim)
 
     return both
 
@@ -67,7 +66,8 @@ def _log_cumulative_sum_exp(x: Tensor, dim: int) -> Tensor:
     if x.dim() == 0:
         return x.clone()
     x = x.transpose(dim, -1)
-    length, reach = x.shape[-1], 1
+    length = x.shape[-1]
+    reach = 1
     while reach <= _SCAN_WIDTH or reach < length:
         places = torch.arange(1, length + 1).unsqueeze(1) - torch.arange(_SCAN_WIDTH) * reach
         runs = F.pad(x, (1, 0), value=-math.inf)[..., places.clamp(min=0)]
@@ -78,7 +78,7 @@ def _log_cumulative_sum_exp(x: Tensor, dim: int) -> Tensor:
 
 
 def _log_sum_exp(x: Any, dim: Sequence[int], keepdim: bool = False) -> Any:
-    """Where a row begins with -inf, the runtime subtracts no negative maximum, and the rest of the row underflows."""
+    """Subtracts the maximum first. Where a row begins with -inf, the runtime subtracts no negative one."""
     if len(x.shape) == 0:
         return op.Identity(x)
     axes = list(dim or range(len(x.shape)))

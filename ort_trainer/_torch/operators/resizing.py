@@ -34,7 +34,7 @@ class _Axis:
     factor: float | None
 
     def positions(self, offset: float, dtype: torch.dtype) -> Tensor:
-        """Where each new pixel lies among the old ones, from `offset` into the pixel."""
+        """Returns where each new pixel lies among the old ones, from `offset` into the pixel."""
         if self.factor is None:
             step = torch.scalar_tensor(self.before, dtype=dtype) / torch.scalar_tensor(self.after, dtype=dtype)
         else:
@@ -63,10 +63,11 @@ def _axes(x: Tensor, sizes: Sequence[Any] | None, factors: Sequence[float] | Non
     if sizes is not None:
         return [_Axis(index, size, new, None) for (index, size), new in zip(old, sizes, strict=True)]
     assert factors is not None
-    return [
-        _Axis(index, size, size * int(factor) if factor % 1 == 0 else torch.sym_int(size * factor), factor)
-        for (index, size), factor in zip(old, factors, strict=True)
-    ]
+    axes = []
+    for (index, size), factor in zip(old, factors, strict=True):
+        new = size * int(factor) if factor % 1 == 0 else torch.sym_int(size * factor)
+        axes.append(_Axis(index, size, new, factor))
+    return axes
 
 
 def _nearest(x: Tensor, sizes: Sequence[Any] | None, factors: Sequence[float] | None, *, exact: bool) -> Any:
@@ -83,7 +84,7 @@ def _nearest(x: Tensor, sizes: Sequence[Any] | None, factors: Sequence[float] | 
 
 
 def _read_with_shortcuts(x: Tensor, axis: _Axis, places: Tensor, axes: list[_Axis]) -> Tensor:
-    """PyTorch ignores the factor where a size stays or doubles: in every gradient, and in small images' values."""
+    """Reads as PyTorch does, which ignores the factor where a size stays or doubles: in gradients and small images."""
     index = torch.arange(axis.after)
     shortcut = torch.where(axis.grows_by(1), index, torch.where(axis.grows_by(2), index // 2, places))
     if len(axes) == 2:

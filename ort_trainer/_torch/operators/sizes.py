@@ -20,7 +20,7 @@ def is_fraction(x: Any) -> bool:
 
 
 def as_type(x: Any, dtype: ir.DataType) -> Any:
-    """Of a number that is known now, or only at run time."""
+    """Returns a number as a value of this type, whether it is known now or only at run time."""
     if not isinstance(x, ir.Value):
         return constant(x, dtype)
     return x if x.dtype == dtype else op.Cast(x, to=dtype)

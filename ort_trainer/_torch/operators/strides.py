@@ -62,7 +62,7 @@ def _outermost_first(x: Tensor) -> list[int]:
 
 
 def _typical(stride: int | torch.SymInt) -> int:
-    """Comparing symbolic strides would guard the sizes in them."""
+    """Returns the stride for typical sizes. Comparing symbolic strides would guard the sizes in them."""
     if isinstance(stride, int):
         return stride
     expression = stride.node.expr

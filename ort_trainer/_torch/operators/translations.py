@@ -13,6 +13,7 @@ from ort_trainer._torch.operators.exporter import constant, emit, op, stock_tran
 
 aten = torch.ops.aten
 
+_FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 _dropout_sites = itertools.count()
 
 
@@ -59,7 +60,7 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
 
 
 def _unread_if_beta_is_zero(operator: Any) -> Callable[..., Any]:
-    """Multiplying by that zero would turn a mask's infinities into NaN."""
+    """Translates a product that ignores its addend if beta is 0. Multiplying would turn infinities into NaN."""
 
     def translate(x: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
         if beta == 0:
@@ -70,7 +71,8 @@ def _unread_if_beta_is_zero(operator: Any) -> Callable[..., Any]:
 
 
 def _dropout(x: Any, ratio: float) -> Any:
-    ratio_value, training = (op.Constant(value=ir.tensor(v, dtype=t)) for v, t in ((ratio, _FLOAT), (True, _BOOL)))
+    ratio_value = op.Constant(value=ir.tensor(ratio, dtype=_FLOAT))
+    training = op.Constant(value=ir.tensor(True, dtype=_BOOL))
     # The seed is never used. It keeps two sites with the same input from being merged.
     return emit("", "Dropout", [x, ratio_value, training], {"seed": next(_dropout_sites)})[0]
 
@@ -113,11 +115,15 @@ def _cross_entropy(logits: Any, labels: Any, reduction: int, ignore_index: int) 
 
 def _recurrent(x: Any, from_input: Any, from_hidden: Any, bias: Any, state: Any, kind: str, reverse: bool) -> Any:
     attributes = {"hidden_size": from_hidden.shape[1], "direction": "reverse" if reverse else "forward"}
-    attributes |= {"LSTM": {}, "GRU": {"linear_before_reset": 1}}.get(kind, {"activations": [kind]})
+    op_type = kind if kind in ("LSTM", "GRU") else "RNN"
+    if op_type == "GRU":
+        attributes["linear_before_reset"] = 1
+    elif op_type == "RNN":
+        attributes["activations"] = [kind]
     # ONNX has an axis for the directions.
     from_input, from_hidden, bias, *state = (op.Unsqueeze(t, [0]) for t in (from_input, from_hidden, bias, *state))
     inputs = [x, from_input, from_hidden, bias, None, *state]
-    output, *final = emit("", kind if kind.isupper() else "RNN", inputs, attributes, outputs=1 + len(state))
+    output, *final = emit("", op_type, inputs, attributes, outputs=1 + len(state))
     return [op.Squeeze(output, [1]), *(op.Squeeze(part, [0]) for part in final)]
 
 
@@ -138,7 +144,6 @@ def _attach(results: Any, cotangents: Any, arguments: Any, gradients: Any) -> An
     return emit(DOMAIN, "CustomGradient", [*results, *cotangents, *arguments, *gradients], outputs=len(results))
 
 
-_FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 _ADDED_PRODUCTS = (aten.addmv.default, aten.addbmm.default, aten.baddbmm.default)
 _INDEXED = (
     aten.gather.default,
