@@ -5,7 +5,6 @@ import math
 import onnx_ir as ir
 
 from ort_trainer._compile.fusions.matching import either_order, inputs_of, number_of
-from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
 
 
@@ -21,10 +20,6 @@ def match(op: Builder, node: ir.Node) -> ir.Value | None:
                 if x is not None and x in factors and x.shape and x.dtype == ir.DataType.FLOAT:
                     return op.Gelu(x, approximate=approximate)
     return None
-
-
-def fuse_gelu(model: ir.Model) -> None:
-    passes.rewrite(model, {"Mul": match})
 
 
 def _is_near(value: ir.Value | None, number: float) -> bool:
