@@ -14,7 +14,7 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from ort_trainer import _native, checkpoint
+from ort_trainer import checkpoint
 from ort_trainer._base.options import _OPTIONS
 from tests.support import ROOT
 from tools import benchmark, generate_docs
@@ -49,6 +49,7 @@ def run_guide(name):
     return run(examples(GUIDES / "training.md")[0], *examples(GUIDES / name))
 
 
+@pytest.mark.exports
 def test_the_readme():
     assert run(*examples(ROOT / "README.md"))["loss"] < 0.3
     assert checkpoint.load("run.ckpt")["train_step_info"] == {"step": 300, "optimization_step": 300}
@@ -79,6 +80,7 @@ def test_the_optimizers_guide():
     assert names["trainer"].train_step_info.lr == pytest.approx(1)
 
 
+@pytest.mark.exports
 def test_the_python_state_guide(caplog):
     with caplog.at_level("INFO", logger="ort_trainer"):
         names = run_guide("python-state.md")
@@ -122,7 +124,7 @@ def test_the_precision_guide():
 
 def test_the_profiling_guide():
     operators = set(run_guide("profiling.md")["microseconds"])
-    assert {"Gelu", "Product" if _native.library_path() else "Gemm"} <= operators
+    assert {"Gelu", "Gemm"} <= operators
 
 
 def anchors(page):
