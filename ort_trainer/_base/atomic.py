@@ -15,7 +15,7 @@ _TOKEN_DIGITS = 12
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]:
-    """Yield an empty temporary file that durably becomes `path` if the block succeeds, and is removed if not.
+    """Yields an empty temporary file that durably becomes `path` if the block succeeds, and is removed if not.
 
     Temporaries that a killed process left for the same `path` are removed first.
     """
@@ -76,7 +76,7 @@ def _sync(path: Path, flags: int) -> None:
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
-    """Remove the temporaries that killed processes left for the targets whose names match this glob pattern."""
+    """Removes the temporaries that killed processes left for the targets whose names match this glob pattern."""
     for leftover in folder.glob(f".{pattern}.{'[0-9a-f]' * _TOKEN_DIGITS}{_SUFFIX}"):
         with suppress(OSError):
             if sys.platform == "win32":
@@ -89,7 +89,7 @@ def remove_leftovers(folder: Path, pattern: str) -> None:
 
 @contextmanager
 def _claim(path: Path) -> Iterator[bool]:
-    """Try to lock `path`. The lock dies with its process, which tells a leftover from a write in progress."""
+    """Tries to lock `path`. The lock dies with its process, which tells a leftover from a write in progress."""
     if sys.platform == "win32":
         with path.open("rb"):  # an open file cannot be deleted there
             yield True

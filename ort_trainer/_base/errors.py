@@ -18,7 +18,7 @@ class UnsupportedModelError(ORTTrainerError, RuntimeError):
 
 
 class ExportMismatchError(ORTTrainerError, AssertionError):
-    """The exported model disagrees with PyTorch on the batch it was built with."""
+    """A build failed its check on the first batch: against PyTorch, or against the ONNX file."""
 
 
 class CheckpointError(ORTTrainerError, RuntimeError):
@@ -33,7 +33,7 @@ class CheckpointError(ORTTrainerError, RuntimeError):
 
 
 class DeviceError(ORTTrainerError, RuntimeError):
-    """The requested device cannot be used."""
+    """The requested device or kernel library cannot be used, or a GPU is out of memory."""
 
 
 # Private refinements. Most are for a case in which the original raised another built-in type.

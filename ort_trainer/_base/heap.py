@@ -10,14 +10,14 @@ _RARELY = 100_000  # new objects between two collections
 
 
 def trim() -> None:
-    """glibc keeps what PyTorch's activations took during a build, although no step will use it again."""
+    """Returns freed memory to the system. glibc would keep what PyTorch's activations took during a build."""
     if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         malloc_trim(ctypes.c_size_t(0))
 
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """A build makes millions of objects, and collecting at Python's usual pace would slow it down."""
+    """Collects garbage less often. A build makes millions of objects, and the usual pace would slow it down."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], _RARELY))
     try:

@@ -23,18 +23,20 @@ _held: dict[tuple[int, Path], object] = {}
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
     """Holds the lock file. Without `wait`, raises if another process does."""
-    key, claim = (os.getpid(), path.parent.resolve() / path.name), object()
+    resolved = path.parent.resolve() / path.name
+    key = os.getpid(), resolved
+    claim = object()
     if _held.setdefault(key, claim) is not claim:
         raise _busy(path.parent)
     try:
-        while (descriptor := _acquire(key[1])) is None:
+        while (descriptor := _acquire(resolved)) is None:
             if not wait:
                 raise _busy(path.parent)
             time.sleep(_PAUSE)
         try:
             yield
         finally:
-            _release(key[1], descriptor)
+            _release(resolved, descriptor)
     finally:
         del _held[key]
 

@@ -45,7 +45,7 @@ class ModelDesc:
                 raise InputError(f"Input {name!r} has shape {list(shape)}, but model_desc says {wanted}{named}.")
 
     def select_outputs(self, returned: Any, tensors: list[Any]) -> list[Any]:
-        """The described outputs: by name if the model returns them by name, else in order."""
+        """Returns the described outputs: by name if the model returns them by name, else in order."""
         if isinstance(returned, Mapping) and all(output.name in returned for output in self.outputs):
             return [returned[output.name] for output in self.outputs]
         if len(tensors) < len(self.outputs):
@@ -61,7 +61,8 @@ def _entries(description: Mapping[str, Any], key: str) -> list[Entry]:
     given = description[key]
     if not isinstance(given, list | tuple) or not given:
         raise ConfigError(f"model_desc[{key!r}] must be a non-empty list.")
-    lengths, form = ((2,), "(name, shape)") if key == "inputs" else ((2, 3), "(name, shape) or (name, shape, is_loss)")
+    lengths = (2,) if key == "inputs" else (2, 3)
+    form = "(name, shape)" if key == "inputs" else "(name, shape) or (name, shape, is_loss)"
     for entry in given:
         is_valid = (
             isinstance(entry, list | tuple)

@@ -44,7 +44,7 @@ Layout = Container | Constant | Named | None
 
 
 def children_of(value: Any) -> tuple[tuple[Hashable, ...] | None, Iterable[Any]] | None:
-    """A container's keys and children. None for a leaf."""
+    """Returns a container's keys and children, or None for a leaf."""
     if isinstance(value, list | tuple):
         return None, value
     if isinstance(value, Mapping):
@@ -56,7 +56,7 @@ def children_of(value: Any) -> tuple[tuple[Hashable, ...] | None, Iterable[Any]]
 
 
 def split(value: Any, leaves: list[Any], sort_leaf: Callable[[Any], Constant | Named | None]) -> Layout:
-    """Appends to `leaves` whatever `sort_leaf` gives None for."""
+    """Returns the value's layout, and appends to `leaves` whatever `sort_leaf` returns None for."""
     if (contents := children_of(value)) is not None:
         return Container(type(value), contents[0], tuple([split(child, leaves, sort_leaf) for child in contents[1]]))
     if (layout := sort_leaf(value)) is None:
@@ -65,7 +65,7 @@ def split(value: Any, leaves: list[Any], sort_leaf: Callable[[Any], Constant | N
 
 
 def join(layout: Layout, leaves: Iterator[Any], look_up: Callable[[str], Any] | None = None) -> Any:
-    """`look_up` gives the named parts."""
+    """Builds the value of a layout from its leaves. `look_up` returns the named parts."""
     if layout is None:
         return next(leaves)
     if isinstance(layout, Constant):
@@ -73,7 +73,8 @@ def join(layout: Layout, leaves: Iterator[Any], look_up: Callable[[str], Any] | 
     if isinstance(layout, Named):
         assert look_up is not None
         return look_up(layout.name)
-    kind, children = layout.kind, [join(child, leaves, look_up) for child in layout.children]
+    kind = layout.kind
+    children = [join(child, leaves, look_up) for child in layout.children]
     if layout.keys is None:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
     items: dict[Any, Any] = dict(zip(layout.keys, children, strict=True))

@@ -20,7 +20,7 @@ _only_thread: int | None = threading.get_ident()  # until a second one comes, th
 
 
 def turn() -> AbstractContextManager[object]:
-    """Use as `with turn():`, which may be nested. The wait can be interrupted."""
+    """Waits for this thread's turn, and returns the lock for a `with`, which may be nested. Ctrl-C ends the wait."""
     global _only_thread
     if threading.get_ident() != _only_thread and not _lock._is_owned():
         _only_thread = None

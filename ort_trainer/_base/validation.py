@@ -24,7 +24,7 @@ def require(holds: bool, name: str, value: Any, wanted: str) -> None:
 
 
 def suggestion(wrong: Any, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid spelling."""
+    """Returns a sentence that names the nearest valid spelling."""
     nearest = difflib.get_close_matches(str(wrong), list(valid), n=1, cutoff=0)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

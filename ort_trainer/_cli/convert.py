@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ort_trainer._cli.text import printable, size
+from ort_trainer._cli.text import ANY_PATH, printable, size
 
 if TYPE_CHECKING:
     from ort_trainer._convert.files import Report
 
-# The reader explains a missing or unreadable file itself.
-_PATH = click.Path(path_type=Path, readable=False)
+_OPSET_HELP = "12 or later.  [default: the model's own, or 12 if that is older]"
 
 
 @click.command()
-@click.argument("source", metavar="IN", type=_PATH)
-@click.argument("target", metavar="OUT", type=_PATH)
-@click.option("--opset", type=int, metavar="N", help="12 or later. Default: the model's own, or 12 if that is older.")
+@click.argument("source", metavar="IN", type=ANY_PATH)
+@click.argument("target", metavar="OUT", type=ANY_PATH)
+@click.option("--opset", type=int, metavar="N", help=_OPSET_HELP)
 @click.option("--inference", is_flag=True, help="Remove dropout altogether.")
 @click.option("--no-check", is_flag=True, help="Do not load and compare the two models in ONNX Runtime.")
 def convert(source: Path, target: Path, opset: int | None, inference: bool, no_check: bool) -> None:

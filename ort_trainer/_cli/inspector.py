@@ -6,14 +6,11 @@ from pathlib import Path
 import click
 
 from ort_trainer._cli.report import render_folder, render_summary
-from ort_trainer._cli.text import plural, printable
-
-# The reader explains a missing or unreadable file itself, with status 1 where click would give 2.
-_PATH = click.Path(path_type=Path, readable=False)
+from ort_trainer._cli.text import ANY_PATH, plural, printable
 
 
 @click.command()
-@click.argument("path", metavar="CKPT", type=_PATH)
+@click.argument("path", metavar="CKPT", type=ANY_PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 @click.option(
     "--tensors", is_flag=True, help="Add each tensor's shape, statistics and NaN count. Reads the whole file."
@@ -42,7 +39,7 @@ def inspect(path: Path, as_json: bool, tensors: bool) -> None:
 
 
 @click.command()
-@click.argument("path", metavar="CKPT", type=_PATH)
+@click.argument("path", metavar="CKPT", type=ANY_PATH)
 def verify(path: Path) -> None:
     """Check that a checkpoint is whole.
 
@@ -59,8 +56,8 @@ def verify(path: Path) -> None:
 
 
 @click.command()
-@click.argument("first", metavar="A", type=_PATH)
-@click.argument("second", metavar="B", type=_PATH)
+@click.argument("first", metavar="A", type=ANY_PATH)
+@click.argument("second", metavar="B", type=ANY_PATH)
 def diff(first: Path, second: Path) -> None:
     """Show how two checkpoints differ.
 
@@ -76,8 +73,8 @@ def diff(first: Path, second: Path) -> None:
 
 
 @click.command()
-@click.argument("paths", metavar="CKPT...", nargs=-1, required=True, type=_PATH)
-@click.argument("out", metavar="OUT.safetensors", type=_PATH)
+@click.argument("paths", metavar="CKPT...", nargs=-1, required=True, type=ANY_PATH)
+@click.argument("out", metavar="OUT.safetensors", type=ANY_PATH)
 @click.option("--overwrite", is_flag=True, help="Replace the output file if it exists.")
 def extract(paths: tuple[Path, ...], out: Path, overwrite: bool) -> None:
     """Copy the weights to a plain safetensors file.

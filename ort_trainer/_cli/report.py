@@ -30,14 +30,14 @@ def _folder_row(summary: dict[str, Any], keys: list[str]) -> list[str]:
 
 
 def _run_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    version, counters, options = summary["format_version"], summary["train_step_info"], summary["trainer_options"]
+    version = summary["format_version"]
+    counters = summary["train_step_info"]
+    options = summary["trainer_options"]
     yield "file", f"{summary['path']} ({size(summary['file_bytes'])})"
     yield "format", f"ort_trainer, version {version}" if version else "original ORTTrainer (HDF5)"
     if summary["is_shard"]:
-        yield (
-            "shard",
-            f"rank {options.get('world_rank')} of {options.get('world_size')}; figures are for this file only",
-        )
+        rank = f"rank {options.get('world_rank')} of {options.get('world_size')}"
+        yield "shard", f"{rank}; figures are for this file only"
     yield "train_step_info", ", ".join(f"{key} {n}" for key, n in counters.items()) if counters else "not saved"
     if summary["accumulated"]:
         yield "open window", f"{summary['accumulated']} accumulated, not yet applied"

@@ -1,10 +1,16 @@
-"""Plain text for the terminal."""
+"""What the commands share: plain text for the terminal, and the type of a path."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import click
+
+# The reader explains a missing or unreadable file itself, with status 1 where click would give 2.
+ANY_PATH = click.Path(path_type=Path, readable=False)
 
 
 def printable(text: str) -> str:
-    """Spell out control and invisible characters, so that text from a file cannot drive the terminal or fake a line."""
+    """Spells out control and invisible characters, so that a file's text cannot drive the terminal or fake a line."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
@@ -28,7 +34,7 @@ def table(rows: Sequence[Sequence[str]], *, right_aligned: Collection[int] = ())
 
 
 def size(count: float) -> str:
-    """A number of bytes in decimal units."""
+    """Formats a number of bytes in decimal units."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.95:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

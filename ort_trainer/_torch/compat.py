@@ -60,7 +60,7 @@ PARAMETER_MARK = "_is_param"  # the attribute with which any tensor is an instan
 
 
 def is_flat_parameter(tensor: Tensor) -> bool:
-    """Whether FSDP made it by joining the shards of several weights."""
+    """Tells whether FSDP made it by joining the shards of several weights."""
     return hasattr(tensor, "_is_flat_param")
 
 
@@ -94,7 +94,7 @@ def mark_stepped(optimizer: Any) -> None:
 
 
 def member_schedulers(scheduler: Any) -> list[Any]:
-    """Those inside a SequentialLR or ChainedScheduler."""
+    """Returns the schedulers inside a SequentialLR or ChainedScheduler."""
     return list(getattr(scheduler, "_schedulers", ()))
 
 
@@ -104,7 +104,7 @@ CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether PyTorch itself computes it by calling other operators."""
+    """Tells whether PyTorch itself computes it by calling other operators."""
     return bool(operator._can_decompose())
 
 
@@ -113,12 +113,12 @@ def distributions_validate() -> bool:
 
 
 def size_oblivious(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """While enabled, the export does not fix the axes whose example has size 1."""
+    """Keeps the export, if enabled, from fixing the axes whose example has size 1."""
     return _config.patch(backed_size_oblivious=enabled)  # type: ignore[attr-defined]
 
 
 def pooling_of_any_size() -> contextlib.AbstractContextManager[Any]:
-    """PyTorch 2.11 branches on a remainder as it counts the windows, which would keep a graph to even sizes."""
+    """Keeps PyTorch 2.11 from branching on a remainder as it counts windows, which would rule out odd sizes."""
     return mock.patch("torch._meta_registrations.div_rtn", floordiv)
 
 
@@ -179,7 +179,7 @@ def redispatch_function(function: Any, kinds: Any, args: Any, kwargs: Any) -> An
 
 
 def _ignoring_modes(function: Any) -> Any:
-    """A copy of a function that begins by asking whether to hand itself over to a mode, and is told no."""
+    """Copies a function so that its opening question, whether to hand over to a mode, is answered with no."""
     if not inspect.isfunction(function):
         return function
     questions = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -197,7 +197,7 @@ Replacement = Callable[[Any, tuple[Any, ...], Mapping[str, Any]], Any]
 
 
 def setup_context_of(function: Any) -> Callable[..., None] | None:
-    """None if the Function's forward takes the context itself."""
+    """Returns the Function's `setup_context`, or None if its forward takes the context itself."""
     return function.setup_context if _is_setup_context_defined(function.setup_context) else None
 
 
@@ -215,7 +215,7 @@ def redirect_custom_functions(replacement: Replacement) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _redirect_base_apply(replacement: Replacement, thread: threading.Thread) -> Iterator[None]:
-    """`Function.apply` ends in `super().apply`, so put one in its way."""
+    """Intercepts the `super().apply` in which `Function.apply` ends."""
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is thread:
@@ -228,7 +228,7 @@ def _redirect_base_apply(replacement: Replacement, thread: threading.Thread) -> 
 
 @contextlib.contextmanager
 def _redirect_forward(replacement: Replacement, thread: threading.Thread) -> Iterator[None]:
-    """A bound `apply` leads straight into C++, so watch what that asks of the class.
+    """Intercepts what C++ asks of the class, since a bound `apply` leads straight there.
 
     It asks for `_backward_cls`, turns gradients off, and then asks for the `forward` that it calls.
     """
@@ -262,7 +262,7 @@ def _added(owner: type, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unrecorded_grad_mode(enabled: bool) -> Iterator[None]:
-    """Hides the change from the export, which did not see the change that this one undoes."""
+    """Sets the grad mode unseen by the export, which did not see the change that this one undoes."""
     before = torch.is_grad_enabled()
     with function_modes_off():
         torch.set_grad_enabled(enabled)

@@ -35,8 +35,8 @@ class CharacterModel(nn.Module):
             nn.init.normal_(embedding.weight, std=0.1)
 
     def forward(self, text: Tensor) -> Tensor:
-        places = torch.arange(text.shape[1], device=text.device)
-        return self.head(self.blocks(self.characters(text) + self.positions(places)))
+        positions = torch.arange(text.shape[1], device=text.device)
+        return self.head(self.blocks(self.characters(text) + self.positions(positions)))
 
 
 def next_character_loss(logits: Tensor, following: Tensor) -> Tensor:

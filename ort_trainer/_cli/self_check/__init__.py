@@ -12,7 +12,7 @@ from torch import nn
 
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._cli.self_check import behaviours, comparison, trials
-from ort_trainer._cli.self_check.finding import Finding
+from ort_trainer._cli.self_check.trials import Finding
 from ort_trainer._runtime.cuda.install import runtime_cuda_version
 from ort_trainer._torch.devices import training_device
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ort_trainer._base.errors import InputError
-from ort_trainer._cli.self_check.finding import Finding
+from ort_trainer._cli.self_check.trials import Finding
 from ort_trainer._trainer import ORTTrainer
 
-_WORDS, _LENGTH, _CLASSES = 20, 16, 4
+_WORDS = 20
+_LENGTH = 16
+_CLASSES = 4
 
 
 def for_device(device: torch.device) -> dict[str, Callable[[torch.device], Finding]]:
@@ -23,7 +25,7 @@ def for_device(device: torch.device) -> dict[str, Callable[[torch.device], Findi
 
 
 def resume(device: torch.device) -> Finding:
-    """With dropout, and with many terms for each row of an embedding, which a GPU must add in a fixed order."""
+    """Resumes a run with dropout, and with many terms for each embedding row, which a GPU must add in order."""
     first, second = (_word_trainer(device) for _ in range(2))
     batches = [_words() for _ in range(8)]
     for batch in batches[:4]:
@@ -40,7 +42,8 @@ def resume(device: torch.device) -> Finding:
 
 
 def bad_index(device: torch.device) -> Finding:
-    trainer, (words, labels) = _word_trainer(device), _words()
+    trainer = _word_trainer(device)
+    (words, labels) = _words()
     trainer.train_step(words, labels)
     try:
         trainer.train_step(words + _WORDS, labels)
@@ -63,10 +66,12 @@ def empty_selection(device: torch.device) -> Finding:
 
 
 def stream_order(device: torch.device) -> Finding:
-    """The runtime has a stream of its own, and would read a batch that PyTorch has yet to write."""
-    trainer, words = _word_trainer(device), _words()[0].to(device)
+    """Evaluates a batch that PyTorch has yet to write. The runtime has a stream of its own, and has to wait."""
+    trainer = _word_trainer(device)
+    words = _words()[0].to(device)
     expected = trainer.eval_step(words).cpu()
-    late, large = torch.zeros_like(words), torch.ones(4096, 4096, device=device)
+    late = torch.zeros_like(words)
+    large = torch.ones(4096, 4096, device=device)
     torch.cuda.synchronize(device)
     for _ in range(20):
         large @ large

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ort_trainer._cli.self_check.finding import Finding
-from ort_trainer._cli.self_check.trials import Trial
+from ort_trainer._cli.self_check.trials import Finding, Trial
 from ort_trainer._trainer import ORTTrainer
 
 _STEPS = 8
@@ -28,13 +27,13 @@ Batches = list[tuple[Tensor, Tensor]]
 
 def compare(trial: Trial, device: torch.device) -> Finding:
     initial = trial.model()
-    model, twin = (copy.deepcopy(initial).to(device) for _ in range(2))
+    model, reference = (copy.deepcopy(initial).to(device) for _ in range(2))
     batches = [(x.to(device), y.to(device)) for x, y in (trial.batch() for _ in range(_STEPS))]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=trial.tf32):
-        steps = _our_step(trial, model), _pytorchs_step(trial, twin)
+        steps = _our_step(trial, model), _pytorch_step(trial, reference)
         losses, expected = (torch.stack([step(*batch) for batch in batches]).cpu() for step in steps)
         loss_error = (losses / expected - 1).abs().max().item()
-        weight_error = _weight_error(model, twin, initial)
+        weight_error = _weight_error(model, reference, initial)
         ours, theirs = _milliseconds(steps, batches)
     limits = trial.tolerances
     # Written so that a NaN does not hold.
@@ -58,7 +57,7 @@ def _our_step(trial: Trial, model: nn.Module) -> Step:
     return lambda x, y: trainer.train_step(x, y)[0]
 
 
-def _pytorchs_step(trial: Trial, model: nn.Module) -> Step:
+def _pytorch_step(trial: Trial, model: nn.Module) -> Step:
     optimizer = trial.optimizer(model.parameters())
 
     def step(x: Tensor, y: Tensor) -> Tensor:
@@ -74,17 +73,17 @@ def _pytorchs_step(trial: Trial, model: nn.Module) -> Step:
     return step
 
 
-def _weight_error(model: nn.Module, twin: nn.Module, initial: nn.Module) -> float:
-    """For the tensor where it is largest, so that one wrong bias or buffer does not hide among many right weights."""
+def _weight_error(model: nn.Module, reference: nn.Module, initial: nn.Module) -> float:
+    """Returns the largest error of any tensor, so that one wrong bias does not hide among many right weights."""
     errors = []
     for name, start in initial.state_dict().items():
-        ours, theirs = (module.state_dict()[name].cpu().double() for module in (model, twin))
+        ours, theirs = (module.state_dict()[name].cpu().double() for module in (model, reference))
         errors.append((ours - theirs).norm() / (theirs - start).norm())
     return torch.stack(errors).max().item()
 
 
 def _milliseconds(steps: tuple[Step, Step], batches: Batches) -> list[float]:
-    """The two take turns, so that a busy moment on the machine hits both."""
+    """Times each step. The two take turns, so that a busy moment on the machine hits both."""
     rounds = [[_time_round(step, batches) for step in steps] for _ in range(_ROUNDS)]
     return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
 

@@ -13,6 +13,11 @@ CLASSES = 64
 _CONTEXT = 64
 
 
+class Finding(NamedTuple):
+    held: bool
+    detail: str  # what was seen
+
+
 class Tolerances(NamedTuple):
     loss: float
     weights: float
