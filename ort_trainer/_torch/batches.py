@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,16 +11,17 @@ from torch import Tensor, nn
 from ort_trainer._base import nesting
 from ort_trainer._base.errors import InputError
 from ort_trainer._base.model_desc import ModelDesc
-from ort_trainer._base.nesting import Constant, Container, Layout, Named
+from ort_trainer._base.nesting import Constant, Container, Layout, Named, Opaque
 from ort_trainer._engine.frontend import Call
 from ort_trainer._engine.weights import Weights
 from ort_trainer._onnx.batches import FileBatchReader
 from ort_trainer._onnx.file import FileModule
-from ort_trainer._torch.batch_layout import SplitBatch, is_same, with_names
-from ort_trainer._torch.tensors import bindable, is_bindable
+from ort_trainer._torch.tensors import TENSOR_TYPES, bindable, is_bindable
+from ort_trainer._torch.watch.values import is_plain, plain_summary
 
 _ONLY_TENSORS = {Tensor}
 _MAX_FORMS = 1024
+_OTHER = Named("")  # a part of the batch that is no tensor, before it has its name
 
 
 class _Arguments(NamedTuple):
@@ -42,6 +44,39 @@ class _Leaf:
     def __init__(self, index: int, is_tensor: bool) -> None:
         self.index = index
         self.is_tensor = is_tensor
+
+
+@dataclass
+class _SplitBatch:
+    """Splits the arguments of a step into tensors, which a graph takes, and other parts, which are Python state."""
+
+    is_in_optimizer: Callable[[Tensor], bool]  # a weight that is passed in is state, and no input
+    tensors: list[Any] = field(default_factory=list)
+    others: list[Any] = field(default_factory=list)  # the largest parts that hold no tensor
+
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Layout:
+        """Collects the parts, and returns their layout. A single container may be the whole batch, so it is opened."""
+        is_single = len(args) == 1 and not kwargs
+        return Container(tuple, None, (self._split(args, 2 if is_single else 1), self._split(kwargs, 1)))
+
+    def _split(self, value: Any, open_levels: int = 0) -> Layout:
+        if isinstance(value, TENSOR_TYPES) and not self._is_weight(value):
+            self.tensors.append(value)
+            return None
+        if value is None or isinstance(value, bool):
+            return Constant(type(value), value)
+        if (contents := nesting.children_of(value)) is not None:
+            keys, items = contents
+            tensor_count, other_count = len(self.tensors), len(self.others)
+            children = tuple([self._split(item, open_levels - 1) for item in items])
+            if open_levels > 0 or len(self.tensors) > tensor_count:
+                return Container(type(value), keys, children)
+            del self.others[other_count:]
+        self.others.append(value)
+        return _OTHER
+
+    def _is_weight(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and self.is_in_optimizer(value)
 
 
 class BatchReader:
@@ -69,7 +104,7 @@ class BatchReader:
         if not kwargs and set(map(type, args)) == _ONLY_TENSORS and all(map(is_bindable, args)):
             form = self._forms.get((training, len(args))) or self._learn(len(args), training)
             return form.call, [args[index] for index in form.order]
-        parts = SplitBatch(self._is_in_optimizer)
+        parts = _SplitBatch(self._is_in_optimizer)
         layout = parts.split(args, kwargs)
         call, order, names = self._forms.get((training, layout)) or self._learn(layout, training)
         tensors = [parts.tensors[index] for index in order]
@@ -78,7 +113,7 @@ class BatchReader:
                 tensors[index] = bindable(tensor, call.names[index], training, self._device)
         for name, index in names:
             # An equal value leaves the old one in its place, so that the watch sees no change.
-            if name not in call.arguments or not is_same(call.arguments[name], parts.others[index]):
+            if name not in call.arguments or not _is_same(call.arguments[name], parts.others[index]):
                 call.arguments[name] = parts.others[index]
         return call, tensors
 
@@ -108,7 +143,7 @@ class BatchReader:
         leaves = list[_Leaf]()
         other_names = list[str]()
         layouts = [_layout_of(value, leaves) for value in values]
-        parts = [with_names(layout, title, other_names) for title, layout in zip(titles, layouts, strict=True)]
+        parts = [_with_names(layout, title, other_names) for title, layout in zip(titles, layouts, strict=True)]
         count = len(arguments.args)
         end = count + len(arguments.kwargs)
         positional = Container(tuple, None, tuple(parts[:count]))
@@ -202,6 +237,26 @@ class BatchReader:
         return [*positional[: len(arguments.args)], *arguments.kwargs, *(self._label_name for _ in arguments.label)]
 
 
+def _is_same(a: Any, b: Any) -> bool:
+    """Tells whether two of the other parts are alike to any model."""
+    return a is b or nesting.split(a, [], _summary) == nesting.split(b, [], _summary)
+
+
+def _with_names(layout: Layout, prefix: str, names: list[str]) -> Layout:
+    """Names each of the other parts, as in `batch['path']`, and appends the names."""
+    if isinstance(layout, Named):
+        names.append(f"{prefix} of loss_fn" if prefix in names else prefix)  # the model may take a `label` too
+        return Named(names[-1])
+    if not isinstance(layout, Container):
+        return layout
+    pairs = zip(layout.keys or range(len(layout.children)), layout.children, strict=True)
+    return layout._replace(children=tuple([_with_names(child, f"{prefix}[{key!r}]", names) for key, child in pairs]))
+
+
+def _summary(value: Any) -> Constant:
+    return Constant(type(value), plain_summary(value) if is_plain(value) else Opaque(value))
+
+
 def _layout_of(value: Any, leaves: list[_Leaf] | None = None) -> Layout:
     """Returns the layout of nested `_Leaf`s, and appends them to `leaves`."""
 
@@ -210,7 +265,7 @@ def _layout_of(value: Any, leaves: list[_Leaf] | None = None) -> Layout:
             return Constant(type(leaf), leaf)
         if leaves is not None:
             leaves.append(leaf)
-        return None if leaf.is_tensor else Named("")
+        return None if leaf.is_tensor else _OTHER
 
     return nesting.split(value, [], sort_leaf)
 

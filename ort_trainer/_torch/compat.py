@@ -222,7 +222,7 @@ def _redirect_base_apply(replacement: Replacement, thread: threading.Thread) -> 
             return replacement(function, args, kwargs)
         return super(_SingleLevelFunction, function).apply(*args, **kwargs)
 
-    with _added(_SingleLevelFunction, "apply", classmethod(apply)):
+    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
         yield
 
 
@@ -247,17 +247,8 @@ def _redirect_forward(replacement: Replacement, thread: threading.Thread) -> Ite
                 return functools.partial(forward, function, grad_modes.pop(function))
         return type.__getattribute__(function, name)
 
-    with _added(FunctionMeta, "__getattribute__", look_up):
+    with mock.patch.object(FunctionMeta, "__getattribute__", look_up):
         yield
-
-
-@contextlib.contextmanager
-def _added(owner: type, name: str, value: Any) -> Iterator[None]:
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name)
 
 
 @contextlib.contextmanager

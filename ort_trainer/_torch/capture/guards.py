@@ -44,7 +44,7 @@ _FUNCTION_NAMES = {
 
 
 class _UnknownFunctionError(Exception):
-    pass
+    """A size is computed with a function that `_graph/sizes.py` lacks."""
 
 
 def read_guards(program: ExportedProgram, example: Sequence[Sequence[int]]) -> ShapeGuards:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._graph.noise import MASK_LEVELS
-from ort_trainer._torch.capture.number_forms import FORMS
+from ort_trainer._torch import compat
 from ort_trainer._torch.capture.semantics import is_python_functional, with_channel_mask
 from ort_trainer._torch.compat import redispatch_function, tree_leaves
 from ort_trainer._torch.operators import decompositions, losses, markers
@@ -67,9 +67,9 @@ class NumberInputs(TorchFunctionMode):
         with self:
             if is_python_functional(function) and function not in losses.REWRITES:
                 return redispatch_function(function, types, args, kwargs)
-            if function in FORMS and (result := FORMS[function](*args, **kwargs)) is not None:
+            if function in _AS_ARITHMETIC and (result := _AS_ARITHMETIC[function](*args, **kwargs)) is not None:
                 return result
-            if function in _SPECIAL and (result := _SPECIAL[function](self, *args, **kwargs)) is not None:
+            if function in _WITH_TENSOR and (result := _WITH_TENSOR[function](self, *args, **kwargs)) is not None:
                 return result
         if getattr(function, "__name__", "") in _ELEMENTWISE:
             return self._elementwise(function, args, kwargs)
@@ -78,10 +78,10 @@ class NumberInputs(TorchFunctionMode):
     def _is_floating(self, number: Any) -> bool:
         """Tells whether the number is no integer, and ties the graph to the answer."""
         if isinstance(number, NumberProxy):
-            return bool(fixed(self._tape.record(_is_float, number)))
+            return bool(fixed(self._tape.record(_is_float_value, number)))
         if isinstance(number, SizeArithmetic):
             return number.function is operator.truediv or any(map(self._is_floating, number.operands))
-        return _is_float(number)
+        return _is_float_value(number)
 
     def _elementwise(self, function: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(kwargs.get("alpha"), Proxy) and len(args) == 2:
@@ -158,7 +158,7 @@ class NumberInputs(TorchFunctionMode):
         return _ATTENTION(**given)
 
 
-def _is_float(number: Any) -> bool:
+def _is_float_value(number: Any) -> bool:
     return not isinstance(number, torch.SymInt) and not hasattr(number, "__index__")
 
 
@@ -180,8 +180,8 @@ def _in_place(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 _ATTENTION = decompositions.DECOMPOSITIONS[torch.ops.aten.scaled_dot_product_attention.default]
 
-# Each returns None if the number that varies is not the one that it can take.
-_SPECIAL: dict[Any, Callable[..., Tensor | None]] = {
+# Functions that take the number as a tensor in their own way. Each returns None if another argument varies.
+_WITH_TENSOR: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((torch.tensor, torch.as_tensor), NumberInputs._tensor),
     torch.full: NumberInputs._full,
     torch.full_like: NumberInputs._full_like,
@@ -194,4 +194,65 @@ _SPECIAL: dict[Any, Callable[..., Tensor | None]] = {
     torch.feature_dropout_: _in_place(NumberInputs._feature_dropout),
     torch.batch_norm: NumberInputs._batch_norm,
     functional.scaled_dot_product_attention: NumberInputs._attention,
+}
+
+
+def _leaky_relu(input: Tensor, negative_slope: Any) -> Tensor:
+    return torch.where(input > 0, input, input * negative_slope)
+
+
+def _softplus(input: Tensor, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
+    result: Tensor = functional.softplus(input * beta, 1.0, float(threshold)) / beta
+    return result
+
+
+def _cross_entropy(
+    logits: Tensor, target: Tensor, weight: Any, reduction: Any, ignore_index: Any, smoothing: Any
+) -> Tensor | None:
+    """Interpolates between no label smoothing and full smoothing, since the loss is linear in it."""
+    if isinstance(smoothing, int | float) or not 0 <= smoothing <= 1:
+        return None
+    plain, uniform = (
+        compat.cross_entropy_loss(logits, target, weight, reduction, ignore_index, end) for end in (0.0, 1.0)
+    )
+    loss: Tensor = plain * (1 - smoothing) + uniform * smoothing
+    return loss
+
+
+def _huber(input: Tensor, target: Tensor, reduction: int, delta: Any) -> Tensor | None:
+    if not delta > 0:
+        return None
+    distance = (input - target).abs()
+    return losses.reduced(
+        torch.where(distance < delta, distance.square() / 2, (distance - delta / 2) * delta), reduction
+    )
+
+
+def _smooth_l1(input: Tensor, target: Tensor, reduction: int, beta: Any) -> Tensor | None:
+    loss = _huber(input, target, reduction, beta)
+    return None if loss is None else loss / beta
+
+
+def _margin_ranking(a: Tensor, b: Tensor, target: Tensor, margin: Any, reduction: int) -> Tensor:
+    return losses.reduced((target * (b - a) + margin).clamp_min(0), reduction)
+
+
+def _triplet_margin(anchor: Tensor, positive: Tensor, negative: Tensor, margin: Any, *rest: Any) -> Tensor:
+    p, epsilon, swap, reduction = rest
+    near, far = (torch.pairwise_distance(anchor, other, p, epsilon) for other in (positive, negative))
+    if swap:
+        far = torch.minimum(far, torch.pairwise_distance(positive, negative, p, epsilon))
+    return losses.reduced((near + margin - far).clamp_min(0), reduction)
+
+
+# Functions that take a number as a setting, written with arithmetic. Each returns None where that fails.
+_AS_ARITHMETIC: dict[Any, Callable[..., Tensor | None]] = {
+    compat.leaky_relu: _leaky_relu,
+    functional.leaky_relu_: lambda x, slope: x.copy_(_leaky_relu(x.clone(), slope)),
+    functional.softplus: _softplus,
+    compat.cross_entropy_loss: _cross_entropy,
+    compat.huber_loss: _huber,
+    compat.smooth_l1_loss: _smooth_l1,
+    torch.margin_ranking_loss: _margin_ranking,
+    torch.triplet_margin_loss: _triplet_margin,
 }

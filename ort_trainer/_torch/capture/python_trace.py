@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,11 +24,10 @@ _Tables = Sequence[Mapping[Any, Any]]
 def global_hooks(tables: _Tables = ({}, {})) -> Iterator[_Tables]:
     """Sets PyTorch's global forward hooks, by default to none. Yields those from before."""
     before = [dict(hooks) for hooks in GLOBAL_FORWARD_HOOKS]
-    _set_global_hooks(tables)
-    try:
+    with contextlib.ExitStack() as stack:
+        for hooks, contents in zip(GLOBAL_FORWARD_HOOKS, tables, strict=True):
+            stack.enter_context(mock.patch.dict(hooks, contents, clear=True))
         yield before
-    finally:
-        _set_global_hooks(before)
 
 
 @contextlib.contextmanager
@@ -82,9 +82,3 @@ class _ArraysForRecords(TorchFunctionMode):
         super().__exit__(kind, error, traceback)
         if self._has_given_blank and (isinstance(error, Exception) or self._run.branches or self._run.needed_value):
             raise NotImplementedError("the forward computes with the result of .numpy()")
-
-
-def _set_global_hooks(tables: _Tables) -> None:
-    for hooks, contents in zip(GLOBAL_FORWARD_HOOKS, tables, strict=True):
-        hooks.clear()
-        hooks.update(contents)

@@ -16,7 +16,7 @@ from ort_trainer._torch.watch.values import CONTAINERS, MAX_ARRAY_BYTES, array_s
 from ort_trainer._torch.watch.walk import Roots, Walk
 
 
-class Undo(Walk):
+class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
     """A walk that keeps copies. As a context manager, it restores them on the way out."""
 
     def __init__(self, roots: Roots, reads: Reads) -> None:
@@ -24,12 +24,6 @@ class Undo(Walk):
         self._contents: dict[int, tuple[Place, Any]] = {}  # of containers and arrays, by id
         self._variables: dict[int, tuple[Place, Mapping[str, Any], dict[str, Any]]] = {}  # of namespaces, by id
         super().__init__(roots, reads)
-
-    def __enter__(self) -> "Undo":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.restore()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -48,7 +42,7 @@ class Undo(Walk):
                 changed += self._changed_items(place, before)
         return changed
 
-    def restore(self) -> None:
+    def __exit__(self, *_: object) -> None:
         for place in list(self._changed_variables()):
             place.write(place.value)
         for place, before in self._contents.values():
@@ -60,7 +54,7 @@ class Undo(Walk):
                 _refill(now, before)
 
     def remove(self, paths: Iterable[Path]) -> None:
-        """Deletes these items, such as hooks, from their containers until `restore`."""
+        """Deletes these items, such as hooks, from their containers until the block ends."""
         for path in paths:
             del self.places[path].holder[self.places[path].key]
 

@@ -49,7 +49,7 @@ def is_number_type(kind: type | None) -> bool:
     return kind is not None and issubclass(kind, _NUMBERS) and not issubclass(kind, bool | enum.Enum)
 
 
-def plain_summary(value: Any) -> Hashable:
+def plain_summary(value: Any) -> Any:
     """Summarizes a plain value so that 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals itself."""
     return type(value), repr(value) if isinstance(value, float | complex | np.generic) else value
 
