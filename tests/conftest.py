@@ -68,6 +68,10 @@ def frozen_heap():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or libraries report leaks at the exit
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
