@@ -1,13 +1,13 @@
 """The public trainer."""
 
-import functools
+from __future__ import annotations
+
 import os
 import pathlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import onnx
-from torch import Tensor, nn
 
 from ort_trainer._base.errors import CheckpointError, ConfigError, NotCopyableError
 from ort_trainer._base.interrupts import point_of_no_return, undisturbed
@@ -16,26 +16,37 @@ from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._base.step_info import TrainStepInfo
 from ort_trainer._base.turns import in_turn, turn
 from ort_trainer._base.validation import suggestion, warn
+from ort_trainer._deploy.bundle.loading import find_bundle, open_bundle
 from ort_trainer._deploy.exports import Exports
 from ort_trainer._engine import restoring, snapshot
-from ort_trainer._engine.joint_progress import start_progress
-from ort_trainer._engine.programs import BuildSettings, NothingTrainsError, Programs
+from ort_trainer._engine.programs import NothingTrainsError, Programs
+from ort_trainer._engine.replicas import Replicas
+from ort_trainer._engine.scaling import Scaling
 from ort_trainer._engine.shard_files import write_shard
-from ort_trainer._engine.weights import Weights
+from ort_trainer._engine.train_state import TrainState
+from ort_trainer._engine.weights import FixedTensors
 from ort_trainer._fit.config import FitConfig
 from ort_trainer._fit.fitter import Fitter
 from ort_trainer._onnx.file import FileModule
 from ort_trainer._onnx.frontend import FileFrontend
+from ort_trainer._settings import Settings
 from ort_trainer._torch import arguments, devices
+from ort_trainer._torch.exporting import ModuleSource
+from ort_trainer._torch.exporting.for_now import FileSource
 from ort_trainer._torch.fit import TorchFramework
 from ort_trainer._torch.frontend import ModuleFrontend
 from ort_trainer._torch.optimizers import wrap_optimizer
-from ort_trainer._torch.releases import must_check_export
+from ort_trainer._torch.schedule import schedule_for
+from ort_trainer._torch.state_dicts import load_state_dict, pytorch_state_dict
 from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._torch.weights import ModuleWeights
 from ort_trainer.checkpoint._load import to_torch
 from ort_trainer.checkpoint._read import open_checkpoint
 from ort_trainer.checkpoint._shards import is_shard
 from ort_trainer.checkpoint._write import write
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 Path = str | os.PathLike[str]
 
@@ -62,26 +73,30 @@ class ORTTrainer:
         loss_fn: Callable[[Any, Any], Tensor] | str | None = None,
         options: ORTTrainerOptions | Mapping[str, Any] | None = None,
     ) -> None:
-        model, loss = arguments.unwrap_model(model, loss_fn), arguments.resolve_loss(loss_fn)
+        model = arguments.unwrap_model(model, loss_fn)
+        loss = arguments.resolve_loss(loss_fn)
         self._desc = None if model_desc is None else ModelDesc(model_desc)
-        self._optim_config, self._loss_fn = optim_config, loss_fn
+        self._optim_config = optim_config
+        self._loss_fn = loss_fn
         self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
+        self._settings = settings = Settings(self._options)
+        is_file = isinstance(model, FileModule)
         with turn():  # another trainer may be exporting this module
-            device = devices.choose_device(model, self._options)
+            device = devices.choose_device(model, settings.for_device())
             optimizer = wrap_optimizer(optim_config)
-            self._weights = Weights(model, loss, optimizer, self._options, device)
-            kind: Any = FileFrontend if isinstance(model, FileModule) else ModuleFrontend
-            checked = self._options
-            self._frontend: ModuleFrontend = kind(
-                model, loss, self._desc, self._weights, device, lambda: checked.utils.keep_eval_mode
+            fixed = FixedTensors(expand_layers=model.with_layers_expanded) if is_file else None
+            self._weights = ModuleWeights(model, loss, optimizer, device, settings.for_step, fixed)
+            kind: Any = FileFrontend if is_file else ModuleFrontend
+            self._frontend = kind(
+                model, loss, self._desc, self._weights, device, lambda: settings.for_step().keep_eval_mode
             )
-            self._programs = Programs(self._frontend, device, self._desc, functools.partial(_build_settings, checked))
-            memory = self._programs.gradient_memory
-            self._progress = start_progress(optim_config, self._weights, memory, self._options, device)
-        self._exports = Exports(self._programs, self._weights, self._progress, self._options)
-        fingerprint = model.fingerprint if isinstance(model, FileModule) else None
+            self._programs = Programs(self._frontend, device, self._desc, settings.for_build)
+            self._state = self._start_state()
+        source = FileSource(self._frontend) if is_file else ModuleSource(self._frontend)
+        self._exports = Exports(source, self._programs, self._state, settings.must_check_export)
+        fingerprint = model.fingerprint if is_file else None
         framework = TorchFramework(self._weights, optim_config, loss, self._options)
-        self._fitter = Fitter(self._progress, framework, fingerprint)
+        self._fitter = Fitter(self._state, framework, fingerprint)
         self._last_call: object = None
         self._has_warned_of_mean = False
         optimizer.settings()  # refuses those that are not supported
@@ -93,30 +108,35 @@ class ORTTrainer:
         )
 
     def __copy__(self) -> Self:
-        """Another handle on the same model and state."""
+        """Returns another handle on the same model and state."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
 
     @property
     def model_desc(self) -> ModelDesc | None:
+        """The description that the trainer was given, or None."""
         return self._desc
 
     @property
     def optim_config(self) -> Any:
+        """The optimizer or config that the trainer was given."""
         return self._optim_config
 
     @property
     def loss_fn(self) -> Callable[[Any, Any], Tensor] | str | None:
+        """The loss that the trainer was given, or None."""
         return self._loss_fn
 
     @property
     def options(self) -> ORTTrainerOptions:
+        """The trainer's options. Some may be changed between steps."""
         return self._options
 
     @property
     def train_step_info(self) -> TrainStepInfo:
-        return self._progress.info
+        """The counters, and what the last update did."""
+        return self._state.info
 
     _train_step_info = train_step_info
 
@@ -127,7 +147,7 @@ class ORTTrainer:
         Returns `[loss, *outputs]` with `loss_fn`, the described outputs with `model_desc`, and otherwise whatever the
         model returns, all from before the update. A step that fails changes nothing.
         """
-        progress = self._progress
+        state = self._state
         try:
             batch = self._frontend.read(args, kwargs, training=True)
             if batch.call is not self._last_call:
@@ -136,17 +156,17 @@ class ORTTrainer:
             self._weights.refresh()
             self._weights.check_hooks()
             try:
-                graph, outcome = self._programs.run(batch, True, progress.training_conditions())
+                graph, outcome = self._programs.run(batch, True, state.training_conditions())
             except NothingTrainsError:
                 raise self._weights.nothing_trains() from None
             results = self._frontend.results(graph, outcome.outputs)
-            if progress.info.fetches:
+            if state.info.fetches:
                 results = self._fetch(results, as_tensor(outcome.outputs[graph.loss_index or 0]))
-            groups = progress.groups_at(progress.info.step + 1)
+            groups = state.groups_at(state.info.step + 1)
             point_of_no_return()
-            progress.commit(outcome, groups, self._weights.module_state)
+            state.commit(outcome, groups)
         except Exception as error:
-            progress.ranks.abandon(error)
+            state.ranks.abandon(error)
             raise
         return results
 
@@ -155,7 +175,7 @@ class ORTTrainer:
         """Runs one batch as after `model.eval()`, and changes nothing. With no label, returns the outputs alone."""
         batch = self._frontend.read(args, kwargs, training=False)
         self._weights.refresh()
-        graph, outcome = self._programs.run(batch, False, self._progress.evaluation_conditions())
+        graph, outcome = self._programs.run(batch, False, self._state.evaluation_conditions())
         return self._frontend.results(graph, outcome.outputs)
 
     def fit(
@@ -213,7 +233,7 @@ class ORTTrainer:
         """Applies the gradients of an open accumulation window, and starts a new one."""
         self._weights.refresh()
         point_of_no_return()
-        self._progress.flush()
+        self._state.flush()
 
     @undisturbed
     def rebuild(self) -> None:
@@ -222,11 +242,11 @@ class ORTTrainer:
 
     @undisturbed
     def state_dict(self, pytorch_format: bool = False) -> dict[str, Any]:
-        """A copy of all that a resume needs; with `pytorch_format`, of what `model.state_dict()` holds."""
+        """Returns a copy of all that a resume needs, or with `pytorch_format` of what `model.state_dict()` holds."""
         self._weights.refresh()
         if pytorch_format:
-            return snapshot.pytorch_weights(self._weights)
-        return snapshot.take(self._weights, self._progress, copy=True)
+            return pytorch_state_dict(self._weights)
+        return snapshot.take(self._state, copy=True)
 
     @undisturbed
     def load_state_dict(
@@ -246,7 +266,7 @@ class ORTTrainer:
         self._weights.refresh()
         parts = restoring.Parts(restore_optimizer, restore_steps, restore_lr)
         point_of_no_return()
-        restoring.restore(self._weights, self._progress, state_dict, strict, parts)
+        load_state_dict(self._state, state_dict, strict, parts)
 
     @in_turn  # signals are not held for the writing, which may be long and is safe to break off
     def save_checkpoint(
@@ -284,7 +304,11 @@ class ORTTrainer:
         Given the folder of a training bundle, it loads the state that has been trained there.
         """
         flags = {"restore_optimizer": restore_optimizer, "restore_steps": restore_steps, "restore_lr": restore_lr}
-        with self._exports.open_bundle(paths, restore_lr) or open_checkpoint(*paths, to_tensor=to_torch) as state:
+        if len(paths) == 1 and (folder := find_bundle(paths[0])) is not None:
+            opened = open_bundle(folder, self._state.schedule, to_torch, restore_lr=restore_lr)
+        else:
+            opened = open_checkpoint(*paths, to_tensor=to_torch)
+        with opened as state:
             self.load_state_dict(state, strict, **flags)
             return state.get("user_dict", {})
 
@@ -292,13 +316,13 @@ class ORTTrainer:
     def save_as_onnx(self, path: Path, *, opset: int | None = None) -> None:
         """Writes the forward and loss with the current weights. Dropout is on if the input `training_mode` is true."""
         self._recall_batch()
-        self._exports.save_as_onnx(path, opset)
+        self._exports.save_as_onnx(path, self._settings.opset(opset))
 
     @undisturbed
     def export_for_inference(self, path: Path, *, opset: int | None = None) -> None:
         """Writes what `model.eval()` computes, without label, loss or dropout. `opset` is 12 or later."""
         self._recall_batch()
-        self._exports.export_for_inference(path, opset)
+        self._exports.export_for_inference(path, self._settings.opset(opset))
 
     @undisturbed
     def export_training_bundle(self, folder: Path, *, updates: int | None = None, overwrite: bool = False) -> None:
@@ -309,10 +333,25 @@ class ORTTrainer:
         self._recall_batch()
         self._exports.export_training_bundle(folder, updates, overwrite)
 
+    def _start_state(self) -> TrainState:
+        """Returns the state of a new run. On several ranks, it waits for all of them."""
+        options = self._options
+        ranks = self._settings.join_ranks(self._weights.device.name)
+        info = TrainStepInfo(self._optim_config)
+        schedule = schedule_for(info, self._settings.for_step)
+        scaling = Scaling(info, self._settings.choose_loss_scaler(), is_mixed=options.mixed_precision.enabled)
+        seed = arguments.resolve_seed(options.utils.seed)
+        replicas = None
+        if ranks.size > 1:
+            is_zero = bool(options.distributed.deepspeed_zero_optimization.stage)
+            replicas = Replicas(ranks, self._weights, shards_optimizer=is_zero)
+            self._programs.gradient_memory.places = replicas.gradient_places
+        return TrainState(self._weights, schedule, scaling, seed, replicas)
+
     @undisturbed
     def _live_state(self) -> dict[str, Any]:
         self._weights.refresh()
-        return snapshot.take(self._weights, self._progress, copy=False)
+        return snapshot.take(self._state, copy=False)
 
     def _warn_of_mean(self, names: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         key = "num_items_in_batch"
@@ -337,24 +376,10 @@ class ORTTrainer:
         if self._desc is not None:
             names = [output.name for output in self._desc.outputs]
             named = dict(zip(names, results if len(names) > 1 else [results], strict=True))
-        fetches = self._progress.info.fetches
+        fetches = self._state.info.fetches
         for name in fetches:
             if name not in named:
                 raise ConfigError(
                     f"fetches names {name!r}, but the outputs are {list(named)}.{suggestion(name, named)}"
                 )
         return named[fetches[0]] if len(fetches) == 1 else [named[name] for name in fetches]
-
-
-def _build_settings(options: ORTTrainerOptions) -> BuildSettings:
-    paths = options.debug.graph_save_paths
-    last_passes = {
-        paths.model_after_graph_transforms_path: None,
-        paths.model_with_gradient_graph_path: "differentiate",
-        paths.model_with_training_graph_path: "drop_unused_inputs",
-        paths.model_with_training_graph_after_optimization_path: "drop_unused_inputs",
-    }
-    return BuildSettings(
-        check=must_check_export(options.debug.check_model_export),
-        save_paths={path: last_pass for path, last_pass in last_passes.items() if path},
-    )

@@ -23,6 +23,7 @@ class LossScaler:
 
     @property
     def loss_scale(self) -> float:
+        """The current scale."""
         return self._loss_scale
 
     @loss_scale.setter
@@ -31,6 +32,7 @@ class LossScaler:
         self._loss_scale = float(scale)
 
     def reset(self) -> None:
+        """Goes back to the initial scale."""
         self.loss_scale = self._initial_loss_scale
 
     def update(self, train_step_info: TrainStepInfo) -> float:
@@ -39,7 +41,10 @@ class LossScaler:
 
 
 class DynamicLossScaler(LossScaler):
-    """Halves the scale after an overflow, and doubles it after `up_scale_window` updates without one."""
+    """Halves the scale after an overflow, and doubles it after `up_scale_window` updates without one.
+
+    The scale stays within `min_loss_scale` and `max_loss_scale`. Without `automatic_update`, it stays as you set it.
+    """
 
     def __init__(
         self,
@@ -69,7 +74,9 @@ class DynamicLossScaler(LossScaler):
             return self.loss_scale
         self._stable_steps_count += 1
         if not train_step_info.all_finite:
-            self.loss_scale, self._stable_steps_count = max(self.loss_scale / 2, self.min_loss_scale), 0
+            self.loss_scale = max(self.loss_scale / 2, self.min_loss_scale)
+            self._stable_steps_count = 0
         elif self._stable_steps_count >= self.up_scale_window:
-            self.loss_scale, self._stable_steps_count = min(self.loss_scale * 2, self.max_loss_scale), 0
+            self.loss_scale = min(self.loss_scale * 2, self.max_loss_scale)
+            self._stable_steps_count = 0
         return self.loss_scale

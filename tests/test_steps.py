@@ -93,6 +93,7 @@ def test_results_are_the_callers_and_inputs_stay():
     assert_identical(first, kept)
 
 
+@pytest.mark.exports
 def test_the_callers_grad_mode_and_autocast_have_no_effect():
     weights = []
     for context in (torch.enable_grad, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")):
@@ -195,6 +196,7 @@ def test_hugging_face_outputs_keep_their_type():
     assert (output.loss.shape, output.logits.shape, output.past_key_values) == ((), (2, 5, 20), None)
 
 
+@pytest.mark.exports
 def test_a_dropped_trainer_is_freed():
     model = mlp()
     trainer = ORTTrainer(model, optim_config=optim.AdamConfig(), loss_fn="cross_entropy")

@@ -122,6 +122,8 @@ _GROUPS = {path.rsplit(".", depth)[0] for path in _OPTIONS for depth in range(1,
 class _Group:
     """Options read and set by attribute. A value is checked whenever it is set."""
 
+    _revision = object()  # is replaced whenever any option is set, so that a trainer knows when to read them again
+
     def __init__(self, prefix: str, given: Mapping[str, Any]) -> None:
         vars(self)["_prefix"] = prefix
         for path in (*_GROUPS, *_OPTIONS):
@@ -141,6 +143,7 @@ class _Group:
         else:
             _check(path, value)
         vars(self)[key] = list(value) if isinstance(value, list | tuple | set) else value
+        _Group._revision = object()
 
     def __getattr__(self, key: str) -> Any:
         raise AttributeError(f"There is no option {vars(self).get('_prefix', '') + key!r}.")

@@ -96,19 +96,12 @@ class Ranks:
 
     def run_on_all(self, job: Callable[[], T]) -> list[T]:
         """Returns each rank's result of the job, as `gather` does. If it raises on one rank, all raise."""
-        with self.together():
-            result = job()
-        return self.gather(result)
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Waits for all ranks at the end of the block. If it raised on one, it raises on all."""
         try:
-            yield
+            result = job()
         except Exception as error:
             self.abandon(error)
             raise
-        self.gather(None)
+        return self.gather(result)
 
     def run_on_first(self, job: Callable[[], Any]) -> Any:
         """Runs the job on rank 0, and gives all ranks its result or its error."""

@@ -1,22 +1,19 @@
 """Keeps the model the same on every rank of a data-parallel run."""
 
-import contextlib
+import math
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from operator import attrgetter
 
-import torch
-from torch import Tensor
-
 from ort_trainer._engine import agreement
-from ort_trainer._engine.accumulation import Window
+from ort_trainer._engine.accumulation import Accumulator, Gradients
+from ort_trainer._engine.agreement import RankState
+from ort_trainer._engine.buckets import BufferBucket, GradientBuckets, ShardBuckets, zeroed_bytes
+from ort_trainer._engine.partition import EvenShards, WholeShards
 from ort_trainer._engine.ranks import MessageKind, Ranks
 from ort_trainer._engine.weights import Weights
-from ort_trainer._torch.compat import write_count
-from ort_trainer._torch.distributed.buckets import BufferBucket, GradientBuckets, ShardBuckets
-from ort_trainer._torch.distributed.partition import EvenShards
-from ort_trainer._torch.tensors import as_ref
-from ort_trainer._torch.watch.identity import MemoryWatch
+from ort_trainer._runtime.program import Outcome
+from ort_trainer.optim.config import LambConfig
 
 _shape = attrgetter("shape")
 
@@ -25,29 +22,33 @@ _STEPS_BETWEEN_COMPARISONS = 100
 
 
 class Replicas:
-    def __init__(self, ranks: Ranks, weights: Weights, device: torch.device, exchanged: EvenShards | None) -> None:
-        """`exchanged` says which part of each weight a rank sends to the others after an update, if any."""
-        self._exchanged = exchanged
-        self._ranks, self._weights, self._device = ranks, weights, device
-        self.buffers = BufferBucket({}, device)  # those that any rank has changed
+    """No method but `start`, `exchange_shards` and `keep_buffers` changes a weight or a buffer."""
+
+    def __init__(self, ranks: Ranks, weights: Weights, *, shards_optimizer: bool) -> None:
+        self.ranks = ranks
+        self.shared_buffers: list[str] = []  # those that any rank has changed, which all take from rank 0
+        self._weights = weights
+        self._device = weights.device
+        self._exchanged = self._choose_shards(shards_optimizer)  # what a rank sends to the others after an update
         self._has_loaded = False  # since the ranks last compared their weights
-        self._compared: object = None  # the tensors that they last compared
-        self._leftovers: list[str] = []  # weights with a gradient in this window that have been frozen since
-        self._memory = torch.empty(0, dtype=torch.uint8, device=device)
-        self._laid_out_for: tuple = (None,)
-        self._shards: ShardBuckets | None = None
+        self._compared: int | None = None  # the generation of the weights that they last compared
+        self._leftovers: list[str] = []  # weights with an accumulated gradient that have been frozen since
+        self._memory = zeroed_bytes(self._device, 0)
+        self._laid_out_for: object = None
+        self._shard_buckets: ShardBuckets | None = None
+        self._buffer_bucket = BufferBucket({}, self._device)
 
     def start(self, seed: int) -> int:
         """Gives every rank the tensors of rank 0, and returns that rank's seed."""
-        optimizer, tensors = self._weights.optimizer, dict(sorted(self._weights.tensors.items()))
+        optimizer = self._weights.optimizer
+        tensors = dict(sorted(self._weights.refs().items()))
         outline = agreement.outline(tensors) | {
             "optim_config": optimizer.name,
             "deepspeed_zero_optimization.stage": str(int(optimizer.partition.is_sharded)),
         }
-        seeds, outlines = zip(*self._ranks.gather([seed, outline]), strict=True)
+        seeds, outlines = zip(*self.ranks.gather([seed, outline]), strict=True)
         agreement.check_outlines(outlines)
-        MemoryWatch(tensors.values())  # makes them contiguous
-        self._ranks.broadcast([(0, as_ref(tensor.detach())) for tensor in tensors.values()])
+        self.ranks.broadcast([(0, tensor) for tensor in tensors.values()])
         self._watch_buffers()
         return int(seeds[0])
 
@@ -55,119 +56,145 @@ class Replicas:
         self._has_loaded = True
         self._watch_buffers()
 
-    def gradient_places(self) -> Mapping[str, Tensor]:
-        """Where the gradients of the weights that train now need no copying."""
+    def gradient_places(self) -> Gradients:
+        """Returns where the gradients of the weights that train need no copying."""
         self._lay_out()
         return self._buckets.gradients
 
-    def meet(
+    def sync_step(self, rank_state: RankState, outcome: Outcome, accumulator: Accumulator) -> tuple[float, bool]:
+        """Does `sync` for a step, and fetches rank 0's new buffers.
+
+        Returns the gradients' norm, which is NaN unless all ranks' are finite, and whether those buffers are finite.
+        """
+        own = math.isfinite(outcome.gradient_norm), outcome.buffers_finite
+        statuses = self.sync(MessageKind.TRAIN_STEP, rank_state, accumulator, own, outcome.buffers)
+        buffers_finite = bool(statuses[0][1])
+        if buffers_finite:
+            refs = self._weights.refs()
+            buffers = {name: refs[name] for name in self.shared_buffers}
+            if buffers != self._buffer_bucket.buffers:
+                self._buffer_bucket = BufferBucket(buffers, self._device)
+            self._buffer_bucket.fetch(self.ranks, outcome.buffers)
+        all_finite = all(status[0] for status in statuses)
+        return outcome.gradient_norm if all_finite else math.nan, buffers_finite
+
+    def sync(
         self,
-        occasion: MessageKind,
-        standing: agreement.Standing,
-        verdicts: Sequence[bool],
-        written: Collection[str],
-        window: Window,
+        kind: MessageKind,
+        rank_state: RankState,
+        accumulator: Accumulator,
+        status: Sequence[bool] = (),
+        written: Collection[str] = (),
     ) -> list[list[float]]:
-        """Returns each rank's verdicts, or raises on all unless all can go on. `written` names this step's buffers."""
+        """Returns each rank's status, or raises on all unless all can go on. `written` names this step's buffers."""
         weights = self._weights
         self._lay_out()
-        unfollowed = self._unfollowed(written)
-        leftovers = [name for name in window.sums if name not in weights.trainable and self._fits(name, window)]
-        has_news = self._compared is not weights.tensors or bool(unfollowed) or not {*leftovers} <= {*self._leftovers}
-        standing = standing._replace(trainable=self._checksum)
-        messages = self._ranks.sync(occasion, (self._has_loaded, has_news, *standing, *verdicts))
-        after_load, end = any(message[0] for message in messages), 2 + len(standing)
-        with self._ranks.in_unison():
-            agreement.check_standings([message[2:end] for message in messages], after_load)
-            if after_load or any(message[1] for message in messages) or not standing.step % _STEPS_BETWEEN_COMPARISONS:
-                self._compare(unfollowed, leftovers, after_load)
+        unshared = self._unshared_buffers(written)
+        leftovers = [name for name in self._fitting(accumulator.sums) if name not in weights.trainable]
+        has_news = self._compared != weights.generation or bool(unshared) or not {*leftovers} <= {*self._leftovers}
+        rank_state = rank_state._replace(trainable=self._checksum)
+        messages = self.ranks.sync(kind, (self._has_loaded, has_news, *rank_state, *status))
+        any_has_loaded = any(message[0] for message in messages)
+        any_has_news = any(message[1] for message in messages)
+        end = 2 + len(rank_state)
+        with self.ranks.in_unison():
+            agreement.check_rank_states([message[2:end] for message in messages], any_has_loaded)
+            if any_has_loaded or any_has_news or rank_state.step % _STEPS_BETWEEN_COMPARISONS == 0:
+                self._compare(unshared, leftovers, any_has_loaded)
         return [message[end:] for message in messages]
 
-    def add_up(self, gradients: Mapping[str, Tensor], window: Window) -> dict[str, Tensor]:
-        """The sums over all ranks of these gradients and the window's, which itself stays as it is."""
+    def all_reduce(self, gradients: Gradients, accumulator: Accumulator) -> Gradients:
+        """Returns the sums over all ranks of these gradients and the accumulated ones, which stay as they are."""
         buckets = self._buckets
         buckets.take(gradients)
-        earlier = {name: buckets.gradients[name] for name in window.sums if self._fits(name, window)}
-        window.add_to(earlier)
-        return buckets.add_up(self._ranks, gradients.keys() | earlier.keys() if earlier else gradients)
+        earlier = {name: buckets.gradients[name] for name in self._fitting(accumulator.sums)}
+        accumulator.add_to(earlier)
+        return buckets.all_reduce(self.ranks, gradients.keys() | earlier.keys())
 
-    @contextlib.contextmanager
-    def updating(self, names: Collection[str]) -> Iterator[None]:
-        """After the block has updated this rank's part of the weights, takes the other parts from their ranks."""
-        try:
-            yield
-        finally:  # the others wait for it even if this rank has failed
-            if self._exchanged is not None and names:
-                if self._shards is None or not self._shards.serves(names):
-                    weights = {name: self._weights.tensors[name] for name in names}
-                    with torch.inference_mode(False):
-                        self._shards = ShardBuckets(self._ranks, self._exchanged, weights, self._buckets.memory)
-                self._shards.exchange()
+    def exchange_shards(self, updated: Collection[str]) -> None:
+        """Takes each part of the updated weights from the rank that answers for it."""
+        if self._exchanged is None or not updated:
+            return
+        refs = self._weights.refs()
+        weights = {name: refs[name] for name in updated}
+        if self._shard_buckets is None or self._shard_buckets.weights != weights:
+            self._shard_buckets = ShardBuckets(self.ranks, self._exchanged, weights, self._buckets.memory, self._device)
+        self._shard_buckets.exchange()
 
-    def end_window(self) -> None:
+    def keep_buffers(self) -> None:
+        """Gives the shared buffers the values that `sync_step` has fetched."""
+        self._buffer_bucket.keep()
+
+    def end_accumulation(self) -> None:
         self._leftovers = []
 
-    def _fits(self, name: str, window: Window) -> bool:
-        """False for the gradient of a layer that has been replaced."""
-        weight = self._weights.optimizer.weights.get(name)
-        return weight is not None and weight.shape == window.sums[name].shape
+    def _choose_shards(self, shards_optimizer: bool) -> EvenShards | None:
+        optimizer = self._weights.optimizer
+        is_lamb = optimizer.name == LambConfig.name
+        shards = EvenShards(self.ranks.rank, self.ranks.size)
+        if not shards_optimizer:
+            return shards if is_lamb else None  # each rank may round the norm of a weight in its own way
+        if is_lamb:
+            refs = self._weights.refs()
+            counts = {name: refs[name].size for name in optimizer.group_of}
+            shards = WholeShards(self.ranks.rank, self.ranks.size, counts)
+        optimizer.partition = shards
+        return shards
 
-    def _still_buffers(self) -> dict[str, Tensor]:
-        """Those that no rank has changed, which need not travel."""
-        weights = self._weights
-        others = weights.module_state.parameters | weights.optimizer.weights.keys() | self.buffers.buffers.keys()
-        return {name: t for name, t in weights.tensors.items() if name not in others and not t.is_inference()}
+    def _fitting(self, sums: Gradients) -> list[str]:
+        """Returns the names of the sums, except those for a layer that has been replaced."""
+        if not sums:
+            return []
+        refs = self._weights.refs()
+        held = self._weights.optimizer.group_of
+        return [name for name, total in sums.items() if name in held and refs[name].shape == total.shape]
 
     def _watch_buffers(self) -> None:
-        self._still = self._still_buffers()
-        self._versions = list(map(write_count, self._still.values()))
+        self._edited_buffers = self._weights.watch_buffers(ignored=self.shared_buffers)
 
-    def _unfollowed(self, written: Collection[str]) -> list[str]:
-        """Buffers that this step or the script has changed for the first time."""
-        tensors = self._weights.tensors
-        names = [name for name in written if name not in self.buffers.buffers and name in tensors]
-        if self._compared is not tensors or list(map(write_count, self._still.values())) != self._versions:
-            seen = {name: (id(t), v) for (name, t), v in zip(self._still.items(), self._versions, strict=True)}
-            names += [name for name, t in self._still_buffers().items() if seen.get(name) != (id(t), write_count(t))]
-        return names
+    def _unshared_buffers(self, written: Collection[str]) -> list[str]:
+        """Returns the buffers that this step or the script has changed for the first time."""
+        names = set(written).difference(self.shared_buffers)
+        if names:
+            names.intersection_update(self._weights.refs())
+        return [*names, *self._edited_buffers()]
 
-    def _compare(self, unfollowed: list[str], leftovers: list[str], after_load: bool) -> None:
-        """The slow way, for when a rank's tensors or their roles may have changed."""
-        weights, tensors = self._weights, self._weights.tensors
-        parameters = {name: tensors[name] for name in sorted(weights.module_state.parameters | weights.trainable)}
-        news = [agreement.outline(parameters), agreement.samples(parameters), unfollowed, leftovers]
-        outlines, samples, all_unfollowed, all_leftovers = zip(*self._ranks.gather(news), strict=True)
+    def _compare(self, unshared: list[str], leftovers: list[str], after_load: bool) -> None:
+        """Compares the slow way, for when a rank's tensors or their roles may have changed."""
+        weights = self._weights
+        refs = weights.refs()
+        parameters = {name: refs[name] for name in sorted(weights.parameters | weights.trainable)}
+        news = [agreement.outline(parameters), agreement.samples(parameters, self._device), unshared, leftovers]
+        outlines, samples, all_unshared, all_leftovers = zip(*self.ranks.gather(news), strict=True)
         agreement.check_outlines(outlines)
         agreement.check_samples(samples, after_load)
-        followed = sorted(set(self.buffers.buffers).union(*all_unfollowed))
-        buffers = {name: tensors[name] for name in followed if name in tensors}
-        if followed:
-            agreement.check_outlines(self._ranks.gather(agreement.outline(buffers)))
-        with torch.inference_mode(False):
-            self.buffers = BufferBucket(buffers, self._device)
+        shared = sorted(set(self.shared_buffers).union(*all_unshared))
+        buffers = {name: refs[name] for name in shared if name in refs}
+        if shared:
+            agreement.check_outlines(self.ranks.gather(agreement.outline(buffers)))
+        self.shared_buffers = list(buffers)
         self._leftovers = sorted(set().union(*all_leftovers))
-        self._compared, self._has_loaded = tensors, False
+        self._compared = weights.generation
+        self._has_loaded = False
         self._watch_buffers()
         self._lay_out()
 
     def _lay_out(self) -> None:
         weights = self._weights
-        shapes = list(map(_shape, weights.optimizer.weights.values()))
-        key = weights.tensors, weights.trainable, self._leftovers, shapes
-        if key[0] is self._laid_out_for[0] and key[1:] == self._laid_out_for[1:]:
+        refs = weights.refs()
+        held = list(map(refs.__getitem__, weights.optimizer.group_of))
+        key = weights.generation, weights.trainable, self._leftovers, list(map(_shape, held))
+        if key == self._laid_out_for:
             return
-        trained = {name: weights.tensors[name] for name in sorted(weights.trainable)}
+        trained = {name: refs[name] for name in sorted(weights.trainable)}
         self._checksum = zlib.crc32(ascii(agreement.outline(trained)).encode())
         # Leftovers come last, so that they move no gradient that a program has just written.
-        placed = trained | {name: weights.tensors[name] for name in self._leftovers if name in weights.tensors}
-        with torch.inference_mode(False):
-            self._reserve(GradientBuckets.bytes_for(placed.values()))
-            self._buckets = GradientBuckets(placed, self._memory)
-        self._laid_out_for, self._shards = key, None
-
-    def _reserve(self, size: int) -> None:
-        """All layouts share their memory. Programs hold on to one that is outgrown, so it grows in few steps."""
-        if size > len(self._memory):
-            most = GradientBuckets.bytes_for(self._weights.optimizer.weights.values())
-            size = max(size, min(2 * len(self._memory), most))
-            self._memory = torch.zeros(size, dtype=torch.uint8, device=self._device)
+        placed = trained | {name: refs[name] for name in self._leftovers if name in refs}
+        needed = GradientBuckets.bytes_for(placed.values())
+        if needed > self._memory.size:
+            # All layouts share their memory. Programs hold on to one that is outgrown, so it grows in few steps.
+            doubled = min(2 * self._memory.size, GradientBuckets.bytes_for(held))
+            self._memory = zeroed_bytes(self._device, max(needed, doubled))
+        self._buckets = GradientBuckets(placed, self._memory, self._device)
+        self._laid_out_for = key
+        self._shard_buckets = None

@@ -1,172 +1,238 @@
-"""All that changes as a run goes on, besides the weights, and the one place where a step changes it."""
+"""All that changes as a run goes on, and the one place where a step changes it."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from ort_trainer._base.options import ORTTrainerOptions
-from ort_trainer._base.step_info import TrainStepInfo
 from ort_trainer._base.validation import warn
-from ort_trainer._engine.accumulation import Window
+from ort_trainer._engine.accumulation import Accumulator, Gradients
+from ort_trainer._engine.agreement import RankState
+from ort_trainer._engine.optimizer import Groups
+from ort_trainer._engine.ranks import MessageKind, Ranks
+from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.scaling import Scaling
 from ort_trainer._engine.schedule import Schedule
-from ort_trainer._engine.updater import Updater
-from ort_trainer._runtime.device import Device
+from ort_trainer._engine.settings import StepSettings
+from ort_trainer._engine.updater import Totals, Updater, clipping_for
+from ort_trainer._engine.weights import Weights
+from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Conditions, Outcome
-from ort_trainer._torch.capture.module_state import ModuleState
-from ort_trainer._torch.distributed.ranks import Ranks
-from ort_trainer._torch.optimizers import Optimizer
-from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._runtime.update import UpdatePrograms
 
-Groups = list[dict[str, Any]]
+# The square of a norm below this is finite in float32, with room to spare for rounding.
+_SAFE_NORM = 1e18
 
 
 class TrainState:
-    def __init__(self, optim_config: Any, optimizer: Optimizer, options: ORTTrainerOptions, device: Device) -> None:
-        self.ranks = Ranks()
-        self._rank_key: tuple[int, ...] = ()  # sets this rank's random stream apart from that of rank 0
-        self.info = TrainStepInfo(optim_config)
-        self.window = Window(device)
-        self.schedule = Schedule(optim_config, options, self.info)
-        self.scaling = Scaling(options, self.info)
-        seed = options.utils.seed
-        self.seed = self._first_seed = int(torch.randint(2**63 - 1, (), device="cpu") if seed is None else seed)
+    """On several ranks, each accumulates its own gradients, and they are summed once for each update."""
+
+    def __init__(
+        self, weights: Weights, schedule: Schedule, scaling: Scaling, seed: int, replicas: Replicas | None = None
+    ) -> None:
+        """`replicas` is for several ranks. All of them take the tensors and the seed of rank 0."""
+        self.weights = weights
+        self.settings = weights.settings
+        self.info = schedule.info
+        self.schedule = schedule
+        self.scaling = scaling
+        self.ranks = Ranks() if replicas is None else replicas.ranks
+        self.seed = seed if replicas is None else replicas.start(seed)
         self.written: set[str] = set()  # the buffers that steps have changed
-        self.unwritten: dict[str, Tensor] = {}  # what those that do not persist held before that
+        self.unwritten: dict[str, np.ndarray] = {}  # what those that do not persist held before that
         self.evaluations = 0  # since the last training step
         self.loop: dict[str, Any] | None = None  # where `fit` stands in its data
-        self._optimizer, self._options = optimizer, options
-        self._device = device
-        self._gradients: tuple[object, dict[str, Tensor]] = None, {}
-        self._updater = Updater(optimizer, device)
+        self._programs = UpdatePrograms(weights.device)
+        self.accumulator = Accumulator(weights.device, self._programs)
+        self._updater = Updater(weights, self._programs)
+        self._replicas = replicas
+        self._first_seed = self.seed
+        self._rank_key = (self.ranks.rank,) if self.ranks.rank else ()  # sets a rank's draws apart from rank 0's
+        self._copied_buffers: tuple[object, object] = None, None  # what `_copy_buffers` was made for
 
     @property
-    def window_length(self) -> int:
-        return int(self._options.batch.gradient_accumulation_steps)
+    def accumulation_steps(self) -> int:
+        return self.settings().accumulation_steps
 
     def divisor(self, count: int) -> int:
-        """What the gradients or losses of a window are divided by, if all ranks together had `count` micro-batches."""
-        return count if self._options.batch.reduction == "mean" else self.ranks.size
+        """Returns what an update's gradients or losses are divided by, if all ranks had `count` micro-batches."""
+        return count if self.settings().reduction == "mean" else self.ranks.size
 
     def reset_steps(self) -> None:
         info = self.info
-        info.step, info.optimization_step, info.all_finite, info.lr, info.grad_norm = 0, 0, True, None, None
-        self.seed, self.evaluations, self.loop = self._first_seed, 0, None
-        self.window.clear()
+        info.step = info.optimization_step = 0
+        info.all_finite = True
+        info.lr = info.grad_norm = None
+        self.seed = self._first_seed
+        self.evaluations = 0
+        self.loop = None
+        self.accumulator.clear()
+
+    def stream(self, evaluation: int) -> tuple[int, ...]:
+        """Returns what decides the draws of the coming step (0), or of an evaluation before it (from 1)."""
+        return self.seed, self.info.step, evaluation, *self._rank_key
 
     def training_conditions(self) -> Conditions:
-        return Conditions((self.seed, self.info.step, 0, *self._rank_key), self.scaling.scale)
+        return Conditions(self.stream(0), self.scaling.scale)
 
     def evaluation_conditions(self) -> Conditions:
         self.evaluations += 1
-        return Conditions((self.seed, self.info.step, self.evaluations, *self._rank_key))
+        return Conditions(self.stream(self.evaluations))
 
     def groups_at(self, step: int) -> Groups:
-        """The optimizer's settings with the scheduled rates. Whatever is wrong with them raises here."""
-        groups = self._optimizer.settings()
+        """Returns the optimizer's settings with the scheduled rates. Whatever is wrong with them raises here."""
+        groups = self.weights.optimizer.settings()
         self.schedule.set_rates(groups, step)
         return groups
 
-    def norm_limit(self, group: Mapping[str, Any]) -> tuple[float, float]:
-        """What the gradients' norm is cut to for this group, and a margin that is first added to the norm."""
-        utils = self._options.utils
-        if utils.max_grad_norm is not None:
-            return float(utils.max_grad_norm), 1e-6  # as clip_grad_norm_
-        return float(group.get("max_norm_clip", math.inf)) if utils.grad_norm_clip else math.inf, 0.0
+    def commit(self, outcome: Outcome, groups: Groups) -> None:
+        """Takes in one micro-batch, and updates the weights if it is the last of its accumulation window.
 
-    def commit(self, outcome: Outcome, groups: Groups, module_state: ModuleState) -> None:
-        """Takes in one micro-batch. Warnings come first, since a filter may turn them into errors."""
-        window, step = self.window, self.info.step + 1
-        is_finite = math.isfinite(outcome.gradient_norm)
-        if not (is_finite and outcome.buffers_finite):
-            self._warn_of_faults(step, is_finite, outcome.buffers_finite)
-        closes = window.count + 1 >= self.window_length
-        is_sound = is_finite and not window.spoiled
-        with self.schedule.advancing(closes and is_sound), self.scaling.updating(closes, step, is_sound):
-            if closes and window.count == 0 and is_finite:
-                self._update(self._gradients_of(outcome), outcome.gradient_norm, 1, groups)
-            else:
-                self._updater.check_state()  # while the window is still as it was
-                self._accumulate(self._gradients_of(outcome), is_finite)
-                if closes:
-                    self._close_window(groups)
-        if outcome.buffers and outcome.buffers_finite:
-            self._keep_buffers(outcome, module_state)
-        self.info.step, self.evaluations = step, 0
-
-    def _gradients_of(self, outcome: Outcome) -> dict[str, Tensor]:
-        if self._gradients[0] is not outcome.gradients:
-            self._gradients = outcome.gradients, {name: as_tensor(ref) for name, ref in outcome.gradients.items()}
-        return self._gradients[1]
-
-    def _keep_buffers(self, outcome: Outcome, module_state: ModuleState) -> None:
-        destinations = [outcome.state[name] for name in outcome.buffers]
-        self.note_writes(outcome.buffers, {name: outcome.state[name].owner for name in outcome.buffers}, module_state)
-        self._device.copy(destinations, list(outcome.buffers.values()))
-        self._device.mark_written(destinations)
+        First the ranks talk, then come the warnings, which a filter may turn into errors, and only then any change.
+        """
+        settings = self.settings()
+        replicas = self._replicas
+        step = self.info.step + 1
+        count = self.accumulator.count + 1
+        closes = count >= settings.accumulation_steps
+        norm = outcome.gradient_norm
+        buffers_finite = outcome.buffers_finite
+        if replicas is not None:
+            rank_state = self._rank_state(closes, groups, settings)
+            norm, buffers_finite = replicas.sync_step(rank_state, outcome, self.accumulator)
+        warning = None
+        if not math.isfinite(norm):
+            scaled = "" if self.scaling.scaler is None else f" at loss scale {self.scaling.scale:g}"
+            warning = f"Step {step} gave a non-finite gradient{scaled}, so the update that it belongs to is skipped."
+        elif not buffers_finite:
+            warning = f"Step {step} would make a buffer non-finite, so all buffers keep their values."
+        if closes:
+            self._close(self._totals(outcome.gradients, norm, groups, settings), count, step, groups, warning)
+        else:
+            self._accumulate(outcome.gradients, norm, warning)
+        if buffers_finite and (outcome.buffers or replicas is not None):
+            self._keep_buffers(outcome)
+        self.info.step = step
+        self.evaluations = 0
 
     def flush(self) -> None:
-        if self.window.count:
+        """Updates the weights from the micro-batches so far, if there are any."""
+        if not self.accumulator.count:
+            return
+        settings = self.settings()
+        try:
             groups = self.groups_at(self.info.step)
-            is_sound = not self.window.spoiled
-            with self.schedule.advancing(is_sound), self.scaling.updating(True, self.info.step, is_sound):
-                self._close_window(groups)
+            if self._replicas is not None:
+                self._replicas.sync(MessageKind.FLUSH, self._rank_state(True, groups, settings), self.accumulator)
+            self._close(self._totals({}, 0.0, groups, settings), self.accumulator.count, self.info.step, groups, None)
+        except Exception as error:
+            self.ranks.abandon(error)
+            raise
 
-    def note_writes(self, names: Collection[str], tensors: Mapping[str, Tensor], module_state: ModuleState) -> None:
-        """Call before writing. Earlier checkpoints lack a buffer that does not persist, yet must rewind it."""
+    def note_writes(self, names: Collection[str], refs: Mapping[str, TensorRef]) -> None:
+        """Notes buffers that are about to change. Earlier checkpoints lack one that does not persist, yet rewind it."""
         if self.written.issuperset(names):
             return
-        for name in set(names).difference(self.written, module_state.saved, module_state.parameters):
-            self.unwritten[name] = tensors[name].detach().clone()
+        for name in set(names).difference(self.written, self.weights.saved, self.weights.parameters):
+            self.unwritten[name] = self.weights.device.to_host(refs[name]).copy()
         self.written.update(names)
 
     def note_load(self) -> None:
-        """Called after a state has been loaded."""
+        """Has the ranks check at the next step that they have loaded the same."""
+        if self._replicas is not None:
+            self._replicas.note_load()
 
-    def _warn_of_faults(self, step: int, is_finite: bool, buffers_finite: bool) -> None:
-        if not is_finite:
-            scaled = "" if self.scaling.scaler is None else f" at loss scale {self.scaling.scale:g}"
-            _warn(f"Step {step} gave a non-finite gradient{scaled}, so the update that it belongs to is skipped.")
-        elif not buffers_finite:
-            _warn(f"Step {step} would make a buffer non-finite, so all buffers keep their values.")
+    def _rank_state(self, closes: bool, groups: Groups, settings: StepSettings) -> RankState:
+        self._updater.check_state()  # while the other ranks can still be kept from updating
+        return RankState(
+            step=self.info.step,
+            optimization_step=self.info.optimization_step,
+            accumulated=self.accumulator.count,
+            closes=closes,
+            learning_rate=sum(group["lr"] for group in groups),
+            loss_scale=self.scaling.scale,
+            norm_limit=_lowest_limit(groups, settings),
+            sums_losses=settings.reduction == "sum",
+        )
 
-    def _warn_of_sum(self) -> None:
-        _warn("The sum of the accumulated gradients is non-finite, so this update is skipped.")
+    def _accumulate(self, gradients: Gradients, norm: float, warning: str | None) -> None:
+        if warning is not None:
+            warn(warning, RuntimeWarning)
+        self._updater.check_state()
+        self.accumulator.add(gradients, norm)
+        self.info.all_finite &= math.isfinite(norm)
 
-    def _accumulate(self, gradients: Mapping[str, Tensor], is_finite: bool) -> None:
-        window = self.window
-        window.spoiled |= not is_finite
-        self.info.all_finite &= is_finite
-        if not window.spoiled:
-            window.add(gradients)
-        window.count += 1
+    def _totals(self, gradients: Gradients, norm: float, groups: Groups, settings: StepSettings) -> Totals | None:
+        """Adds all other micro-batches to the last one's gradients. Returns None if one of them was not finite."""
+        accumulator = self.accumulator
+        if accumulator.nonfinite or not math.isfinite(norm):
+            return None
+        if self._replicas is not None:
+            totals = self._replicas.all_reduce(gradients, accumulator)
+            norm = self._programs.norm(totals)
+            if _lowest_limit(groups, settings) != math.inf:
+                norm = self.ranks.poll(norm)[0][0]  # all scale by rank 0's, as a GPU rounds it differently each time
+            return Totals(totals, norm)
+        if not accumulator.count:
+            return Totals(gradients, norm)
+        if accumulator.norm_bound + norm < _SAFE_NORM and self._updater.can_fuse(groups):
+            return Totals(gradients, None, accumulator.sums)  # the sum is sure to be finite, so no warning is due
+        totals = accumulator.add_to(gradients)
+        return Totals(totals, self._programs.norm(totals))
 
-    def _close_window(self, groups: Groups) -> None:
-        window = self.window
-        norm = math.nan if window.spoiled else window.norm_of(window.sums)
-        if math.isfinite(norm):
-            self._update(window.sums, norm, window.count, groups)
-        else:
-            if not window.spoiled:
-                self._warn_of_sum()
-            self.info.all_finite = False
-        window.clear()
+    def _close(self, totals: Totals | None, count: int, step: int, groups: Groups, warning: str | None) -> None:
+        """Ends an accumulation window of `count` micro-batches on each rank."""
+        # The scheduler and the scaler are the user's code, and may raise. So they go first: an update cannot be undone.
+        undo: list[Callable[[], None]] = []
+        try:
+            if warning is not None:
+                warn(warning, RuntimeWarning)
+            if totals is not None and (totals.norm is None or math.isfinite(totals.norm)):
+                self.schedule.advance(undo)
+                self.scaling.update(step, True, undo)
+                self._update(totals, count * self.ranks.size, groups)
+            else:
+                self._updater.check_state()
+                if totals is not None:
+                    warn(
+                        "The sum of the accumulated gradients is non-finite, so this update is skipped.", RuntimeWarning
+                    )
+                self.scaling.update(step, False, undo)
+                self.info.all_finite = False
+            self.accumulator.clear()
+        except BaseException:
+            for take_back in reversed(undo):
+                take_back()
+            raise
+        finally:  # the other ranks wait for this even if this one has failed
+            if self._replicas is not None and totals is not None:
+                self._replicas.exchange_shards(totals.gradients)
+        if self._replicas is not None:
+            self._replicas.end_accumulation()
 
-    def _update(self, sums: Mapping[str, Tensor], norm_of_sums: float, count: int, groups: Groups) -> None:
-        divisor = self.divisor(count)
-        norm = norm_of_sums / divisor
-        self._updater.apply(sums, groups, [self._clipping(norm, group) / divisor for group in groups])
+    def _update(self, totals: Totals, count: int, groups: Groups) -> None:
         info = self.info
+        info.grad_norm = self._updater.apply(totals, self.divisor(count), groups, self.settings())
+        info.lr = float(groups[0]["lr"])
+        info.all_finite = True
         info.optimization_step += 1
-        info.all_finite, info.lr, info.grad_norm = True, float(groups[0]["lr"]), norm
 
-    def _clipping(self, norm: float, group: Mapping[str, Any]) -> float:
-        limit, margin = self.norm_limit(group)
-        return limit / (norm + margin) if norm + margin > limit else 1.0
+    def _keep_buffers(self, outcome: Outcome) -> None:
+        shared = () if self._replicas is None else self._replicas.shared_buffers
+        if shared:
+            self.note_writes(shared, self.weights.refs())
+        if outcome.buffers.keys() - shared:  # tensors outside the modules stay each rank's own
+            if self._copied_buffers[0] is not outcome.buffers or self._copied_buffers[1] is not outcome.state:
+                self.note_writes(outcome.buffers, outcome.state)
+                destinations = [outcome.state[name] for name in outcome.buffers]
+                self._copy_buffers = self.weights.device.copier(destinations, list(outcome.buffers.values()))
+                self._copied_buffers = outcome.buffers, outcome.state
+            self._copy_buffers()
+        if self._replicas is not None:
+            self._replicas.keep_buffers()
 
 
-def _warn(message: str) -> None:
-    warn(message, RuntimeWarning)
+def _lowest_limit(groups: Groups, settings: StepSettings) -> float:
+    clippings = filter(None, (clipping_for(group, settings) for group in groups))
+    return min((clipping.limit for clipping in clippings), default=math.inf)

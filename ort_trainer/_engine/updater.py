@@ -1,159 +1,216 @@
 """Applies gradients to the weights and the optimizer's state, in place."""
 
-import functools
+import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._compile.update.algorithms import Algorithm, Group
-from ort_trainer._compile.update.multi_tensor import Job, Sweep
-from ort_trainer._runtime.device import Device
-from ort_trainer._torch.optimizers import Optimizer
-from ort_trainer._torch.tensors import as_ref
-from ort_trainer._torch.watch.identity import ContentsWatch, MemoryWatch
+from ort_trainer._compile.update.builder import Clipping, gradient_scale
+from ort_trainer._compile.update.in_place import UpdateGroup, UpdateSpec, can_fuse
+from ort_trainer._engine.accumulation import Gradients, shared_names
+from ort_trainer._engine.optimizer import STEP, Groups, WeightState
+from ort_trainer._engine.settings import StepSettings
+from ort_trainer._engine.weights import Weights
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._runtime.update import UpdatePrograms
 
 _first = operator.itemgetter(0)
 
 
-@dataclass
-class _Cohort:
-    """Weights of one group with the same number of updates behind them, which therefore share their scalars."""
+class Totals(NamedTuple):
+    """The summed gradients of an update."""
 
-    group: int
-    updates: int
-    rows: list[list[Tensor]] = field(default_factory=list)  # this rank's part of a gradient, its weight and its slots
-    counters: list[memoryview] = field(default_factory=list)  # views of `optimizer.state`'s step tensors
+    gradients: Gradients
+    norm: float | None  # None leaves it to the update's own run to add `sums` and to measure
+    sums: Gradients | None = None
 
-    def is_in_step(self) -> bool:
-        """False once someone else has stepped the optimizer for any of these weights."""
-        return operator.countOf(map(_first, self.counters), self.updates) == len(self.counters)
+
+def clipping_for(group: Group, settings: StepSettings) -> Clipping | None:
+    """Returns how a group's gradients are clipped, if they are."""
+    if settings.max_grad_norm is not None:
+        limit = settings.max_grad_norm
+        margin = 1e-6  # as in clip_grad_norm_
+    elif settings.clips_groups and "max_norm_clip" in group:
+        limit = group["max_norm_clip"]
+        margin = 0.0
+    else:
+        return None
+    return None if limit == math.inf else Clipping(float(limit), margin)
 
 
 class Updater:
-    def __init__(self, optimizer: Optimizer, device: Device) -> None:
-        self._optimizer = optimizer
-        self._sweep_for = functools.lru_cache(maxsize=4)(lambda jobs: Sweep(jobs, device))
+    def __init__(self, weights: Weights, programs: UpdatePrograms) -> None:
+        self._weights = weights
+        self._optimizer = weights.optimizer
+        self._programs = programs
         self._plan: _Plan | None = None
 
     def check_state(self) -> None:
         """Raises if `apply` could not use the optimizer's state, which the user may have replaced."""
-        if self._plan is not None and self._plan.has_current_state():
+        if self._plan is not None and self._plan.has_current_memory():
             return
         optimizer = self._optimizer
-        for name, weight in optimizer.weights.items():
-            for slot, value in optimizer.states.get(optimizer.state_key(name), {}).items():
-                if slot == "step" or value is None:
-                    continue
-                if value.dtype != weight.dtype or not optimizer.fits(name, value):
-                    raise ConfigError(f"The optimizer's {slot!r} for {name!r} does not fit the weight. Make a new one.")
+        refs = self._weights.refs()
+        for name in optimizer.group_of:
+            weight = refs[name]
+            for key, slot in optimizer.state(name).items():
+                fits = slot.dtype == weight.dtype and optimizer.partition.fits(name, weight.shape, slot.shape)
+                if key != STEP and not fits:
+                    raise ConfigError(f"The optimizer's {key!r} for {name!r} does not fit the weight. Make a new one.")
 
-    def apply(self, gradients: Mapping[str, Tensor], groups: Sequence[Group], scales: Sequence[float]) -> None:
-        """Updates the weights that have a gradient, each group's multiplied by its scale. Others stay untouched."""
+    def can_fuse(self, groups: Groups) -> bool:
+        """Tells whether `apply` can add sums and measure the norm itself."""
+        return can_fuse(list(map(self._optimizer.algorithm, groups)), self._weights.device.target)
+
+    def apply(self, totals: Totals, divisor: int, groups: Groups, settings: StepSettings) -> float:
+        """Updates the weights that have a gradient. Returns the norm of the totals over the divisor."""
         algorithms = list(map(self._optimizer.algorithm, groups))
-        if self._plan is None or not self._plan.serves(gradients, algorithms):
-            self._plan = None  # plans share sweeps, so the old one must not outlive a failure to make the new
+        clippings = [clipping_for(group, settings) for group in groups]
+        clips = [clipping is not None and totals.norm is None for clipping in clippings]
+        inputs = totals.gradients, totals.sums, algorithms, clips
+        if self._plan is None or not self._plan.serves(inputs):
+            self._plan = None
             self.check_state()
-            with torch.inference_mode(False):
-                self._plan = _Plan(self._optimizer, gradients, groups, algorithms, self._sweep_for)
-        self._plan.run(groups, scales)
+            self._plan = _Plan(self._weights, self._programs, totals, groups, algorithms, clips)
+        norm = self._plan.run(totals.norm, divisor, groups, clippings)
         self._optimizer.mark_stepped()
+        return norm
+
+
+@dataclass
+class _Subgroup:
+    """The weights of one group with the same number of updates behind them, which therefore share their scalars."""
+
+    group: int
+    updates: int
+    rows: list[list[TensorRef]] = field(default_factory=list)  # this rank's part of a gradient, its weight and slots
+    counters: list[memoryview] = field(default_factory=list)  # views of those in the optimizer's state
 
 
 class _Plan:
-    """A sweep bound to the tensors as they are now."""
+    """An update program, with the tensors as they are now."""
 
     def __init__(
         self,
-        optimizer: Optimizer,
-        gradients: Mapping[str, Tensor],
-        groups: Sequence[Group],
+        weights: Weights,
+        programs: UpdatePrograms,
+        totals: Totals,
+        groups: Groups,
         algorithms: list[Algorithm],
-        sweep_for: Any,
+        clips: list[bool],
     ) -> None:
-        self._optimizer, self._members, self._algorithms = optimizer, optimizer.members, algorithms
-        self._gradients = list(gradients.values())
-        self._weights = [optimizer.weights[name] for names in self._members for name in names if name in gradients]
-        MemoryWatch(self._weights)  # makes them contiguous, so that their parts are views
+        self._weights = weights
+        self._optimizer = weights.optimizer
+        self._refs = weights.refs()
+        self._algorithms = algorithms
+        self._clips = clips
+        self._inputs = dict(totals.gradients), totals.sums and dict(totals.sums), algorithms, clips
         self._starts_momentum = False
-        cohorts: dict[tuple[int, int], _Cohort] = {}
-        states: dict[str, dict[str, Any]] = {}
-        for group, (names, algorithm) in enumerate(zip(optimizer.members, algorithms, strict=True)):
-            for name in names:
-                if name in gradients and gradients[name].numel():
-                    states[name], updates = self._completed_state(name, algorithm, groups[group], states)
-                    cohort = cohorts.setdefault((group, updates), _Cohort(group, updates))
-                    row = [optimizer.partition.part(name, t) for t in (gradients[name], optimizer.weights[name])]
-                    if row[0].numel():  # a rank with no part of the weight still counts its updates
-                        cohort.rows.append(row + [states[name][slot] for slot in algorithm.slots])
-                    if algorithm.counts_steps:
-                        cohort.counters.append(states[name]["step"].numpy().reshape(1).data)
-        self._cohorts = list(cohorts.values())
-        self._swept = [cohort for cohort in self._cohorts if cohort.rows]
-        slots = [slot for cohort in self._swept for row in cohort.rows for slot in row[2:]]
-        self._memory = MemoryWatch(self._weights + slots)
-        self._sweep: Sweep | None = None
-        if self._swept:
-            self._sweep = sweep_for(tuple(map(self._job, self._swept)))
-            self._sweep.bind([[[as_ref(tensor.detach()) for tensor in row] for row in c.rows] for c in self._swept])
+        self._updated: list[TensorRef] = []
+        self._new_entries: dict[str, WeightState] = {}
+        gradients = {**(totals.sums or {}), **totals.gradients}
+        self._subgroups = self._sort_weights(gradients, groups)
+        self._with_rows = [subgroup for subgroup in self._subgroups if subgroup.rows]
+        self._tensors, spec = self._specify(totals, gradients)
+        self._program = programs.program_for(spec)
         # Nothing can fail from here on, so the optimizer may have its new entries.
-        shared = [optimizer.states.setdefault(optimizer.state_key(name), {}) for name in states if states[name]]
-        for entry, state in zip(shared, filter(None, states.values()), strict=True):
-            entry.update(state)
-        self._contents = ContentsWatch([optimizer.states, *shared])
+        for name, entries in self._new_entries.items():
+            self._optimizer.update_state(name, entries)
+        self._optimizer.watch_state()
 
-    def _completed_state(
-        self, name: str, algorithm: Algorithm, group: Group, earlier: Mapping[str, dict[str, Any]]
-    ) -> tuple[dict[str, Any], int]:
-        """The weight's state with whatever it lacks added, and the number of its updates so far."""
-        part = self._optimizer.partition.part(name, self._optimizer.weights[name])
-        state = dict(self._optimizer.states.get(self._optimizer.state_key(name), {}))
-        updates = 1
-        for slot in algorithm.slots:
-            if state.get(slot) is None:
-                state[slot] = part.new_full(part.shape, group.get("initial_accumulator_value", 0))
-                updates = 0
-            elif (state[slot].shape, state[slot].device) != (part.shape, part.device):
-                state[slot] = self._optimizer.own_part(name, state[slot]).to(part.device, copy=True)
-        if not algorithm.counts_steps:
-            self._starts_momentum |= not updates
-            return state, updates
-        if "step" not in state:
-            state["step"] = self._optimizer.new_counter(earlier.values())
-        state["step"] = state["step"].cpu()  # a fused optimizer counts on the GPU, where every look would wait
-        return state, int(state["step"])
+    def has_current_memory(self) -> bool:
+        return self._optimizer.has_watched_state() and self._weights.refs() is self._refs
 
-    def _job(self, cohort: _Cohort) -> Job:
-        return Job(self._algorithms[cohort.group], len(cohort.rows[0]), tuple(row[0].numel() for row in cohort.rows))
+    def serves(self, inputs: tuple) -> bool:
+        if self._starts_momentum or inputs != self._inputs or not self.has_current_memory():
+            return False
+        for subgroup in self._subgroups:
+            if operator.countOf(map(_first, subgroup.counters), subgroup.updates) != len(subgroup.counters):
+                return False  # someone else has stepped the optimizer
+        return True
 
-    def has_current_state(self) -> bool:
-        return self._members is self._optimizer.members and not self._contents.changed() and not self._memory.moved()
-
-    def serves(self, gradients: Mapping[str, Tensor], algorithms: list[Algorithm]) -> bool:
-        return (
-            not self._starts_momentum
-            and algorithms == self._algorithms
-            and len(gradients) == len(self._gradients)
-            and all(map(operator.is_, gradients.values(), self._gradients))
-            and self.has_current_state()
-            and all(map(_Cohort.is_in_step, self._cohorts))
-        )
-
-    def run(self, groups: Sequence[Group], scales: Sequence[float]) -> None:
+    def run(self, norm: float | None, divisor: int, groups: Groups, clippings: Sequence[Clipping | None]) -> float:
+        """Returns the norm over the divisor. The program measures it if it is None."""
+        average_norm = None if norm is None else norm / divisor
         scalars = []
-        for cohort in self._swept:
-            group, scale = groups[cohort.group], scales[cohort.group]
-            scale = -scale if group.get("maximize") else scale
-            scalars.append(self._algorithms[cohort.group].all_scalars(group, cohort.updates + 1, scale))
-        if self._sweep is not None:
-            self._sweep.run(scalars)
-        for cohort in self._cohorts:
-            cohort.updates += 1
-            for counter in cohort.counters:
-                counter[0] = cohort.updates
-        # Lets autograd notice a graph of the user's that still holds the old weights.
-        torch.autograd.graph.increment_version(self._weights)
+        for subgroup in self._with_rows:
+            group = groups[subgroup.group]
+            clipping = clippings[subgroup.group]
+            algorithm = self._algorithms[subgroup.group]
+            if clipping is not None and norm is None:  # the program scales
+                extras = {"limit": clipping.limit, "margin": clipping.margin, "divisor": divisor}
+                scalars.append(algorithm.all_scalars(group, subgroup.updates + 1, 1.0) | extras)
+            else:
+                scale = gradient_scale(average_norm, divisor, clipping)
+                scalars.append(algorithm.all_scalars(group, subgroup.updates + 1, scale))
+        measured = self._program.run(self._tensors, scalars)
+        for subgroup in self._subgroups:
+            subgroup.updates += 1
+            for counter in subgroup.counters:
+                counter[0] = subgroup.updates
+        self._weights.device.mark_written(self._updated)
+        return measured / divisor if average_norm is None else average_norm
+
+    def _sort_weights(self, gradients: Gradients, groups: Groups) -> list[_Subgroup]:
+        partition = self._optimizer.partition
+        subgroups: dict[tuple[int, int], _Subgroup] = {}
+        for index, (names, algorithm) in enumerate(zip(self._optimizer.members, self._algorithms, strict=True)):
+            for name in names:
+                weight = self._refs[name]
+                if name not in gradients or gradients[name].shape != weight.shape or not weight.size:
+                    continue
+                self._updated.append(weight)
+                state, updates = self._completed_state(name, algorithm, groups[index])
+                subgroup = subgroups.setdefault((index, updates), _Subgroup(index, updates))
+                row = [partition.part(name, gradients[name]), partition.part(name, weight)]
+                if row[0].size:  # a rank with no part of the weight still counts its updates
+                    subgroup.rows.append(row + [state[slot] for slot in algorithm.slots])
+                if algorithm.counts_steps:
+                    subgroup.counters.append(state[STEP].numpy().reshape(1).data)
+        return list(subgroups.values())
+
+    def _completed_state(self, name: str, algorithm: Algorithm, group: Group) -> tuple[WeightState, int]:
+        """Returns the weight's state with whatever it lacks, and the number of its updates so far."""
+        device = self._weights.device
+        partition = self._optimizer.partition
+        shape = partition.part_shape(name, self._refs[name].shape)
+        state = self._optimizer.state(name)
+        entries = {}
+        for slot in algorithm.slots:
+            if slot not in state:
+                entries[slot] = device.empty(shape)
+                device.fill(entries[slot], group.get("initial_accumulator_value", 0))
+            elif state[slot].shape != shape:
+                entries[slot] = device.empty(shape)
+                device.copy([entries[slot]], [partition.part(name, state[slot])])
+        if algorithm.counts_steps and STEP not in state:
+            entries[STEP] = self._optimizer.new_counter(self._new_entries.values())
+        elif algorithm.counts_steps and state[STEP].device != HOST:  # where every look would wait
+            entries[STEP] = TensorRef.of_array(device.to_host(state[STEP]))
+        if entries:
+            self._new_entries[name] = entries
+        completed = {**state, **entries}
+        if algorithm.counts_steps:
+            return completed, int(completed[STEP].numpy().item())
+        has_started = all(slot in state for slot in algorithm.slots)
+        self._starts_momentum |= not has_started
+        return completed, int(has_started)
+
+    def _specify(self, totals: Totals, gradients: Gradients) -> tuple[tuple[TensorRef, ...], UpdateSpec]:
+        """Numbers the tensors, and returns them with the spec that refers to them."""
+        positions: dict[TensorRef, int] = {}
+
+        def numbered(*tensors: TensorRef) -> tuple[int, ...]:
+            return tuple(positions.setdefault(tensor, len(positions)) for tensor in tensors)
+
+        groups = tuple(
+            UpdateGroup(self._algorithms[sub.group], tuple(numbered(*row) for row in sub.rows), self._clips[sub.group])
+            for sub in self._with_rows
+        )
+        sums = totals.sums or {}
+        accumulated = tuple(numbered(gradients[name], sums[name]) for name in shared_names(totals.gradients, sums))
+        measured = numbered(*(gradients[name] for name in sorted(gradients))) if totals.norm is None else ()
+        return tuple(positions), UpdateSpec(tuple(tensor.shape for tensor in positions), accumulated, measured, groups)

@@ -1,29 +1,16 @@
 """Which tensors there are and which of them train. Users may change either between steps."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from ort_trainer._base.errors import ConfigError, DeviceError
-from ort_trainer._base.options import ORTTrainerOptions
-from ort_trainer._graph.passes import refuse
+from ort_trainer._base.errors import ConfigError, UnknownWeightError
+from ort_trainer._base.validation import suggestion
+from ort_trainer._engine.optimizer import Optimizer
+from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._onnx.file import FileModule
 from ort_trainer._runtime.device import Device
-from ort_trainer._torch import on_cpu
-from ort_trainer._torch.capture.module_state import ModuleState
-from ort_trainer._torch.compat import accumulation_hooks, gradient_hooks, is_flat_parameter
-from ort_trainer._torch.optimizers import Optimizer, known_weights
-from ort_trainer._torch.spilling import spilled_activations
-
-_requires_grad = attrgetter("requires_grad")
-_HOOKS = gradient_hooks, accumulation_hooks
 
 
 @dataclass(frozen=True)
@@ -38,131 +25,86 @@ class FixedTensors:
 
 
 class Weights:
-    def __init__(
-        self,
-        model: nn.Module,
-        loss_fn: Any,
-        optimizer: Optimizer,
-        options: ORTTrainerOptions,
-        device: Device,
-    ) -> None:
-        self._model, self._loss_fn, self._options = model, loss_fn, options
+    """The weights and buffers of a trainer. A subclass adds those of a framework to the fixed ones."""
+
+    def __init__(self, fixed: FixedTensors, optimizer: Optimizer, device: Device, settings: CurrentSettings) -> None:
         self.optimizer = optimizer
-        self.device, self._target = torch.device(device.name), device.target
-        self._is_on_host = False
-        for module in (model, loss_fn):
-            if isinstance(module, nn.Module) and _lies_outside(module, self.device):
-                module.to(self.device)
-        self.module_state = ModuleState(model, loss_fn)
-        self._flags: Any = None  # what `trainable` was derived from
-        self._attach()
-        self._move_optimizer()
+        self.device = device
+        self.settings = settings
+        self.generation = 0  # grows whenever a name may have come to mean another tensor
+        self.trainable: frozenset[str] = frozenset()
+        self._fixed = fixed
+        self._is_attached = False
+        self._frozen: object = None  # what `trainable` was derived from
         self.refresh()
-        self.check_kinds()
 
     def refresh(self) -> None:
-        """Brings `inventory`, `tensors` and `trainable` up to date."""
-        if self.module_state.changed():
-            self.module_state = ModuleState(self._model, self._loss_fn)
-            self._attach()
-        elif self.optimizer.regrouped() or self._attached is not self.module_state:
-            self._attach()
-        flags = list(map(_requires_grad, self.optimizer.weights.values())), list(self._options.utils.frozen_weights)
-        if flags != self._flags:
-            listed = self._with_layers_expanded(flags[1])
-            frozen = known_weights(listed, self.module_state, "The option utils.frozen_weights")
-            names = zip(self.optimizer.weights, flags[0], strict=True)
-            self.trainable = frozenset(name for name, wanted in names if wanted).difference(frozen)
-            self._trained = [self.tensors[name] for name in self.trainable]
-            self._flags = flags
+        """Follows the user's changes to the model, to the optimizer's groups and to what is frozen."""
+        if not self._is_attached or self.optimizer.regrouped():
+            self._is_attached = False  # until it has worked
+            self._list_tensors()
+            self._attach_optimizer()
+            self.generation += 1
+            self._frozen = None
+            self._is_attached = True
+        by_model = self._frozen_by_model()
+        listed = self.settings().frozen_weights
+        if (by_model, listed) != self._frozen:
+            by_option = self.first_names(self._fixed.expand_layers(listed), "The option utils.frozen_weights")
+            self.trainable = frozenset(self.optimizer.group_of).difference(self._fixed.frozen, by_model, by_option)
+            self._frozen = by_model, listed
 
-    def _with_layers_expanded(self, names: list[str]) -> list[str]:
-        return self._model.with_layers_expanded(names) if isinstance(self._model, FileModule) else names
+    def refs(self) -> Mapping[str, TensorRef]:
+        """Returns every tensor, under its first name. It is the same object until one of them moves."""
+        return self._fixed.refs
 
-    def is_in_optimizer(self, tensor: Tensor) -> bool:
-        self.refresh()
-        return any(tensor is weight for weight in self.optimizer.weights.values())
-
-    def _attach(self) -> None:
-        self._attached = None  # until it has worked
-        self.optimizer.attach(self.module_state)
-        self.tensors: dict[str, Tensor] = self.module_state.tensors | self.optimizer.weights
-        self._flags = None
-        self._attached = self.module_state
-
-    def _move_optimizer(self) -> None:
-        for name, weight in self.optimizer.weights.items():
-            if weight.device != self.device:  # one that no module holds
-                weight.data = weight.data.to(self.device)
-            state = self.optimizer.states.get(self.optimizer.state_key(name), {})
-            for slot, tensor in state.items():
-                if slot != "step" and isinstance(tensor, Tensor):
-                    state[slot] = tensor.to(self.device)
-
-    @contextlib.contextmanager
-    def on_host(self) -> Iterator[None]:
-        """Surrounds whatever runs or exports the model in PyTorch, which always happens on the CPU."""
-        if not self._target.cuda or self._is_on_host:
-            yield
-            return
-        self._check_devices()
-        try:
-            self._is_on_host = True
-            with on_cpu.on_host(self.tensors.values()):
-                yield
-        finally:
-            self._is_on_host = False
-
-    def sparing_memory(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a run of the model in PyTorch, which must fit wherever a step with recompute does."""
-        return spilled_activations(self.tensors.values()) if self._target.recompute else contextlib.nullcontext()
-
-    def check_hooks(self) -> None:
-        if any(map(_HOOKS[0], self._trained)) or any(map(_HOOKS[1], self._trained)):
-            hooked = [name for name in sorted(self.trainable) if any(hooks(self.tensors[name]) for hooks in _HOOKS)]
-            refuse(f"the gradient hook of {name!r} would never run. Remove it." for name in hooked)
-
-    def check_kinds(self) -> None:
-        """Refuses tensors that cannot be bound, or trained in place."""
-        sharded = [name for name, tensor in self.tensors.items() if _is_sharded(tensor)]
-        refuse(
-            (f"{name!r} is sharded by FSDP or tensor parallelism, which is not built." for name in sharded[:3]),
-            "Pass the plain model. The option distributed.deepspeed_zero_optimization.stage shards its optimizer.",
-        )
-        if not self._is_on_host:
-            self._check_devices()
-        trained = {name: tensor for name, tensor in self.tensors.items() if name in self.trainable}
-        others = [name for name, tensor in trained.items() if tensor.dtype != torch.float32]
-        refuse(
-            (f"{name!r} is {trained[name].dtype}, but only float32 trains." for name in others[:3]),
-            "Call model.float(). For 16-bit compute over such weights, set the option mixed_precision.enabled.",
-        )
-        sparse = [name for name, tensor in self.tensors.items() if tensor.layout is not torch.strided]
-        refuse(f"{name!r} is sparse. Store it dense." for name in sparse)
-        spans = sorted((t.data_ptr(), t.nbytes, name) for name, t in self.tensors.items() if t.numel())
-        refuse(
-            f"{a!r} and {b!r} are different tensors in the same memory. To tie weights, use one Parameter for both."
-            for (start, size, a), (following, _, b) in itertools.pairwise(spans)
-            if following < start + size and (a in trained or b in trained)
-        )
-
-    def _check_devices(self) -> None:
-        for name, tensor in self.tensors.items():
-            if tensor.device != self.device:
-                raise DeviceError(
-                    f"{name!r} is on {tensor.device}, but this trainer runs on {self.device}. "
-                    f"Call model.to('{self.device}'), or make a new trainer."
-                )
+    def first_names(self, names: Sequence[str], where: str) -> list[str]:
+        """Returns the first name of each of these tensors, which may be tied. `where` says who has named them."""
+        known = {name: name for name in (*self._names, *self._fixed.constants)} | self.saved
+        for name in names:
+            if name not in known:
+                raise UnknownWeightError(f"{where} names {name!r}, which the model lacks.{suggestion(name, known)}")
+        return [known[name] for name in names]
 
     def nothing_trains(self) -> ConfigError:
-        if not any(name in self.module_state.tensors for name in self.optimizer.weights):
+        """Returns the error for a loss that depends on no trainable weight."""
+        if self.optimizer.group_of.keys().isdisjoint(self._names):
             return ConfigError("The optimizer holds no parameter of this model. Make it from model.parameters().")
         return ConfigError("The loss depends on no trainable weight. Unfreeze one, or look for a detach or no_grad.")
 
+    def check_hooks(self) -> None:
+        """Refuses code of the user's that waits for a gradient."""
 
-def _is_sharded(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "DTensor" or is_flat_parameter(tensor)
+    def on_host(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds whatever runs or exports the model in its own framework."""
+        return contextlib.nullcontext()
 
+    def extra_state(self) -> dict[str, Any]:
+        """Returns a copy of what the model saves besides tensors, under the keys in `extra_keys`."""
+        return {}
 
-def _lies_outside(module: nn.Module, device: torch.device) -> bool:
-    return any(tensor.device != device for tensor in itertools.chain(module.parameters(), module.buffers()))
+    def set_extra_state(self, key: str, value: Any) -> None:
+        raise KeyError(key)
+
+    def watch_buffers(self, ignored: Collection[str]) -> Callable[[], list[str]]:
+        """Returns a function that names the buffers which the user has since added, replaced or written to."""
+        return list
+
+    def _list_tensors(self) -> None:
+        fixed = self._fixed
+        self.parameters: Set[str] = fixed.parameters
+        self.saved = {name: name for name in fixed.refs}  # the keys of a state dict, each with its first name
+        self.extra_keys: Collection[str] = ()
+        # The shapes of the parameters that an optimizer could train.
+        self.float_parameters = {
+            name: ref.shape
+            for name, ref in fixed.refs.items()
+            if name in fixed.parameters and ref.dtype.is_floating_point()
+        }
+        self._names = list(fixed.refs)  # of the model and its loss. The optimizer may hold further weights
+
+    def _attach_optimizer(self) -> None:
+        self.optimizer.attach(self)
+
+    def _frozen_by_model(self) -> list[str]:
+        return []

@@ -125,7 +125,7 @@ class Loop:
             self._throughput.samples += context.framework.count_samples(batch)
             if context.step > step_before:
                 self._end_update()
-            elif not context.state.window.count:  # the window has closed without an update
+            elif not context.state.accumulator.count:  # the window has closed without an update
                 tracker.losses = []
                 self._skipped_updates += 1
         return loss
@@ -254,7 +254,7 @@ class Loop:
         if config.epochs is not None and self._epoch_length:
             (step, accumulated), (epoch, batch) = self._tracker.position
             batches_left = (config.epochs - epoch) * self._epoch_length - batch
-            limits.append(step + (accumulated + batches_left) // self._context.state.window_length)
+            limits.append(step + (accumulated + batches_left) // self._context.state.accumulation_steps)
         return min(limits, default=None)
 
 

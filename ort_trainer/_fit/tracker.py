@@ -51,7 +51,7 @@ class Tracker:
     @property
     def position(self) -> RunPosition:
         data = self.loader.position
-        return (self._context.step, self._context.state.window.count), (data["epoch"], data["batch"])
+        return (self._context.step, self._context.state.accumulator.count), (data["epoch"], data["batch"])
 
     def is_at_goal(self) -> bool:
         return self._context.config.is_reached_at(self.position)

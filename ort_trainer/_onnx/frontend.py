@@ -21,7 +21,6 @@ from ort_trainer._compile.fusions.layers import fuse_layers
 from ort_trainer._convert.dropout import drive_dropouts, remove_dropouts
 from ort_trainer._deploy import portable
 from ort_trainer._engine.frontend import Batch
-from ort_trainer._engine.snapshot import as_array
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
@@ -52,7 +51,7 @@ from ort_trainer._torch.check import check_against_pytorch
 from ort_trainer._torch.compat import own_parameters
 from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend, cpu_tensors
 from ort_trainer._torch.loss_graph import LossGraph, attach
-from ort_trainer._torch.tensors import as_ref, as_tensor
+from ort_trainer._torch.tensors import as_array, as_ref, as_tensor
 from ort_trainer._torch.watch.bound_state import BoundState
 from ort_trainer._torch.watch.places import Path
 
@@ -72,7 +71,7 @@ class FileFrontend(ModuleFrontend):
         super().__init__(module, loss_fn, desc, weights, device, keeps_eval_mode)
         self._module, self._weights = module, weights
         self._interface = Interface(module.model, loss_fn, desc)
-        if own_parameters(module) and weights.optimizer.weights.keys().isdisjoint(own_parameters(module)):
+        if own_parameters(module) and weights.optimizer.group_of.keys().isdisjoint(own_parameters(module)):
             raise ConfigError(
                 "An ONNX model has no parameters to make a torch.optim optimizer from. "
                 "Pass a config from ort_trainer.optim, such as optim.AdamConfig(lr=1e-3)."

@@ -3,8 +3,9 @@
 import abc
 import ctypes
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -29,6 +30,9 @@ class Device(abc.ABC):
         self.name = name  # as in `TensorRef.device`
         self.target = target  # what its graphs are compiled for
         self._user_options = user_options
+
+    def __str__(self) -> str:
+        return self.name
 
     @abc.abstractmethod
     def open(self, model: ir.Model) -> Session:
@@ -57,6 +61,14 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def draw(self, distribution: Distribution, key: int, shape: tuple[int, ...], *, pinned: bool) -> TensorRef:
         """Returns the draws of `noise.draw` on the device."""
+
+    def copier(self, destinations: Sequence[TensorRef], sources: Sequence[TensorRef]) -> Callable[[], None]:
+        """Returns a function that does `copy` and `mark_written`, for tensors on the device that are copied often."""
+        return functools.partial(self.copy, destinations, sources)
+
+    def strided_to_host(self, tensor: TensorRef, stride: int) -> np.ndarray:
+        """Returns a vector of the tensor's elements at this distance."""
+        return self.to_host(tensor).reshape(-1)[::stride]
 
     def mark_written(self, tensors: Sequence[TensorRef]) -> None:  # noqa: B027 (a plain array need not be told)
         """Tells the framework that owns these tensors that their values have changed."""
@@ -97,7 +109,10 @@ class CpuDevice(Device):
         return TensorRef.of_array(memory[start : start + size].view(dtype.numpy()).reshape(shape))
 
     def fill(self, tensor: TensorRef, value: float) -> None:
-        tensor.numpy().fill(value)
+        if value == 0:  # quicker than making an array
+            ctypes.memset(tensor.address, 0, tensor.nbytes)
+        else:
+            tensor.numpy().fill(value)
 
     def copy(self, destinations: Sequence[TensorRef], sources: Sequence[TensorRef]) -> None:
         for destination, source in zip(destinations, sources, strict=True):

@@ -68,3 +68,8 @@ def resolve_loss(loss_fn: Any) -> Callable[[Any, Any], Tensor] | None:
         pass  # a built-in without a signature
     resolved: Callable[[Any, Any], Tensor] = loss_fn
     return resolved
+
+
+def resolve_seed(seed: int | None) -> int:
+    """Returns the seed, or draws one from PyTorch's generator, so that `torch.manual_seed` decides the run."""
+    return int(torch.randint(2**63 - 1, (), device="cpu") if seed is None else seed)

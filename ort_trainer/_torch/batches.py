@@ -13,11 +13,11 @@ from ort_trainer._base.errors import InputError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Constant, Container, Layout, Named, Opaque
 from ort_trainer._engine.frontend import Call
-from ort_trainer._engine.weights import Weights
 from ort_trainer._onnx.batches import FileBatchReader
 from ort_trainer._onnx.file import FileModule
 from ort_trainer._torch.tensors import TENSOR_TYPES, bindable, is_bindable
 from ort_trainer._torch.watch.values import is_plain, plain_summary
+from ort_trainer._torch.weights import ModuleWeights
 
 _ONLY_TENSORS = {Tensor}
 _MAX_FORMS = 1024
@@ -271,7 +271,7 @@ def _layout_of(value: Any, leaves: list[_Leaf] | None = None) -> Layout:
 
 
 def reader_for(
-    model: nn.Module, loss_fn: Any, desc: ModelDesc | None, weights: Weights
+    model: nn.Module, loss_fn: Any, desc: ModelDesc | None, weights: ModuleWeights
 ) -> BatchReader | FileBatchReader:
     if isinstance(model, FileModule):
         return FileBatchReader(model, loss_fn, desc, str(weights.device))

@@ -5,21 +5,18 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime as ort
 import torch
-from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from ort_trainer._base.errors import ConfigError, DeviceError
-from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._compile.lowering.cuda.tf32 import Tf32
 from ort_trainer._graph.noise import Distribution
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
 from ort_trainer._runtime.cuda.device import PROVIDER, CudaDevice, CudaSettings
 from ort_trainer._runtime.cuda.install import load_libraries, why_no_provider
 from ort_trainer._runtime.noise import MULTIPLIERS, draw
-from ort_trainer._torch.tensors import as_ref, as_tensor, mark_written
+from ort_trainer._torch.tensors import TorchMemory, as_ref, as_tensor
 
 _OWN_STREAM = "the trainer orders the streams itself"
 _REFUSED_OPTIONS = {
@@ -47,20 +44,17 @@ def require_cuda() -> None:
     load_libraries(torch.version.cuda)
 
 
-def cuda_settings(index: int, options: ORTTrainerOptions) -> CudaSettings:
-    given = options.provider_options.get(PROVIDER, {})
-    if not isinstance(given, Mapping) or set(options.provider_options) - {PROVIDER, "CPUExecutionProvider"}:
-        raise ConfigError(f"Write provider_options as {{{PROVIDER!r}: {{...}}}}, not {options.provider_options!r}.")
-    deterministic = (
-        options.debug.deterministic_compute
-        or torch.are_deterministic_algorithms_enabled()
-        or torch.backends.cudnn.deterministic
-    )
+def cuda_settings(index: int, provider_options: Mapping, memory_limit: int, deterministic: bool) -> CudaSettings:
+    """Combines the trainer's settings for a GPU with PyTorch's."""
+    given = provider_options.get(PROVIDER, {})
+    if not isinstance(given, Mapping) or set(provider_options) - {PROVIDER, "CPUExecutionProvider"}:
+        raise ConfigError(f"Write provider_options as {{{PROVIDER!r}: {{...}}}}, not {provider_options!r}.")
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     # The runtime's default is to time every algorithm for every shape. The fastest may differ from run to run.
     times_algorithms = torch.backends.cudnn.benchmark and not deterministic
     chosen = {
         "cudnn_conv_algo_search": "EXHAUSTIVE" if times_algorithms else "HEURISTIC",
-        **({"gpu_mem_limit": options.device.mem_limit} if options.device.mem_limit else {}),
+        **({"gpu_mem_limit": memory_limit} if memory_limit else {}),
         **given,
     }
     as_text = {key: str(int(value) if isinstance(value, bool) else value) for key, value in chosen.items()}
@@ -83,7 +77,7 @@ def _tf32_in_pytorch() -> Tf32:
     return allowed
 
 
-class TorchCudaDevice(CudaDevice):
+class TorchCudaDevice(TorchMemory, CudaDevice):
     @contextlib.contextmanager
     def after_queued_work(self) -> Iterator[None]:
         # The runtime has a stream of its own, as it cannot share PyTorch's default one, and it changes the current GPU.
@@ -93,10 +87,6 @@ class TorchCudaDevice(CudaDevice):
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.name).synchronize()
-
-    def empty(self, shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> TensorRef:
-        with torch.inference_mode(False):
-            return as_ref(torch.empty(tuple(shape), dtype=to_torch_dtype(dtype), device=self.name))
 
     def fill(self, tensor: TensorRef, value: float) -> None:
         as_tensor(tensor).fill_(value)
@@ -108,8 +98,8 @@ class TorchCudaDevice(CudaDevice):
     def to_host(self, tensor: TensorRef) -> np.ndarray:
         return tensor.numpy() if tensor.device == HOST else as_ref(as_tensor(tensor).cpu()).numpy()
 
-    def mark_written(self, tensors: Sequence[TensorRef]) -> None:
-        mark_written(tensors)
+    def strided_to_host(self, tensor: TensorRef, stride: int) -> np.ndarray:
+        return as_ref(as_tensor(tensor).view(-1)[::stride].cpu().contiguous()).numpy()
 
     def draw(self, distribution: Distribution, key: int, shape: tuple[int, ...], *, pinned: bool) -> TensorRef:
         """Dropout's bits are made on the device. Other draws are few, and are sent there."""

@@ -14,7 +14,6 @@ from ort_trainer._base.errors import ExportMismatchError, InputError, Unsupporte
 from ort_trainer._base.interrupts import BREAK_POINTS_IN_MODELS
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._engine.frontend import Batch, Call, Capture, Verdict
-from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
@@ -29,6 +28,7 @@ from ort_trainer._torch.check import check_against_pytorch
 from ort_trainer._torch.model_watch import ModelWatch, VaryingNumbers
 from ort_trainer._torch.tensors import as_ref, as_tensor
 from ort_trainer._torch.watch.places import Path, UnwritableError
+from ort_trainer._torch.weights import ModuleWeights
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -44,7 +44,7 @@ class ModuleFrontend:
         model: nn.Module,
         loss_fn: Any,
         desc: ModelDesc | None,
-        weights: Weights,
+        weights: ModuleWeights,
         device: Device,
         keeps_eval_mode: Callable[[], bool],
     ) -> None:

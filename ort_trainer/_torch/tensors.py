@@ -1,8 +1,10 @@
 """Turns PyTorch's tensors into references to their memory, and back."""
 
 import enum
+import functools
+import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,9 @@ from ort_trainer._base.errors import InputError
 from ort_trainer._base.nesting import Constant
 from ort_trainer._base.validation import warn
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
-from ort_trainer._torch.compat import storage_at_address
+from ort_trainer._runtime.device import Device
+from ort_trainer._torch.compat import copy_all, storage_at_address
+from ort_trainer.checkpoint._dtypes import from_torch
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, types.FunctionType)
 TENSOR_TYPES = (Tensor, np.ndarray, np.number, np.bool_)
@@ -27,6 +31,8 @@ class _DataTypes(dict[torch.dtype, ir.DataType]):
 
 
 _DATA_TYPES = _DataTypes()
+_owner = operator.attrgetter("owner")
+_is_tensor = functools.partial(type.__instancecheck__, Tensor)  # lets `filter` stay inside C
 
 
 def as_ref(tensor: Tensor) -> TensorRef:
@@ -40,15 +46,15 @@ def as_tensor(ref: TensorRef) -> Tensor:
     owner = ref.owner
     if type(owner) is np.ndarray and owner.shape == ref.shape and owner.dtype.isbuiltin == 1:
         return torch.from_numpy(owner)
-    if isinstance(owner, Tensor) and owner.shape == ref.shape:
+    if isinstance(owner, Tensor) and owner.shape == ref.shape and _DATA_TYPES[owner.dtype] == ref.dtype:
         return owner
     dtype = to_torch_dtype(ref.dtype)
     if not ref.size:
         return torch.empty(ref.shape, dtype=dtype, device=ref.device)
     if isinstance(owner, Tensor):
-        start = (ref.address - owner.data_ptr()) // owner.itemsize
-        return owner.view(-1)[start : start + ref.size].view(ref.shape)
-    if ref.device == HOST:
+        start = ref.address - owner.data_ptr()
+        memory = owner.view(-1).view(torch.uint8)[start : start + ref.nbytes]
+    elif ref.device == HOST:
         memory = torch.from_numpy(ref.numpy().reshape(-1).view(np.uint8))
     else:
         storage: Any = storage_at_address(ref.address, torch.device(ref.device), ref.nbytes)
@@ -56,9 +62,35 @@ def as_tensor(ref: TensorRef) -> Tensor:
     return memory.view(dtype).view(ref.shape)
 
 
-def mark_written(refs: Sequence[TensorRef]) -> None:
-    """Lets autograd notice a graph of the user's that still holds the old values."""
-    torch.autograd.graph.increment_version([ref.owner for ref in refs if isinstance(ref.owner, Tensor)])
+def as_array(value: Any) -> Any:
+    """Returns a dense tensor as an array, which is a view if it is on the CPU. Any other value stays as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    dtype = from_torch(value.dtype)
+    if dtype is None or value.layout is not torch.strided or value.is_meta or value.is_nested:
+        return value
+    tensor = value.detach().cpu().resolve_conj().resolve_neg()
+    if dtype.isbuiltin == 1:
+        return tensor.numpy()
+    return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(dtype)  # from ml_dtypes
+
+
+class TorchMemory(Device):
+    """A device whose tensors PyTorch allocates, so that an optimizer's state is made of ordinary tensors."""
+
+    def empty(self, shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> TensorRef:
+        with torch.inference_mode(False):
+            return as_ref(torch.empty(tuple(shape), dtype=to_torch_dtype(dtype), device=self.name))
+
+    def copier(self, destinations: Sequence[TensorRef], sources: Sequence[TensorRef]) -> Callable[[], None]:
+        if not destinations:
+            return lambda: None
+        with torch.inference_mode(False):
+            return functools.partial(copy_all, list(map(as_tensor, destinations)), list(map(as_tensor, sources)))
+
+    def mark_written(self, tensors: Sequence[TensorRef]) -> None:
+        """Lets autograd notice a graph of the user's that still holds the old values."""
+        torch.autograd.graph.increment_version(list(filter(_is_tensor, map(_owner, tensors))))
 
 
 def sort_input(value: Any) -> Constant | None:

@@ -14,7 +14,7 @@ UNCHECKED = {"debug": {"check_model_export": False}}
 
 
 class Runner:
-    """Follows docs/bundles.md, and shares no code with the library or the example runners."""
+    """Follows docs/reference/bundle-format.md, and shares no code with the library or the example runners."""
 
     def __init__(self, folder):
         self.folder, self.manifest = folder, json.loads((folder / "manifest.json").read_text())

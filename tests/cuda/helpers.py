@@ -11,12 +11,11 @@ from torch import nn
 
 from models.workloads import WORKLOADS
 from ort_trainer import ORTTrainer, optim
-from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._compile.lowering.cuda import finish
-from ort_trainer._torch.devices import choose_device
+from ort_trainer._torch.devices import DeviceSettings, choose_device
 from ort_trainer._torch.tensors import as_ref
 
-# As docs/cuda.md lists them.
+# As docs/guides/gpu.md lists them.
 LEFT_TO_THE_CPU = re.compile(
     r'\b(Asinh?|Acosh?|Atanh?|Sinh|Cosh)\(|LpNorm|MeanVarianceNorm|"wrap"|RNN<.*"Relu"|GRU<(?!.*linear_before_reset)'
 )
@@ -70,7 +69,7 @@ def run_on_cpu(model, feeds):
 
 def run_on_gpu(model, feeds):
     """The outputs of a lowered graph in full float32, as arrays."""
-    device = choose_device(nn.Identity(), ORTTrainerOptions({"device": {"id": "cuda:0"}})).in_float32()
+    device = choose_device(nn.Identity(), DeviceSettings(id="cuda:0")).in_float32()
     session = device.open(model)
     for value, tensor in zip(model.graph.inputs, feeds, strict=True):
         session.bind_input(value.name, as_ref(tensor.cuda(0)))

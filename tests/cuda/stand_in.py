@@ -19,8 +19,9 @@ HALVES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 
 
 class CudaOnCpu(TorchCudaDevice):
-    def __init__(self, options):
-        super().__init__(cuda_settings(0, options), devices.target_for(options, cuda=True), options.session_options)
+    def __init__(self, settings):
+        gpu = cuda_settings(0, settings.provider_options, settings.memory_limit, settings.deterministic)
+        super().__init__(gpu, devices.target_for(settings, cuda=True), settings.session_options)
         self.name = "cpu"
 
     def after_queued_work(self):
@@ -37,7 +38,7 @@ class StandIn:
 
     def __init__(self, monkeypatch):
         self.models = []  # as the provider would get them
-        monkeypatch.setattr(devices, "choose_device", lambda model, options: CudaOnCpu(options))
+        monkeypatch.setattr(devices, "choose_device", lambda model, settings: CudaOnCpu(settings))
         monkeypatch.setattr(cuda_device, "open_session", self._open)
         monkeypatch.setattr(cuda_device, "CudaSession", lambda model, session, _: Session(model, session.on_cpu))
 

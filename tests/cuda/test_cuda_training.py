@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from models.workloads import WORKLOADS
-from ort_trainer import ConfigError, DeviceError, InputError, ORTTrainer, ORTTrainerOptions, amp, optim
+from ort_trainer import ConfigError, DeviceError, InputError, ORTTrainer, amp, optim
 from ort_trainer._runtime.cuda import device as runtime
 from ort_trainer._runtime.cuda.placement import nodes_on_cpu
 from ort_trainer._runtime.noise import draw
@@ -87,7 +87,7 @@ def test_dropout_is_the_cpus_and_a_checkpoint_moves_between_them(gpu, monkeypatc
 
 @pytest.mark.parametrize("count", [0, 1, 1001])
 def test_the_devices_bits_are_the_hosts(count, gpu):
-    device = devices.choose_device(nn.Identity(), ORTTrainerOptions(on(gpu)))
+    device = devices.choose_device(nn.Identity(), devices.DeviceSettings(id=gpu.device))
     for key in (0, 2**64 - 1, 0x89ABCDEF7FFFFFF0):
         assert_identical(device.to_host(device.draw("bits", key, (count,), pinned=False)), draw("bits", key, count))
 
@@ -192,7 +192,7 @@ def test_provider_options_that_would_break_training_are_refused(given, message, 
 
 def test_a_default_device_does_not_reach_the_export():
     with torch.device("meta"):
-        with on_cpu.on_host([]):
+        with on_cpu.moved_to_cpu([]):
             assert torch.ones(1).is_cpu
         assert torch.ones(1).is_meta
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ort_trainer import amp
-from ort_trainer._torch.distributed import buckets
+from ort_trainer._engine import buckets
 from tests.distributed.ranks import joined_batches, run_ranks, share, trainer_for
 from tests.support import Lambda, assert_identical, mlp
 

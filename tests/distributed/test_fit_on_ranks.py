@@ -95,7 +95,7 @@ def test_a_run_that_is_stopped_fails_and_loses_a_rank_ends_as_an_unbroken_one(tm
 
 @pytest.mark.slow  # three new interpreters
 def test_the_manuals_example_runs_under_torchrun(tmp_path):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/distributed.md").read_text(), re.DOTALL)[1]
     (tmp_path / "train.py").write_text(example)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*launcher, "--nproc-per-node", "2", "train.py"]

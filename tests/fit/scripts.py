@@ -37,7 +37,7 @@ def train(folder, pipe, workers=0, pause=None, seed=0):
     trainer = restart(accumulation=2, seed=seed)
     info = trainer.train_step_info
     trainer._programs.run = before(trainer._programs.run, lambda *_: f"computing {info.step + 1}")
-    trainer._progress.commit = before(trainer._progress.commit, lambda *_: f"inside {info.step + 1}")
+    trainer._state.commit = before(trainer._state.commit, lambda *_: f"inside {info.step + 1}")
     try:
         trainer.fit(
             shuffled(workers),

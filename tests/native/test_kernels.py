@@ -7,12 +7,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from ort_trainer._compile.update import algorithms
-from ort_trainer._compile.update.multi_tensor import Job, Sweep
 from ort_trainer._graph import DOMAIN
-from ort_trainer._graph.target import Target
-from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.device import CpuDevice
 from tests.native.graphs import assert_agrees, assert_trains_alike, build, dropout, normal
 
 SIZES = [(0, 3), (1, 1), (3, 15), (2, 16), (77, 1031), (2, 40001), (40001, 2)]
@@ -239,28 +234,6 @@ def test_recurrences(cell, gates, attributes, length, batch, units, direction):
     weights = [normal(1, gates * units, 5) / 2, normal(1, gates * units, units) / (2 * units**0.5)]
     kernels = assert_trains_alike(forward, [normal(length, batch, 5), *weights, normal(1, 2 * gates * units), *states])
     assert kernels.count("Recurrence") == kernels.count("RecurrenceGrad") == 1
-
-
-@pytest.mark.parametrize(
-    "algorithm",
-    [
-        algorithms.SGD(),
-        algorithms.SGD(coupled_decay=True, momentum=True, nesterov=True),
-        algorithms.Adam(decoupled_decay=True),
-        algorithms.Lamb(),
-    ],
-)
-def test_updates(algorithm):
-    sizes, results = (1, 17, 70001, 3), []
-    group = {"lr": 0.1, "momentum": 0.9, "dampening": 0, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.1}
-    group |= {"ratio_min": 0.5, "ratio_max": 10}
-    for native in (True, False):
-        rows = [[normal(size), -normal(size), *(normal(size) ** 2 for _ in algorithm.slots)] for size in sizes]
-        sweep = Sweep([Job(algorithm, len(rows[0]), sizes)], CpuDevice(Target(threads=2, native=native)))
-        sweep.bind([[[TensorRef.of_array(array) for array in row] for row in rows]])
-        sweep.run([algorithm.all_scalars(group, 3, 0.5)])
-        results.append(np.concatenate([array for row in rows for array in row]))
-    np.testing.assert_allclose(*results, rtol=2e-5, atol=2e-6)
 
 
 @pytest.mark.parametrize("cubic", [0.044715, 0.05])

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._cli.self_check import behaviours, comparison, trials
 from ort_trainer._cli.self_check.trials import Finding
 from ort_trainer._runtime.cuda.install import runtime_cuda_version
-from ort_trainer._torch.devices import training_device
+from ort_trainer._torch.devices import DeviceSettings, training_device
 
 Check = Callable[[torch.device], Finding]
 
@@ -22,7 +21,7 @@ Check = Callable[[torch.device], Finding]
 def run_checks(device_name: str, write: Callable[[str], None]) -> bool:
     """Writes each result as it comes, so that even a crash leaves a report. Returns whether everything held."""
     start = time.perf_counter()
-    device = training_device(nn.Identity(), ORTTrainerOptions({"device": {"id": device_name}}))
+    device = training_device(nn.Identity(), DeviceSettings(id=device_name))
     for line in _describe(device):
         write(line)
     write(f"\n{comparison.LEGEND}\n")

@@ -1,7 +1,7 @@
 """Each optimizer as elementwise nodes, plus the scalars that the host computes for them at every update.
 
 An instance holds only what shapes the graph, so a changed rate or momentum needs no new session. Groups use the keys
-of `torch.optim`. `scale` carries clipping, averaging and `maximize`, and is folded into other scalars where it can be.
+of `torch.optim`. The gradient's scale, for clipping and averaging, is folded into other scalars where it can be.
 """
 
 import math
@@ -11,17 +11,18 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from ort_trainer._compile.update.multi_tensor import Kernel, NativeKernel, Scalars
+from ort_trainer._compile.update.multi_tensor import MultiTensorOp, Scalars
 from ort_trainer._graph.builder import Builder
 
 Group = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Algorithm(Kernel):
+class Algorithm(MultiTensorOp):
     """Its operands are the gradient, the weight, and one tensor for each slot."""
 
     counts_steps: ClassVar[bool] = True
+    gradient_factors: ClassVar[tuple[str, ...]] = ("scale",)  # the scalars that `update` multiplies the gradient by
     coupled_decay: bool = False  # the decay joins the gradient
 
     @property
@@ -29,31 +30,38 @@ class Algorithm(Kernel):
         """The keys of its tensors in `optimizer.state`."""
         raise NotImplementedError
 
-    def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        """`step` numbers this weight's updates from 1.
+    @property
+    def scaled(self) -> tuple[str, ...]:
+        """The scalars that carry the gradient's scale."""
+        return ("raw_scale",) if self.coupled_decay else self.gradient_factors
 
-        A bundle traces this. So `step`, `scale` and what schedulers move may meet only arithmetic and `>`.
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        """Returns the scalars of `update`, for an unscaled gradient. `step` numbers this weight's updates from 1.
+
+        A bundle traces this. So `step` and what schedulers move may meet only arithmetic and `>`.
         """
         raise NotImplementedError
 
     def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
-        """The new weight and slots."""
+        """Returns the new weight and slots."""
         raise NotImplementedError
 
     def all_scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        if not self.coupled_decay:
-            return self.scalars(group, step, scale)
-        return {**self.scalars(group, step, 1.0), "raw_scale": scale, "coupled_decay": group["weight_decay"]}
+        """Returns the scalars of `emit` and of the kernel, for a gradient that counts `scale` times."""
+        scalars = self.scalars(group, step)
+        scalars["raw_scale"] = 1.0
+        scalars["coupled_decay"] = group["weight_decay"] if self.coupled_decay else 0.0
+        if group.get("maximize"):
+            scale *= -1
+        for key in self.scaled:
+            scalars[key] *= scale
+        return scalars
 
     def emit(self, op: Builder, k: Scalars, *operands: ir.Value) -> Sequence[ir.Value | None]:
         grad, weight, *state = operands
         if self.coupled_decay:
             grad = _blend(op, grad, k["raw_scale"], weight, k["coupled_decay"])
         return [None, *self.update(op, k, grad, weight, *state)]
-
-
-def _native_scalars(*keys: str) -> dict[str, float]:
-    return {"raw_scale": 1.0, "coupled_decay": 0.0} | dict.fromkeys(keys, math.nan)
 
 
 def _blend(op: Builder, a: ir.Value, a_share: ir.Value, b: ir.Value, b_share: ir.Value) -> ir.Value:
@@ -67,44 +75,61 @@ def _mean_square(op: Builder, average: ir.Value, keep: ir.Value, x: ir.Value, ro
 
 
 @dataclass(frozen=True)
-class SGD(Algorithm):
+class PlainSGD(Algorithm):
     counts_steps = False
-    momentum: bool = False
+    gradient_factors = ("rate",)
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def kernel(self) -> str:
+        return "PlainSgdUpdate"
+
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        return {"rate": group["lr"]}
+
+    def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
+        return [op.Sub(state[0], op.Mul(grad, k["rate"]))]
+
+
+@dataclass(frozen=True)
+class MomentumSGD(Algorithm):
+    counts_steps = False
+    gradient_factors = ("share", "scale")
     nesterov: bool = False
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return ("momentum_buffer",) if self.momentum else ()
+        return ("momentum_buffer",)
 
     @property
-    def native(self) -> NativeKernel | None:
-        if not self.momentum:
-            return NativeKernel("PlainSgdUpdate", _native_scalars("rate"), (1,))
-        scalars = _native_scalars("momentum", "share", "scale", "rate") | {"nesterov": float(self.nesterov)}
-        return NativeKernel("SgdUpdate", scalars, (1, 2))
+    def kernel(self) -> str:
+        return "SgdUpdate"
 
-    def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        if not self.momentum:
-            return {"rate": group["lr"] * scale}
-        undamped = 1 - group["dampening"] * (step > 1)
-        return {"rate": group["lr"], "momentum": group["momentum"], "share": scale * undamped, "scale": scale}
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        return {
+            "rate": group["lr"],
+            "momentum": group["momentum"],
+            "share": 1 - group["dampening"] * (step > 1),
+            "scale": 1.0,
+            "nesterov": self.nesterov,
+        }
 
     def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
-        weight, *velocity = state
-        direction = grad
-        if self.momentum:
-            direction = velocity[0] = _blend(op, velocity[0], k["momentum"], grad, k["share"])
-            if self.nesterov:
-                direction = _blend(op, direction, k["momentum"], grad, k["scale"])
-        return [op.Sub(weight, op.Mul(direction, k["rate"])), *velocity]
+        weight, velocity = state
+        velocity = _blend(op, velocity, k["momentum"], grad, k["share"])
+        direction = _blend(op, velocity, k["momentum"], grad, k["scale"]) if self.nesterov else velocity
+        return [op.Sub(weight, op.Mul(direction, k["rate"])), velocity]
 
 
-def _moment_scalars(group: Group, step: int, scale: float) -> tuple[dict[str, float], float, float]:
-    """The scalars of `_moments`, the first moment's bias correction, and the root of the second's."""
+def _moment_scalars(group: Group, step: int) -> tuple[dict[str, float], float, float]:
+    """Returns the scalars of `_moments`, the first moment's bias correction, and the root of the second's."""
     beta1, beta2 = group["betas"]
     if not type(beta1) is type(beta2) is float:
         beta1, beta2 = (beta.item() if hasattr(beta, "item") else beta for beta in (beta1, beta2))
-    scalars = {"beta1": beta1, "beta2": beta2, "share1": (1 - beta1) * scale, "share2": (1 - beta2) ** 0.5 * scale}
+    scalars = {"beta1": beta1, "beta2": beta2, "share1": 1 - beta1, "share2": (1 - beta2) ** 0.5}
     if not group.get("bias_correction", True):
         return scalars, 1.0, 1.0
     return scalars, 1 - beta1**step, (1 - beta2**step) ** 0.5
@@ -116,20 +141,20 @@ def _moments(op: Builder, k: Scalars, grad: ir.Value, first: ir.Value, second: i
 
 @dataclass(frozen=True)
 class Adam(Algorithm):
+    gradient_factors = ("share1", "share2")
     decoupled_decay: bool = False
     amsgrad: bool = False
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if self.amsgrad else ("exp_avg", "exp_avg_sq")
 
     @property
-    def native(self) -> NativeKernel | None:
-        scalars = _native_scalars("beta1", "share1", "beta2", "share2", "eps", "rate", "shrink")
-        return None if self.amsgrad else NativeKernel("AdamUpdate", scalars, (1, 2, 3))
+    def kernel(self) -> str | None:
+        return None if self.amsgrad else "AdamUpdate"
 
-    def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        scalars, correction1, root_correction2 = _moment_scalars(group, step, scale)
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        scalars, correction1, root_correction2 = _moment_scalars(group, step)
         shrink = 1 - group["lr"] * group["weight_decay"] * self.decoupled_decay
         rate = group["lr"] * root_correction2 / correction1
         if group.get("decay_after_update"):
@@ -142,24 +167,26 @@ class Adam(Algorithm):
         if self.amsgrad:
             moments.append(op.Max(peak[0], moments[1]))
         change = op.Mul(op.Div(moments[0], op.Add(op.Sqrt(moments[-1]), k["eps"])), k["rate"])
-        return [op.Sub(op.Mul(weight, k["shrink"]) if self.decoupled_decay else weight, change), *moments]
+        if self.decoupled_decay:
+            weight = op.Mul(weight, k["shrink"])
+        return [op.Sub(weight, change), *moments]
 
 
 @dataclass(frozen=True)
 class Lamb(Algorithm):
     elementwise = False
+    gradient_factors = ("share1", "share2")
 
     @property
     def slots(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
 
     @property
-    def native(self) -> NativeKernel | None:
-        keys = "beta1", "share1", "beta2", "share2", "eps", "correction", "weight_decay", "lr", "ratio_min", "ratio_max"
-        return NativeKernel("LambUpdate", _native_scalars(*keys), (1, 2, 3))
+    def kernel(self) -> str:
+        return "LambUpdate"
 
-    def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        scalars, correction1, root_correction2 = _moment_scalars(group, step, scale)
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        scalars, correction1, root_correction2 = _moment_scalars(group, step)
         scalars |= {"correction": root_correction2 / correction1, "eps": group["eps"] * root_correction2}
         return scalars | {key: group[key] for key in ("lr", "weight_decay", "ratio_min", "ratio_max")}
 
@@ -189,11 +216,12 @@ class RMSprop(Algorithm):
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return ("square_avg",) + ("grad_avg",) * self.centered + ("momentum_buffer",) * self.momentum
+        is_kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum}
+        return tuple(filter(is_kept.get, is_kept))
 
-    def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
         share = 1 - group["alpha"]
-        scalars = {"scale": scale, "share": share, "root_share": math.sqrt(share)}
+        scalars = {"scale": 1.0, "share": share, "root_share": math.sqrt(share)}
         return scalars | {key: group[key] for key in ("lr", "alpha", "eps", "momentum")}
 
     def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
@@ -216,8 +244,8 @@ class Adagrad(Algorithm):
     def slots(self) -> tuple[str, ...]:
         return ("sum",)
 
-    def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        return {"scale": scale, "eps": group["eps"], "rate": group["lr"] / (1 + (step - 1) * group["lr_decay"])}
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        return {"scale": 1.0, "eps": group["eps"], "rate": group["lr"] / (1 + (step - 1) * group["lr_decay"])}
 
     def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
         weight, total = state
@@ -232,8 +260,8 @@ class Adadelta(Algorithm):
     def slots(self) -> tuple[str, ...]:
         return ("square_avg", "acc_delta")
 
-    def scalars(self, group: Group, step: int, scale: float) -> dict[str, float]:
-        return {"scale": scale, "root_share": math.sqrt(1 - group["rho"])} | {k: group[k] for k in ("lr", "rho", "eps")}
+    def scalars(self, group: Group, step: int) -> dict[str, float]:
+        return {"scale": 1.0, "root_share": math.sqrt(1 - group["rho"])} | {k: group[k] for k in ("lr", "rho", "eps")}
 
     def update(self, op: Builder, k: Scalars, grad: ir.Value, *state: ir.Value) -> Sequence[ir.Value]:
         weight, squares, deltas = state

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -14,7 +15,10 @@ DOUBLE = ir.DataType.DOUBLE
 def _recorded(op_type: str, *, reflected: bool = False) -> Callable[["Traced", "Traced | float"], "Traced"]:
     def method(self: "Traced", other: "Traced | float") -> "Traced":
         operands = [self.value, as_value(self.op, other, DOUBLE)]
-        return Traced(self.op, self.op.cast(self.op.node(op_type, operands[:: -1 if reflected else 1])[0], DOUBLE))
+        if reflected:
+            operands.reverse()
+        (result,) = self.op.node(op_type, operands)
+        return Traced(self.op, self.op.cast(result, DOUBLE))
 
     return method
 
@@ -28,9 +32,12 @@ class Traced:
 
     __add__ = __radd__ = _recorded("Add")
     __mul__ = __rmul__ = _recorded("Mul")
-    __sub__, __rsub__ = _recorded("Sub"), _recorded("Sub", reflected=True)
-    __truediv__, __rtruediv__ = _recorded("Div"), _recorded("Div", reflected=True)
-    __pow__, __rpow__ = _recorded("Pow"), _recorded("Pow", reflected=True)
+    __sub__ = _recorded("Sub")
+    __rsub__ = _recorded("Sub", reflected=True)
+    __truediv__ = _recorded("Div")
+    __rtruediv__ = _recorded("Div", reflected=True)
+    __pow__ = _recorded("Pow")
+    __rpow__ = _recorded("Pow", reflected=True)
     __gt__ = _recorded("Greater")
 
     def __eq__(self, other: object) -> bool:
@@ -41,6 +48,13 @@ class Traced:
 
     def __float__(self) -> float:
         raise ConfigError("The scheduler changes a setting of the optimizer that has to stay fixed in a bundle.")
+
+
+def maximum(first: Any, second: Any) -> Any:
+    """Returns the larger of two floats, or records its choice if the first is Traced."""
+    if isinstance(first, Traced):
+        return Traced(first.op, first.op.Max(first.value, as_value(first.op, second, DOUBLE)))
+    return max(first, second)
 
 
 def as_value(op: Builder, number: Traced | float, dtype: ir.DataType) -> ir.Value:

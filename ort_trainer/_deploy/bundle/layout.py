@@ -1,16 +1,38 @@
-"""The names of a bundle's files and state tensors. docs/bundles.md specifies them, and every release must read them."""
+"""The names of a bundle's files and state tensors.
 
-FORMAT, FORMAT_VERSION = "ort_trainer.bundle", 1
+docs/reference/bundle-format.md specifies them, and every release must read them.
+"""
 
-MANIFEST, STATE, RESUME = "manifest.json", "state.safetensors", "resume.ckpt"
+FORMAT = "ort_trainer.bundle"
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+STATE = "state.safetensors"
+RESUME = "resume.ckpt"
 GRAPHS = {kind: f"{kind}.onnx" for kind in ("gradient", "update", "evaluation")}
 
-STEP, UPDATES = "progress/step", "progress/optimization_step"
-RATE, NORM, ALL_FINITE = "progress/lr", "progress/grad_norm", "progress/all_finite"
-POSITION, LIMIT = "schedule/position", "schedule/limit"
-WINDOW_COUNT, WINDOW_LENGTH = "window/count", "window/length"
+STEP = "progress/step"
+UPDATES = "progress/optimization_step"
+RATE = "progress/lr"
+NORM = "progress/grad_norm"
+ALL_FINITE = "progress/all_finite"
+POSITION = "schedule/position"
+LIMIT = "schedule/limit"
+WINDOW_COUNT = "window/count"
+WINDOW_LENGTH = "window/length"
+# A weight's name follows each of these.
+MODEL = "model/"
 SUMS = "window/sum/"
+
+
+def slot(weight: str, key: str) -> str:
+    return f"optimizer/{weight}/{key}"
 
 
 def setting(group: int, key: str) -> str:
     return f"schedule/{group}/{key}"
+
+
+def is_column(name: str, shape: tuple[int, ...]) -> bool:
+    """Tells whether the tensor lists a setting for each update. The user may put in one of any length."""
+    return name.startswith("schedule/") and len(shape) == 1

@@ -4,20 +4,17 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ort_trainer._base.errors import CheckpointError
-from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._deploy.bundle import layout, schedule
+from ort_trainer._engine.schedule import Schedule
 from ort_trainer._engine.snapshot import COUNT
-from ort_trainer._engine.train_state import TrainState
-from ort_trainer.checkpoint import _container
-from ort_trainer.checkpoint._limits import BadFileError
-from ort_trainer.checkpoint._load import to_torch
+from ort_trainer.checkpoint._container import read_tensors
 from ort_trainer.checkpoint._read import open_checkpoint
 from ort_trainer.checkpoint._stored import Source, StoredArray
 
@@ -25,7 +22,7 @@ _Tensors = Mapping[str, StoredArray]
 
 
 def find_bundle(path: object) -> Path | None:
-    """The folder, if the path is that of a bundle or of one of its files."""
+    """Returns the folder, if the path is that of a bundle or of one of its files."""
     if not isinstance(path, str | os.PathLike):
         return None
     place = Path(path)
@@ -36,11 +33,11 @@ def find_bundle(path: object) -> Path | None:
 
 @contextlib.contextmanager
 def open_bundle(
-    folder: Path, progress: TrainState, options: ORTTrainerOptions, *, restore_lr: bool
+    folder: Path, own_schedule: Schedule, to_tensor: Callable[[np.ndarray], Any], *, restore_lr: bool
 ) -> Iterator[dict[str, Any]]:
-    """Weights and moments are readable inside the block."""
+    """Opens a bundle as a state dict, whose weights and moments are readable inside the block."""
     _check_manifest(folder / layout.MANIFEST)
-    with open_checkpoint(folder / layout.RESUME, to_tensor=to_torch) as state, _open(folder / layout.STATE) as tensors:
+    with open_checkpoint(folder / layout.RESUME, to_tensor=to_tensor) as state, _open(folder / layout.STATE) as tensors:
         notes = state.pop("user_dict", {})
         if "places" not in notes:
             raise CheckpointError(f"{folder / layout.RESUME} is not the one that the bundle was exported with.")
@@ -50,12 +47,14 @@ def open_bundle(
                 state[part][table][entry] = tensors[name]
         _drop_unstarted_momenta(state, tensors, notes["places"])
         _follow_steps(state, tensors)
-        saved, updates = state["resume"]["schedule"], _number(tensors, layout.POSITION)
+        saved = state["resume"]["schedule"]
+        updates = _number(tensors, layout.POSITION)
         if updates < 0:
             raise CheckpointError(f"The saved {layout.POSITION!r} must be a whole number of 0 or more, not {updates}.")
         position = saved["position"] + updates
-        if restore_lr and notes["steps_scheduler"] and "scheduler" in saved and options.lr_scheduler is not None:
-            saved = schedule.advanced(progress, options, saved, updates)
+        own_schedule.refresh()
+        if restore_lr and notes["steps_scheduler"] and "scheduler" in saved and own_schedule.scheduler is not None:
+            saved = schedule.advanced(own_schedule, saved, updates)
         else:
             for index, group in enumerate(saved.get("groups", ())):
                 rates = tensors[layout.setting(index, "lr")].read()
@@ -84,13 +83,9 @@ def _check_manifest(path: Path) -> None:
 def _open(path: Path) -> Iterator[_Tensors]:
     with contextlib.ExitStack() as stack:
         try:
-            source = Source(stack.enter_context(path.open("rb", buffering=0)), str(path))
-            entries, _, start = _container.read_header(source)
-            tensors = _container.locate_tensors(source, entries, start)
+            tensors = read_tensors(Source(stack.enter_context(path.open("rb", buffering=0)), str(path)))
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-        except BadFileError as error:
-            raise CheckpointError(f"{path} {error}") from None
         yield tensors
 
 
@@ -99,7 +94,7 @@ def _check_tensors(path: Path, tensors: _Tensors, exported: Mapping[str, list]) 
         if name not in tensors:
             raise CheckpointError(f"{path} lacks {name!r}. A runner must save every tensor, changed or not.")
         found = tensors[name]
-        is_column = name.startswith("schedule/") and len(shape) == len(found.shape) == 1 and found.size > 0
+        is_column = layout.is_column(name, shape) and len(found.shape) == 1 and found.size > 0
         if found.dtype.name != dtype or (found.shape != tuple(shape) and not is_column):
             raise CheckpointError(
                 f"{path} has {name!r} as {found.dtype.name} {list(found.shape)}, but it was exported as "
@@ -112,15 +107,16 @@ def _number(tensors: _Tensors, name: str) -> Any:
 
 
 def _drop_unstarted_momenta(state: dict[str, Any], tensors: _Tensors, places: Mapping[str, Any]) -> None:
-    """SGD's count has no place in a state dict. There, a momentum that has not started is absent."""
+    """Removes each momentum of SGD that has not started. A state dict has no count that would tell."""
     for name in list(state["optimizer"]):
-        count = f"optimizer/{name}/{COUNT}"
+        count = layout.slot(name, COUNT)
         if count in tensors and count not in places and _number(tensors, count) == 1:
             del state["optimizer"][name]
 
 
 def _follow_steps(state: dict[str, Any], tensors: _Tensors) -> None:
-    resume, step = state["resume"], _number(tensors, layout.STEP)
+    resume = state["resume"]
+    step = _number(tensors, layout.STEP)
     if step != state["train_step_info"]["step"]:
         resume["loop"] = None  # the place in fit's data is of no use after other batches
     state["train_step_info"] = {"step": step, "optimization_step": _number(tensors, layout.UPDATES)}
@@ -128,6 +124,6 @@ def _follow_steps(state: dict[str, Any], tensors: _Tensors) -> None:
         resume[key] = None if math.isnan(value := _number(tensors, name)) else value
     count = _number(tensors, layout.WINDOW_COUNT) if layout.WINDOW_COUNT in tensors else 0
     sums = {name.removeprefix(layout.SUMS): t for name, t in tensors.items() if count and name.startswith(layout.SUMS)}
-    is_spoiled = not all(np.isfinite(total.read()).all() for total in sums.values())
-    resume.update(accumulated=count, spoiled=is_spoiled, gradients={} if is_spoiled else sums)
+    nonfinite = not all(np.isfinite(total.read()).all() for total in sums.values())
+    resume.update(accumulated=count, spoiled=nonfinite, gradients={} if nonfinite else sums)
     resume["all_finite"] = _number(tensors, layout.ALL_FINITE)

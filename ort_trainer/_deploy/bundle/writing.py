@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ort_trainer._base.atomic import atomic_write
 from ort_trainer._base.errors import CheckpointError, CheckpointExistsError
 from ort_trainer._deploy.bundle import layout
-from ort_trainer.checkpoint import _container
+from ort_trainer.checkpoint._container import write_tensors
 from ort_trainer.checkpoint._write import write
 
 _FILES = (layout.MANIFEST, *layout.GRAPHS.values(), layout.RESUME, layout.STATE)
@@ -34,7 +34,7 @@ def write_bundle(
     tensors: Mapping[str, np.ndarray],
     rest: dict[str, Any],
 ) -> None:
-    """Other files in the folder stay. A failure before the renames leaves an earlier bundle as it was."""
+    """Writes the files, and leaves others in the folder. A failure before the renames changes nothing."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -52,10 +52,7 @@ def write_bundle(
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    places = _container.lay_out(tensors)
     with path.open("wb") as file:
-        file.write(_container.pack_header(places, {}))
-        for name in places:
-            _container.checksum(tensors[name], copy_to=file)
+        write_tensors(file, tensors, {})
         file.flush()
         os.fsync(file.fileno())  # a full disk must show before an earlier bundle is given up

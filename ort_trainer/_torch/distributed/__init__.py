@@ -1,1 +1,1 @@
-"""Data parallelism on torch.distributed: the ranks, their messages, gradient buckets and ZeRO."""
+"""Connects the ranks of a run through torch.distributed."""

@@ -7,37 +7,38 @@ import torch
 import torch.distributed as dist
 
 from ort_trainer._base.errors import ConfigError, DeviceError
-from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._engine.ranks import RankError, Ranks
-from ort_trainer._torch.distributed.ranks import TorchBackend
+from ort_trainer._torch.distributed.backend import TorchBackend
 
 
-def find_ranks(options: ORTTrainerOptions, device: torch.device) -> Ranks:
-    """Also writes the layout into the options, where scripts for the original ORTTrainer read it."""
-    layout = options.distributed
+def join(given_rank: int, given_size: int, device: str) -> Ranks | None:
+    """Returns the ranks, or None for one process without a group. The options have given a rank and a size."""
     if not (dist.is_available() and dist.is_initialized()):
-        rank, size = _setting("RANK", layout.world_rank), _setting("WORLD_SIZE", layout.world_size)
-        _check_options(options, rank if size > 1 else 0, size)
+        rank = launcher_setting("RANK", given_rank)
+        size = launcher_setting("WORLD_SIZE", given_size)
+        _check_layout(given_rank, given_size, rank if size > 1 else 0, size)
         if size == 1:
-            return Ranks()
-        _start_group(rank, size, device)
-    rank, size = dist.get_rank(), dist.get_world_size()
-    _check_options(options, rank, size)
-    layout.world_rank, layout.world_size, layout.data_parallel_size = rank, size, size
-    layout.local_rank = _setting("LOCAL_RANK", layout.local_rank)
-    return Ranks(rank, size, TorchBackend(rank, size, _message_device(device))) if size > 1 else Ranks()
+            return None
+        _start_group(rank, size, torch.device(device))
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    _check_layout(given_rank, given_size, rank, size)
+    if size == 1:
+        return Ranks()
+    return Ranks(rank, size, TorchBackend(rank, size, _message_device(torch.device(device))))
 
 
-def _setting(variable: str, default: int) -> int:
+def launcher_setting(variable: str, default: int) -> int:
+    """Returns the number in an environment variable."""
     try:
         return int(os.environ.get(variable) or default)
     except ValueError:
         raise ConfigError(f"The variable {variable} must be a whole number, not {os.environ[variable]!r}.") from None
 
 
-def _check_options(options: ORTTrainerOptions, rank: int, size: int) -> None:
-    for key, default, actual in (("world_size", 1, size), ("world_rank", 0, rank)):
-        if (given := getattr(options.distributed, key)) not in (default, actual):
+def _check_layout(given_rank: int, given_size: int, rank: int, size: int) -> None:
+    for key, given, default, actual in (("world_size", given_size, 1, size), ("world_rank", given_rank, 0, rank)):
+        if given not in (default, actual):
             raise ConfigError(
                 f"The option 'distributed.{key}' is {given}, but this process is rank {rank} of {size}. "
                 "Remove the option: the trainer takes both from torch.distributed."

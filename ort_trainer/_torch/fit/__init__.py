@@ -5,10 +5,10 @@ from typing import Any
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.options import ORTTrainerOptions
-from ort_trainer._engine.weights import Weights
 from ort_trainer._fit.protocols import Board
 from ort_trainer._torch.fit import batches, loaders
 from ort_trainer._torch.fit.settings import TorchSettings
+from ort_trainer._torch.weights import ModuleWeights
 
 
 class TorchFramework:
@@ -20,7 +20,7 @@ class TorchFramework:
     checksum = staticmethod(batches.checksum)
     loss_in = staticmethod(batches.loss_in)
 
-    def __init__(self, weights: Weights, optim_config: Any, loss_fn: object, options: ORTTrainerOptions) -> None:
+    def __init__(self, weights: ModuleWeights, optim_config: Any, loss_fn: object, options: ORTTrainerOptions) -> None:
         self.settings = TorchSettings(weights, optim_config, loss_fn, options)
 
     def open_board(self, folder: Path, first_step: int) -> Board:

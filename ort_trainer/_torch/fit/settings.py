@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from ort_trainer._base.errors import CheckpointError
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._base.validation import warn
-from ort_trainer._engine.weights import Weights
 from ort_trainer._fit.protocols import SettingKey, SettingTable
 from ort_trainer._torch.compat import unsaved_buffer_names
+from ort_trainer._torch.weights import ModuleWeights
 from ort_trainer.optim.lr_scheduler import _LRScheduler
 
 _Entries = Iterator[tuple[SettingKey, Any]]
@@ -40,7 +40,7 @@ _ABSENT = object()
 
 
 class TorchSettings:
-    def __init__(self, weights: Weights, optim_config: Any, loss_fn: object, options: ORTTrainerOptions) -> None:
+    def __init__(self, weights: ModuleWeights, optim_config: Any, loss_fn: object, options: ORTTrainerOptions) -> None:
         self._weights = weights
         self._optimizer = optim_config
         self._loss_fn = loss_fn
@@ -119,7 +119,7 @@ class TorchSettings:
             if name not in tensors or count > 1:
                 problem = "is in another group now" if name in tensors else "is not in the model"
                 raise CheckpointError(f"The run gave the optimizer {name!r}, which {problem}.")
-        for name in self._weights.optimizer.weights.keys() - set(names):
+        for name in self._weights.optimizer.group_of.keys() - set(names):
             optimizer.state.pop(tensors[name], None)
         existing = dict(enumerate(optimizer.param_groups))
         optimizer.param_groups.clear()

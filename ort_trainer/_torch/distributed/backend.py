@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from ort_trainer._base.errors import DeviceError
 from ort_trainer._engine.ranks import RankError
-from ort_trainer._engine.ranks import Ranks as Ranks
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._torch.tensors import as_tensor
 
