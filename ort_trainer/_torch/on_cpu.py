@@ -34,9 +34,6 @@ def moved_to_cpu(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.data = data
 
 
-on_host = moved_to_cpu
-
-
 def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 

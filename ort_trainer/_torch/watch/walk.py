@@ -132,7 +132,7 @@ class Walk:
     def _open(self, place: Place) -> None:
         """Sets the place's summary, and adds the places inside its value."""
         value = place.value
-        kind = type(place.value)
+        kind = type(value)
         if issubclass(kind, Tensor):
             place.summary = kind
             if id(value) not in self._module_tensors:
@@ -214,7 +214,7 @@ class Walk:
 
     def _open_attributes(self, place: Place) -> None:
         value = place.value
-        kind = type(place.value)
+        kind = type(value)
         self._add_class(kind)
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             self._add_variables(place, value.__dict__)
