@@ -107,7 +107,7 @@ def _losses(functional: FunctionalModel, batch: _Batch) -> list[str] | None:
     functional = replace(functional, call=call, desc=None)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), functional.sandbox():
         try:
-            result = functional.run(functional.stand_ins(), inputs)
+            result = functional.run(functional.detached_state(), inputs)
         except Exception:
             return None
     if not result.outputs:
