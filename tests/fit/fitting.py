@@ -1,6 +1,5 @@
 """A small run with every source of randomness, for the tests of `fit`."""
 
-import functools
 import json
 import random
 
@@ -35,25 +34,21 @@ def seed_all(seed):
         set_seed(seed)
 
 
-@functools.cache
-def _trainer():
-    torch.manual_seed(0)
+def restart(accumulation=1, seed=0):
+    """Returns a new trainer of a new model, as a script that is run again makes them.
+
+    With another seed, its weights, its dropout masks and the global generators are all wrong until a resume sets them.
+    """
+    torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 3))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
     options = {
+        "batch": {"gradient_accumulation_steps": accumulation},
         "lr_scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=6),
         "debug": {"check_model_export": False},
         "device": {"threads": 1},
     }
     trainer = ORTTrainer(model, optim_config=optimizer, loss_fn="cross_entropy", options=options)
-    return trainer, trainer.state_dict()
-
-
-def restart(accumulation=1, seed=0):
-    """The trainer and the generators as a new process has them. One export serves all tests."""
-    trainer, first_state = _trainer()
-    trainer.load_state_dict(first_state)
-    trainer.options.batch.gradient_accumulation_steps = accumulation
     seed_all(seed)
     return trainer
 

@@ -70,4 +70,4 @@ def train_with_a_handler(folder, pipe):
 
 
 if os.environ.get("FIT_TESTS_PRELOAD"):
-    restart().fit(BATCHES, epochs=1, eval_loader=BATCHES, progress=False)  # the exports
+    restart().train_step(BATCHES[0])  # a process's first export is slow, and the forks share this one

@@ -178,10 +178,11 @@ def test_a_folder_with_no_whole_checkpoint_is_left_alone(tmp_path):
 @pytest.mark.parametrize("limits", [{"epochs": 1}, {"max_steps": 2}, {"max_steps": 5}])
 def test_a_finished_run_does_nothing_more(limits, tmp_path):
     settings = {"checkpoint_dir": tmp_path, "eval_loader": BATCHES, **limits}
-    history = (trainer := restart(accumulation=2)).fit(shuffled(), **settings)
-    state, before = trained_state(trainer), contents(tmp_path)
-    assert restart(accumulation=2).fit(shuffled(), on_step=pytest.fail, **settings) == history
-    assert_identical(trained_state(trainer), state)
+    first, second = restart(accumulation=2), restart(accumulation=2, seed=1)
+    history = first.fit(shuffled(), **settings)
+    before = contents(tmp_path)
+    assert second.fit(shuffled(), on_step=pytest.fail, **settings) == history
+    assert_identical(trained_state(second), trained_state(first))
     assert contents(tmp_path) == before
 
 

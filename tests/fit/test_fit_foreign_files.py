@@ -47,11 +47,11 @@ def test_files_with_names_like_its_own(tmp_path):
     (tmp_path / "step-00000003.ckpt").touch()
     for steps in 4, 6:
         (trainer := restart()).fit(BATCHES, max_steps=steps, **settings)
-    after, state = contents(tmp_path), trained_state(trainer)
+    after = contents(tmp_path)
     assert after.items() >= theirs.items()
     assert after.keys() - theirs.keys() == {"metrics.jsonl", "step-00000003.ckpt.2.damaged", "step-00000006.ckpt"}
-    restart().fit(BATCHES, max_steps=6)
-    assert_identical(trained_state(trainer), state)
+    (unbroken := restart()).fit(BATCHES, max_steps=6)
+    assert_identical(trained_state(trainer), trained_state(unbroken))
 
 
 def test_checkpoints_that_the_script_saves_under_its_names(tmp_path):

@@ -1,5 +1,6 @@
 """A run that is stopped and resumed sees the batches of an unbroken one, whatever the loader, or else warns."""
 
+import functools
 import random
 import shutil
 
@@ -103,9 +104,10 @@ def draw(info, loss):
     torch.rand(1), np.random.rand(), random.random()
 
 
-def unbroken(make_loader, **settings):
+@functools.cache
+def unbroken(make_loader, on_step=None):
     trainer = restart(accumulation=2)
-    return untimed(trainer.fit(make_loader(), epochs=3, **settings)), trained_state(trainer)
+    return untimed(trainer.fit(make_loader(), epochs=3, on_step=on_step)), trained_state(trainer)
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -165,13 +167,14 @@ def test_data_drawn_between_calls_is_new_each_time():
 def test_the_position_travels_in_a_checkpoint_saved_by_hand(tmp_path):
     def save(info, loss):
         if info.step == 7:
-            trainer.save_checkpoint(tmp_path / "mine.ckpt")
+            first.save_checkpoint(tmp_path / "mine.ckpt")
 
-    trainer = restart(accumulation=2)
-    _, state = unbroken(shuffled, on_step=save)
-    restart(accumulation=2, seed=4).load_checkpoint(tmp_path / "mine.ckpt")
+    first = restart(accumulation=2)
+    first.fit(shuffled(), epochs=3, on_step=save)
+    trainer = restart(accumulation=2, seed=4)
+    trainer.load_checkpoint(tmp_path / "mine.ckpt")
     trainer.fit(shuffled(), epochs=3)
-    assert_identical(trained_state(trainer), state)
+    assert_identical(trained_state(trainer), trained_state(first))
     trainer.load_checkpoint(tmp_path / "mine.ckpt", restore_steps=False)
     assert len(trainer.fit(shuffled(), epochs=2)) == 5
 
