@@ -29,12 +29,41 @@ def table(rows=ROWS, delimiter="\t", **dialect):
         table(delimiter=",", quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
         table(delimiter=";", lineterminator="\r").encode("cp1252"),
         table([("Sentence", "Label"), *ROWS, (), ("", "")]).encode("utf-16"),
+        table(delimiter="|").encode("utf-16-le"),
+        table(delimiter=",").encode() + b"\x1a",
         table([("Reviews",), (), ("id", "label", "text"), *[(7, f"{y}.0", x) for x, y in ROWS]]).encode(),
     ],
 )
 def test_files_as_users_save_them(saved, tmp_path):
     (tmp_path / "rows").write_bytes(saved)
     assert read_labelled(tmp_path / "rows") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("sentence", "encoding"),
+    [
+        ("Déçu, ça ne vaut pas 5 €", "cp1252"),
+        ("it\u2019s fine", "cp1252"),
+        ("only 5 €", "utf-8"),
+        ("Очень скучно", "utf-8"),
+        ("这部电影很好看", "utf-16"),
+        ("'quoted'", "ascii"),
+        ('"Hi" he said "bye"', "ascii"),
+        ('say \\"hi\\"', "ascii"),
+    ],
+)
+def test_a_sentence_of_a_short_file_comes_out_unchanged(sentence, encoding, tmp_path):
+    (tmp_path / "rows").write_bytes(f"{sentence}\t1\nplain\t0\n".encode(encoding))
+    assert read_labelled(tmp_path / "rows") == [(sentence, "1"), ("plain", "0")]
+
+
+@pytest.mark.parametrize(
+    ("sentence", "encoding"), [("Очень скучно", "cp1251"), ("Było nudno", "cp1250"), ("退屈だった", "shift_jis")]
+)
+def test_another_code_page_is_refused_and_not_misread(sentence, encoding, tmp_path):
+    (tmp_path / "rows").write_bytes(f"{sentence}\t1\n".encode(encoding))
+    with pytest.raises(DataError, match=r"its encoding seems to be .* Save it as CSV or TSV in UTF-8"):
+        read_labelled(tmp_path / "rows")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +77,14 @@ def test_quotes_join_lines_only_where_they_must(saved, sentences, tmp_path):
 
 @pytest.mark.parametrize(
     ("saved", "message"),
-    [(b"", "no rows"), (b"a\t1\nb\t\n", "line 2"), (b"a\t1\nb\t0\tc\n", "line 2"), (b"PK\3\4\0\0", "not a text file")],
+    [
+        (b"", "no rows"),
+        (b"a\t1\nb\t\n", "line 2"),
+        (b"a\t1\nb\t0\tc\n", "line 2"),
+        (b"PK\3\4\0\0", "not a text file"),
+        (b"a\t1\n" * 99 + b"\0", "not a text file"),
+        ("a\t1\n".encode("utf-16")[:-1], "UTF-16, but byte 8"),
+    ],
 )
 def test_bad_files(saved, message, tmp_path):
     (tmp_path / "rows").write_bytes(saved)
