@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ort_trainer._base.atomic import remove_leftovers
-from ort_trainer._base.errors import CheckpointError
+from ort_trainer._base.errors import CheckpointError, NewerFormatError
 from ort_trainer._base.lock import LOCK_NAME, locked
 from ort_trainer._base.validation import warn
 from ort_trainer._engine.ranks import Ranks
@@ -138,9 +138,9 @@ def _examine(path: Path) -> tuple[str | None, str]:
             return None, repr((catalog.stored_counters(file.state), loop_summary(file.state)))
     except CheckpointError as error:
         # A file that cannot be read today, or that a later release wrote, may be whole. Going back would lose work.
-        if isinstance(error.__cause__, OSError) or "has format version" in str(error):
+        if isinstance(error.__cause__, OSError) or isinstance(error, NewerFormatError):
             raise
-        return error.problem.partition(". Use an earlier")[0].rstrip(".") + ".", ""
+        return error.problem.rstrip(".") + ".", ""
 
 
 def _set_aside(path: Path) -> None:

@@ -72,7 +72,7 @@ def test_a_refused_resume_changes_no_setting(resumed):
     model = new_model()
     optimizer = torch.optim.SGD(model[3].parameters())
     trainer = ORTTrainer(model, optim_config=optimizer, loss_fn="cross_entropy")
-    with pytest.raises(CheckpointError, match="Cannot resume"):
+    with pytest.raises(CheckpointError, match=r"Cannot resume .* the trainer has \w+\. Make the trainer as it was"):
         trainer.fit(BATCHES, max_steps=9, checkpoint_dir=resumed[0])
     assert (len(optimizer.param_groups), model[1].training, model[2].p) == (1, True, 0.3)
     assert trainer.options.utils.max_grad_norm is None

@@ -104,10 +104,21 @@ def test_a_damaged_newest_file_gives_way_to_the_one_before(damage, tmp_path):
     expected = losses_of(restart(), max_steps=6, checkpoint_dir=tmp_path, checkpoint_every=2)
     newest = tmp_path / "step-00000006.ckpt"
     newest.write_bytes(damaged := damage(newest.read_bytes()))
-    with pytest.warns(UserWarning, match="step-00000006.ckpt .* goes on from step-00000004.ckpt"):
+    with pytest.warns(UserWarning, match="step-00000006.ckpt .* goes on from step-00000004.ckpt") as caught:
         assert losses_of(restart(), max_steps=6, checkpoint_dir=tmp_path) == expected[4:]
+    assert "Use an earlier" not in str(caught.pop(UserWarning).message)
     assert (tmp_path / "step-00000006.ckpt.damaged").read_bytes() == damaged
     assert saved_steps(tmp_path) == [2, 4, 6]
+
+
+def test_a_checkpoint_of_a_later_release_is_not_taken_for_a_damaged_one(tmp_path):
+    restart().fit(BATCHES, max_steps=2, checkpoint_dir=tmp_path, checkpoint_every=1)
+    newest = tmp_path / "step-00000002.ckpt"
+    newest.write_bytes(newest.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"'))
+    before = contents(tmp_path)
+    with pytest.raises(CheckpointError, match="has format version 9"):
+        restart().fit(BATCHES, max_steps=3, checkpoint_dir=tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_keep_1_and_the_save_fails(tmp_path, monkeypatch):
