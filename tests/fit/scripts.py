@@ -1,5 +1,6 @@
 """What the processes of the signal tests run. Their parent imports this once, so that each starts in no time."""
 
+import gc
 import os
 import signal
 import time
@@ -70,4 +71,6 @@ def train_with_a_handler(folder, pipe):
 
 
 if os.environ.get("FIT_TESTS_PRELOAD"):
-    restart().train_step(BATCHES[0])  # a process's first export is slow, and the forks share this one
+    # A process's first export is slow, so the forks start after it.
+    restart().fit(shuffled(), max_steps=1, progress=False)
+    gc.freeze()  # or each fork's first collection would copy the whole heap
