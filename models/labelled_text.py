@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 from pathlib import Path
+from typing import Any
 
 import chardet
 import clevercsv
@@ -89,9 +90,8 @@ def _parse(text: str) -> list[Row]:
 
 
 def _rows(text: str, dialect: SimpleDialect) -> list[Row]:
-    lines = io.StringIO(text, newline="")
-    quoting = csv.QUOTE_MINIMAL if dialect.quotechar else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=dialect.delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    form: Any = {"delimiter": dialect.delimiter, "quoting": csv.QUOTE_MINIMAL if dialect.quotechar else csv.QUOTE_NONE}
+    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True, strict=True, **form)
     rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     return [(line, cells) for line, cells in rows if any(cells)]
 

@@ -27,7 +27,8 @@ from ort_trainer import ORTTrainer, ORTTrainerError
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
-MAX_GRAD_NORM, MAX_TOKENS = 1.0, 512
+MAX_GRAD_NORM = 1.0
+MAX_TOKENS = 512
 Predict = Callable[[dict[str, torch.Tensor]], Any]
 
 
@@ -45,7 +46,8 @@ def main(
     train: Path, dev: Path, name: str, folder: Path, epochs: int, batch_size: int, lr: float, seed: int, pytorch: bool
 ) -> None:
     try:
-        train_rows, dev_rows = read_labelled(train), read_labelled(dev)
+        train_rows = read_labelled(train)
+        dev_rows = read_labelled(dev)
         labels = find_labels(train_rows, dev_rows)
         torch.manual_seed(seed)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -73,12 +75,16 @@ def main(
             (folder / "labels.json").write_text(json.dumps(labels))
     except (DataError, ORTTrainerError, OSError) as error:
         raise click.ClickException(str(error)) from error
-    batches = (collate(dev_rows[start : start + batch_size]) for start in range(0, len(dev_rows), batch_size))
-    right = sum(int((batch.pop("labels").numpy() == predict(batch).argmax(1)).sum()) for batch in batches)
+    right = 0
+    for start in range(0, len(dev_rows), batch_size):
+        batch = collate(dev_rows[start : start + batch_size])
+        expected = batch.pop("labels").numpy()
+        right += int((predict(batch).argmax(1) == expected).sum())
     click.echo(f"Accuracy on {dev}: {right / len(dev_rows):.1%} ({right} of {len(dev_rows)})")
 
 
 def find_labels(train_rows: list[tuple[str, str]], dev_rows: list[tuple[str, str]]) -> list[str]:
+    """Returns the classes in order. Raises DataError if the labels cannot be right."""
     counts = Counter(label for _, label in train_rows)
     # A label that occurs once is rather a typing error, a header or a sentence in the wrong column.
     if doubtful := [label for _, label in train_rows + dev_rows if counts[label] < 2]:
@@ -100,7 +106,8 @@ def train_and_export(model: Any, optimizer: Any, scheduler: Any, loader: Any, ep
     trainer.export_for_inference(folder / "model.onnx")
     click.echo(f"Wrote {folder / 'model.onnx'}")
     session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
-    return lambda batch: session.run(["logits"], {i.name: batch[i.name].numpy() for i in session.get_inputs()})[0]
+    names = [entry.name for entry in session.get_inputs()]
+    return lambda batch: session.run(["logits"], {name: batch[name].numpy() for name in names})[0]
 
 
 def train_in_pytorch(model: Any, optimizer: Any, scheduler: Any, loader: Any, epochs: int) -> Predict:

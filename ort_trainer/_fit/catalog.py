@@ -41,10 +41,6 @@ class Checkpoint:
     def step(self) -> int:
         return self.counters[1]
 
-    @property
-    def order(self) -> Counters:
-        return self.counters
-
     def as_message(self) -> list[Any]:
         """Returns its description for another rank, which may know the folder by another path."""
         return [[part.name for part in self.parts], self.ranks, *self.counters, self.eval_loss, self.is_ours]

@@ -25,15 +25,15 @@ class RunFolder:
         self.path = path
         self._keep = keep
         self._ranks = ranks
-        self._saved: list[Checkpoint] = []  # oldest first
+        self._checkpoints: list[Checkpoint] = []  # oldest first
         self._broken: list[Checkpoint] = []  # newer than the one to go on from
 
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
         """Locks the folder, and lists its checkpoints."""
         with contextlib.ExitStack() as stack:
-            found = self._ranks.run_on_first(lambda: [saved.as_message() for saved in self._claim(stack, resume)])
-            self._saved = [Checkpoint.from_message(self.path, message) for message in found]
+            messages = self._ranks.run_on_first(lambda: list(map(Checkpoint.as_message, self._claim(stack, resume))))
+            self._checkpoints = [Checkpoint.from_message(self.path, message) for message in messages]
             self._ranks.run_on_all(self._check_shared)
             yield
 
@@ -65,46 +65,49 @@ class RunFolder:
         It raises rather than start again over checkpoints that were whole once.
         """
         flaws = []
-        while self._saved and (flaw := self._flaw(self._saved[-1])):
+        while self._checkpoints and (flaw := self._flaw(self._checkpoints[-1])):
             flaws.append(flaw)
-            self._broken.append(self._saved.pop())
-        if not self._saved and (len(self._broken) > 1 or any(saved.is_complete for saved in self._broken)):
+            self._broken.append(self._checkpoints.pop())
+        newest = self._checkpoints[-1] if self._checkpoints else None
+        had_whole_one = len(self._broken) > 1 or any(checkpoint.is_complete for checkpoint in self._broken)
+        if newest is None and had_whole_one:
             raise CheckpointError(
                 f"No checkpoint in {self.path} is whole. {flaws[0]} To start afresh, choose another folder."
             )
         if flaws and self._ranks.rank == 0:
-            instead = f"goes on from {self._saved[-1].parts[0].name}" if self._saved else "starts from the beginning"
+            instead = f"goes on from {newest.parts[0].name}" if newest else "starts from the beginning"
             warn(f"{' '.join(flaws)} The run {instead}.")
-        return self._saved[-1] if self._saved else None
+        return newest
 
-    def _flaw(self, saved: Checkpoint) -> str | None:
+    def _flaw(self, checkpoint: Checkpoint) -> str | None:
         """Returns what is wrong with a checkpoint, if anything. The ranks share the reading of its parts."""
-        if not saved.is_complete:
-            return f"{saved.parts[0]} is incomplete: only {len(saved.parts)} of its {saved.ranks} parts exist."
-        own_parts = saved.parts[self._ranks.rank :: self._ranks.size]
+        parts = checkpoint.parts
+        if not checkpoint.is_complete:
+            return f"{parts[0]} is incomplete: only {len(parts)} of its {checkpoint.ranks} parts exist."
+        own_parts = parts[self._ranks.rank :: self._ranks.size]
         shares = self._ranks.run_on_all(lambda: list(map(_examine, own_parts)))
         flaws, moments = zip(*itertools.chain(*shares), strict=True)
         if any(flaws):
             return next(filter(None, flaws))
         is_mixed = len(set(moments)) > 1  # a kill came while the ranks were replacing them
-        return f"The parts of {saved.parts[0]} are from different saves." if is_mixed else None
+        return f"The parts of {parts[0]} are from different saves." if is_mixed else None
 
     def clear_leftovers(self) -> None:
         """Clears away what a killed run left. Call it once the run is known to be this folder's."""
         self._ranks.run_on_first(self._clear_leftovers)
-        self._saved = [saved for saved in self._saved if saved.is_ours]
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.is_ours]
 
     def _clear_leftovers(self) -> None:
         for pattern in ("step-*", metrics.path_in(self.path).name):
             remove_leftovers(self.path, pattern)
-        for path in (part for saved in self._broken for part in saved.parts):
+        for path in (part for checkpoint in self._broken for part in checkpoint.parts):
             with _warning_on_failure(f"rename {path}"):
                 _set_aside(path)
 
     def is_new_best(self, eval_loss: float) -> bool:
         if not math.isfinite(eval_loss):
             return False
-        best = catalog.best_of(self._saved)
+        best = catalog.best_of(self._checkpoints)
         return best is None or best.eval_loss is None or eval_loss < best.eval_loss
 
     def add(self, counters: Counters, eval_loss: float | None, write: Callable[[Path], None]) -> Checkpoint:
@@ -114,21 +117,22 @@ class RunFolder:
         self._ranks.run_on_all(lambda: write(parts[self._ranks.rank]))
         is_known = eval_loss is not None and math.isfinite(eval_loss)
         new = Checkpoint(parts, len(parts), counters, eval_loss if is_known else None)
-        self._saved = [saved for saved in self._saved if saved.parts != parts] + [new]
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.parts != parts] + [new]
         self._prune()
         return new
 
     def _prune(self) -> None:
         if self._keep is None:
             return
-        complete = [saved for saved in self._saved if saved.is_complete]
+        complete = [checkpoint for checkpoint in self._checkpoints if checkpoint.is_complete]
         kept = [*complete[-self._keep :], catalog.best_of(complete)]
+        dropped = [part for checkpoint in self._checkpoints if checkpoint not in kept for part in checkpoint.parts]
         if self._ranks.rank == 0:
-            for path in (part for saved in self._saved if saved not in kept for part in saved.parts):
+            for path in dropped:
                 if catalog.is_ours(path):  # the script may have saved over it
                     with _warning_on_failure(f"delete {path}"):
                         path.unlink()
-        self._saved = [saved for saved in self._saved if saved in kept]
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint in kept]
 
 
 def _examine(path: Path) -> tuple[str | None, str]:

@@ -62,7 +62,7 @@ def _load(context: FitContext, checkpoint: Checkpoint) -> bool:
     except CheckpointError as error:
         # The error's own advice is about the arguments of load_checkpoint, which fit does not have.
         raise type(error)(
-            f"Cannot resume from {own}: {error.problem.partition(' Pass ')[0]} "
+            f"Cannot resume from {own}: {error.problem} "
             "Make the trainer as it was, or to start a new run, choose another folder."
         ) from error
     return is_past_goal
