@@ -13,13 +13,14 @@ from ort_trainer import _native
 from tests import STORE_VARIABLE, stored_graphs
 from tests.support import unavailable
 
-# These test what happens during an export, or that two exports agree. They count as marked `exports`.
+# These test the export itself, or that two exports agree. They count as marked `exports`.
 ALWAYS_EXPORTING = {
     "live",
     "test_cuda_switches.py",
     "test_export_traps.py",
     "test_forward_graph.py",
     "test_interrupts.py",
+    "test_model_families.py",
     "test_randomness.py",
     "test_threads.py",
 }
@@ -66,6 +67,7 @@ def frozen_heap():
     """Keeps collections from going again and again over the million objects that imports and caches hold."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000, 50, 100)
 
 
 def pytest_unconfigure():

@@ -228,6 +228,7 @@ def test_indexing_and_writing_in_place():
     assert_follows_pytorch(Lambda(forward, linear=nn.Linear(4, 6)), batches)
 
 
+@pytest.mark.exports
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(name):
     """At its full size and with its dropout, through the trainer's own comparison with PyTorch."""
@@ -238,9 +239,9 @@ def test_workload(name):
         trainer.train_step(*batches[0])
     shorter = [tensor[:3] for tensor in batches[1]]
     assert trainer.train_step(*shorter).isfinite()
+    assert trainer.eval_step(*batches[0]) != before
     with torch.no_grad():
         torch.testing.assert_close(trainer.eval_step(*shorter), model.eval()(*shorter), rtol=1e-4, atol=1e-4)
-    assert trainer.eval_step(*batches[0]) != before
 
 
 def test_sums_over_millions_of_elements():
