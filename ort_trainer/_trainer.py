@@ -18,23 +18,24 @@ from ort_trainer._base.turns import in_turn, turn
 from ort_trainer._base.validation import suggestion, warn
 from ort_trainer._deploy.bundle.loading import find_bundle, open_bundle
 from ort_trainer._deploy.exports import Exports
+from ort_trainer._deploy.source import Source
 from ort_trainer._engine import restoring, snapshot
+from ort_trainer._engine.frontend import Frontend
 from ort_trainer._engine.programs import NothingTrainsError, Programs
 from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.scaling import Scaling
 from ort_trainer._engine.shard_files import write_shard
 from ort_trainer._engine.train_state import TrainState
-from ort_trainer._engine.weights import FixedTensors
 from ort_trainer._fit.config import FitConfig
 from ort_trainer._fit.fitter import Fitter
-from ort_trainer._onnx.file import FileModule
-from ort_trainer._onnx.frontend import FileFrontend
+from ort_trainer._onnx.file import OnnxFile
+from ort_trainer._onnx.source import FileSource
 from ort_trainer._settings import Settings
 from ort_trainer._torch import arguments, devices
 from ort_trainer._torch.exporting import ModuleSource
-from ort_trainer._torch.exporting.for_now import FileSource
 from ort_trainer._torch.fit import TorchFramework
 from ort_trainer._torch.frontend import ModuleFrontend
+from ort_trainer._torch.onnx_files import file_frontend
 from ort_trainer._torch.optimizers import wrap_optimizer
 from ort_trainer._torch.schedule import schedule_for
 from ort_trainer._torch.state_dicts import load_state_dict, pytorch_state_dict
@@ -73,33 +74,33 @@ class ORTTrainer:
         loss_fn: Callable[[Any, Any], Tensor] | str | None = None,
         options: ORTTrainerOptions | Mapping[str, Any] | None = None,
     ) -> None:
-        model = arguments.unwrap_model(model, loss_fn)
+        trained = arguments.unwrap_model(model, loss_fn)
         loss = arguments.resolve_loss(loss_fn)
         self._desc = None if model_desc is None else ModelDesc(model_desc)
         self._optim_config = optim_config
         self._loss_fn = loss_fn
         self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
         self._settings = settings = Settings(self._options)
-        is_file = isinstance(model, FileModule)
         with turn():  # another trainer may be exporting this module
-            device = devices.choose_device(model, settings.for_device())
-            optimizer = wrap_optimizer(optim_config)
-            fixed = FixedTensors(expand_layers=model.with_layers_expanded) if is_file else None
-            self._weights = ModuleWeights(model, loss, optimizer, device, settings.for_step, fixed)
-            kind: Any = FileFrontend if is_file else ModuleFrontend
-            self._frontend = kind(
-                model, loss, self._desc, self._weights, device, lambda: settings.for_step().keep_eval_mode
-            )
+            if isinstance(trained, OnnxFile):
+                device = devices.choose_device(None, settings.for_device())
+                self._weights, file = file_frontend(trained, loss, self._desc, optim_config, device, settings.for_step)
+                self._frontend: Frontend = file
+                source: Source = FileSource(file)
+            else:
+                device = devices.choose_device(trained, settings.for_device())
+                self._weights = ModuleWeights(trained, loss, wrap_optimizer(optim_config), device, settings.for_step)
+                self._frontend = ModuleFrontend(trained, loss, self._desc, self._weights, device)
+                source = ModuleSource(self._frontend)
             self._programs = Programs(self._frontend, device, self._desc, settings.for_build)
             self._state = self._start_state()
-        source = FileSource(self._frontend) if is_file else ModuleSource(self._frontend)
         self._exports = Exports(source, self._programs, self._state, settings.must_check_export)
-        fingerprint = model.fingerprint if is_file else None
+        fingerprint = trained.fingerprint if isinstance(trained, OnnxFile) else None
         framework = TorchFramework(self._weights, optim_config, loss, self._options)
         self._fitter = Fitter(self._state, framework, fingerprint)
         self._last_call: object = None
         self._has_warned_of_mean = False
-        optimizer.settings()  # refuses those that are not supported
+        self._weights.optimizer.settings()  # refuses those that are not supported
 
     def __getstate__(self) -> NoReturn:
         raise NotCopyableError(

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
 from ort_trainer._base import nesting
-from ort_trainer._graph.guards import ShapeGuards
+from ort_trainer._graph.guards import ProbeGuards, ShapeGuards
 
 _DESCRIPTION = "ort_trainer.forward_graph"  # in a serialized model's metadata
 
@@ -31,6 +32,9 @@ class ForwardGraph:
     layout: nesting.Layout = None  # nests the outputs as the model returns them
     python_outputs: frozenset[int] = frozenset()  # the outputs that the model returns as Python numbers
     varying_numbers: str | None = None  # the state tensor that holds the Python numbers which change between steps
+    # Only a graph that was made from an ONNX file has these.
+    probe: ProbeGuards | None = None  # judges batches, in the place of `guards.admit`
+    named_outputs: Mapping[str, int] = field(default_factory=dict)  # the position of the output for each name
 
     def to_bytes(self) -> bytes:
         """Serializes the graph as an ONNX model, with the other fields as JSON in its metadata.
@@ -47,6 +51,8 @@ class ForwardGraph:
             "layout": nesting.to_json(self.layout),
             "python_outputs": sorted(self.python_outputs),
             "varying_numbers": self.varying_numbers,
+            "probe": None if self.probe is None else self.probe.to_json(),
+            "named_outputs": self.named_outputs,
         }
         proto = ir.to_proto(self.model)
         proto.metadata_props.add(key=_DESCRIPTION, value=json.dumps(description))
@@ -69,6 +75,8 @@ class ForwardGraph:
             layout=nesting.from_json(description["layout"]),
             python_outputs=frozenset(description["python_outputs"]),
             varying_numbers=description["varying_numbers"],
+            probe=None if description["probe"] is None else ProbeGuards.from_json(description["probe"]),
+            named_outputs=description["named_outputs"],
         )
 
     def clone(self) -> "ForwardGraph":

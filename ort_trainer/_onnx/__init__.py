@@ -1,1 +1,1 @@
-"""From an ONNX file to the same kind of forward graph that `_export` makes of a module."""
+"""The frontend for ONNX files. docs/internals/onnx-frontend.md describes its stages."""

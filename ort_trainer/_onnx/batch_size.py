@@ -1,26 +1,23 @@
 """Frees the batch size of a file that was exported for one size only, as most are that nobody meant to train."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
-import torch
-from torch import Tensor
 
 from ort_trainer._base.validation import warn
-from ort_trainer._graph import attribute, is_floating, operands
+from ort_trainer._graph import attribute, is_floating, operands, traits
 from ort_trainer._graph.builder import Builder
-from ort_trainer._onnx.dependence import decided_by, read_by, upstream
-from ort_trainer._onnx.file import FileModule, batch_inputs, is_numeric
-from ort_trainer._onnx.interface import other_batch_size
-from ort_trainer._onnx.pooling import Pooled
-from ort_trainer._onnx.shape_probe import ProbeError, ShapeProbe, Shapes, forget_shapes
+from ort_trainer._graph.dataflow import decided_by, read_by, upstream
+from ort_trainer._graph.guards import ShapesByName
+from ort_trainer._onnx.batch_errors import bad_batch, check_shapes
+from ort_trainer._onnx.batch_totals import BatchTotal
+from ort_trainer._onnx.file import OnnxFile, batch_inputs, is_numeric
+from ort_trainer._onnx.shape_probe import Feeds, ProbeError, ShapeProbe, forget_shapes
 from ort_trainer._onnx.sizes import SizeInference, Term
-from ort_trainer._onnx.specialized_graph import bad_batch
 
-BATCH = "batch"
+_BATCH = "batch"
 
 
 class BuiltInSizeError(Exception):
@@ -30,41 +27,39 @@ class BuiltInSizeError(Exception):
         super().__init__(reason)
 
 
-def fit_batch_size(
-    module: FileModule, inputs: Sequence[Tensor], state: Mapping[str, Tensor], *, trusts_losses: bool = False
-) -> None:
-    """Frees the module's batch size if this batch needs that. Raises BuiltInSizeError and InputError."""
-    if not (freed := other_batch_size(module.model.graph, inputs)):
+def fit_batch_size(file: OnnxFile, feeds: Feeds, *, trusts_losses: bool = False) -> None:
+    """Frees the file's batch size if this batch needs that. Raises BuiltInSizeError and InputError."""
+    if not (freed := check_shapes(file.model.graph, [array.shape for array in feeds.inputs])):
         return
     try:
-        module.model = _with_free_batch(module.model, freed, inputs, state, trusts_losses)
+        file.model = _with_free_batch(file.model, freed, feeds, trusts_losses)
     except ProbeError as error:
-        raise bad_batch(module.model.graph, inputs, error) from error
+        raise bad_batch(file.model.graph, feeds.inputs, error) from error
 
 
-def _with_free_batch(
-    model: ir.Model, freed: Sequence[int], inputs: Sequence[Tensor], state: Mapping[str, Tensor], trusts_losses: bool
-) -> ir.Model:
-    """A copy in which the first axis of the inputs `freed` may have any size. Raises ProbeError for a bad batch.
+def _with_free_batch(model: ir.Model, freed: Sequence[int], feeds: Feeds, trusts_losses: bool) -> ir.Model:
+    """Returns a copy in which the first axis of the inputs `freed` may have any size. Raises ProbeError.
 
     A double batch must give, for each half, what the file gives for that half alone.
     """
-    size = int(str(_shape_of(batch_inputs(model.graph)[freed[0]])[0]))
-    halves = _two_batches(inputs, freed, size)
+    declared = batch_inputs(model.graph)[freed[0]].shape
+    assert declared is not None
+    size = int(str(declared[0]))
+    halves = [feeds._replace(inputs=inputs) for inputs in _two_batches(feeds.inputs, freed, size)]
     free = model.clone()
-    repair = _Repair(free.graph, freed, ShapeProbe(model, [], state).run(halves[0]).shapes)
+    repair = _Repair(free.graph, freed, ShapeProbe(model).run(halves[0]).shapes)
     ends = repair.run()
-    if ends is None:
-        raise BuiltInSizeError
-    totals = repair.pooled_outputs()
-    reference = ShapeProbe(model, [*ends, *totals], state)
+    totals = repair.totals()
+    reference = ShapeProbe(model, [*ends, *totals])
     expected = [reference.run(half).values for half in halves]
-    candidate = ShapeProbe(free, [*ends, *totals], state)
+    candidate = ShapeProbe(free, [*ends, *totals])
 
-    def run_together(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[np.ndarray]:
-        double = [torch.cat([x, second[index]]) if index in freed else x for index, x in enumerate(first)]
+    def run_together(first: Feeds, second: Feeds) -> list[np.ndarray]:
+        double = list(first.inputs)
+        for index in freed:
+            double[index] = np.concatenate([first.inputs[index], second.inputs[index]])
         try:
-            return candidate.run(double).values
+            return candidate.run(feeds._replace(inputs=double)).values
         except ProbeError:
             raise BuiltInSizeError from None
 
@@ -83,53 +78,52 @@ def _with_free_batch(
     return free
 
 
-def _two_batches(inputs: Sequence[Tensor], freed: Sequence[int], size: int) -> list[list[Tensor]]:
-    """Of the file's own size. They differ even if there are too few samples, or a mix-up of the two would not show."""
-    rows = [torch.arange(start, start + size) % len(inputs[freed[0]]) for start in (0, size)]
+def _two_batches(inputs: Sequence[np.ndarray], freed: Sequence[int], size: int) -> list[list[np.ndarray]]:
+    """Returns two batches of the file's own size. They always differ, or a mix-up of the two would not show."""
+    rows = [np.arange(start, start + size) % len(inputs[freed[0]]) for start in (0, size)]
     first, second = ([x[taken] if index in freed else x for index, x in enumerate(inputs)] for taken in rows)
-    if all(map(torch.equal, first, second)):
+    if all(map(np.array_equal, first, second)):
         for index in freed:
-            second[index] = second[index] * 0.75 if second[index].is_floating_point() else second[index].flip(-1)
+            x = second[index]
+            second[index] = x * 0.75 if x.dtype.kind == "f" else np.flip(x, -1).copy()
     return [first, second]
 
 
-def _judge(pooled: Pooled, *, is_exported: bool) -> None:
-    name = pooled.value.name
-    if reason := pooled.built_in_size():
+def _judge(total: BatchTotal, *, is_exported: bool) -> None:
+    name = total.value.name
+    if reason := total.built_in_size():
         raise BuiltInSizeError(reason)
-    if pooled.is_sum and pooled.size == 1 and is_exported:
+    if total.is_sum and total.size == 1 and is_exported:
         raise BuiltInSizeError(f"{name!r} sums over the batch, and exporters drop a division by a batch size of 1")
-    if pooled.is_scaled_sum():
+    if total.is_scaled_sum():
         warn(
-            f"{name!r} sums over the batch, and has constants that were fixed for a batch of {pooled.size}. If the "
+            f"{name!r} sums over the batch, and has constants that were fixed for a batch of {total.size}. If the "
             "model computed one from its batch size, export it with a dynamic batch axis."
         )
-
-
-def _shape_of(value: ir.Value) -> list[Any]:
-    return list(value.shape or ())
 
 
 class _Repair:
     """Follows the batch through the graph, and rewrites the constants that have its old size in them."""
 
-    def __init__(self, graph: ir.Graph, freed: Sequence[int], measured: Shapes) -> None:
-        self._graph, self._measured = graph, measured
+    def __init__(self, graph: ir.Graph, freed: Sequence[int], measured: ShapesByName) -> None:
+        self._graph = graph
+        self._measured = measured
         inputs = batch_inputs(graph)
         self._size = measured[str(inputs[freed[0]].name)][0]
         self._declared = {value: value.shape for value in (*inputs, *graph.outputs)}
         forget_shapes(graph)
         for index, value in enumerate(inputs):
             shape = measured[str(value.name)]
-            value.shape = ir.Shape([BATCH, *shape[1:]] if index in freed else shape)
-        self._sizes, self._op = SizeInference(measured), Builder(graph)
-        self._batch = self._sizes.term(ir.SymbolicDim(BATCH))
+            value.shape = ir.Shape([_BATCH, *shape[1:]] if index in freed else shape)
+        self._sizes = SizeInference(measured)
+        self._op = Builder(graph)
+        self._batch = self._sizes.term(ir.SymbolicDim(_BATCH))
         # For a size that holds the batch and more, how many batches lie in it one after the other.
         self._repeats: dict[Term, int] = {}
         self._visited: set[ir.Node] = set()
 
-    def run(self) -> list[ir.Value] | None:
-        """Returns the last tensors that have samples: outputs, and what is summed up to others. None if lost."""
+    def run(self) -> list[ir.Value]:
+        """Returns the last tensors that have samples: outputs, and what is summed up. Raises BuiltInSizeError."""
         for node in list(self._graph):
             self._op.cursor = node
             repeats = self._mend(node)
@@ -138,27 +132,27 @@ class _Repair:
                 self._repeats[self._terms(node.outputs[0])[axis]] = repeats
         outputs = [value for value in self._graph.outputs if is_numeric(value)]
         if any(self._axis(value) is None and math.prod(self._measured[str(value.name)]) > 1 for value in outputs):
-            return None
-        return list(dict.fromkeys([*(v for v in outputs if self._axis(v) is not None), *self._pooled_tensors()]))
+            raise BuiltInSizeError
+        return list(dict.fromkeys([*(v for v in outputs if self._axis(v) is not None), *self._reduced_tensors()]))
 
-    def pooled_outputs(self) -> list[ir.Value]:
-        """The floating outputs that have no samples, such as a loss."""
+    def totals(self) -> list[ir.Value]:
+        """Returns the floating outputs that have no samples, such as a loss."""
         return [v for v in self._graph.outputs if is_numeric(v) and is_floating(v) and self._axis(v) is None]
 
-    def describe(self, output: ir.Value, is_sum: bool) -> Pooled:
+    def describe(self, output: ir.Value, is_sum: bool) -> BatchTotal:
         sources = upstream([output])
         sample_shapes = []
-        for value in sources.intersection(self._pooled_tensors()):
+        for value in sources.intersection(self._reduced_tensors()):
             shape = enumerate(self._measured[str(value.name)])
             axis = self._axis(value)
             sample_shapes.append(tuple(size // self._size if at == axis else size for at, size in shape))
         per_sample = {value for value in sources if self._axis(value) is not None}
         from_batch, _ = decided_by(self._graph, per_sample)
-        return Pooled(output, self._size, is_sum, per_sample, from_batch, sample_shapes)
+        return BatchTotal(output, self._size, is_sum, per_sample, from_batch, sample_shapes)
 
-    def _pooled_tensors(self) -> list[ir.Value]:
-        pooling = [n for n in self._graph if n.op_type != "Shape" and all(self._axis(v) is None for v in n.outputs)]
-        read = [value for node in pooling for value in read_by(node)]
+    def _reduced_tensors(self) -> list[ir.Value]:
+        reducing = [n for n in self._graph if n.op_type != "Shape" and all(self._axis(v) is None for v in n.outputs)]
+        read = [value for node in reducing for value in read_by(node)]
         return [value for value in read if self._axis(value) is not None and value.name in self._measured]
 
     def elements_before_batch(self, value: ir.Value) -> int:
@@ -173,10 +167,10 @@ class _Repair:
         for value, shape in self._declared.items():
             value.shape = None if shape is None else shape.copy()
             if (axis := axes[value]) is not None and value.shape is not None and axis < len(value.shape):
-                value.shape[axis] = BATCH if terms[value][axis] == self._batch else None
+                value.shape[axis] = _BATCH if terms[value][axis] == self._batch else None
 
     def _visit(self, node: ir.Node) -> None:
-        """After the new nodes that it reads."""
+        """Infers the node's sizes, after those of the new nodes that it reads."""
         if node not in self._visited:
             self._visited.add(node)
             for earlier in node.predecessors():
@@ -190,8 +184,9 @@ class _Repair:
         return next((axis for axis, term in enumerate(self._terms(value)) if term.has(self._batch)), None)
 
     def _mend(self, node: ir.Node) -> int | None:
-        """For a Reshape, returns how many batches lie in the size that now holds the batch."""
-        inputs, kind = operands(node), node.op_type
+        """Rewrites the node's constants. For a Reshape, returns how many batches lie in the size with the batch."""
+        inputs = operands(node)
+        kind = node.op_type
         carrier = next((value for value in inputs if self._axis(value) is not None), None)
         if carrier is None or (axis := self._axis(carrier)) is None:
             return None
@@ -204,13 +199,15 @@ class _Repair:
         elif kind == "Concat" and attribute(node, "axis") % len(self._terms(carrier)) != axis:
             for index in range(len(inputs)):
                 self._repeat(node, index, axis)
-        elif kind in ("LSTM", "GRU", "RNN"):
+        elif kind in traits.RECURRENCES:
             for index in range(4, min(len(inputs), 7)):
                 self._repeat(node, index, int(index > 4))
         return None
 
     def _place_in_reshaped(self, source: ir.Value, result: ir.Value) -> tuple[int, int]:
-        after, outer = self._measured[str(result.name)], self.elements_before_batch(source)
+        """Returns the axis of the result that holds the batch, and how many batches lie in it."""
+        after = self._measured[str(result.name)]
+        outer = self.elements_before_batch(source)
         starts = [math.prod(after[:index]) for index in range(len(after))]
         fitting = [
             i for i, start in enumerate(starts) if not outer % start and not start * after[i] % (outer * self._size)
@@ -219,25 +216,27 @@ class _Repair:
             return 0, 1
         # With a batch of 1, several axes fit. Take one that is the batch alone. Else [T, 1, E] is becoming [T * B, E]
         # if the result is a matrix, and [T, B * H, D] if not.
-        alone = [index for index in fitting if after[index] == self._size and starts[index] == outer]
-        chosen = alone[0] if alone else fitting[0] if len(after) == 2 else fitting[-1]
+        alone = (index for index in fitting if after[index] == self._size and starts[index] == outer)
+        chosen = next(alone, fitting[0] if len(after) == 2 else fitting[-1])
         return chosen, outer // starts[chosen]
 
     def _scale_element(self, node: ir.Node, index: int, position: int) -> None:
         """Makes one number of a constant shape grow with the batch."""
-        op, vector = self._op, operands(node)[index]
+        op = self._op
+        vector = operands(node)[index]
         content = self._sizes.content(vector) or []
         if position >= len(content) or content[position] is None or not content[position].is_Integer:
             return
         if (number := int(content[position])) > 0 and number % self._size == 0:
             slope = [number // self._size * (at == position) for at in range(len(content))]
             others = op.Mul(vector, [int(at != position) for at in range(len(content))])
-            node.replace_input_with(index, op.Add(others, op.Mul(op.shape([ir.SymbolicDim(BATCH)]), slope)))
+            node.replace_input_with(index, op.Add(others, op.Mul(op.shape([ir.SymbolicDim(_BATCH)]), slope)))
 
     def _repeat(self, node: ir.Node, index: int, axis: int) -> None:
         """Gives each sample the first one's row of a constant, such as a class token or a state of zeros."""
-        op, value = self._op, operands(node)[index]
+        op = self._op
+        value = operands(node)[index]
         terms = self._terms(value)
         if axis < len(terms) and terms[axis] == self._size and self._axis(value) is None:
-            shape = op.shape(ir.SymbolicDim(BATCH) if at == axis else 1 for at in range(len(terms)))
+            shape = op.shape(ir.SymbolicDim(_BATCH) if at == axis else 1 for at in range(len(terms)))
             node.replace_input_with(index, op.Expand(op.Gather(value, [0], axis=axis), shape))

@@ -1,77 +1,101 @@
-"""From the arguments of a step to the inputs of an ONNX file, in its order and its types, and the label."""
+"""Turns the arguments of a step into the inputs of an ONNX file, in its order and its types, and the label."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+import onnx_ir as ir
 
 from ort_trainer._base import nesting
 from ort_trainer._base.errors import InputError
-from ort_trainer._base.model_desc import ModelDesc
-from ort_trainer._base.nesting import Container, Layout
+from ort_trainer._base.nesting import Constant, Container, Layout
 from ort_trainer._base.validation import suggestion
-from ort_trainer._onnx.file import FileModule, batch_inputs
-from ort_trainer._onnx.interface import Interface
-from ort_trainer._onnx.labels import check_binary
-from ort_trainer._onnx.named_losses import is_binary, is_named
-from ort_trainer._torch.capture.eager_run import describe
-from ort_trainer._torch.capture.functional_model import Call
-from ort_trainer._torch.tensors import bindable, is_bindable, sort_input
+from ort_trainer._engine.frontend import Batch, Call
+from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._onnx.interface import BINARY_CROSS_ENTROPY, Interface
+from ort_trainer._onnx.labels import require_binary
+from ort_trainer._runtime.device import Device
+
+_COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 
 
-class FileBatchReader:
-    def __init__(self, module: FileModule, loss_fn: Any, desc: ModelDesc | None, device: str) -> None:
-        interface = Interface(module.model, loss_fn, desc)
-        self._inputs, self._label, self._device = interface.inputs, interface.label, device
-        self._order = interface.order + ([] if interface.label is None else [interface.label])
-        declared = [value.dtype for value in batch_inputs(module.model.graph)]
-        self._dtypes = [None if dtype is None else getattr(torch, dtype.numpy().name, None) for dtype in declared]
-        self._has_named_loss = is_named(loss_fn)
-        self._has_binary_labels = is_binary(loss_fn) and not any(isinstance(name, int) for name in interface.classes())
+class Conversions(NamedTuple):
+    """Handles the kind of tensor that steps take and return."""
+
+    to_ref: Callable[[Any, str, bool], TensorRef]  # of an input, its name, and whether the step trains
+    from_ref: Callable[[TensorRef], Any]
+    cast: Callable[[TensorRef, ir.DataType], TensorRef]
+    sort_leaf: Callable[[Any], Constant | None]  # for `nesting.split`, on the label
+
+
+class BatchReader:
+    def __init__(self, interface: Interface, conversions: Conversions, device: Device) -> None:
+        self._conversions = conversions
+        self._device = device
+        self._inputs = interface.inputs
+        self._dtypes = [interface.values[name].dtype for name in interface.inputs]
+        self._label = interface.label
+        self._order = interface.order if interface.label is None else [*interface.order, interface.label]
+        self._has_named_loss = interface.loss_name is not None
+        lists_numbers = any(isinstance(name, int) for name in interface.classes)
+        self._has_binary_labels = interface.loss_name == BINARY_CROSS_ENTROPY and not lists_numbers
         self._calls: dict[tuple[Layout, ...], Call] = {}
 
-    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Batch:
         given = self._by_name(args, kwargs, training)
         leaves = [given[name] for name in self._inputs]
-        label = (nesting.split(given[self._label], leaves, sort_input),) if self._label in given else ()
+        label: tuple[Layout, ...] = ()
+        if self._label in given:
+            label = (nesting.split(given[self._label], leaves, self._conversions.sort_leaf),)
         call = self._calls.get(label) or self._learn(label)
-        for index, leaf in enumerate(leaves):
-            if type(leaf) is not Tensor or not is_bindable(leaf):
-                leaves[index] = self._as_tensor(leaf, call.names[index], training)
+        to_ref = self._conversions.to_ref
+        tensors = [to_ref(leaf, name, training) for leaf, name in zip(leaves, call.names, strict=True)]
         for index, dtype in enumerate(self._dtypes):
-            if leaves[index].dtype is not dtype and dtype is not None:
-                leaves[index] = _cast(leaves[index], dtype, call.names[index])
+            if tensors[index].dtype is not dtype and dtype is not None:
+                tensors[index] = self._cast(tensors[index], dtype, call.names[index])
         if label and self._has_named_loss:
-            leaves[-1] = leaves[-1].float() if leaves[-1].is_floating_point() else leaves[-1].long()
+            last = tensors[-1]
+            if last.dtype not in (ir.DataType.FLOAT, ir.DataType.INT64):
+                dtype = ir.DataType.FLOAT if last.dtype.is_floating_point() else ir.DataType.INT64
+                tensors[-1] = self._conversions.cast(last, dtype)
             if self._has_binary_labels:  # the loss itself takes any number, and a first batch may have only ones
-                check_binary(leaves[-1])
-        return call, leaves
+                require_binary(self._device.to_host(tensors[-1]))
+        return Batch(call, tensors)
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> dict[Any, Any]:
-        if len(args) == 1 and not kwargs and isinstance(args[0], list | tuple | Mapping):
-            args, kwargs = ((), dict(args[0])) if isinstance(args[0], Mapping) else (tuple(args[0]), {})
-        order = self._order
-        if len(args) > len(order):
+        if len(args) == 1 and not kwargs:
+            if isinstance(args[0], list | tuple):
+                args = tuple(args[0])
+            elif isinstance(args[0], Mapping):
+                kwargs = dict(args[0])
+                args = ()
+        if len(args) > len(self._order):
             label = "" if self._label else " To train against a label, pass loss_fn."
-            raise InputError(f"The batch has {len(args)} inputs, but the model takes {order}.{label}")
-        if kwargs and self._label and args and all(name in kwargs for name in order[len(args) - 1 : -1]):
-            order = [*order[: len(args) - 1], self._label] if order[len(args) - 1] in kwargs else order
+            raise InputError(f"The batch has {len(args)} inputs, but the model takes {self._order}.{label}")
+        given = self._with_keywords(args, kwargs) if kwargs else dict(zip(self._order, args, strict=False))
+        if len(given) < len(self._order):
+            for name in self._order if training else self._inputs:
+                if name not in given:
+                    raise InputError(f"The input {name!r} is missing. The model takes {self._order}.")
+        return given
+
+    def _with_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+        order = self._order
+        last = len(args) - 1
+        # The last positional argument is the label if the input in its place, and all after that, are keywords.
+        if self._label and args and order[last] in kwargs and all(name in kwargs for name in order[last:-1]):
+            order = [*order[:last], self._label]
         given = dict(zip(order, args, strict=False))
         unknown = [key for key in kwargs if key not in self._order]
         for key, value in kwargs.items():
             # As for a module, the one keyword that the model does not know is the label.
-            name = self._label if self._label and unknown == [key] and self._may_be_label(key, kwargs, given) else key
+            is_label = unknown == [key] and self._may_be_label(key, kwargs, given)
+            name = str(self._label) if is_label else key
             if name not in self._order:
                 raise InputError(f"The model has no input {key!r}, only {self._order}.{suggestion(key, self._order)}")
             if name in given:
                 raise InputError(f"The batch has the input {name!r} twice.")
             given[name] = value
-        if len(given) < len(self._order):
-            for name in self._order if training else self._inputs:
-                if name not in given:
-                    raise InputError(f"The input {name!r} is missing. The model takes {self._order}.")
         return given
 
     def _may_be_label(self, key: str, kwargs: Mapping[str, Any], positional: Mapping[str, Any]) -> bool:
@@ -81,20 +105,28 @@ class FileBatchReader:
     def _learn(self, label: tuple[Layout, ...]) -> Call:
         if label and self._has_named_loss and label[0] is not None:
             raise InputError(f"Input {self._label!r} must be a tensor or a NumPy array.")
-        arguments = Container(tuple, None, (None,) * len(self._inputs)), Container(dict, (), ())
         names = [*self._inputs, *(path for layout in label for path in nesting.leaf_paths(layout, str(self._label)))]
-        return self._calls.setdefault(label, Call(Container(tuple, None, arguments + label), tuple(names)))
+        self._calls[label] = Call(call_layout(len(self._inputs), label), tuple(names))
+        return self._calls[label]
 
-    def _as_tensor(self, value: Any, name: str, training: bool) -> Tensor:
-        if not isinstance(value, Tensor | np.ndarray | np.generic | int | float):
-            raise InputError(f"Input {name!r} must be a tensor or a NumPy array, not {type(value).__name__}.")
-        return bindable(value, name, training, self._device)
+    def _cast(self, tensor: TensorRef, dtype: ir.DataType, name: str) -> TensorRef:
+        """Changes the width only: floats for token ids, or integers for features, suggest inputs in the wrong order."""
+        if tensor.dtype.is_floating_point() == dtype.is_floating_point() and tensor.dtype not in _COMPLEX:
+            cast = self._conversions.cast(tensor, dtype)
+            if dtype.is_floating_point() or np.array_equal(self._integers(cast), self._integers(tensor)):
+                return cast
+        raise InputError(f"Input {name!r} is {tensor}, but the model takes {dtype.numpy().name}.")
+
+    def _integers(self, tensor: TensorRef) -> np.ndarray:
+        return self._device.to_host(tensor).astype(np.int64, copy=False)
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Only to another width: floats for token ids, or integers for features, suggest inputs in the wrong order."""
-    if tensor.is_floating_point() == dtype.is_floating_point and not tensor.is_complex():
-        cast = tensor.to(dtype)
-        if dtype.is_floating_point or torch.equal(cast.long(), tensor.long()):
-            return cast
-    raise InputError(f"Input {name!r} is {describe(tensor)}, but the model takes {str(dtype).removeprefix('torch.')}.")
+def call_layout(count: int, label: tuple[Layout, ...]) -> Container:
+    """Returns the layout of a call with that many positional tensors, no keywords, and a label or none."""
+    return Container(tuple, None, (Container(tuple, None, (None,) * count), Container(dict, (), ()), *label))
+
+
+def label_layout(call: Call) -> tuple[Layout, ...]:
+    """Returns the layout of the call's label as the only item, or no item if it has none."""
+    assert isinstance(call.layout, Container)
+    return call.layout.children[2:]

@@ -6,8 +6,7 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ort_trainer._base.errors import ExportMismatchError
 from ort_trainer._onnx.reference import Reference
@@ -20,7 +19,8 @@ _WAY_OUT = "If you accept the difference, set the option debug.check_model_expor
 # As a share of an output's norm: our kernels and the runtime's differ in rounding only. A larger difference is held
 # against how far the output moves when each weight is nudged by a few dozen units in the last place.
 _OUTPUT_TOLERANCE = 1e-3
-_NUDGE, _NUDGE_ALLOWANCE = 2.0**-18, 4
+_NUDGE = 2.0**-18
+_NUDGE_ALLOWANCE = 4
 
 # A step of 1 moves a weight's elements by this share of their typical size.
 _STEP = 2.0**-7
@@ -31,13 +31,15 @@ _SLOPE_TOLERANCE = 0.03
 _ROUNDING = 8 * 2.0**-24
 _KINK_TRIALS = 3
 
+Arrays = Mapping[str, np.ndarray]
 
-def check_outputs(reference: Reference, outputs: Mapping[str, Tensor]) -> None:
-    """Raises ExportMismatchError."""
+
+def check_outputs(reference: Reference, outputs: Arrays) -> None:
+    """Raises ExportMismatchError if a step's outputs differ from the reference's."""
     differing = [name for name, actual in outputs.items() if not _are_close(actual, reference.outputs[name])]
     if not differing:
         return
-    generator = torch.Generator().manual_seed(0)
+    generator = np.random.default_rng(0)
     nudged = reference.outputs_with({n: w * (1 + _NUDGE * _noise(w, generator)) for n, w in reference.weights.items()})
     for name in differing:
         expected = reference.outputs[name]
@@ -48,8 +50,8 @@ def check_outputs(reference: Reference, outputs: Mapping[str, Tensor]) -> None:
             )
 
 
-def check_gradients(reference: Reference, cotangents: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
-    """Raises ExportMismatchError. `cotangents` are the gradients of the loss by the file's outputs.
+def check_gradients(reference: Reference, cotangents: Arrays, gradients: Arrays) -> None:
+    """Raises ExportMismatchError if a gradient is wrong. `cotangents` are those of the loss by the file's outputs.
 
     Two runs measure the slope along one direction through all weights. Kinks and rounding can spoil that, so a
     difference is only traced to the weight with the largest part in it, which then gets a closer look.
@@ -81,12 +83,12 @@ class _Miss(NamedTuple):
 class _Slopes:
     """Finite differences of the sum of the outputs times their cotangents, whose gradient is that of the loss."""
 
-    def __init__(self, reference: Reference, cotangents: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+    def __init__(self, reference: Reference, cotangents: Arrays, gradients: Arrays) -> None:
         self._reference = reference
         self._cotangents = cotangents
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = np.random.default_rng(0)
         weights = reference.weights
-        self._gradients = {n: gradients[n].cpu() if n in gradients else torch.zeros_like(w) for n, w in weights.items()}
+        self._gradients = {n: gradients[n] if n in gradients else np.zeros_like(w) for n, w in weights.items()}
         self._moves = {name: _STEP * max(_typical_size(weight), _SMALLEST_SIZE) for name, weight in weights.items()}
         self._slopes = {name: self._moves[name] * _norm(self._gradients[name]) for name in weights}
         terms = [_finite(cotangent * reference.outputs[name]) for name, cotangent in cotangents.items()]
@@ -96,7 +98,7 @@ class _Slopes:
         self._directions = {name: self._new_direction(name) for name in weights}
 
     def suspect(self) -> str | None:
-        """The weight with the largest part in the error, found by halving. None if the error is small."""
+        """Returns the weight with the largest part in the error, found by halving, or None if the error is small."""
         names = list(self._directions)
         error = self._joint_error(names)
         if abs(error) <= _SLOPE_TOLERANCE * self._common_slope + self._rounding:
@@ -113,7 +115,7 @@ class _Slopes:
         return names[0]
 
     def steady_error(self, name: str) -> float | None:
-        """An error that stays as the step shrinks, and that neither rounding nor a kink accounts for."""
+        """Returns an error that stays as the step shrinks, and that neither rounding nor a kink accounts for."""
         tolerance = _SLOPE_TOLERANCE * self._slopes[name] + 1e-3 * self._common_slope
         steady: dict[float, _Miss] = {}
         previous = math.nan
@@ -135,14 +137,15 @@ class _Slopes:
         is_smooth = all(abs(miss.bend) <= abs(error) / 16 for miss in (steady[step], *others))
         return error if is_smooth else None
 
-    def _new_direction(self, name: str) -> Tensor:
-        """Its random part shows what a gradient lacks, and its part along the gradient shows a wrong scale."""
+    def _new_direction(self, name: str) -> np.ndarray:
+        """Returns a direction. Its random part shows what a gradient lacks, and its part along that a wrong scale."""
         gradient = self._gradients[name]
         direction = _noise(gradient, self._generator)
         if length := _norm(gradient):
             unit = gradient / length
             direction += unit * (2 - (direction * unit).sum())  # by chance, the random part could cancel it
-        return direction.mul_(self._moves[name])
+        direction *= self._moves[name]
+        return direction
 
     def _joint_error(self, names: list[str]) -> float:
         directions = {name: self._directions[name] for name in names}
@@ -150,16 +153,16 @@ class _Slopes:
         scales = {name: self._common_slope / self._slopes[name] for name in steep}
         return self._measure(directions, 1.0, scales).error
 
-    def _measure(self, directions: Mapping[str, Tensor], step: float, scales: Mapping[str, float] = {}) -> _Miss:
+    def _measure(self, directions: Arrays, step: float, scales: Mapping[str, float] = {}) -> _Miss:
         ahead = self._surprise(directions, step, scales)
         behind = self._surprise(directions, -step, scales)
         return _Miss((ahead - behind) / 2 / step, (ahead + behind) / 2 / step)
 
-    def _surprise(self, directions: Mapping[str, Tensor], step: float, scales: Mapping[str, float]) -> float:
-        """The change of the loss, less the one that the gradients predict. NaN if the file has no value there."""
+    def _surprise(self, directions: Arrays, step: float, scales: Mapping[str, float]) -> float:
+        """Returns the change of the loss less the one that the gradients predict, or NaN if the file cannot run."""
         weights = self._reference.weights
-        moved = {n: torch.add(weights[n], way, alpha=step * scales.get(n, 1)) for n, way in directions.items()}
-        predicted = sum(float((moved[n] - weights[n]).mul_(self._gradients[n]).sum()) for n in moved)
+        moved = {name: weights[name] + way * (step * scales.get(name, 1)) for name, way in directions.items()}
+        predicted = sum(float(((moved[name] - weights[name]) * self._gradients[name]).sum()) for name in moved)
         try:
             outputs = self._reference.outputs_with(moved)
         except ProbeError:
@@ -168,33 +171,37 @@ class _Slopes:
         for name, cotangent in self._cotangents.items():
             before = self._reference.outputs[name]
             terms = (outputs[name] - before) * cotangent
-            change += float(terms.masked_fill_(~before.isfinite(), 0).sum(dtype=torch.float64))
+            change += float(np.where(np.isfinite(before), terms, 0).sum(dtype=np.float64))
         return change - predicted
 
 
-def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    """With a variance of 1."""
-    return torch.empty_like(like).uniform_(-math.sqrt(3), math.sqrt(3), generator=generator)
+def _noise(like: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Returns uniform noise with a mean of 0 and a variance of 1."""
+    noise = generator.random(like.shape, np.float32)
+    noise -= 0.5
+    noise *= math.sqrt(12)
+    return noise
 
 
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.double().nan_to_num(0, 0, 0)
+def _finite(array: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(array), array, 0).astype(np.float64)
 
 
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor))
+def _norm(array: np.ndarray) -> float:
+    vector = array.reshape(-1)
+    return math.sqrt(np.einsum("i,i", vector, vector, dtype=np.float64))  # BLAS would start threads of its own
 
 
-def _typical_size(weight: Tensor) -> float:
-    return float(weight.abs().mean())
+def _typical_size(weight: np.ndarray) -> float:
+    return float(np.abs(weight).sum()) / max(1, weight.size)
 
 
-def _distance(a: Tensor, b: Tensor) -> float:
+def _distance(a: np.ndarray, b: np.ndarray) -> float:
     return _norm(_finite(a) - _finite(b))
 
 
-def _are_close(actual: Tensor, expected: Tensor, room: float = 0.0) -> bool:
-    if actual.shape != expected.shape or not expected.is_floating_point():  # rounding may tip an ArgMax
+def _are_close(actual: np.ndarray, expected: np.ndarray, room: float = 0.0) -> bool:
+    if actual.shape != expected.shape or expected.dtype.kind != "f":  # rounding may tip an ArgMax
         return actual.shape == expected.shape
-    room += _OUTPUT_TOLERANCE * _norm(_finite(expected)) + 1e-5 * math.sqrt(expected.numel())
+    room += _OUTPUT_TOLERANCE * _norm(_finite(expected)) + 1e-5 * math.sqrt(expected.size)
     return _distance(actual, expected) <= room

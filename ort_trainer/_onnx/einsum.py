@@ -12,7 +12,7 @@ Lettered = tuple[ir.Value, str]
 
 
 def as_products(op: Builder, node: ir.Node) -> ir.Value | None:
-    """Leaves one that takes a diagonal."""
+    """Rewrites an Einsum, unless it takes a diagonal."""
     inputs = operands(node)
     terms, result = _spelled_out(attribute(node, "equation"), list(map(op.rank, inputs)))
     if any(len(set(term)) < len(term) for term in terms):
@@ -25,7 +25,7 @@ def as_products(op: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with no ellipsis."""
+    """Returns the letters of each operand and of the result, with no ellipsis."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     spare = "".join(letter for letter in string.ascii_lowercase if letter not in equation)
@@ -49,9 +49,10 @@ def _ordered(op: Builder, tensor: Lettered, letters: str) -> ir.Value:
 
 
 def _product(op: Builder, first: Lettered, second: Lettered, needed: str) -> Lettered:
-    """Sums over the letters that both have and that nothing needs afterwards."""
+    """Multiplies two tensors, and sums over the letters that both have and that nothing needs afterwards."""
     shared = [letter for letter in first[1] if letter in second[1]]
-    batch, inner = ("".join(letter for letter in shared if (letter in needed) == stays) for stays in (True, False))
+    batch = "".join(letter for letter in shared if letter in needed)
+    inner = "".join(letter for letter in shared if letter not in needed)
     rows, columns = ("".join(letter for letter in letters if letter not in shared) for _, letters in (first, second))
     left, right = (dict(zip(letters, op.dims(value), strict=True)) for value, letters in (first, second))
     for letter in inner:  # which broadcasts as well

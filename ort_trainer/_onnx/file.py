@@ -1,86 +1,71 @@
-"""An ONNX file as a module that holds its tensors, so that optimizers and checkpoints treat it as any other."""
+"""Reads an ONNX file for training, and parts its graph from its state."""
 
 import copy
 import json
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import torch
 from onnx_ir.passes import common
-from torch import Tensor, nn
 
 from ort_trainer._base.errors import ConfigError, UnsupportedModelError
 from ort_trainer._base.validation import warn
-from ort_trainer._convert import make_working, read_model
-from ort_trainer._convert.reading import read_proto
-from ort_trainer._deploy.portable import LOSS, UNTRAINABLE, keep_outputs
-from ort_trainer._graph import ORIGIN, attribute, is_used, operands, passes
+from ort_trainer._convert import make_working, read_model, read_proto
+from ort_trainer._graph import ORIGIN, attribute, is_used, notes, operands, passes
+from ort_trainer._graph.ports import Port, Role
 from ort_trainer._onnx import layers
 from ort_trainer._onnx.fingerprint import fingerprint_of
-from ort_trainer._onnx.tensors import assign_roles
-from ort_trainer._torch.compat import own_buffers, own_parameters, unsaved_buffer_names
+from ort_trainer._onnx.initializers import array_of, sort_initializers
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
-STATE = "state/"
 # In a node's `meta`: how messages name it.
 PLACE = "place"
-# In an input's `meta`: the name of the tensor that fills it. A prefix would not do, since a file may use any name.
+# In an input's `meta`: the name of the tensor that fills it. A port would not do, since a file may use any name.
 _STATE_NAME = "state name"
 # In the metadata of the node that stands for a ZipMap: its classes, as a JSON list.
 ZIPPED_CLASSES = "ort_trainer.classes"
 
 
-class FileModule(nn.Module):
-    """Its parameters and buffers have the names of the file's initializers, which need not be identifiers.
-
-    In `model`, they are the `state_inputs`. All else has the name that the file gives it.
-    """
+class OnnxFile:
+    """A file's graph, with an input for each tensor of its state. All else in it has the name that the file gives."""
 
     def __init__(self, source: ModelSource, *, without_loss: bool = False) -> None:
         """`without_loss` takes off the loss that `save_as_onnx` has put on."""
-        super().__init__()
         model = _read(source)
         self.fingerprint = fingerprint_of(model)
         self.model = make_working(model)
         self.title = "the ONNX model" if isinstance(source, onnx.ModelProto) else repr(os.fspath(source))
-        if reason := model.metadata_props.get(UNTRAINABLE):
+        if reason := model.metadata_props.get(notes.UNTRAINABLE):
             raise UnsupportedModelError(f"Cannot train {self.title}. {reason} Train the model that it was saved from.")
-        if without_loss and LOSS in model.metadata_props:
-            remove_outputs(model, [model.metadata_props[LOSS]])
+        if without_loss and notes.LOSS in model.metadata_props:
+            remove_outputs(model, [model.metadata_props[notes.LOSS]])
         for node in model.graph.all_nodes():
             node.meta[PLACE] = _place_of(node)
         common.NameFixPass()(model)
         _settle_batch_norms(model.graph)
-        roles = assign_roles(model)
-        passes.refuse(_obstacles(model.graph, roles.weights))
-        self.statistics = [str(value.name) for value in roles.statistics]
-        self.likely_tables = roles.likely_tables
-        self._whereabouts = layers.locate(model.graph, roles.weights)
-        for value in roles.weights:
-            own_parameters(self)[str(value.name)] = nn.Parameter(_as_tensor(value), value not in roles.tables)
-        for value in (*roles.statistics, *roles.fixed):
-            own_buffers(self)[str(value.name)] = _as_tensor(value)
-        for value in roles.constants:  # known by name, since lists of frozen weights have them
-            own_buffers(self)[str(value.name)] = torch.empty(0)
-            unsaved_buffer_names(self).add(str(value.name))
+        kinds = sort_initializers(model)
+        passes.refuse(_obstacles(model.graph, kinds.weights))
+        self.weights = _names(kinds.weights)
+        self.tables = _names(kinds.tables)  # the weights that never train
+        self.likely_tables = _names(kinds.likely_tables)
+        self.statistics = _names(kinds.statistics)
+        self.constants = _names(kinds.constants)  # no state, but a list of frozen weights may name them
+        self._addresses = layers.addresses_of(model.graph, kinds.weights)
+        state = [*kinds.weights, *kinds.statistics, *kinds.fixed]
+        self.arrays = {str(value.name): np.array(array_of(value), order="C") for value in state}
         taken = set(ir.convenience.create_value_mapping(model.graph))
-        for value in (*roles.weights, *roles.statistics, *roles.fixed):
+        for value in state:
             _into_input(model.graph, value, taken)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)  # so that a weight may be named "model" or "training"
-
     def weights_under(self, given: str) -> list[str]:
-        """The weights that a name, a layer's path or a pattern stands for."""
-        found = layers.matching(given, self._whereabouts)
-        strays = [name for name in layers.homeless(self._whereabouts) if name not in found]
-        if found and strays and given not in own_parameters(self) and "*" not in given:
+        """Returns the weights that a name, a layer's path or a pattern stands for."""
+        found = layers.matching(given, self._addresses)
+        strays = [name for name in layers.without_layer(self._addresses) if name not in found]
+        if found and strays and given not in self.weights and "*" not in given:
             warn(
                 f"The file does not tell the layer of {len(strays)} weights, such as {strays[:5]}. "
                 "Those that belong to a frozen layer must be frozen by their own names."
@@ -91,12 +76,52 @@ class FileModule(nn.Module):
         """Puts its weights in the place of each layer or pattern. Other names stay, the unknown ones too."""
         expanded = []
         for name in names:
-            is_tensor = name in own_parameters(self) or name in own_buffers(self)
-            expanded += [name] if is_tensor else self.weights_under(name) or [name]
+            if name in self.arrays or name in self.constants:
+                expanded.append(name)
+            else:
+                expanded += self.weights_under(name) or [name]
         return expanded
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("An ONNX model runs through ORTTrainer's train_step and eval_step.")
+
+def batch_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Returns the inputs that a batch fills: neither state, nor a switch that the trainer sets."""
+    return [value for value in graph.inputs if not value.is_initializer() and state_name(value) is None]
+
+
+def state_inputs(graph: ir.Graph) -> dict[str, ir.Value]:
+    """Returns the inputs that the trainer's tensors fill, by the names of those."""
+    return {name: value for value in graph.inputs if (name := state_name(value)) is not None}
+
+
+def state_name(value: ir.Value) -> str | None:
+    name: str | None = value.meta.get(_STATE_NAME)
+    return name
+
+
+def mark_as_state(value: ir.Value, name: str) -> None:
+    value.meta[_STATE_NAME] = name
+
+
+def is_numeric(value: ir.Value) -> bool:
+    """Tells whether the value is a tensor of numbers, as far as is known."""
+    return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING)
+
+
+def remove_outputs(model: ir.Model, names: Collection[str | None]) -> bool:
+    """Removes the outputs, and the inputs that only they need. Returns False instead if no output would be left."""
+    graph = model.graph
+    if not (kept := [value for value in graph.outputs if value.name not in names]):
+        return False
+    needed = [value for value in batch_inputs(graph) if is_used(value)]
+    passes.keep_outputs(model, kept)
+    for label in [value for value in needed if not is_used(value)]:
+        graph.inputs.remove(label)
+    model.metadata_props.pop(notes.LOSS, None)
+    return True
+
+
+def _names(values: Iterable[ir.Value]) -> list[str]:
+    return [str(value.name) for value in values]
 
 
 def _read(source: ModelSource) -> ir.Model:
@@ -111,7 +136,7 @@ def _read(source: ModelSource) -> ir.Model:
 
 
 def _unzip_maps(graph: onnx.GraphProto) -> bool:
-    """Leaves the matrix that each ZipMap was made of. Returns whether there was any."""
+    """Replaces each ZipMap by the matrix that it was made of. Returns whether there was any."""
     maps: set[str] = set()
     for node in graph.node:
         if node.op_type == "ZipMap" or (node.op_type == "Identity" and maps.intersection(node.input)):
@@ -126,72 +151,27 @@ def _unzip_maps(graph: onnx.GraphProto) -> bool:
     return bool(maps)
 
 
-def batch_inputs(graph: ir.Graph) -> list[ir.Value]:
-    """The inputs that a batch fills: neither state, nor a switch that the trainer sets."""
-    return [value for value in graph.inputs if not value.is_initializer() and state_name(value) is None]
-
-
-def state_inputs(graph: ir.Graph) -> dict[str, ir.Value]:
-    """The inputs that the trainer's tensors fill, by the names of those."""
-    return {name: value for value in graph.inputs if (name := state_name(value)) is not None}
-
-
-def state_name(value: ir.Value) -> str | None:
-    name: str | None = value.meta.get(_STATE_NAME)
-    return name
-
-
-def mark_as_state(value: ir.Value, name: str) -> None:
-    value.meta[_STATE_NAME] = name
-
-
-def is_numeric(value: ir.Value) -> bool:
-    """Whether it is a tensor of numbers, as far as is known."""
-    return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING)
-
-
-def _as_tensor(value: ir.Value) -> Tensor:
-    assert value.const_value is not None
-    array = np.array(value.const_value.numpy(), order="C")
-    if value.const_value.dtype == ir.DataType.BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
 def _into_input(graph: ir.Graph, value: ir.Value, taken: set[str]) -> None:
+    """Puts a state input in the place of an initializer, under a name that is not taken."""
     tensor = value.const_value
     assert tensor is not None
     del graph.initializers[str(value.name)]
-    name = f"{STATE}{value.name}"
+    name = Port(Role.STATE, str(value.name)).name
     while name in taken:
         name += "_"
     taken.add(name)
     state = ir.val(name, tensor.dtype, tensor.shape.numpy())
     mark_as_state(state, str(value.name))
     if value.is_graph_output():
-        graph.append(
-            passing := ir.node("Identity", [state], outputs=[ir.val(str(value.name), tensor.dtype, state.shape)])
-        )
-        graph.outputs[graph.outputs.index(value)] = passing.outputs[0]
+        output = ir.val(str(value.name), tensor.dtype, state.shape)
+        graph.append(ir.node("Identity", [state], outputs=[output]))
+        graph.outputs[graph.outputs.index(value)] = output
     value.replace_all_uses_with(state)
     graph.inputs.append(state)
 
 
-def remove_outputs(model: ir.Model, names: Collection[str | None]) -> bool:
-    """Also the inputs that only they need. Returns False, and changes nothing, if no output would be left."""
-    graph = model.graph
-    if not (kept := [value for value in graph.outputs if value.name not in names]):
-        return False
-    needed = [value for value in batch_inputs(graph) if is_used(value)]
-    keep_outputs(model, kept)
-    for label in [value for value in needed if not is_used(value)]:
-        graph.inputs.remove(label)
-    model.metadata_props.pop(LOSS, None)
-    return True
-
-
 def _settle_batch_norms(graph: ir.Graph) -> None:
-    """Brings each to its inference form. The step decides the mode, and keeps the statistics itself."""
+    """Brings each BatchNormalization to its inference form. A step decides the mode, and keeps the statistics."""
     for node in list(graph.all_nodes()):
         if node.op_type != "BatchNormalization" or not attribute(node, "training_mode"):
             continue
@@ -205,18 +185,21 @@ def _settle_batch_norms(graph: ir.Graph) -> None:
 
 
 def _obstacles(graph: ir.Graph, weights: list[ir.Value]) -> list[str]:
+    """Returns the reasons why the file cannot train."""
     # Integers carry no gradient, so the weights before such a node would be left out without a word.
     quantizers = [node for node in graph.all_nodes() if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear")]
-    problems = [f"{node.meta[PLACE]}: the model is quantized. Train the file it was made from." for node in quantizers]
     others = [value for value in weights if value.dtype != ir.DataType.FLOAT]
     return [
-        *problems[:3],
+        *(f"{node.meta[PLACE]}: the model is quantized. Train the file it was made from." for node in quantizers[:3]),
         *(f"{v.name!r} is {v.dtype}, but only float32 trains. Export the model in float32." for v in others[:3]),
         *(f"the input {v.name!r} is not a tensor of numbers." for v in batch_inputs(graph) if not is_numeric(v)),
     ]
 
 
 def _place_of(node: ir.Node) -> str:
+    if place := node.metadata_props.get(ORIGIN):
+        return place
+    if node.name:
+        return f"node {node.name!r} ({node.op_type})"
     result = next((value.name for value in node.outputs if value.name), None)
-    unnamed = f"the {node.op_type} node that gives {result!r}"
-    return node.metadata_props.get(ORIGIN) or (f"node {node.name!r} ({node.op_type})" if node.name else unnamed)
+    return f"the {node.op_type} node that gives {result!r}"

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ort_trainer._convert.external import all_graphs
+from ort_trainer._convert import all_graphs
 
 
 def fingerprint_of(model: ir.Model) -> str:
-    """It is the same wherever the file and its weights are stored, and whatever its notes say.
+    """Returns a hash that is the same wherever the file and its weights are stored, and whatever its notes say.
 
     Run folders keep it, so it must never change. That is why it is taken before the model is converted.
     """

@@ -7,7 +7,7 @@ import math
 
 import onnx_ir as ir
 
-from ort_trainer._graph import attribute, constant_of, is_used, operands, passes
+from ort_trainer._graph import attribute, constant_of, is_used, operands, passes, traits
 from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._onnx.einsum import as_products
 from ort_trainer._onnx.recurrent import usual_layers
@@ -18,10 +18,10 @@ _NO_LABEL = -(2**62)
 def to_usual_forms(model: ir.Model) -> None:
     rules: dict[str, passes.Rewrite] = {
         **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _automatic_padding),
-        **dict.fromkeys(("LSTM", "GRU", "RNN"), usual_layers),
+        **dict.fromkeys(traits.RECURRENCES, usual_layers),
         "ConvTranspose": _transposed_padding,
         "Einsum": as_products,
-        "NegativeLogLikelihoodLoss": lambda op, node: _negative_log_likelihood(op, node, operands(node)[0]),
+        "NegativeLogLikelihoodLoss": lambda op, node: _likelihood_as_in(op, node, operands(node)[0]),
         "Resize": _resize_of_all_axes,
         "SoftmaxCrossEntropyLoss": _cross_entropy,
     }
@@ -39,15 +39,19 @@ def _extents(op: Builder, node: ir.Node) -> list[int]:
 
 
 def _halves(totals: list[int], smaller_first: bool) -> list[int]:
-    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    smaller = [total // 2 for total in totals]
+    larger = [total - total // 2 for total in totals]
     return smaller + larger if smaller_first else larger + smaller
 
 
 def _automatic_padding(op: Builder, node: ir.Node) -> list[ir.Value] | None:
-    mode, (x, *rest) = attribute(node, "auto_pad", ""), operands(node)
+    mode = attribute(node, "auto_pad", "")
     if not mode.startswith("SAME"):
         return None
-    sizes, extents, attributes = op.dims(x)[2:], _extents(op, node), _without(node, "auto_pad", "pads", "ceil_mode")
+    x, *rest = operands(node)
+    sizes = op.dims(x)[2:]
+    extents = _extents(op, node)
+    attributes = _without(node, "auto_pad", "pads", "ceil_mode")
     strides = attribute(node, "strides", [1] * len(sizes))
     # The last window starts (size - 1) % stride elements before the last element.
     if all(isinstance(size, int) or stride == 1 for size, stride in zip(sizes, strides, strict=True)):
@@ -75,15 +79,14 @@ def _automatic_padding(op: Builder, node: ir.Node) -> list[ir.Value] | None:
 
 
 def _transposed_padding(op: Builder, node: ir.Node) -> ir.Value | None:
-    mode, wanted, sizes = (
-        attribute(node, "auto_pad", ""),
-        attribute(node, "output_shape"),
-        op.dims(operands(node)[0])[2:],
-    )
+    mode = attribute(node, "auto_pad", "")
+    wanted = attribute(node, "output_shape")
+    sizes = op.dims(operands(node)[0])[2:]
     if not mode.startswith("SAME") and wanted is None:
         return None
     rank = len(sizes)
-    strides, extra = attribute(node, "strides", [1] * rank), attribute(node, "output_padding", [0] * rank)
+    strides = attribute(node, "strides", [1] * rank)
+    extra = attribute(node, "output_padding", [0] * rank)
     totals = [extent + more - stride for extent, more, stride in zip(_extents(op, node), extra, strides, strict=True)]
     if wanted is not None:
         if not all(isinstance(size, int) for size in sizes):
@@ -97,7 +100,8 @@ def _transposed_padding(op: Builder, node: ir.Node) -> ir.Value | None:
 
 def _resize_of_all_axes(op: Builder, node: ir.Node) -> ir.Value | None:
     x, _, scales, sizes = operands(node, 4)
-    axes, is_stretched = attribute(node, "axes"), attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    axes = attribute(node, "axes")
+    is_stretched = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
     if not axes or not is_stretched or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
     axes = [axis % op.rank(x) for axis in axes]
@@ -114,9 +118,10 @@ def _cross_entropy(op: Builder, node: ir.Node) -> list[ir.Value]:
     scores, labels, weights = operands(node, 3)
     logarithms = op.LogSoftmax(scores, axis=1)
     if weights is not None:
-        return [_negative_log_likelihood(op, node, logarithms), logarithms]
+        return [_likelihood_as_in(op, node, logarithms), logarithms]
     batch, classes, *others = op.dims(scores)
-    count, reduction = op.product([batch, *others]), attribute(node, "reduction", "mean")
+    count = op.product([batch, *others])
+    reduction = attribute(node, "reduction", "mean")
     matrix = op.reshape(op.transpose(scores, [0, *range(2, 2 + len(others)), 1]), [count, classes])
     ignored = attribute(node, "ignore_index", _NO_LABEL)
     labels = op.reshape(op.cast(labels, INT64), [count])
@@ -124,18 +129,31 @@ def _cross_entropy(op: Builder, node: ir.Node) -> list[ir.Value]:
     return [op.reshape(loss, [batch, *others]) if reduction == "none" else loss, logarithms]
 
 
-def _negative_log_likelihood(op: Builder, node: ir.Node, logarithms: ir.Value) -> ir.Value:
+def _likelihood_as_in(op: Builder, node: ir.Node, logarithms: ir.Value) -> ir.Value:
     _, labels, weights = operands(node, 3)
+    ignored = attribute(node, "ignore_index", _NO_LABEL)
+    return negative_log_likelihood(op, logarithms, labels, ignored, weights, attribute(node, "reduction", "mean"))
+
+
+def negative_log_likelihood(
+    op: Builder,
+    logarithms: ir.Value,
+    labels: ir.Value,
+    ignored: int,
+    weights: ir.Value | None = None,
+    reduction: str = "mean",
+) -> ir.Value:
+    """Adds the loss in operators that have gradient rules. The classes are on axis 1."""
     batch, class_count, *others = op.dims(logarithms)
     labels = op.reshape(op.cast(labels, INT64), [batch, 1, *others])
-    counted = op.Not(op.Equal(labels, attribute(node, "ignore_index", _NO_LABEL)))
+    counted = op.Not(op.Equal(labels, ignored))
     classes = op.high_level("CheckRange", op.Mul(labels, op.cast(counted, INT64)), op.size(class_count), like=labels)
     losses = op.Neg(op.GatherElements(logarithms, classes, axis=1))
     shares = op.cast(counted, logarithms.dtype)
     if weights is not None:
         shares = op.Mul(shares, op.Gather(weights, classes))
         losses = op.Mul(losses, shares)
-    losses, reduction = op.Where(counted, losses, 0.0), attribute(node, "reduction", "mean")
+    losses = op.Where(counted, losses, 0.0)
     if reduction == "none":
         return op.Squeeze(losses, [1])
     total = op.ReduceSum(losses, keepdims=0)

@@ -1,379 +1,266 @@
-"""Where forward graphs come from, and what they are checked against, for ONNX files."""
+"""The frontend for ONNX files: it makes their forward graphs, and checks each against the file itself."""
 
 import contextlib
-import functools
 import logging
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
-import torch
-from torch import Tensor
 
-from ort_trainer._base.errors import ConfigError, InputError, UnsupportedModelError
-from ort_trainer._base.model_desc import ModelDesc
+from ort_trainer._base.errors import ConfigError, ExportMismatchError, InputError, UnsupportedModelError
 from ort_trainer._base.nesting import Container
 from ort_trainer._base.validation import warn
-from ort_trainer._compile.fusions.layers import fuse_layers
-from ort_trainer._convert.dropout import drive_dropouts, remove_dropouts
-from ort_trainer._deploy import portable
-from ort_trainer._engine.frontend import Batch
-from ort_trainer._engine.weights import Weights
-from ort_trainer._graph import passes
-from ort_trainer._graph.builder import Builder
+from ort_trainer._engine.frontend import Batch, Capture, Verdict
+from ort_trainer._engine.weights import FixedTensors, Weights
+from ort_trainer._graph import ports
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
-from ort_trainer._graph.target import Target
-from ort_trainer._onnx import standalone
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._onnx.batch_errors import bad_batch, check_shapes, is_about_indices, wrong_shape
 from ort_trainer._onnx.batch_size import BuiltInSizeError, fit_batch_size
+from ort_trainer._onnx.batches import BatchReader, Conversions, label_layout
 from ort_trainer._onnx.check import check_gradients, check_outputs
-from ort_trainer._onnx.dependence import upstream
-from ort_trainer._onnx.file import FileModule, batch_inputs, state_inputs, state_name
-from ort_trainer._onnx.forms import to_usual_forms
-from ort_trainer._onnx.guards import FileGuards
-from ort_trainer._onnx.interface import Interface, misfit, other_batch_size
-from ort_trainer._onnx.modes import apply_mode
-from ort_trainer._onnx.named_losses import NamedLoss, is_named
-from ort_trainer._onnx.outputs import Outputs
+from ort_trainer._onnx.file import OnnxFile, batch_inputs
+from ort_trainer._onnx.forward import forward_model, shape_guards
+from ort_trainer._onnx.interface import Interface, Outputs
+from ort_trainer._onnx.loss import Loss, LossBatch, LossCapture
 from ort_trainer._onnx.reference import Reference
-from ort_trainer._onnx.scores import feature_axis
-from ort_trainer._onnx.shape_probe import ProbeError
-from ort_trainer._onnx.specialized_graph import SpecializedGraph, bad_batch, is_about_indices
-from ort_trainer._runtime.device import CpuDevice, Device
-from ort_trainer._runtime.gradient_memory import GradientMemory
-from ort_trainer._runtime.program import Conditions, Outcome, Program, RunError
-from ort_trainer._torch.capture.export import capture
-from ort_trainer._torch.capture.functional_model import Call, FunctionalModel, PythonState, plain_autograd
-from ort_trainer._torch.check import check_against_pytorch
-from ort_trainer._torch.compat import own_parameters
-from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend, cpu_tensors
-from ort_trainer._torch.loss_graph import LossGraph, attach
-from ort_trainer._torch.tensors import as_array, as_ref, as_tensor
-from ort_trainer._torch.watch.bound_state import BoundState
-from ort_trainer._torch.watch.places import Path
+from ort_trainer._onnx.shape_probe import Feeds, ProbeError
+from ort_trainer._onnx.specialized_graph import SpecializedGraph
+from ort_trainer._runtime.device import Device
+from ort_trainer._runtime.program import Outcome, RunError
 
 _logger = logging.getLogger("ort_trainer")
 
 
-class FileFrontend(ModuleFrontend):
+def place_tensors(file: OnnxFile, device: Device) -> FixedTensors:
+    """Puts the file's state on the device. On the CPU, the file's own arrays are the state."""
+    refs = {name: TensorRef.of_array(array) for name, array in file.arrays.items()}
+    if device.name != HOST:
+        on_host = list(refs.values())
+        refs = {name: device.empty(ref.shape, ref.dtype) for name, ref in refs.items()}
+        device.copy(list(refs.values()), on_host)
+    return FixedTensors(
+        refs=refs,
+        parameters=frozenset(file.weights),
+        frozen=frozenset(file.tables),
+        constants=frozenset(file.constants),
+        expand_layers=file.with_layers_expanded,
+    )
+
+
+class FileFrontend:
     def __init__(
-        self,
-        module: FileModule,
-        loss_fn: Any,
-        desc: ModelDesc | None,
-        weights: Weights,
-        device: Device,
-        keeps_eval_mode: Callable[[], bool],
+        self, interface: Interface, loss: Loss | None, weights: Weights, device: Device, conversions: Conversions
     ) -> None:
-        super().__init__(module, loss_fn, desc, weights, device, keeps_eval_mode)
-        self._module, self._weights = module, weights
-        self._interface = Interface(module.model, loss_fn, desc)
-        if own_parameters(module) and weights.optimizer.group_of.keys().isdisjoint(own_parameters(module)):
-            raise ConfigError(
-                "An ONNX model has no parameters to make a torch.optim optimizer from. "
-                "Pass a config from ort_trainer.optim, such as optim.AdamConfig(lr=1e-3)."
-            )
-        self._interface.mention_probabilities()
-        self._classes = self._interface.classes()
-        numbered = [name for name in self._classes if isinstance(name, int)]
-        self._named_loss = NamedLoss(loss_fn, numbered) if is_named(loss_fn) else None
-        if tables := [name for name in module.likely_tables if name in weights.trainable]:
+        self.file = interface.file
+        self.interface = interface
+        self.loss = loss
+        self.weights = weights
+        self.device = device
+        self.refs = {name: ref for name, ref in weights.refs().items() if name in self.file.arrays}
+        self.read = BatchReader(interface, conversions, device).read
+        self._from_ref = conversions.from_ref
+        if tables := [name for name in self.file.likely_tables if name in weights.trainable]:
             warn(
                 f"{tables} will train, but look like fixed tables, such as an input's mean or sinusoidal positions. "
                 "To keep them, name them in the option utils.frozen_weights, or with --freeze."
             )
-        _logger.info("%s", self.plan())
+        _logger.info("%s", interface.summary(weights.trainable))
 
-    def plan(self, limit: int | None = None) -> str:
-        """Says what will train, with at most `limit` names on a line."""
-        module, interface, tensors = self._module, self._interface, self._weights.tensors
-        values = ir.convenience.create_value_mapping(module.model.graph)
-        read = {
-            state_name(value) for value in upstream(values[name] for name in interface.scored or interface.returned)
-        }
-        weights = [name for name in own_parameters(module) if name in read]
-        trained = [name for name in weights if name in self._weights.trainable]
-        size = sum(tensors[name].numel() for name in trained)
-        groups = {
-            f"Training {len(trained)} weights ({size:,} numbers) of {module.title}": trained,
-            "Frozen": [name for name in weights if name not in trained],
-            "Not reaching the loss": [name for name in own_parameters(module) if name not in weights],
-            "Running statistics": module.statistics,
-            "The loss takes the output": interface.scored if self._named_loss and interface.outputs[1:] else [],
-            "Its columns are the classes": list(map(repr, self._classes)),
-        }
-        return "\n".join(
-            f"{title}: {', '.join(names[:limit])}"
-            + (f" and {len(names) - limit} more" if limit and names[limit:] else "")
-            for title, names in groups.items()
-            if names
-        )
+    def situation(self, training: bool) -> Hashable:
+        trainable = self.weights.trainable if training else None
+        return trainable if self.loss is None else (trainable, self.loss.situation(training))
 
-    def functional_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> FunctionalModel:
-        """It describes the state and the batch, but cannot run in PyTorch."""
-        weights = self._weights
-        weights.check_kinds()
-        trainable = weights.trainable if training else frozenset()
-        return FunctionalModel(
-            self._module, self._loss_fn, self._desc, weights.module_state, call, training, weights.tensors, trainable
-        )
+    def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
+        assert isinstance(outdated, FileCapture | None)
+        specialized = self.specialize(batch, training)
+        if self.loss is None or not label_layout(batch.call):
+            yield FileCapture(self, specialized, None, training)
+            return
+        example = self.loss_batch(batch, specialized.examples)
+        earlier = None if outdated is None else outdated.loss
+        for loss in self.loss.captures(example, self._scored_values(specialized), training, earlier):
+            yield FileCapture(self, specialized, loss, training)
 
-    def forward(
-        self, call: Call, inputs: Sequence[Tensor], training: bool, varying: Sequence[Path] = ()
-    ) -> tuple[FunctionalModel, ForwardGraph]:
-        with plain_autograd(), self._weights.on_host():
-            return self._forward(call, inputs, training, varying)[:2]
+    def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
+        if len(outputs) == 1:
+            return self._from_ref(outputs[0])
+        return Outputs(map(self._from_ref, outputs), graph.named_outputs)
 
-    def _capture(self, batch: Batch, training: bool, varying: Sequence[Path]) -> ModuleCapture:
-        with plain_autograd(), self._weights.on_host():
-            return FileCapture(self, *self._forward(batch.call, cpu_tensors(batch), training, varying))
-
-    def _forward(
-        self, call: Call, inputs: Sequence[Tensor], training: bool, varying: Sequence[Path]
-    ) -> tuple[FunctionalModel, ForwardGraph, FileGuards]:
-        """The numbers in the `varying` places, which loss_fn reads, become inputs of the graph."""
-        functional, count = self.functional_for(call, inputs, training), len(self._interface.inputs)
-        draft = self._draft(inputs[:count], training)
-        head, captured, loss_index = self._head(call, draft, inputs[count:]), None, None
-        if head is not None:
-            examples = _examples(head, draft.examples, inputs[count:])
-            loss_functional = head.functional(examples, replace(functional, python=PythonState([*varying])))
-            functional, captured = (
-                replace(functional, state=functional.state | loss_functional.state, python=loss_functional.python),
-                capture(loss_functional, examples),
-            )
-            loss_index = 0 if self._desc is None else self._desc.loss_index
-        elif self._loss_fn is None:
-            with contextlib.suppress(*[] if training else [ConfigError]):  # evaluation needs no loss
-                loss_index = self._interface.own_loss(draft.examples)
-        guards = FileGuards(draft, count, head, None if captured is None else captured.guards)
-        guards.returned = [*self._interface.returned]
-        if head is not None and loss_index is not None:
-            guards.returned.insert(loss_index, None)
-        elif not guards.returned:
-            guards.returned = [*self._interface.outputs]
-        written = self._finish(draft, guards, captured, training)
-        total = len(guards.returned)
-        places = {name: index for index, name in enumerate(guards.returned) if name is not None}
-        places |= {} if loss_index is None else {"loss": loss_index}
-        kind: Any = functools.partial(Outputs, places=places)
-        layout = None if total == 1 else Container(kind, None, (None,) * total)
-        graph = ForwardGraph(
-            model=draft.model,
-            guards=guards.for_graph(draft.model.graph),
-            output_count=total,
-            written=tuple(written),
-            loss_index=loss_index if training else None,
-            trainable=functional.trainable,
-            parameters=frozenset(functional.module_state.parameters),
-            layout=layout,
-            varying_numbers=None if captured is None else captured.varying_numbers,
-        )
-        return functional, graph, guards
-
-    def check(
-        self,
-        functional: FunctionalModel,
-        graph: ForwardGraph,
-        guards: FileGuards,
-        inputs: Sequence[Tensor],
-        run_pinned: Callable[[], Outcome],
-    ) -> bool:
-        """Outputs and gradients against the file in the runtime's own kernels, and a user's loss_fn against PyTorch.
-
-        Raises ExportMismatchError. Returns False if this batch proves nothing.
-        """
-        outcome = run_pinned()
-        given = inputs[: guards.input_count]
-        statistics = self._module.statistics if functional.training else []
+    def specialize(self, batch: Batch, training: bool) -> SpecializedGraph:
+        """Frees the file's batch size if the batch needs that, and specializes its graph. Raises InputError."""
+        feeds = self.feeds(batch)
         try:
-            reference = Reference(guards.draft, given, self._weights.tensors, statistics, functional.trainable)
-        except ProbeError as error:
-            raise bad_batch(self._module.model.graph, given, error) from error
-        outputs = zip(guards.returned, map(as_tensor, outcome.outputs), strict=True)
-        check_outputs(reference, {name: output.cpu() for name, output in outputs if name is not None})
-        if not functional.training:
-            return True
-        labels = [tensor.cpu() for tensor in inputs[guards.input_count :]]
-        cotangents = self._cotangents(functional, graph, guards, reference.outputs, labels)
-        if cotangents is None or not math.isfinite(outcome.gradient_norm):
-            return False
-        check_gradients(reference, cotangents, {name: as_tensor(x) for name, x in outcome.gradients.items()})
-        return True
-
-    def _cotangents(
-        self,
-        functional: FunctionalModel,
-        graph: ForwardGraph,
-        guards: FileGuards,
-        outputs: dict[str, Tensor],
-        labels: Sequence[Tensor],
-    ) -> dict[str, Tensor] | None:
-        """The gradients of the loss by the file's outputs, as PyTorch has them. None if they are not finite."""
-        if guards.head is None:
-            loss = str(guards.returned[graph.loss_index or 0])
-            return {loss: torch.ones_like(outputs[loss])}
-        with plain_autograd(), self._weights.on_host():
-            examples = _examples(guards.head, outputs, labels)
-            if self._named_loss is not None:
-                (gradient,) = torch.autograd.grad(guards.head.loss_fn(*examples), examples[0])
-                return {guards.head.outputs[0]: gradient}
-            target = self.device.target
-            cpu = CpuDevice(Target(threads=target.threads, native=target.native, contrib=target.contrib))
-            alone = guards.head.functional_to_check(examples, functional)
-            forward = capture(alone, labels)
-            program = Program(forward, BoundState(alone).refs, cpu, GradientMemory(cpu))
-            shapes = program.noise_shapes(forward.guards.admit([tensor.shape for tensor in labels]) or {})
-            run = functools.partial(program.run, list(map(as_ref, labels)), shapes, Conditions(None))
-            if not check_against_pytorch(alone, forward, labels, run, cpu):
-                return None
-            gradients = program.gradients
-            return {name: as_tensor(gradients[name]) for name in guards.head.outputs if name in gradients}
-
-    def explain(
-        self, functional: FunctionalModel, guards: FileGuards, inputs: Sequence[Tensor], error: RunError
-    ) -> Exception:
-        try:
-            _, outputs = guards.draft.run(inputs[: guards.input_count])
-            if guards.head is not None:
-                if self._named_loss is not None:
-                    self._named_loss.check(outputs[guards.head.outputs[0]], inputs[-1])
-                with plain_autograd():
-                    guards.head.functional(_examples(guards.head, outputs, inputs[guards.input_count :]), functional)
-        except InputError as diagnosis:
-            return diagnosis
-        if is_about_indices(error):
-            return bad_batch(self._module.model.graph, inputs, re.sub(r"Name:'.*?'", "", str(error)))
-        return UnsupportedModelError(f"The training graph failed on a batch that the file can run: {error}")
-
-    def output_names(self, call: Call) -> list[str]:
-        """Of what a step returns."""
-        if self._loss_fn is not None and len(call.names) == len(self._interface.inputs):
-            return self._interface.returned or self._interface.outputs
-        if self._desc is not None:
-            return [output.name for output in self._desc.outputs]
-        return ["loss"] * (self._loss_fn is not None) + self._interface.returned
-
-    def plain_model(self) -> ir.Model:
-        """The file with the current weights. Its dropout is on if the input `training_mode` is true."""
-        model = self._module.model.clone()
-        drive_dropouts(model)
-        return self._filled(model)
-
-    def trainable_model(self, call: Call, inputs: Sequence[Tensor]) -> ir.Model:
-        """The file with the current weights, the loss, and notes on what trains."""
-        count, model = len(self._interface.inputs), self._module.model.clone()
-        drive_dropouts(model)
-        with plain_autograd(), self._weights.on_host():
-            functional = self.functional_for(call, inputs, training=True)
-            if len(inputs) > count:
-                draft = self._draft(inputs[:count], training=False)
-                head = self._head(call, draft, inputs[count:])
-                assert head is not None
-                examples = _examples(head, draft.examples, inputs[count:])
-                functional = head.functional(examples, functional)
-                name = "loss" if self._desc is None else self._desc.outputs[self._desc.loss_index].name
-                standalone.add_loss(model, capture(functional, examples), head.outputs, name, call.names[count:])
-            elif self._desc is not None and self._loss_fn is None:
-                model.metadata_props[portable.LOSS] = self._desc.outputs[self._desc.loss_index].name
-        return self._filled(model, functional)
-
-    def inference_model(self) -> ir.Model:
-        """The file with the current weights, and without dropout, label or loss."""
-        model = self._module.model.clone()
-        remove_dropouts(model)
-        if self._loss_fn is None:
-            described = [] if self._desc is None else [self._desc.outputs[self._desc.loss_index].name]
-            standalone.remove_losses(model, described)
-        return self._filled(model)
-
-    def _filled(self, model: ir.Model, trained: FunctionalModel | None = None) -> ir.Model:
-        tensors = self._weights.tensors | ({} if trained is None else trained.state)
-        arrays = {name: as_array(tensors[name].cpu()) for name in state_inputs(model.graph)}
-        return standalone.fill_in(model, arrays, None if trained is None else self._weights.trainable)
-
-    def _draft(self, inputs: Sequence[Tensor], training: bool) -> SpecializedGraph:
-        module, state, interface = self._module, self._weights.tensors, self._interface
-        try:
-            fit_batch_size(module, inputs, state)
+            fit_batch_size(self.file, feeds)
         except BuiltInSizeError as reason:
-            index = other_batch_size(module.model.graph, inputs)[0]
+            graph = self.file.model.graph
+            index = check_shapes(graph, [array.shape for array in feeds.inputs])[0]
             remark = f" {reason}. Keep to that size, or export with a dynamic batch axis."
-            raise misfit(batch_inputs(module.model.graph)[index], inputs[index], remark) from None
+            raise wrong_shape(batch_inputs(graph)[index], feeds.inputs[index].shape, remark) from None
+        interface = self.interface
         wanted = list(dict.fromkeys([*(interface.returned or interface.outputs), *interface.scored]))
-        return SpecializedGraph(module.model, wanted, inputs, state, module.statistics, training)
+        return SpecializedGraph(self.file, wanted, feeds, training)
 
-    def _head(self, call: Call, draft: SpecializedGraph, labels: Sequence[Tensor]) -> LossGraph | None:
-        assert isinstance(call.layout, Container)
-        (_, keywords, *label), loss_fn, scored = call.layout.children, self._loss_fn, self._interface.scored
-        if not label:
+    def loss_for_export(self, batch: Batch, specialized: SpecializedGraph, training: bool) -> LossCapture | None:
+        """Captures the added loss with every Python number as a constant. Returns None without a loss or a label."""
+        if self.loss is None or not label_layout(batch.call):
             return None
-        if self._named_loss is not None:
-            output = draft.examples[scored[0]]
-            self._interface.mention_probabilities(output)
-            features = feature_axis(draft.value_of(scored[0]))
-            loss_fn = self._named_loss.fitted(output, labels[0], draft.dims_of(scored[0]), features)
-        layout = call.layout._replace(children=(Container(tuple, None, ()), keywords, *label))
-        return LossGraph(loss_fn, scored, Call(layout, call.names[len(self._interface.inputs) :]))
+        example = self.loss_batch(batch, specialized.examples)
+        return self.loss.capture(example, self._scored_values(specialized), training)
 
-    def _finish(
-        self, draft: SpecializedGraph, guards: FileGuards, head: ForwardGraph | None, training: bool
-    ) -> list[str]:
-        """Makes the draft's model a forward graph. Returns the names of the state that it writes."""
-        model, graph = draft.model, draft.model.graph
-        written = apply_mode(model, self._module.statistics, training)
-        passes.simplify(model)
-        to_usual_forms(model)
-        fuse_layers(model)
-        count = len(draft.wanted)
-        values: dict[str | None, ir.Value] = dict(zip(draft.wanted, graph.outputs, strict=False))
-        conditions = graph.outputs[count : count + len(draft.conditions)]
-        if head is not None:
-            values[None], labels = attach(graph, head, [values[name] for name in self._interface.scored])
-            for index, label in enumerate(labels, guards.input_count):
-                label.name = f"input/{index}"
-            written += head.written
-        op, statistics = Builder(graph), graph.outputs[count + len(conditions) :]
-        graph.outputs.clear()
-        for index, name in enumerate(guards.returned):
-            op.output(f"output/{index}", values[name])
-        standalone.enforce_branches(graph, conditions, [taken for _, taken in draft.conditions])
-        graph.outputs.extend(statistics)
-        passes.prune(model)
-        return written
+    def state_arrays(self) -> Mapping[str, np.ndarray]:
+        """Returns the current values of the file's state."""
+        if self.device.name == HOST:
+            return self.file.arrays
+        return {name: self.device.to_host(ref) for name, ref in self.refs.items()}
+
+    def feeds(self, batch: Batch) -> Feeds:
+        inputs = batch.tensors[: len(self.interface.inputs)]
+        return Feeds(list(map(self.device.to_host, inputs)), self.state_arrays(), self.device.target.threads)
+
+    def loss_batch(self, batch: Batch, outputs: Mapping[str, np.ndarray]) -> LossBatch:
+        labels = batch.tensors[len(self.interface.inputs) :]
+        scored = {name: outputs[name] for name in self.interface.scored}
+        return LossBatch(batch.call, scored, list(map(self.device.to_host, labels)))
+
+    def _scored_values(self, specialized: SpecializedGraph) -> list[ir.Value]:
+        return [specialized.outputs[name] for name in self.interface.scored]
 
 
-class FileCapture(ModuleCapture):
+class FileCapture:
     def __init__(
-        self, frontend: FileFrontend, functional: FunctionalModel, graph: ForwardGraph, guards: FileGuards
+        self, frontend: FileFrontend, specialized: SpecializedGraph, loss: LossCapture | None, training: bool
     ) -> None:
-        super().__init__(frontend, functional, graph)
-        self._file, self._guards = frontend, guards
-        self.follows_shapes = guards.draft.follows_shapes
+        self.loss = loss
+        self._frontend = frontend
+        self._specialized = specialized
+        self._training = training
+        self._state: Mapping[str, TensorRef] = frontend.refs
+        self._loss_state: Mapping[str, TensorRef] | None = None  # the part of `_state` that came from the loss
+        interface = frontend.interface
+        self._probe_guards = specialized.guards(interface.scored, None if loss is None else loss.graph.guards)
+        self.follows_shapes = self._probe_guards.follows_shapes
+        loss_index = self._loss_index()
+        # The file's name for each output of a step, or None for the added loss.
+        self._returned: list[str | None] = list(interface.returned)
+        if loss is not None and loss_index is not None:
+            self._returned.insert(loss_index, None)
+        elif not self._returned:
+            self._returned = list(interface.outputs)
+        self.graph = self._forward_graph(loss_index)
+
+    @property
+    def state(self) -> Mapping[str, TensorRef]:
+        if self.loss is not None and (loss_state := self.loss.state) is not self._loss_state:
+            self._loss_state = loss_state
+            self._state = {**self._frontend.refs, **loss_state}
+        return self._state
+
+    def adopt(self, batch: Batch) -> None:
+        if self.loss is not None:
+            self.loss.adopt(self._frontend.loss_batch(batch, self._specialized.examples))
 
     def sizes_for(self, batch: Batch) -> Sizes | None:
-        inputs = cpu_tensors(batch)
-        other_batch_size(self._file._module.model.graph, inputs[: self._guards.input_count])
-        return self._guards.sizes_for(inputs)
+        feeds = self._frontend.feeds(batch)
+        shapes = [tensor.shape for tensor in batch.tensors]
+        check_shapes(self._frontend.file.model.graph, shapes[: len(feeds.inputs)])
+        return self._specialized.probe.admit(self._probe_guards, feeds, shapes[len(feeds.inputs) :])
+
+    def holds(self) -> bool:
+        return self.loss is None or self.loss.holds()
+
+    def review(self) -> bool:
+        return self.loss is None or self.loss.review()
 
     def is_unaffected(self, batch: Batch) -> bool:
-        return False  # a file does not run in PyTorch
+        return False
+
+    def changes(self) -> str:
+        return "" if self.loss is None else self.loss.changes()
+
+    def is_obsolete(self) -> bool:
+        return self.loss is not None and self.loss.is_obsolete()
+
+    def check(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> Verdict:
+        try:
+            return self._check(batch, run_pinned())
+        except ExportMismatchError:
+            if self.loss is None or not self.loss.assume_less():
+                raise
+            return Verdict.CAPTURE_AGAIN
 
     def explain(self, batch: Batch, error: RunError) -> Exception:
-        with self._file.weights.on_host():
-            return self._file.explain(self._bound.functional, self._guards, cpu_tensors(batch), error)
+        feeds = self._frontend.feeds(batch)
+        try:
+            _, outputs = self._specialized.run(feeds)
+            if self.loss is not None:
+                self.loss.diagnose(self._frontend.loss_batch(batch, outputs))
+        except InputError as diagnosis:
+            return diagnosis
+        if is_about_indices(error):  # the node's name is that of the step's graph, and not of the file
+            return bad_batch(self._frontend.file.model.graph, feeds.inputs, re.sub(r"Name:'.*?'", "", str(error)))
+        return UnsupportedModelError(f"The training graph failed on a batch that the file can run: {error}")
 
-    def _agrees(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> bool:
-        return self._file.check(self._bound.functional, self.graph, self._guards, cpu_tensors(batch), run_pinned)
+    def _loss_index(self) -> int | None:
+        """Returns the place of the loss among a step's outputs. Evaluation may have none."""
+        interface = self._frontend.interface
+        if self.loss is not None:
+            return 0 if interface.desc is None else interface.desc.loss_index
+        if self._frontend.loss is not None:
+            return None
+        if self._training:
+            return interface.own_loss(self._specialized.examples)
+        with contextlib.suppress(ConfigError):
+            return interface.own_loss(self._specialized.examples)
+        return None
 
-    def _warn_of_mode(self, inputs: Sequence[Tensor]) -> None:
-        pass
+    def _forward_graph(self, loss_index: int | None) -> ForwardGraph:
+        weights = self._frontend.weights
+        loss = None if self.loss is None else self.loss.graph
+        model = forward_model(self._specialized, loss, self._frontend.interface.scored, self._returned)
+        count = len(self._returned)
+        named_outputs = {name: index for index, name in enumerate(self._returned) if name is not None}
+        if loss_index is not None:
+            named_outputs["loss"] = loss_index
+        return ForwardGraph(
+            model=model,
+            guards=shape_guards(model.graph, self._probe_guards),
+            output_count=count,
+            written=tuple(ports.by_name(model.graph, ports.Role.NEXT)),
+            loss_index=loss_index if self._training else None,
+            trainable=weights.trainable if self._training else frozenset(),
+            parameters=frozenset(weights.parameters),
+            layout=None if count == 1 else Container(list, None, (None,) * count),
+            varying_numbers=None if loss is None else loss.varying_numbers,
+            probe=self._probe_guards,
+            named_outputs=named_outputs,
+        )
 
-
-def _examples(head: LossGraph, outputs: dict[str, Tensor], labels: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs carry a gradient, so that the export sees where loss_fn stops it."""
-    scored = [outputs[name].clone() for name in head.outputs]
-    return [*(value.requires_grad_(value.is_floating_point()) for value in scored), *labels]
+    @np.errstate(all="ignore")
+    def _check(self, batch: Batch, outcome: Outcome) -> Verdict:
+        """Compares the outputs and gradients with the file in the runtime's own kernels."""
+        frontend = self._frontend
+        to_host = frontend.device.to_host
+        feeds = frontend.feeds(batch)
+        try:
+            reference = Reference(self._specialized, feeds, self.graph.trainable)
+        except ProbeError as error:
+            raise bad_batch(frontend.file.model.graph, feeds.inputs, error) from error
+        outputs = zip(self._returned, outcome.outputs, strict=True)
+        check_outputs(reference, {name: to_host(output) for name, output in outputs if name is not None})
+        if self.graph.loss_index is None:
+            return Verdict.AGREES
+        cotangents: Mapping[str, np.ndarray] | None
+        if self.loss is None:
+            name = str(self._returned[self.graph.loss_index])
+            cotangents = {name: np.ones_like(reference.outputs[name])}
+        else:
+            cotangents = self.loss.gradients(frontend.loss_batch(batch, reference.outputs))
+        if cotangents is None or not math.isfinite(outcome.gradient_norm):
+            return Verdict.PROVES_NOTHING
+        check_gradients(reference, cotangents, {name: to_host(ref) for name, ref in outcome.gradients.items()})
+        return Verdict.AGREES

@@ -1,31 +1,57 @@
 """What a file takes and gives, seen together with the trainer's `model_desc` and `loss_fn`."""
 
 import itertools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
-from torch import Tensor
 
-from ort_trainer._base.errors import ConfigError, InputError
+from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.validation import suggestion, warn
-from ort_trainer._deploy.portable import LOSS
-from ort_trainer._graph import is_floating, operands
-from ort_trainer._onnx.file import batch_inputs, is_numeric
-from ort_trainer._onnx.named_losses import is_named, takes_logits
-from ort_trainer._onnx.scores import Classes, are_normalized, listed_classes, squashing_node
-from ort_trainer._torch.capture.eager_run import describe
+from ort_trainer._graph import is_floating, notes
+from ort_trainer._graph.dataflow import upstream
+from ort_trainer._onnx.batch_errors import describe
+from ort_trainer._onnx.file import OnnxFile, batch_inputs, is_numeric, state_name
+from ort_trainer._onnx.scores import Classes, listed_classes
+
+# The named losses that take logits.
+CROSS_ENTROPY = "cross_entropy"
+BINARY_CROSS_ENTROPY = "bce_with_logits"
+
+
+class Outputs(list):
+    """A file's several outputs: a list whose items also answer to their names, as keys and as attributes."""
+
+    _places: Mapping[str, int] = MappingProxyType({})
+
+    def __init__(self, values: Iterable[Any] = (), places: Mapping[str, int] | None = None) -> None:
+        super().__init__(values)
+        self._places = places or {}
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self._places:
+            raise KeyError(f"the model's outputs are {list(self._places)}, not {key!r}")
+        return super().__getitem__(self._places[key] if isinstance(key, str) else key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._places:
+            raise AttributeError(f"the model has the outputs {list(self._places)}, and no {name!r}. Take one of them")
+        return self[name]
 
 
 class Interface:
-    def __init__(self, model: ir.Model, loss_fn: Any, desc: ModelDesc | None) -> None:
-        graph = model.graph
-        self._values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
-        self._desc, self._noted_loss = desc, model.metadata_props.get(LOSS)
+    def __init__(self, file: OnnxFile, loss_fn: object, desc: ModelDesc | None) -> None:
+        """`loss_fn` is the name of a loss, None if the file has its own, or anything else for a function."""
+        graph = file.model.graph
+        self.file = file
+        self._noted_loss = file.model.metadata_props.get(notes.LOSS)
+        self.values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+        self.desc = desc
+        self.loss_name = loss_fn if isinstance(loss_fn, str) else None
         self.inputs = [str(value.name) for value in batch_inputs(graph)]
-        self._loss_fn = loss_fn
         self.label = None if loss_fn is None else _name_for_label(self.inputs)
         self.order = self.inputs  # of positional arguments
         # Strings and sequences, such as scikit-learn's class names, are left out.
@@ -35,26 +61,33 @@ class Interface:
             self._follow(desc)
         if not self.outputs:
             raise ConfigError("The model has no output that is a tensor of numbers.")
-        self.scored = [] if loss_fn is None else [self._prediction(loss_fn)] if is_named(loss_fn) else self.outputs
+        self.scored: list[str] = []  # the outputs that loss_fn takes
+        if loss_fn is not None:
+            self.scored = self.outputs if self.loss_name is None else [self._prediction()]
+        self.takes_logits = self.loss_name in (CROSS_ENTROPY, BINARY_CROSS_ENTROPY)
+        # Those that the file lists for the columns of the logits.
+        self.classes: Classes = listed_classes(self.values[self.scored[0]]) if self.takes_logits else []
 
-    def own_loss(self, examples: Mapping[str, Tensor]) -> int:
-        """Without loss_fn: the place of the loss among the returned outputs."""
-        values = [examples[name] for name in self.returned]
-        single = [index for index, value in enumerate(values) if value.is_floating_point() and value.numel() == 1]
-        if self._desc is not None:
-            if self._desc.loss_index not in single:
-                given = describe(values[self._desc.loss_index])
+    def own_loss(self, examples: Mapping[str, np.ndarray]) -> int:
+        """Returns the place of the file's own loss among the returned outputs. Raises ConfigError."""
+        arrays = [examples[name] for name in self.returned]
+        single = [index for index, array in enumerate(arrays) if array.dtype.kind == "f" and array.size == 1]
+        if self.desc is not None:
+            if self.desc.loss_index not in single:
+                given = describe(arrays[self.desc.loss_index])
                 raise ConfigError(f"The is_loss output of model_desc must be a floating scalar, not {given}.")
-            return self._desc.loss_index
-        named = [index for index in single if self.returned[index] in (self._noted_loss, "loss")]
+            return self.desc.loss_index
+        if named := [index for index in single if self.returned[index] in (self._noted_loss, "loss")]:
+            return named[0]
         # One number that the file has for each sample is a prediction, even in a batch of one.
-        fixed = [index for index in single if not values[index].dim() or self._is_one_for_any_batch(index)]
-        if not (candidates := named or sorted(fixed, key=lambda index: values[index].dim())):
+        candidates = [index for index in single if not arrays[index].ndim or self._is_one_for_any_batch(index)]
+        candidates.sort(key=lambda index: arrays[index].ndim)
+        if not candidates:
             outputs = ", ".join(f"{name!r} ({describe(examples[name])})" for name in self.returned)
             raise ConfigError(
                 f"The model has no loss among its outputs: {outputs}. Pass loss_fn, and a label with each batch."
             )
-        if not named and len(candidates) > 1:
+        if len(candidates) > 1:
             names = [self.returned[index] for index in candidates]
             warn(
                 f"Each of the outputs {names} could be the loss, and {names[0]!r} is taken. To choose, mark one with "
@@ -62,14 +95,33 @@ class Interface:
             )
         return candidates[0]
 
+    def summary(self, trainable: Collection[str], limit: int | None = None) -> str:
+        """Says what will train, with at most `limit` names on a line."""
+        file = self.file
+        read = set(map(state_name, upstream(self.values[name] for name in self.scored or self.returned)))
+        weights = [name for name in file.weights if name in read]
+        trained = [name for name in weights if name in trainable]
+        size = sum(file.arrays[name].size for name in trained)
+        has_choice = self.loss_name is not None and len(self.outputs) > 1
+        groups = {
+            f"Training {len(trained)} weights ({size:,} numbers) of {file.title}": trained,
+            "Frozen": [name for name in weights if name not in trainable],
+            "Not reaching the loss": [name for name in file.weights if name not in read],
+            "Running statistics": file.statistics,
+            "The loss takes the output": self.scored if has_choice else [],
+            "Its columns are the classes": list(map(repr, self.classes)),
+        }
+        return "\n".join(f"{title}: {_listed(names, limit)}" for title, names in groups.items() if names)
+
     def _is_one_for_any_batch(self, index: int) -> bool:
-        shape, first = self._values[self.returned[index]].shape, self._values[self.inputs[0]].shape
-        return shape is not None and shape.is_static() and (first is None or list(first[:1]) != [1])
+        shape = self.values[self.returned[index]].shape
+        first_input = self.values[self.inputs[0]].shape
+        return shape is not None and shape.is_static() and (first_input is None or list(first_input[:1]) != [1])
 
     def _follow(self, desc: ModelDesc) -> None:
         self.order = [entry.name for entry in desc.inputs]
         if self.label is not None:
-            *self.order, self.label = self.order
+            self.label = self.order.pop()
         if sorted(self.order) != sorted(self.inputs):
             label = "" if self.label is None else ", then the label for loss_fn"
             raise ConfigError(
@@ -77,47 +129,21 @@ class Interface:
                 f"which are {self.inputs}{label}."
             )
         names = [entry.name for entry in desc.outputs if self.label is None or not entry.is_loss]
-        if unknown := [name for name in names if name not in self._values or not is_numeric(self._values[name])]:
+        if unknown := [name for name in names if name not in self.values or not is_numeric(self.values[name])]:
             raise ConfigError(
                 f"model_desc lists the output {unknown[0]!r}, but the model's are {self.outputs}."
                 + suggestion(unknown[0], self.outputs)
             )
         self.returned = names
 
-    def _prediction(self, loss_fn: Any) -> str:
-        """The output that a named loss is for."""
-        floating = [self._values[name] for name in (*self.returned, *self.outputs) if is_floating(self._values[name])]
-        if not (candidates := [value for value in floating if value.shape is None or len(value.shape)] or floating):
+    def _prediction(self) -> str:
+        """Returns the output that a named loss is for: the first floating one, and if possible no scalar."""
+        floating = [name for name in (*self.returned, *self.outputs) if is_floating(self.values[name])]
+        if not floating:
             raise ConfigError(
                 f"None of the model's outputs {self.outputs} is floating. Name one in model_desc that is."
             )
-        return str(candidates[0].name)
-
-    def classes(self) -> Classes:
-        """Those that the file lists for the columns of the output that a classifier's loss takes."""
-        if not takes_logits(self._loss_fn):
-            return []
-        return listed_classes(self._values[self.scored[0]]) or []
-
-    def mention_probabilities(self, example: Tensor | None = None) -> None:
-        """Warns if a loss for logits gets probabilities. An example of the output shows those that the graph hides."""
-        if not takes_logits(self._loss_fn):
-            return
-        name = self.scored[0]
-        squash = squashing_node(self._values[name])
-        if squash is not None and example is None:
-            is_softmax = squash.op_type == "Softmax"
-            loss = "cross_entropy" if is_softmax else "bce_with_logits"
-            warn(
-                f"The loss takes logits, but {name!r} comes out of a {squash.op_type}. It holds probabilities, and so "
-                f"will train poorly. Train on {operands(squash)[0].name!r} instead, with {loss}: name it in "
-                "model_desc, or with --output."
-            )
-        elif squash is None and example is not None and are_normalized(self._values[name], example):
-            warn(
-                f"The loss takes logits, but {name!r} holds probabilities, and so will train poorly. Train on the "
-                "scores that they are made from: name those in model_desc, or with --output."
-            )
+        return next((name for name in floating if self.values[name].shape != []), floating[0])
 
 
 def _name_for_label(inputs: Sequence[str]) -> str:
@@ -125,31 +151,6 @@ def _name_for_label(inputs: Sequence[str]) -> str:
     return next(name for name in names if name not in inputs)
 
 
-def other_batch_size(graph: ir.Graph, inputs: Sequence[Tensor]) -> list[int]:
-    """The inputs whose first axis has another size than the file fixes. Raises InputError for any other misfit."""
-    differing: list[int] = []
-    first_axes: dict[str, tuple[ir.Value, int]] = {}
-    for index, (value, tensor) in enumerate(zip(batch_inputs(graph), inputs, strict=True)):
-        if value.shape is None:
-            continue
-        pairs = list(zip(value.shape, tensor.shape, strict=False))
-        if len(value.shape) != tensor.dim() or any(isinstance(dim, int) and dim != size for dim, size in pairs[1:]):
-            raise misfit(value, tensor)
-        if not pairs:
-            continue
-        dim, size = pairs[0]
-        if isinstance(dim, int) and dim != size:
-            differing.append(index)
-        elif isinstance(dim, int) or dim.value is None:
-            continue
-        other, known = first_axes.setdefault(str(dim), (value, size))
-        if size != known:
-            raise InputError(f"Input {value.name!r} has {size} samples, but {other.name!r} has {known}.")
-        if isinstance(dim, int) and (not math.prod(tensor.shape) or batch_inputs(graph)[differing[0]] is not other):
-            raise misfit(value, tensor)
-    return differing
-
-
-def misfit(value: ir.Value, tensor: Tensor, remark: str = "") -> InputError:
-    declared = ", ".join(str(dim) if isinstance(dim, int) else dim.value or "?" for dim in value.shape or ())
-    return InputError(f"Input {value.name!r} has shape {list(tensor.shape)}, but the model takes [{declared}].{remark}")
+def _listed(names: Sequence[str], limit: int | None) -> str:
+    text = ", ".join(names[:limit])
+    return f"{text} and {len(names) - limit} more" if limit and len(names) > limit else text

@@ -3,8 +3,7 @@
 import reprlib
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ort_trainer._base.errors import InputError
 from ort_trainer._base.validation import warn
@@ -13,44 +12,42 @@ IGNORED = -100  # PyTorch's label for a place without a loss
 _ROUNDING = 1e-3  # of labels that are mixed or smoothed
 
 
-def are_listed(label: Tensor, classes: Sequence[int]) -> bool:
-    """True if the labels are among the file's classes, and False if they can only be numbers of columns."""
-    if _first_unlisted(label, classes) is None:
+def are_listed(label: np.ndarray, classes: Sequence[int]) -> bool:
+    """Returns True if the labels are among the file's classes, and False if they can only be numbers of columns."""
+    if not _unlisted(label, classes).size:
         return True
     if not ((label == IGNORED) | ((label >= 0) & (label <= len(classes) - 1))).all():
         require_listed(label, classes)
     return False
 
 
-def require_listed(label: Tensor, classes: Sequence[int]) -> None:
-    if (stranger := _first_unlisted(label, classes)) is not None:
+def require_listed(label: np.ndarray, classes: Sequence[int]) -> None:
+    if (strangers := _unlisted(label, classes)).size:
         raise InputError(
-            f"Input 'label' has {stranger:g}, but the file lists the classes {reprlib.repr(list(classes))}. "
+            f"Input 'label' has {strangers[0].item():g}, but the file lists the classes {reprlib.repr(list(classes))}. "
             "Give each label as one of those, not as the number of its column."
         )
 
 
-def _first_unlisted(label: Tensor, classes: Sequence[int]) -> float | None:
-    strangers = label[~torch.isin(label, torch.tensor([*classes, IGNORED]))]
-    return strangers[0].item() if len(strangers) else None
-
-
-def check_binary(label: Tensor) -> None:
-    if len(strangers := label[(label - 0.5).abs() > 0.5 + _ROUNDING]):
+def require_binary(label: np.ndarray) -> None:
+    if (strangers := label[np.abs(label - 0.5) > 0.5 + _ROUNDING]).size:
         raise InputError(
             f"Input 'label' has {strangers[0].item():g}, but bce_with_logits takes labels from 0 to 1. "
             "Give one class as 0 and the other as 1."
         )
 
 
-def class_axis(output: Tensor, label: Tensor, dims: Sequence[int | str], likely: int | None) -> int:
-    """The axis of the classes, by the label. Where that fits several, it is `likely`, or the one of a fixed size."""
-    last = output.dim() - 1
+def class_axis(shape: tuple[int, ...], label: np.ndarray, dims: Sequence[int | str], likely: int | None) -> int:
+    """Returns the axis of the classes in an output of this shape, which the file gives as `dims`.
+
+    The label decides. Where it fits several axes, the answer is `likely`, or else the one of a fixed size.
+    """
+    last = len(shape) - 1
     fixed = [axis for axis in range(1, last + 1) if isinstance(dims[axis], int) or axis == likely]
-    if label.shape == output.shape:
+    if label.shape == shape:
         axes = _axes_of_probabilities(label)
     else:
-        axes = [axis for axis in {1, last} if label.shape == output.shape[:axis] + output.shape[axis + 1 :]]
+        axes = [axis for axis in {1, last} if label.shape == shape[:axis] + shape[axis + 1 :]]
         if 1 not in fixed and last in fixed:  # a label for each class is a mistake, however well it fits a length
             return last
     if len(axes) <= 1:
@@ -60,16 +57,21 @@ def class_axis(output: Tensor, label: Tensor, dims: Sequence[int | str], likely:
     if len(candidates := [axis for axis in axes if axis in fixed]) == 1:
         return candidates[0]
     raise InputError(
-        f"The model's output has shape {list(output.shape)}, and neither the file nor the label tells whether the "
+        f"The model's output has shape {list(shape)}, and neither the file nor the label tells whether the "
         f"classes are on axis {' or '.join(map(str, sorted(axes)))}. Give the label as one-hot floats of that shape, "
         "or pass a function as loss_fn, such as lambda y, label: F.cross_entropy(y.movedim(-1, 1), label)."
     )
 
 
-def _axes_of_probabilities(label: Tensor) -> list[int]:
-    """Those along which the label sums to 1, or else to 1 and at padded places to 0, or else all."""
-    sums = {axis: label.float().sum(axis) for axis in range(1, label.dim()) if label.shape[axis] > 1}
-    is_one = {axis: (total - 1).abs() < 1e-2 for axis, total in sums.items()}
+def _unlisted(label: np.ndarray, classes: Sequence[int]) -> np.ndarray:
+    strangers: np.ndarray = label[~np.isin(label, [*classes, IGNORED])]
+    return strangers
+
+
+def _axes_of_probabilities(label: np.ndarray) -> list[int]:
+    """Returns the axes along which the label sums to 1, or else to 1 and at padded places to 0, or else all."""
+    sums = {axis: label.sum(axis, np.float64) for axis in range(1, label.ndim) if label.shape[axis] > 1}
+    is_one = {axis: np.abs(total - 1) < 1e-2 for axis, total in sums.items()}
     whole = [axis for axis in sums if is_one[axis].all()]
     padded = [axis for axis in sums if (is_one[axis] | (sums[axis] == 0)).all()]
     if not whole and not padded:

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_trainer._graph import operands
-from ort_trainer._onnx.dependence import decided_by
-from ort_trainer._onnx.tensors import has_generated_name
-from ort_trainer._onnx.torch_notes import folded_from
+from ort_trainer._graph import operands, traits
+from ort_trainer._graph.dataflow import decided_by
+from ort_trainer._onnx.initializers import folded_from, has_generated_name
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_REARRANGING = traits.REARRANGEMENTS - {"Flatten"} | {"Cast"}
 _BIAS_PLACES = {"Conv": 2, "ConvTranspose": 2, "Gemm": 2, "LayerNormalization": 2, "LSTM": 3, "GRU": 3, "RNN": 3}
 
 
 @dataclass
-class Whereabouts:
+class Addresses:
     """The other ways to address a weight."""
 
     nodes: set[str]  # the names of the nodes that read it
@@ -28,41 +28,41 @@ class Whereabouts:
     names: set[str]  # what the weight was called, or would be, in its model's state dict
 
 
-def locate(graph: ir.Graph, weights: Sequence[ir.Value]) -> dict[str, Whereabouts]:
+def addresses_of(graph: ir.Graph, weights: Sequence[ir.Value]) -> dict[str, Addresses]:
     activations, _ = decided_by(graph, graph.inputs)
     found = {}
     for weight in weights:
         readers = list(_readers(weight, activations))
-        place = Whereabouts(
+        addresses = Addresses(
             nodes={node.name for node, _ in readers if node.name},
             layers={layer for node, _ in readers if (layer := _layer_of(node))},
             names={name for name in folded_from(weight) if not has_generated_name(name)},
         )
         if not re.search(r"\.(weight|bias)", str(weight.name)):
-            place.names.update(name for node, index in readers for name in _likely_names(node, index))
-        found[str(weight.name)] = place
+            addresses.names.update(name for node, index in readers for name in _likely_names(node, index))
+        found[str(weight.name)] = addresses
     return found
 
 
-def matching(given: str, weights: dict[str, Whereabouts]) -> list[str]:
-    """The weights that a name, a layer's path or a pattern stands for."""
+def matching(given: str, weights: dict[str, Addresses]) -> list[str]:
+    """Returns the weights that a name, a layer's path or a pattern stands for."""
     path = _dotted(given)
 
-    def is_meant(name: str, place: Whereabouts) -> bool:
+    def is_meant(name: str, addresses: Addresses) -> bool:
         paths = [name]
         names = [name]
         if given not in weights:  # a weight's own name never stands for a node
-            paths += [*place.names, *place.layers, *place.nodes]
-            names += [*place.names, *place.layers, *(place.nodes if "/" in given else ())]
+            paths += [*addresses.names, *addresses.layers, *addresses.nodes]
+            names += [*addresses.names, *addresses.layers, *(addresses.nodes if "/" in given else ())]
         is_below = any(f"{_dotted(other)}.".startswith(f"{path}.") for other in paths)
         return is_below or any(fnmatch.fnmatchcase(other, form) for other in names for form in (given, f"{given}.*"))
 
-    return [name for name, place in weights.items() if is_meant(name, place)]
+    return [name for name, addresses in weights.items() if is_meant(name, addresses)]
 
 
-def homeless(weights: dict[str, Whereabouts]) -> list[str]:
-    """The weights whose layer the file does not tell."""
-    return [name for name, place in weights.items() if has_generated_name(name) and not place.names]
+def without_layer(weights: dict[str, Addresses]) -> list[str]:
+    """Returns the weights whose layer the file does not tell."""
+    return [name for name, addresses in weights.items() if has_generated_name(name) and not addresses.names]
 
 
 def _dotted(path: str) -> str:
@@ -70,14 +70,12 @@ def _dotted(path: str) -> str:
 
 
 def _readers(value: ir.Value, activations: set[ir.Value]) -> Iterator[tuple[ir.Node, int]]:
-    """Also looks behind the nodes that only rearrange the weight."""
+    """Yields the uses of a weight, and those behind the nodes that only rearrange it."""
     for node, index in value.uses():
         if node.op_type == "Shape":
             continue
         yield node, index
-        if node.op_type in ("Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze") and (
-            node.outputs[0] not in activations
-        ):
+        if node.op_type in _REARRANGING and node.outputs[0] not in activations:
             yield from _readers(node.outputs[0], activations)
 
 

@@ -5,31 +5,31 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from ort_trainer._convert.tensor_types import evaluate
-from ort_trainer._deploy.portable import GRADIENT, STATISTICS
-from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, is_used, operands, passes, scalar_of
+from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, is_used, operands, passes, scalar_of, traits
 from ort_trainer._graph.builder import Builder
-from ort_trainer._onnx.file import STATE
-
-SAMPLERS = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial")
+from ort_trainer._graph.notes import GRADIENT, STATISTICS
+from ort_trainer._graph.ports import Port, Role
+from ort_trainer._graph.tensor_types import evaluate
+from ort_trainer._onnx.file import state_name
 
 _FLOAT = ir.DataType.FLOAT
 
 
 def uses_batch_statistics(node: ir.Node, statistics: Collection[str]) -> bool:
-    """In training."""
+    """Tells whether the node is a BatchNormalization that trains, given the running statistics that may change."""
     if node.op_type != "BatchNormalization" or node.metadata_props.get(STATISTICS) == "frozen":
         return False
-    return all(str(value.name).removeprefix(STATE) in statistics for value in operands(node)[3:])
+    return all(state_name(value) in statistics for value in operands(node)[3:])
 
 
-def apply_mode(model: ir.Model, statistics: Collection[str], training: bool) -> list[str]:
-    """The switches must be constants by now. Adds an output `next/<name>` for each statistic, and returns the names."""
-    graph, sites = model.graph, itertools.count()
+def apply_mode(model: ir.Model, statistics: Collection[str]) -> None:
+    """Rewrites a model whose switches are constants. Adds a NEXT output for each of the statistics that it uses."""
+    graph = model.graph
+    seeds = itertools.count()
     latest: dict[ir.Value, ir.Value] = {}  # a layer that runs twice updates its statistics twice
 
     def batch_norm(op: Builder, node: ir.Node) -> ir.Value | None:
-        if not training or not uses_batch_statistics(node, statistics):
+        if not uses_batch_statistics(node, statistics):
             return None
         x, scale, bias, *running = operands(node)
         attributes = {"epsilon": attribute(node, "epsilon", 1e-5)}
@@ -48,23 +48,28 @@ def apply_mode(model: ir.Model, statistics: Collection[str], training: bool) -> 
 
     def dropout(op: Builder, node: ir.Node) -> list[ir.Value]:
         x, ratio, mode = operands(node)
-        number, is_on = evaluate(ratio), evaluate(mode)
+        number = evaluate(ratio)
+        is_on = evaluate(mode)
         if (is_on is not None and not is_on) or (number is not None and number == 0):
             return [x, op.expand(op.constant(True, ir.DataType.BOOL), op.dims(x))]
         if is_on and number is not None and number < 1 and not any(map(is_used, node.outputs[1:])):
             # The seed is never used. It keeps two sites with the same input from being merged.
-            return [op.Dropout(x, op.constant(number, _FLOAT), op.constant(True, ir.DataType.BOOL), seed=next(sites))]
+            return [op.Dropout(x, op.constant(number, _FLOAT), op.constant(True, ir.DataType.BOOL), seed=next(seeds))]
         ratio = op.Mul(op.cast(op.high_level("StopGradient", ratio, like=ratio), _FLOAT), op.cast(mode, _FLOAT))
-        keep = op.GreaterOrEqual(_draw(op, "RandomUniformLike", x), ratio)
-        return [op.Where(keep, op.Div(x, op.cast(op.Sub(1.0, ratio), x.dtype)), 0.0), keep]
+        return drop(op, x, ratio, _draw(op, "RandomUniformLike", x))
 
     rules: dict[str, passes.Rewrite] = {"BatchNormalization": batch_norm, "Dropout": dropout}
-    passes.rewrite(
-        model, rules | dict.fromkeys(SAMPLERS, sample) | dict.fromkeys(("Identity", "Clip", "Gather"), _noted)
-    )
+    rules |= dict.fromkeys(traits.SAMPLERS, sample)
+    rules |= dict.fromkeys(("Identity", "Clip", "Gather"), _noted)
+    passes.rewrite(model, rules)
     for state, value in latest.items():
-        value.name = f"next/{str(state.name).removeprefix(STATE)}"
-    return [str(state.name).removeprefix(STATE) for state in latest]
+        value.name = Port(Role.NEXT, str(state_name(state))).name
+
+
+def drop(op: Builder, x: ir.Value, ratio: ir.Value, uniform: ir.Value) -> list[ir.Value]:
+    """Adds nodes for the two outputs of a Dropout, given its ratio in float32 and a draw for each element."""
+    keep = op.GreaterOrEqual(uniform, ratio)
+    return [op.Where(keep, op.Div(x, op.cast(op.Sub(1.0, ratio), x.dtype)), 0.0), keep]
 
 
 def _draw(op: Builder, op_type: str, like: ir.Value) -> ir.Value:
@@ -82,7 +87,8 @@ def sample(op: Builder, node: ir.Node, draw: Callable[[Builder, str, ir.Value], 
         spread = op.Mul(draw(op, "RandomNormalLike", result), attribute(node, "scale", 1.0))
         drawn = op.Add(spread, attribute(node, "mean", 0.0))
     else:
-        low, high = attribute(node, "low", 0.0), attribute(node, "high", 1.0)
+        low = attribute(node, "low", 0.0)
+        high = attribute(node, "high", 1.0)
         drawn = op.Add(op.Mul(draw(op, "RandomUniformLike", result), high - low), low)
     return op.cast(drawn, result.dtype)
 
@@ -91,7 +97,8 @@ def _noted(op: Builder, node: ir.Node) -> ir.Value | None:
     """Undoes what `make_portable` did to the nodes whose gradient ONNX cannot say."""
     if (note := node.metadata_props.get(GRADIENT)) is None:
         return None
-    inputs, like = operands(node), node.outputs[0]
+    inputs = operands(node)
+    like = node.outputs[0]
     kind, _, number = note.partition("=")
     if note == "none":
         return op.high_level("StopGradient", inputs[0], like=like)

@@ -1,126 +1,282 @@
-"""The losses that have a name, for a file: they take labels in the shapes that data sets keep them in."""
+"""The losses that have a name, for a file. They take labels in the shapes that data sets keep them in.
 
-import functools
+Each is written twice: as nodes, and as the closed form of its gradient, which the first step is checked against.
+"""
+
+import abc
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
+import onnx_ir as ir
 
 from ort_trainer._base.errors import InputError
-from ort_trainer._onnx.labels import IGNORED, are_listed, check_binary, class_axis, require_listed
-
-_BINARY = F.binary_cross_entropy_with_logits
-_ELEMENTWISE = (F.mse_loss, F.l1_loss, _BINARY)
-
-
-def is_named(loss_fn: Any) -> bool:
-    return any(loss_fn is loss for loss in (F.cross_entropy, *_ELEMENTWISE))
-
-
-def is_binary(loss_fn: Any) -> bool:
-    return loss_fn is _BINARY
-
-
-def takes_logits(loss_fn: Any) -> bool:
-    return loss_fn is F.cross_entropy or loss_fn is _BINARY
+from ort_trainer._graph import add_input, new_model
+from ort_trainer._graph.builder import INT64, Builder
+from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph.guards import ShapeGuards
+from ort_trainer._graph.ports import Port, Role
+from ort_trainer._graph.sizes import Formula
+from ort_trainer._onnx.batch_errors import describe, input_line
+from ort_trainer._onnx.forms import negative_log_likelihood
+from ort_trainer._onnx.interface import BINARY_CROSS_ENTROPY, CROSS_ENTROPY, Interface
+from ort_trainer._onnx.labels import IGNORED, are_listed, class_axis, require_binary, require_listed
+from ort_trainer._onnx.loss import LossBatch, LossCapture
+from ort_trainer._onnx.scores import feature_axis, mention_hidden_probabilities, mention_squashing
+from ort_trainer._onnx.specialized_graph import dims_of
 
 
 class NamedLoss:
     """Settles how labels are to be read, and remembers that for batches which would leave it open."""
 
-    def __init__(self, loss_fn: Any, classes: Sequence[int]) -> None:
-        """`classes` are those that the file lists for the columns of the output, if any."""
-        self._loss_fn = loss_fn
-        self._classes = tuple(classes) if loss_fn is F.cross_entropy or len(classes) == 2 else ()
+    def __init__(self, interface: Interface) -> None:
+        self._name = str(interface.loss_name)
+        self._logits = interface.values[interface.scored[0]] if interface.takes_logits else None
+        numbered = tuple(name for name in interface.classes if isinstance(name, int))
+        self._classes = numbered if self._name == CROSS_ENTROPY or len(numbered) == 2 else ()
         self._labels_are_listed: bool | None = None
-        self._axis: int | None = None
+        self._class_axis: int | None = None
+        if self._logits is not None:
+            mention_squashing(self._logits)
 
-    def fitted(
-        self, output: Tensor, label: Tensor, dims: Sequence[int | str], features: int | None
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """The loss for batches like this one. The file gives the output `dims`, and its `features` on that axis."""
+    def situation(self, training: bool) -> Hashable:
+        return None
+
+    def captures(
+        self, batch: LossBatch, values: Sequence[ir.Value], training: bool, outdated: LossCapture | None
+    ) -> Iterator[LossCapture]:
+        yield self.capture(batch, values, training)
+
+    def capture(self, batch: LossBatch, values: Sequence[ir.Value], training: bool) -> LossCapture:
+        (output,) = batch.outputs.values()
+        (label,) = batch.labels
+        if self._logits is not None:
+            mention_hidden_probabilities(self._logits, output)
         classes = self._classes_for(output, label)
-        if self._loss_fn is not F.cross_entropy:
-            if self._loss_fn is _BINARY and not classes:
-                check_binary(label)
-            return functools.partial(_elementwise, self._loss_fn, classes=classes)
-        if output.dim() < 2 or math.prod(output.shape[1:]) == 1:
+        if self._name == CROSS_ENTROPY:
+            capture = self._cross_entropy(output, label, values[0], classes)
+        else:
+            capture = self._elementwise(output, label, classes)
+        capture.diagnose(batch)
+        capture.build(output, label)
+        return capture
+
+    def _classes_for(self, output: np.ndarray, label: np.ndarray) -> tuple[int, ...]:
+        """Returns the classes that the labels name. There are none if the labels count columns."""
+        if self._name == BINARY_CROSS_ENTROPY:
+            names_classes = output.ndim == 1 or 1 in output.shape[1:]
+        else:
+            names_classes = label.shape != output.shape and label.dtype.kind != "f"
+        if not self._classes or not names_classes:
+            return ()
+        if self._labels_are_listed is None:
+            self._labels_are_listed = are_listed(label, self._classes)
+        if not self._labels_are_listed:
+            return ()
+        require_listed(label, self._classes)
+        return self._classes
+
+    def _elementwise(self, output: np.ndarray, label: np.ndarray, classes: tuple[int, ...]) -> "_NamedCapture":
+        if self._name == BINARY_CROSS_ENTROPY and not classes:
+            require_binary(label)
+        axes = tuple(range(output.ndim))
+        # Broadcasting [N] against [N, 1] would compare every sample with every label.
+        if label.ndim == output.ndim - 1 and output.shape[-1] == 1:
+            axes = axes[:-1]
+            label = label[..., None]
+        elif label.ndim == output.ndim + 1 and label.shape[-1] == 1:
+            label = label[..., 0]
+        if label.shape != output.shape:
+            raise _misfit(output, label, "the same shape")
+        return _Elementwise(axes, None, classes, self._name)
+
+    def _cross_entropy(
+        self, output: np.ndarray, label: np.ndarray, value: ir.Value, classes: tuple[int, ...]
+    ) -> "_NamedCapture":
+        if output.ndim < 2 or math.prod(output.shape[1:]) == 1:
             raise InputError(
                 f"cross_entropy needs a score for each class, but the model's output has shape {list(output.shape)}. "
                 "For one score, use bce_with_logits."
             )
-        self._axis = class_axis(output, _fitted_label(output, label), dims, self._axis or features)
-        return functools.partial(_cross_entropy, axis=self._axis, classes=classes)
-
-    def check(self, output: Tensor, label: Tensor) -> None:
-        """Raises InputError if a later batch has a label that the file does not list."""
-        if self._labels_are_listed and self._names_classes(output, label):
-            require_listed(label, self._classes)
-
-    def _names_classes(self, output: Tensor, label: Tensor) -> bool:
-        if self._loss_fn is _BINARY:
-            return output.dim() == 1 or 1 in output.shape[1:]
-        return label.shape != output.shape and not label.is_floating_point()
-
-    def _classes_for(self, output: Tensor, label: Tensor) -> tuple[int, ...]:
-        """Empty if the labels count columns."""
-        if not self._classes or not self._names_classes(output, label):
-            return ()
-        if self._labels_are_listed is None:
-            self._labels_are_listed = are_listed(label, self._classes)
-        self.check(output, label)
-        return self._classes if self._labels_are_listed else ()
+        if label.ndim == output.ndim and label.shape != output.shape and label.shape[-1] == 1:
+            label = label[..., 0]
+        axis = class_axis(output.shape, label, dims_of(value), self._class_axis or feature_axis(value))
+        self._class_axis = axis
+        if label.shape == output.shape:
+            return _Probabilities(tuple(range(output.ndim)), axis, ())
+        if label.ndim == 1 and math.prod(output.shape[2:]) == 1:  # a last convolution leaves axes of size 1
+            output = output.reshape(output.shape[:2])
+            axis = 1
+        if axis != 1:
+            axis = output.ndim - 1
+        axes = tuple(other for other in range(output.ndim) if other != axis)
+        if label.dtype.kind == "f" or label.shape != tuple(output.shape[other] for other in axes):
+            wanted = "integers in that shape without the axis of the classes, or probabilities in all of it"
+            raise _misfit(output, label, wanted)
+        return _ClassNumbers(axes, axis, classes)
 
 
-def _columns(label: Tensor, classes: tuple[int, ...]) -> Tensor:
-    """Each label's place in the list. One that is not there gets the place after the last, and fails the step."""
-    matches = label.unsqueeze(-1) == torch.tensor(classes, dtype=label.dtype)
-    return len(classes) - (matches * torch.arange(len(classes), 0, -1)).sum(-1)
+@dataclass(eq=False)
+class _NamedCapture(LossCapture):
+    """A named loss for labels of one form."""
+
+    # The axes of the output along which the label runs. Any other axis of either has size 1, or is that of the classes.
+    label_axes: tuple[int, ...]
+    class_axis: int | None
+    classes: tuple[int, ...]  # what the labels name, if not the numbers of columns
+
+    def build(self, output: np.ndarray, label: np.ndarray) -> None:
+        """Makes the graph, for all batches of this one's form."""
+        output_dims = tuple(f"score{axis}" for axis in range(output.ndim))
+        label_dims = tuple(output_dims[axis] for axis in self.label_axes)
+        ones = [dim for axis, dim in enumerate(output_dims) if axis not in (*self.label_axes, self.class_axis)]
+        precautions = []
+        if is_column := label.ndim > len(label_dims):
+            label_dims += ("column",)
+            ones.append("column")
+            if label.ndim == output.ndim:  # a label in the output's very shape holds probabilities
+                differences = [Formula("ne", pair) for pair in zip(label_dims, output_dims, strict=True)]
+                precautions.append(Formula("or", tuple(differences)))
+        model = new_model()
+        x = add_input(model.graph, Port(Role.BATCH, 0).name, ir.DataType.from_numpy(output.dtype), output_dims)
+        target = add_input(model.graph, Port(Role.BATCH, 1).name, ir.DataType.from_numpy(label.dtype), label_dims)
+        op = Builder(model.graph)
+        op.origin = "loss_fn"
+        if is_column:
+            target = op.Squeeze(target, [label.ndim - 1])
+        op.output(Port(Role.OUTPUT, 0).name, self._loss(op, x, target))
+        guards = ShapeGuards(
+            shapes=(output_dims, label_dims),
+            example=(output.shape, label.shape),
+            branches=tuple(Formula("eq", (dim, 1)) for dim in ones),
+            precautions=tuple(precautions),
+        )
+        self.graph = ForwardGraph(model, guards, output_count=1, loss_index=0)
+
+    def gradients(self, batch: LossBatch) -> dict[str, np.ndarray]:
+        ((name, output),) = batch.outputs.items()
+        x = output.astype(np.promote_types(output.dtype, np.float32), copy=False)
+        return {name: np.asarray(self._gradient(x, self._columns(batch.labels[0])), output.dtype)}
+
+    def diagnose(self, batch: LossBatch) -> None:
+        if self.classes:
+            require_listed(batch.labels[0], self.classes)
+
+    @abc.abstractmethod
+    def _loss(self, op: Builder, x: ir.Value, label: ir.Value) -> ir.Value:
+        """Adds the nodes of the loss."""
+
+    @abc.abstractmethod
+    def _gradient(self, x: np.ndarray, label: np.ndarray) -> np.ndarray:
+        """Returns the gradient of the loss by x."""
+
+    def _columns(self, label: np.ndarray) -> np.ndarray:
+        """Returns the labels with each listed class replaced by its column."""
+        if not self.classes:
+            return label
+        return np.where(label == IGNORED, IGNORED, (label[..., None] == self.classes).argmax(-1))
+
+    def _add_columns(self, op: Builder, label: ir.Value) -> ir.Value:
+        """Adds nodes for each label's column. An unlisted one gets the column after the last, which fails the step."""
+        count = len(self.classes)
+        matches = op.Equal(op.Unsqueeze(label, [-1]), op.constant(self.classes, label.dtype))
+        return op.Sub(count, op.sum(op.Mul(op.cast(matches, INT64), list(range(count, 0, -1))), [-1]))
 
 
-def _elementwise(loss_fn: Any, output: Tensor, label: Tensor, classes: tuple[int, ...]) -> Tensor:
-    # PyTorch would broadcast [N] against [N, 1], and compare every sample with every label.
-    if label.dim() == output.dim() - 1 and output.shape[-1] == 1:
-        label = label.unsqueeze(-1)
-    elif label.dim() == output.dim() + 1 and label.shape[-1] == 1:
-        label = label.squeeze(-1)
-    if label.shape != output.shape:
-        raise _misfit(output, label, "the same shape")
-    if classes:
-        label = torch.tensor([0.0, 1.0])[_columns(label, classes)]
-    loss: Tensor = loss_fn(output, label.to(output.dtype))
-    return loss
+@dataclass(eq=False)
+class _Elementwise(_NamedCapture):
+    """The mean of a loss for each element."""
+
+    name: str
+
+    def _loss(self, op: Builder, x: ir.Value, label: ir.Value) -> ir.Value:
+        if op.rank(label) < op.rank(x):
+            label = op.Unsqueeze(label, [-1])
+        if self.classes:
+            label = op.Gather(op.constant([0, 1], ir.DataType.FLOAT), self._add_columns(op, label))
+        label = op.cast(label, x.dtype)
+        if self.name == BINARY_CROSS_ENTROPY:
+            surprise = op.Softplus(op.Neg(x))
+            losses = op.Add(op.Mul(op.Sub(1.0, label), x), surprise)
+        elif self.name == "mse":
+            losses = op.Pow(op.Sub(x, label), 2.0)
+        else:
+            losses = op.Abs(op.Sub(x, label))
+        return op.ReduceMean(losses, keepdims=0)
+
+    def _gradient(self, x: np.ndarray, label: np.ndarray) -> np.ndarray:
+        label = label.reshape(x.shape).astype(x.dtype)
+        if self.name == BINARY_CROSS_ENTROPY:
+            slopes = 1 / (1 + np.exp(-x)) - label
+        elif self.name == "mse":
+            slopes = 2 * (x - label)
+        else:
+            slopes = np.sign(x - label)
+        return np.asarray(slopes / x.size)
 
 
-def _fitted_label(output: Tensor, label: Tensor) -> Tensor:
-    is_column = label.dim() == output.dim() and label.shape != output.shape and label.shape[-1] == 1
-    return label.squeeze(-1) if is_column else label
+class _Probabilities(_NamedCapture):
+    """Cross-entropy with a probability for each class."""
+
+    class_axis: int
+
+    def _loss(self, op: Builder, x: ir.Value, label: ir.Value) -> ir.Value:
+        order = [axis for axis in self.label_axes if axis != self.class_axis]
+        order.insert(1, self.class_axis)
+        logarithms = op.LogSoftmax(op.transpose(x, order), axis=1)
+        terms = op.Mul(logarithms, op.transpose(op.cast(label, x.dtype), order))
+        return op.ReduceMean(op.Neg(op.sum(terms, [1])), keepdims=0)
+
+    def _gradient(self, x: np.ndarray, label: np.ndarray) -> np.ndarray:
+        totals = label.sum(self.class_axis, keepdims=True)
+        return np.asarray((_softmax(x, self.class_axis) * totals - label) / totals.size)
 
 
-def _cross_entropy(output: Tensor, label: Tensor, axis: int, classes: tuple[int, ...]) -> Tensor:
-    if label.dim() == output.dim() and label.shape == output.shape:  # a probability for each class
-        return F.cross_entropy(output.movedim(axis, 1), label.to(output.dtype).movedim(axis, 1))
-    label = _fitted_label(output, label)
-    if output.dim() > 2 and label.dim() == 1 and math.prod(output.shape[2:]) == 1:  # as a last convolution leaves it
-        output = output.flatten(1)
-        axis = 1
-    if label.dim() == output.dim() - 1 and not label.is_floating_point():
-        if classes:
-            label = torch.where(label == IGNORED, label, _columns(label, classes))
-        if axis == 1 and label.shape == (output.shape[0], *output.shape[2:]):
-            return F.cross_entropy(output, label)
-        if axis != 1 and label.shape == output.shape[:-1]:
-            return F.cross_entropy(output.flatten(0, -2), label.flatten())
-    raise _misfit(
-        output, label, "integers in that shape without the axis of the classes, or probabilities in all of it"
-    )
+class _ClassNumbers(_NamedCapture):
+    """Cross-entropy with one class for each place, or IGNORED."""
+
+    class_axis: int
+
+    def diagnose(self, batch: LossBatch) -> None:
+        super().diagnose(batch)
+        (output,) = batch.outputs.values()
+        columns = self._columns(batch.labels[0])
+        strangers = columns[(columns != IGNORED) & ((columns < 0) | (columns >= output.shape[self.class_axis]))]
+        if strangers.size:
+            raise InputError(
+                f"PyTorch cannot run this batch. In loss_fn: Target {strangers[0]} is out of bounds."
+                + input_line(batch.call.names[-1], batch.labels[0])
+            )
+
+    def _loss(self, op: Builder, x: ir.Value, label: ir.Value) -> ir.Value:
+        if self.classes:
+            label = op.Where(op.Equal(label, IGNORED), label, self._add_columns(op, label))
+        dims = op.dims(x)
+        if self.class_axis == 1 and len(self.label_axes) > 1:
+            return negative_log_likelihood(op, op.LogSoftmax(x, axis=1), label, ignored=IGNORED)
+        count = op.product(dims[axis] for axis in self.label_axes)
+        matrix = op.reshape(x, [count, dims[self.class_axis]])
+        return op.SoftmaxCrossEntropyLoss(matrix, op.reshape(label, [count]), reduction="mean", ignore_index=IGNORED)
+
+    def _gradient(self, x: np.ndarray, label: np.ndarray) -> np.ndarray:
+        chances = np.moveaxis(_softmax(x, self.class_axis), self.class_axis, -1)
+        rows = chances.reshape(label.size, chances.shape[-1])
+        label = label.reshape(-1)
+        counted = label != IGNORED
+        rows[counted, label[counted]] -= 1
+        rows[~counted] = 0
+        rows /= max(1, counted.sum())
+        return np.moveaxis(rows.reshape(chances.shape), -1, self.class_axis)
 
 
-def _misfit(output: Tensor, label: Tensor, wanted: str) -> InputError:
-    given = f"{str(label.dtype).removeprefix('torch.')} {list(label.shape)}"
+def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
+    powers: np.ndarray = np.exp(x - x.max(axis, keepdims=True))
+    powers /= powers.sum(axis, keepdims=True)
+    return powers
+
+
+def _misfit(output: np.ndarray, label: np.ndarray, wanted: str) -> InputError:
     return InputError(
-        f"Input 'label' is {given}. The model's output has shape {list(output.shape)}, and needs {wanted}."
+        f"Input 'label' is {describe(label)}. The model's output has shape {list(output.shape)}, and needs {wanted}."
     )

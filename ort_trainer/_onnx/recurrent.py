@@ -14,7 +14,9 @@ _SATURATING = 1e4
 
 
 def usual_layers(op: Builder, node: ir.Node) -> list[ir.Value] | None:
-    direction, usual = attribute(node, "direction", "forward"), _USUAL_ACTIVATIONS[node.op_type]
+    """Rewrites a recurrence, unless it has peepholes, clipping, another layout or unusual activations."""
+    direction = attribute(node, "direction", "forward")
+    usual = _USUAL_ACTIVATIONS[node.op_type]
     directions = ["forward", "reverse"] if direction == "bidirectional" else [direction]
     activations = [name.capitalize() for name in attribute(node, "activations", usual * len(directions))]
     has_extras = operands(node, 8)[7] or any(attribute(node, name) for name in ("clip", "input_forget", "layout"))
@@ -34,7 +36,8 @@ def usual_layers(op: Builder, node: ir.Node) -> list[ir.Value] | None:
 
 def _one_direction(op: Builder, node: ir.Node, index: int, attributes: dict[str, Any]) -> list[ir.Value]:
     x, from_input, from_hidden, bias, lengths, *initial = operands(node, 7 if node.op_type == "LSTM" else 6)
-    (length, batch, _), (directions, rows, width) = op.dims(x), op.dims(from_hidden)
+    length, batch, _ = op.dims(x)
+    directions, rows, width = op.dims(from_hidden)
 
     def own(value: ir.Value | None, dims: list[Any]) -> ir.Value:
         if value is None:
@@ -52,7 +55,8 @@ def _one_direction(op: Builder, node: ir.Node, index: int, attributes: dict[str,
     if lengths is None:
         return layer(x)
     # Each sequence runs forward with its padding last, where it reaches nothing that counts.
-    lengths, is_reversed = op.reshape(op.cast(lengths, INT64), [batch]), attributes["direction"] == "reverse"
+    lengths = op.reshape(op.cast(lengths, INT64), [batch])
+    is_reversed = attributes["direction"] == "reverse"
     attributes["direction"] = "forward"
     is_real = op.reshape(op.Less(op.Unsqueeze(op.positions(length), [1]), lengths), [length, batch, 1])
 

@@ -1,23 +1,20 @@
 """What a step should compute for a file: its own nodes in the runtime's own kernels, with the step's pinned noise."""
 
 import math
-from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
-import torch
-from torch import Tensor
 
-from ort_trainer._convert.tensor_types import evaluate
-from ort_trainer._deploy.portable import GRADIENT, keep_outputs
-from ort_trainer._graph import attribute, is_floating, operands, passes
+from ort_trainer._graph import attribute, is_floating, operands, passes, traits
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.dataflow import decided_by
 from ort_trainer._graph.noise import Distribution
+from ort_trainer._graph.notes import GRADIENT
+from ort_trainer._graph.tensor_types import evaluate
 from ort_trainer._onnx import modes
-from ort_trainer._onnx.dependence import decided_by
 from ort_trainer._onnx.file import is_numeric, mark_as_state, state_inputs
-from ort_trainer._onnx.shape_probe import ShapeProbe
+from ort_trainer._onnx.shape_probe import Feeds, ShapeProbe
 from ort_trainer._onnx.specialized_graph import SpecializedGraph
 from ort_trainer._runtime.noise import pinned_noise
 
@@ -33,33 +30,23 @@ class Reference:
     numbers, the side that each ReLU is on, and the stop-gradients of a saved file.
     """
 
-    def __init__(
-        self,
-        draft: SpecializedGraph,
-        inputs: Sequence[Tensor],
-        state: Mapping[str, Tensor],
-        statistics: Collection[str],
-        trainable: Collection[str],
-    ) -> None:
-        """`statistics` are those that the batch's own stand in for. Raises InputError and ProbeError."""
-        self._inputs = inputs
-        self._fed: dict[str, Tensor] = {}
-        self._moved: dict[str, Tensor] = {}
-        self._state = ChainMap(self._moved, self._fed, dict(state))
-        self._model = draft.unfinished.clone()
-        self._names = draft.wanted
+    def __init__(self, specialized: SpecializedGraph, feeds: Feeds, trainable: Collection[str]) -> None:
+        """Raises InputError and ProbeError."""
+        self._state = dict(feeds.state)  # and the values that `_feed` adds
+        self._feeds = feeds._replace(state=self._state)
+        self._model = specialized.model.clone()
+        self._names = specialized.wanted
         graph = self._model.graph
-        keep_outputs(self._model, graph.outputs[: len(draft.wanted)])
-        self._pin_noise(draft)
-        self._use_batch_statistics(statistics)
+        passes.keep_outputs(self._model, graph.outputs[: len(self._names)])
+        self._pin_noise(specialized)
+        self._use_batch_statistics(specialized.statistics)
         passes.rewrite(self._model, {"Relu": _relu_by_mask, "Gather": _stop_at_padding})
         weights = {name: value for name, value in state_inputs(graph).items() if name in trainable}
-        self.weights = {name: state[name].detach().cpu() for name in weights}
+        self.weights = {name: feeds.state[name] for name in weights}
         moving, _ = decided_by(graph, weights.values())
         held = [value for node in graph for value in node.outputs if value in moving and _stops_gradients(value)]
         peaks = _lowest_peaks(graph)
-        values = ShapeProbe(self._model, [*graph.outputs, *held, *peaks], self._state).run(inputs).values
-        results = iter(map(torch.from_numpy, values))
+        results = iter(ShapeProbe(self._model, [*graph.outputs, *held, *peaks]).run(self._feeds).values)
         self.outputs = {name: next(results) for name in self._names}
         for value in held:
             value.replace_all_uses_with(self._feed(next(results)), replace_graph_outputs=True)
@@ -68,46 +55,40 @@ class Reference:
         passes.prune(self._model)
         self._probe: ShapeProbe | None = None
 
-    def outputs_with(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def outputs_with(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Runs with these in the place of some weights. Raises ProbeError."""
-        self._probe = self._probe or ShapeProbe(self._model, list(self._model.graph.outputs), self._state)
-        self._moved.update(weights)
-        try:
-            values = self._probe.run(self._inputs).values
-        finally:
-            self._moved.clear()
-        return dict(zip(self._names, map(torch.from_numpy, values), strict=True))
+        self._probe = self._probe or ShapeProbe(self._model, self._model.graph.outputs)
+        moved = {name: np.asarray(weight) for name, weight in weights.items()}  # arithmetic gives scalars for rank 0
+        values = self._probe.run(self._feeds._replace(state=self._state | moved)).values
+        return dict(zip(self._names, values, strict=True))
 
-    def _feed(self, tensor: Tensor) -> ir.Value:
+    def _feed(self, array: np.ndarray) -> ir.Value:
         """Adds an input that always has this value."""
-        name = f"//fed/{len(self._fed)}"
-        value = ir.val(name, ir.DataType.from_numpy(tensor.numpy().dtype), list(tensor.shape))
+        name = f"//fed/{len(self._state)}"
+        value = ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape)
         mark_as_state(value, name)
         self._model.graph.inputs.append(value)
-        self._fed[name] = tensor
+        self._state[name] = array
         return value
 
-    def _pin_noise(self, draft: SpecializedGraph) -> None:
-        sites = [node for node in self._model.graph if node.op_type in modes.SAMPLERS or _may_drop(node)]
-        if not sites:
+    def _pin_noise(self, specialized: SpecializedGraph) -> None:
+        if not any(node.op_type in traits.SAMPLERS or _may_drop(node) for node in self._model.graph):
             return
-        shapes, _ = draft.run(self._inputs)
+        shapes, _ = specialized.run(self._feeds)
 
         def draw(op: Builder, op_type: str, like: ir.Value) -> ir.Value:
             shape = shapes[str(like.name)]
             distribution: Distribution = "normal" if op_type == "RandomNormalLike" else "uniform"
-            noise = np.array(pinned_noise(distribution, math.prod(shape)), np.float32)
-            return self._feed(torch.from_numpy(noise.reshape(shape)))
+            return self._feed(np.array(pinned_noise(distribution, math.prod(shape)), np.float32).reshape(shape))
 
         def dropout(op: Builder, node: ir.Node) -> list[ir.Value] | None:
             if not _may_drop(node):
                 return None
             x, ratio, mode = operands(node)
             ratio = op.Mul(op.cast(ratio, ir.DataType.FLOAT), op.cast(mode, ir.DataType.FLOAT))
-            keep = op.GreaterOrEqual(draw(op, "RandomUniformLike", node.outputs[0]), ratio)
-            return [op.Where(keep, op.Div(x, op.cast(op.Sub(1.0, ratio), x.dtype)), 0.0), keep]
+            return modes.drop(op, x, ratio, draw(op, "RandomUniformLike", node.outputs[0]))
 
-        samplers = dict.fromkeys(modes.SAMPLERS, lambda op, node: modes.sample(op, node, draw))
+        samplers = dict.fromkeys(traits.SAMPLERS, lambda op, node: modes.sample(op, node, draw))
         passes.rewrite(self._model, {"Dropout": dropout, **samplers})
 
     def _use_batch_statistics(self, statistics: Collection[str]) -> None:
@@ -162,7 +143,7 @@ def _stops_gradients(value: ir.Value) -> bool:
 
 
 def _lowest_peaks(graph: ir.Graph) -> list[ir.Value]:
-    """For each Softmax, the lowest of the highest scores of its rows."""
+    """Adds nodes that give, for each Softmax, the lowest of the highest scores of its rows."""
     op = Builder(graph)
     softmaxes = [node for node in graph if node.op_type in ("Softmax", "LogSoftmax")]
     peaks = [op.ReduceMax(node.inputs[0], [attribute(node, "axis", -1)]) for node in softmaxes]

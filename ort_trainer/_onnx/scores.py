@@ -1,58 +1,83 @@
 """Reads from a file's graph what an output is: logits or probabilities, on which axis, and for which classes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+import numpy as np
 import onnx_ir as ir
-import torch
-from torch import Tensor
 
-from ort_trainer._graph import attribute, constant_of, is_floating, operands, produced_by
-from ort_trainer._onnx.dependence import tail_of, upstream
+from ort_trainer._base.validation import warn
+from ort_trainer._graph import attribute, constant_of, is_floating, operands, produced_by, traits
+from ort_trainer._graph.dataflow import producers, upstream
 from ort_trainer._onnx.file import ZIPPED_CLASSES, batch_inputs
 
 _SQUASHING = ("Softmax", "Sigmoid", "HardSigmoid")
-_RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_KEEPING_PROBABILITIES = (*_RESHAPING, "Transpose", "Slice", "Gather", "Split", "Clip", "Normalizer", "ReduceMean")
+_RESHAPING = traits.VIEWS | {"Cast"}
+_KEEPING_PROBABILITIES = _RESHAPING | {"Transpose", "Slice", "Gather", "Split", "Clip", "Normalizer", "ReduceMean"}
 _KEEPING_AXES = {
     *("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Sum", "Neg", "Clip", "Relu", "LeakyRelu", "Tanh", "Sigmoid"),
     *("Gelu", "Log", "Exp", "Dropout", "Resize", "Pad", "Slice", "MaxPool", "AveragePool", "LayerNormalization"),
 }
-_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization")
+_CHANNELS_FIRST = traits.CONVOLUTIONS | {"BatchNormalization", "InstanceNormalization"}
 _PICKING_COLUMNS = ("Slice", "Split", "Gather", "ArrayFeatureExtractor")
 
 Classes = list[int] | list[str]
 
 
-def squashing_node(value: ir.Value) -> ir.Node | None:
-    """The Softmax or Sigmoid whose probabilities the value holds, perhaps rearranged or beside their complement."""
+def tail_of(value: ir.Value, stop_at: Collection[str] = ()) -> set[ir.Value]:
+    """Returns what is computed between the last layers and the value."""
+    return upstream([value], stop_at={*traits.LAYERS, "Shape", *stop_at})
+
+
+def mention_squashing(logits: ir.Value) -> None:
+    """Warns if a loss takes the value for logits, though it comes out of a Softmax or Sigmoid."""
+    if (node := _squashing_node(logits)) is not None:
+        loss = "cross_entropy" if node.op_type == "Softmax" else "bce_with_logits"
+        warn(
+            f"The loss takes logits, but {logits.name!r} comes out of a {node.op_type}. It holds probabilities, and so "
+            f"will train poorly. Train on {operands(node)[0].name!r} instead, with {loss}: name it in "
+            "model_desc, or with --output."
+        )
+
+
+def mention_hidden_probabilities(logits: ir.Value, example: np.ndarray) -> None:
+    """Warns if an example of the value shows probabilities that the graph does not."""
+    if _squashing_node(logits) is None and example.size and _are_normalized(logits, example):
+        warn(
+            f"The loss takes logits, but {logits.name!r} holds probabilities, and so will train poorly. Train on the "
+            "scores that they are made from: name those in model_desc, or with --output."
+        )
+
+
+def _squashing_node(value: ir.Value) -> ir.Node | None:
+    """Returns the Softmax or Sigmoid whose results the value holds, perhaps rearranged or beside 1 - p."""
     node = value.producer()
     if node is None or node.op_type in _SQUASHING:
         return node
     inputs = operands(node)
     if node.op_type in _KEEPING_PROBABILITIES:
-        return squashing_node(inputs[0])
+        return _squashing_node(inputs[0])
     if node.op_type == "Sub" and (inputs[0].producer() is None or produced_by(inputs[0], "Constant")):  # 1 - p
-        return squashing_node(inputs[1])
+        return _squashing_node(inputs[1])
     if node.op_type in ("Concat", "Mean"):
-        found = [squashing_node(part) for part in inputs]
+        found = [_squashing_node(part) for part in inputs]
         return None if None in found else found[-1]
     return None
 
 
-def are_normalized(value: ir.Value, example: Tensor) -> bool:
-    """Whether the value holds probabilities that the file spells out, as with Exp and Div, or averages."""
-    if example.numel() and _is_blend(value) and 0 <= example.min() <= example.max() <= 1:
+def _are_normalized(value: ir.Value, example: np.ndarray) -> bool:
+    """Tells whether the value holds probabilities that the file spells out, as with Exp and Div, or averages."""
+    if _is_blend(value) and 0 <= example.min() <= example.max() <= 1:
         return True
-    kinds = {node.op_type for earlier in tail_of(value) if (node := earlier.producer())}
-    if kinds.isdisjoint(("Exp", *_SQUASHING)) or not example.numel() or example.min() < 0:
+    kinds = {node.op_type for node in producers(tail_of(value))}
+    if kinds.isdisjoint(("Exp", *_SQUASHING)) or example.min() < 0:
         return False
-    sums = [example.sum(axis).float() for axis in range(1, example.dim()) if example.shape[axis] > 1]
-    return any(torch.allclose(total, torch.ones(()), atol=1e-4) for total in sums)
+    sums = [example.sum(axis, np.float64) for axis in range(1, example.ndim) if example.shape[axis] > 1]
+    return any(np.allclose(total, 1, atol=1e-4) for total in sums)
 
 
 def _is_blend(value: ir.Value) -> bool:
-    """Whether it is a weighted sum of probabilities, which may be spelled as 1 / (1 + exp(-x))."""
+    """Tells whether it is a weighted sum of probabilities, which may be spelled as 1 / (1 + exp(-x))."""
     node = value.producer()
     if node is None or node.op_type in _SQUASHING:
         return node is not None
@@ -60,7 +85,7 @@ def _is_blend(value: ir.Value) -> bool:
     if node.op_type in ("Reciprocal", "Div") and computed == operands(node)[-1:]:
         total = produced_by(computed[0], "Add")
         return total is not None and any(produced_by(term, "Exp") for term in operands(total))
-    if node.op_type in (*_KEEPING_PROBABILITIES, "Dropout"):
+    if node.op_type in _KEEPING_PROBABILITIES | {"Dropout"}:
         return _is_blend(operands(node)[0])
     is_scaling = node.op_type in ("Mul", "Div", "Sub") and len(computed) == 1
     is_joining = node.op_type in ("Add", "Sum", "Mean", "Concat") and bool(computed)
@@ -68,14 +93,16 @@ def _is_blend(value: ir.Value) -> bool:
 
 
 def feature_axis(value: ir.Value) -> int | None:
-    """The axis on which the last layer before the value has put its features. Values must have their ranks."""
+    """Returns the axis on which the last layer before the value has put its features. Values must have ranks."""
     node = value.producer()
     if node is None or value.shape is None or not len(value.shape):
         return None
-    kind, inputs, last = node.op_type, operands(node), len(value.shape) - 1
+    kind = node.op_type
+    inputs = operands(node)
+    last = len(value.shape) - 1
     if kind in _CHANNELS_FIRST:
         return 1
-    if kind in ("MatMul", "Gemm"):
+    if kind in traits.MATRIX_PRODUCTS:
         assert node.graph is not None
         has_weights_last = upstream(inputs[1:2]).isdisjoint(batch_inputs(node.graph))
         return last if has_weights_last else None
@@ -92,8 +119,8 @@ def feature_axis(value: ir.Value) -> int | None:
     return None
 
 
-def listed_classes(scores: ir.Value) -> Classes | None:
-    """The class that the file gives for each column of the scores. None if it has no list, or only counts from 0."""
+def listed_classes(scores: ir.Value) -> Classes:
+    """Returns the class that the file gives for each column of the scores, or none if it only counts from 0."""
     assert scores.graph is not None
     columns = _column_sources(scores)
     for node in scores.graph:
@@ -105,11 +132,11 @@ def listed_classes(scores: ir.Value) -> Classes | None:
                 classes = [int(name) for name in classes]
             if len(set(classes)) == len(classes) > 1 and classes != list(range(len(classes))):
                 return classes
-    return None
+    return []
 
 
 def _column_sources(value: ir.Value) -> set[ir.Value]:
-    """The computed tensors from which the value has its columns, in their order."""
+    """Returns the computed tensors from which the value has its columns, in their order."""
     return {found for found in tail_of(value, _PICKING_COLUMNS) if is_floating(found) and _is_computed(found)}
 
 
@@ -118,7 +145,7 @@ def _is_computed(value: ir.Value) -> bool:
 
 
 def _classes_after(node: ir.Node) -> Iterator[Classes]:
-    """The tables in which an output of the file looks up the choice that the node makes."""
+    """Yields the tables in which an output of the file looks up the choice that the node makes."""
     if ZIPPED_CLASSES in node.metadata_props:
         yield json.loads(node.metadata_props[ZIPPED_CLASSES])
         return
@@ -137,7 +164,7 @@ def _reshaped(value: ir.Value) -> Iterator[ir.Value]:
 
 
 def _column_count(chooser: ir.Node) -> int:
-    """0 if it is not known."""
+    """Returns the number of columns among which the node chooses, or 0 if that is not known."""
     if chooser.op_type == "Greater":
         return 2
     shape = operands(chooser)[0].shape

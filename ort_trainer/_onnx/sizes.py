@@ -12,14 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import sympy
 
-from ort_trainer._convert.tensor_types import evaluate
-from ort_trainer._graph import attribute, constant_of, operands
-from ort_trainer._graph.builder import Dim
-from ort_trainer._onnx.shape_probe import Shapes
+from ort_trainer._graph import Dim, UnsupportedNodeError, attribute, operands, traits
+from ort_trainer._graph.dataflow import subgraphs_of
+from ort_trainer._graph.guards import ShapesByName
+from ort_trainer._graph.tensor_types import Inferred, evaluate, infer_outputs, schema_at, small_constant
 
 # A size, or an element of a small integer tensor. None if unknown.
 Term = Any
@@ -28,18 +27,28 @@ Terms = list[Term]
 _MAX_ELEMENTS = 32
 _WHOLE_AXIS = 2**31 - 1
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
-_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Where", "And", "Or", "Max", "Min", "Sum", "Equal")
+_BROADCASTING = traits.ARITHMETIC | {"Pow", "Where", "And", "Or", "Max", "Min", "Sum", "Equal"}
+_KEEPING_CONTENT = traits.VIEWS - {"Flatten"}
+
+
+def _divide(a: Term, b: Term) -> Term:
+    quotient = a / b
+    if quotient.is_integer:
+        return quotient
+    return sympy.floor(quotient) if quotient.is_nonnegative else None
+
+
 _ARITHMETIC: dict[str, Callable[[Term, Term], Term]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": lambda a, b: a / b if (a / b).is_integer else sympy.floor(a / b) if (a / b).is_nonnegative else None,
+    "Div": _divide,
     "Equal": lambda a, b: None if (a - b).is_zero is None else sympy.Integer(int((a - b).is_zero)),
 }
 
 
 class SizeInference:
-    def __init__(self, measured: Shapes) -> None:
+    def __init__(self, measured: ShapesByName) -> None:
         self._measured = measured
         self._terms: dict[str, Term] = {}
         self._names: dict[Term, str] = {}
@@ -50,20 +59,16 @@ class SizeInference:
         """Sets the shapes of the node's outputs. Those of its inputs must have been set."""
         inferred = self._ask_onnx(node)
         own = None if node.domain else self._own_sizes(node)
-        for index, value in enumerate(node.outputs):
-            actual, found = self._measured.get(str(value.name)), inferred.get(str(value.name))
-            terms = None
-            if found is not None:
-                value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
-                shape = ir.serde.deserialize_type_proto_for_shape(found)
-                terms = None if shape is None else list(map(self.term, shape))
-            if own is not None and index == 0:
-                terms = own if terms is None or len(terms) != len(own) else list(map(_either, terms, own))
-            if actual is not None:
-                terms = [None] * len(actual) if terms is None or len(terms) != len(actual) else terms
-                terms = [None if _is_number(t) and t != size else t for t, size in zip(terms, actual, strict=True)]
-            value.shape = None if terms is None else ir.Shape(map(self._dim, terms))
         result = node.outputs[0]
+        for value in node.outputs:
+            kind, shape = inferred.get(value, (None, None))
+            value.type = kind or value.type
+            terms = None if shape is None else list(map(self.term, shape))
+            if own is not None and value is result:
+                terms = _filled_in(terms, own)
+            if (actual := self._measured.get(str(value.name))) is not None:
+                terms = _agreeing(terms, actual)
+            value.shape = None if terms is None else ir.Shape(map(self._dim, terms))
         is_small = result.shape is not None and len(result.shape) <= 1 and result.shape.is_static()
         if is_small and not node.domain and (content := self._compute(node)) is not None:
             self._contents[result] = content
@@ -78,9 +83,11 @@ class SizeInference:
         return None if value is None or value.shape is None else list(map(self.term, value.shape))
 
     def content(self, value: ir.Value | None) -> Terms | None:
-        """The elements of a short integer vector or scalar."""
-        if value is None or value in self._contents:
-            return self._contents.get(value)  # type: ignore[arg-type]
+        """Returns the elements of a short integer vector or scalar."""
+        if value is None:
+            return None
+        if value in self._contents:
+            return self._contents[value]
         array = _small_constant(value)
         if array is not None and array.ndim <= 1 and array.dtype.kind in "ib":
             return [sympy.Integer(int(number)) for number in array.reshape(-1)]
@@ -103,35 +110,33 @@ class SizeInference:
             self._terms[self._names[term]] = term
         return self._names[term]
 
-    def _ask_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
-        inputs = [value for value in node.inputs if value is not None]
-        has_subgraph = any(found.type == ir.AttributeType.GRAPH for found in node.attributes.values())
-        if has_subgraph or node.graph is None or any(value.type is None for value in inputs):
+    def _ask_onnx(self, node: ir.Node) -> dict[ir.Value, Inferred]:
+        assert node.graph is not None
+        schema = schema_at(node.op_type, node.graph.opset_imports.get(node.domain, 1), node.domain)
+        if schema is None or subgraphs_of(node):
             return {}
-        types = {str(value.name): ir.serde.serialize_value(value).type for value in inputs}
-        data = {}
-        for value in inputs:
-            array = _small_constant(value)
-            if array is None and value.dtype in _INDEX_TYPES and (numbers := self._numbers(value)) is not None:
-                array = np.array(numbers, value.dtype.numpy()).reshape(list(value.shape or ()))  # type: ignore[arg-type]
-            if array is not None:
-                data[str(value.name)] = onnx.numpy_helper.from_array(array, value.name)
         try:
-            schema = onnx.defs.get_schema(node.op_type, node.graph.opset_imports.get(node.domain, 1), node.domain)
-            return onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+            return infer_outputs(node, schema, self._known_array)
+        except UnsupportedNodeError:
             return {}
 
+    def _known_array(self, value: ir.Value) -> np.ndarray | None:
+        array = _small_constant(value)
+        if array is None and value.dtype in _INDEX_TYPES and (numbers := self._numbers(value)) is not None:
+            assert value.dtype is not None and value.shape is not None
+            return np.array(numbers, value.dtype.numpy()).reshape(value.shape.numpy())
+        return array
+
     def _own_sizes(self, node: ir.Node) -> Terms | None:
-        """Of the first output, for operators whose sizes ONNX follows only while they are numbers."""
-        inputs, kind = operands(node, 5), node.op_type
+        """Returns the first output's sizes, for operators whose sizes ONNX follows only while they are numbers."""
+        inputs = operands(node, 5)
+        kind = node.op_type
         if kind == "ConstantOfShape":
             return self.content(inputs[0])
         if kind == "Range":
             start, limit, step = ((self.content(value) or [None])[0] for value in inputs[:3])
-            return [
-                limit - start if step == 1 and None not in (start, limit) and (limit - start).is_nonnegative else None
-            ]
+            is_known = step == 1 and None not in (start, limit) and (limit - start).is_nonnegative
+            return [limit - start if is_known else None]
         if (sizes := self.sizes(inputs[0])) is None:
             return None
         if kind in _BROADCASTING or kind == "Concat":
@@ -175,7 +180,8 @@ class SizeInference:
 
     def _windowed(self, sizes: Terms, node: ir.Node) -> Terms | None:
         kernel = attribute(node, "kernel_shape") or (self.sizes(operands(node, 2)[1]) or [])[2:]
-        rank, is_same = len(kernel), attribute(node, "auto_pad", "").startswith("SAME")
+        rank = len(kernel)
+        is_same = attribute(node, "auto_pad", "").startswith("SAME")
         if not rank or attribute(node, "ceil_mode"):
             return None
         strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
@@ -184,14 +190,16 @@ class SizeInference:
         return [None, None, *(sympy.floor((sizes[2 + i] - spans[i]) / strides[i]) + 1 for i in range(rank))]
 
     def _compute(self, node: ir.Node) -> Terms | None:
-        kind, result = node.op_type, node.outputs[0]
-        if kind in ("Shape", "Size") and (sizes := self.sizes(node.inputs[0])) is not None:
+        """Returns the elements of the node's short result, as far as they follow from sizes and constants."""
+        kind = node.op_type
+        result = node.outputs[0]
+        if kind in traits.SIZE_READERS and (sizes := self.sizes(node.inputs[0])) is not None:
             return [sympy.Mul(*sizes)] if kind == "Size" else sizes[attribute(node, "start") : attribute(node, "end")]
         parts: list[Any] = [self.content(value) for value in node.inputs if value is not None]
         count = math.prod(result.shape.numpy()) if result.shape is not None else 0
         if not parts or None in parts or count > _MAX_ELEMENTS or result.dtype not in (*_INDEX_TYPES, ir.DataType.BOOL):
             return None
-        if kind in ("Identity", "Squeeze", "Unsqueeze", "Reshape") or (kind == "Cast" and result.dtype in _INDEX_TYPES):
+        if kind in _KEEPING_CONTENT or (kind == "Cast" and result.dtype in _INDEX_TYPES):
             return list(parts[0])
         if kind == "Concat":
             return list(itertools.chain(*parts))
@@ -206,7 +214,7 @@ class SizeInference:
             return [sympy.Mul(*parts[0])]
         rows = list(zip(*(part * count if len(part) == 1 else part for part in parts), strict=False))
         if kind == "Where":
-            return [None if chosen is None else a if chosen else b for chosen, a, b in rows]
+            return [_choose(*row) for row in rows]
         if kind in _ARITHMETIC:
             return [None if None in row else _ARITHMETIC[kind](*row) for row in rows]
         constant = evaluate(result) if all(map(_is_number, itertools.chain(*parts))) else None
@@ -214,17 +222,31 @@ class SizeInference:
 
 
 def _small_constant(value: ir.Value | None) -> np.ndarray | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    is_small = tensor is not None and tensor.size <= _MAX_ELEMENTS and tensor.dtype != ir.DataType.STRING
-    return constant_of(value) if is_small else None
+    return None if value is None or value.dtype == ir.DataType.STRING else small_constant(value, _MAX_ELEMENTS)
 
 
 def _is_number(term: Term) -> bool:
     return term is not None and bool(term.is_Integer)
 
 
-def _either(first: Term, second: Term) -> Term:
-    return second if first is None else first
+def _choose(condition: Term, then: Term, otherwise: Term) -> Term:
+    if condition is None:
+        return None
+    return then if condition else otherwise
+
+
+def _filled_in(terms: Terms | None, others: Terms) -> Terms:
+    """Returns the terms, with the others in the place of those that are unknown."""
+    if terms is None or len(terms) != len(others):
+        return others
+    return [other if term is None else term for term, other in zip(terms, others, strict=True)]
+
+
+def _agreeing(terms: Terms | None, measured: Sequence[int]) -> Terms:
+    """Returns the terms, with those unknown that a run has proved wrong."""
+    if terms is None or len(terms) != len(measured):
+        return [None] * len(measured)
+    return [None if _is_number(term) and term != size else term for term, size in zip(terms, measured, strict=True)]
 
 
 def _broadcast(shapes: Sequence[Terms]) -> Terms:
@@ -242,7 +264,8 @@ def _broadcast(shapes: Sequence[Terms]) -> Terms:
 class _Broadcast(sympy.Function):
     """The size that several broadcast to. Each may be 1, so it need not equal any particular one of them."""
 
-    is_integer = is_nonnegative = True
+    is_integer = True
+    is_nonnegative = True
 
     @classmethod
     def of(cls, *terms: Term) -> Term:

@@ -1,197 +1,165 @@
-"""A file's graph in one mode, on its way to a forward graph: branches taken, and every size named."""
+"""Specializes a file's graph for one mode and one way through its branches, and names every size in it."""
 
 import itertools
 import math
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
-import torch
-from torch import Tensor
 
-from ort_trainer._base.errors import InputError
 from ort_trainer._convert import switches_of
-from ort_trainer._graph import ORIGIN, operands, origin, passes
-from ort_trainer._onnx import modes
-from ort_trainer._onnx.branches import take_branches
-from ort_trainer._onnx.dependence import decided_by, upstream
-from ort_trainer._onnx.file import PLACE, STATE, batch_inputs, state_name
-from ort_trainer._onnx.shape_probe import LOSSES, ProbeError, ShapeProbe, Shapes, brief, forget_shapes
+from ort_trainer._graph import ORIGIN, operands, origin, passes, traits
+from ort_trainer._graph.dataflow import decided_by
+from ort_trainer._graph.guards import ProbeGuards, ShapeGuards, ShapesByName
+from ort_trainer._graph.ports import Port, Role
+from ort_trainer._graph.sizes import Formula, Term
+from ort_trainer._onnx.batch_errors import bad_batch
+from ort_trainer._onnx.control_flow import take_branches
+from ort_trainer._onnx.file import PLACE, OnnxFile, batch_inputs, state_name
+from ort_trainer._onnx.modes import uses_batch_statistics
+from ort_trainer._onnx.shape_probe import LOSSES, Feeds, ProbeError, ShapeProbe, forget_shapes, values_of
 from ort_trainer._onnx.sizes import SizeInference
-from ort_trainer._torch.capture.eager_run import describe
 
-Sizes = dict[str, int]
+_Size = TypeVar("_Size")
 
 
 class SpecializedGraph:
-    """`model` has the outputs `wanted`, then the conditions. What else it keeps serves to judge later batches."""
+    """Its `model` has the outputs `wanted`, and then the condition of each branch. Later stages work on clones."""
 
-    def __init__(
-        self,
-        file: ir.Model,
-        wanted: Sequence[str],
-        inputs: Sequence[Tensor],
-        state: Mapping[str, Tensor],
-        statistics: Collection[str],
-        training: bool,
-    ) -> None:
-        self._file, self.wanted = file, list(wanted)
-        self.model = model = _working_copy(file, wanted, training)
-        graph = model.graph
-        self._outputs = [str(value.name) for value in graph.outputs]
+    def __init__(self, file: OnnxFile, wanted: Sequence[str], feeds: Feeds, training: bool) -> None:
+        """Raises InputError and UnsupportedModelError."""
+        self._file_graph = file.model.graph
+        self.wanted = list(wanted)
+        self.statistics = file.statistics if training else []  # those that the batch's own replace
+        self.model = _working_copy(file.model, wanted, training)
+        graph = self.model.graph
         try:
-            self.conditions = take_branches(model, inputs, state)
+            self.taken = take_branches(self.model, feeds)
         except ProbeError as error:
-            raise bad_batch(file.graph, inputs, error) from error
-        passes.prune(model)
-        self._probe = ShapeProbe(model, list(graph.outputs), state)
-        self._norms = [_names_of(node) for node in graph if training and modes.uses_batch_statistics(node, statistics)]
-        self._losses = [_names_of(node) for node in graph if node.op_type in LOSSES]
-        self.follows_shapes = self._judge_dependence(statistics, training)
-        shapes, self.examples = self.run(inputs)
+            raise bad_batch(self._file_graph, feeds.inputs, error) from error
+        passes.prune(self.model)
+        self.outputs = dict(zip(wanted, graph.outputs, strict=False))
+        self.probe = ShapeProbe(self.model, graph.outputs)
+        self._norms = [node for node in graph if uses_batch_statistics(node, self.statistics)]
+        self._losses = [node for node in graph if node.op_type in LOSSES]
+        self._refuse_unforeseeable(training)
+        shapes, self.examples = self.run(feeds)
         _name_input_sizes(batch_inputs(graph), shapes)
         inference = SizeInference(shapes)
         for node in graph:
             inference.visit(node)
-        values = (*batch_inputs(graph), *(value for node in graph for value in node.outputs))
-        self._dims = {str(v.name): [d if isinstance(d, int) else str(d) for d in v.shape or ()] for v in values}
-        self._dims = {name: dims for name, dims in self._dims.items() if name in shapes}
-        self.unfinished = model.clone()  # stays as it is, while `model` becomes the forward graph
+        sized = [value for value in values_of(graph) if value.name in shapes and state_name(value) is None]
+        self._dims = {str(value.name): dims_of(value) for value in sized}
 
-    def run(self, inputs: Sequence[Tensor]) -> tuple[Shapes, dict[str, Tensor]]:
-        """All shapes and the wanted outputs, from the runtime's own kernels. Raises InputError."""
-        shapes, values = self._measure(inputs)
-        return shapes, dict(zip(self.wanted, map(torch.from_numpy, values), strict=False))
-
-    def sizes_for(self, inputs: Sequence[Tensor]) -> tuple[Sizes, dict[str, tuple[int, ...]]] | None:
-        """The value of each size's name, and the outputs' shapes. None if the graph is not right for the batch."""
+    def run(self, feeds: Feeds) -> tuple[ShapesByName, dict[str, np.ndarray]]:
+        """Returns all shapes and the wanted outputs, from the runtime's own kernels. Raises InputError."""
         try:
-            shapes, values = self._measure(inputs)
-        except InputError:
-            return None  # it may be good for another branch. If not, the new build says so
-        if [bool(answer) for answer in values[len(self.wanted) :]] != [taken for _, taken in self.conditions]:
-            return None
-        sizes: Sizes = {}
-        for name, dims in self._dims.items():
-            pairs = zip(dims, shapes[name], strict=False)
-            expected = tuple(dim if isinstance(dim, int) else sizes.setdefault(dim, size) for dim, size in pairs)
-            if expected != shapes[name] or len(dims) != len(expected):
-                return None
-        return sizes, {name: shapes[own] for name, own in zip(self.wanted, self._outputs, strict=True)}
-
-    def size_names(self) -> set[str]:
-        return {dim for dims in self._dims.values() for dim in dims if isinstance(dim, str)}
-
-    def dims_of(self, output: str) -> list[int | str]:
-        return self._dims[self._outputs[self.wanted.index(output)]]
-
-    def value_of(self, output: str) -> ir.Value:
-        return self.unfinished.graph.outputs[self.wanted.index(output)]
-
-    def _measure(self, inputs: Sequence[Tensor]) -> tuple[Shapes, list[np.ndarray]]:
-        try:
-            shapes, values = self._probe.run(inputs)
+            shapes, values = self.probe.run(feeds)
         except ProbeError as error:
-            raise bad_batch(self._file.graph, inputs, error) from error
-        for place, x, _ in self._norms:
-            if shapes[x][0] * math.prod(shapes[x][2:]) < 2:
-                reason = f"{place} gets {list(shapes[x])}, and needs more than one value for each channel to train"
-                raise bad_batch(self._file.graph, inputs, reason)
-        for place, scores, labels in self._losses:
-            if labels in shapes and shapes[labels] != (shapes[scores][0], *shapes[scores][2:]):
-                reason = f"{place} gets labels {list(shapes[labels])} for scores {list(shapes[scores])}"
-                raise bad_batch(self._file.graph, inputs, reason)
-        return shapes, values
+            raise bad_batch(self._file_graph, feeds.inputs, error) from error
+        for reason in self._misfits(shapes):
+            raise bad_batch(self._file_graph, feeds.inputs, reason)
+        return shapes, dict(zip(self.wanted, values, strict=False))
 
-    def _judge_dependence(self, statistics: Collection[str], training: bool) -> bool:
-        """Whether the inputs' shapes alone decide all sizes and branches. Refuses what no earlier run can foresee."""
-        graph, conditions = self.model.graph, {condition for condition, _ in self.conditions}
-        kinds = (*modes.SAMPLERS, "Dropout") if training else modes.SAMPLERS
+    def guards(self, scored: Sequence[str], loss: ShapeGuards | None) -> ProbeGuards:
+        """Returns the guards of this graph together with a loss that takes the outputs `scored`."""
+        graph = self.model.graph
+        elements, shapes = decided_by(graph, graph.inputs)
+        return ProbeGuards(
+            model=self.model,
+            taken=tuple(self.taken),
+            dims=self._dims,
+            conditions=tuple(self._size_conditions()),
+            scored=tuple(str(self.outputs[name].name) for name in scored),
+            loss=loss,
+            follows_shapes=not shapes and elements.isdisjoint(self._branch_conditions()),
+        )
+
+    def _branch_conditions(self) -> Sequence[ir.Value]:
+        return self.model.graph.outputs[len(self.wanted) :]
+
+    def _misfits(self, shapes: ShapesByName) -> Iterator[str]:
+        """Describes what the runtime's kernels accept, but a step must not."""
+        for node in self._norms:
+            x = shapes[operands(node)[0].name]
+            if math.prod(_without_channels(x)) < 2:
+                yield f"{origin(node)} gets {list(x)}, and needs more than one value for each channel to train"
+        for node in self._losses:
+            scores, labels = (shapes.get(value.name) for value in operands(node, 2))
+            if scores is not None and labels is not None and labels != _without_channels(scores):
+                yield f"{origin(node)} gets labels {list(labels)} for scores {list(scores)}"
+
+    def _size_conditions(self) -> Iterator[Term]:
+        """Yields the conditions under which a batch has no misfits."""
+        for node in self._norms:
+            yield Formula("ge", (Formula("mul", _without_channels(dims_of(operands(node)[0]))), 2))
+        for node in self._losses:
+            scores, labels = map(dims_of, operands(node, 2))
+            yield from (Formula("eq", pair) for pair in zip(labels, _without_channels(scores), strict=False))
+
+    def _refuse_unforeseeable(self, training: bool) -> None:
+        """Refuses branches and sizes that a probe's run cannot foresee, since a step computes other values."""
+        graph = self.model.graph
+        random = traits.RANDOM if training else traits.SAMPLERS
         unsteady = [
-            node
-            for node in graph.all_nodes()
-            if node.op_type in kinds or (training and modes.uses_batch_statistics(node, statistics))
+            node for node in graph.all_nodes() if node.op_type in random or uses_batch_statistics(node, self.statistics)
         ]
-        problems = [
-            f"{origin(node)}: it lies inside a loop. Export without that."
-            for node in unsteady
-            if node.graph is not graph
-        ]
-        values, shapes = decided_by(graph, [value for node in unsteady for value in node.outputs])
-        resized = [value for node in graph for value in node.outputs if value in shapes]
+        inner = [node for node in unsteady if node.graph is not graph]
+        problems = [f"{origin(node)}: it lies inside a loop. Export without that." for node in inner]
+        elements, shapes = decided_by(graph, [value for node in unsteady for value in node.outputs])
+        resized = [value for value in values_of(graph) if value in shapes]
         problems += [
             f"{origin(node)}: dropout, sampling or batch statistics decide its branch or size, which is not built."
-            for value in (*(conditions & values), *resized[:1])
+            for value in (*filter(elements.__contains__, self._branch_conditions()), *resized[:1])
             if (node := value.producer()) is not None
         ]
         passes.refuse(problems)
-        values, shapes = decided_by(graph, graph.inputs)
-        return not shapes and values.isdisjoint(conditions)
 
 
-def bad_batch(file: ir.Graph, inputs: Sequence[Tensor], error: object) -> InputError:
-    """Names the node that failed, if the runtime does, and the inputs that reach it."""
-    named = dict(zip(batch_inputs(file), inputs, strict=False))
-    found = re.search(r"Name:'(.*?)' Status", str(error))
-    node = next((node for node in file.all_nodes() if found and node.name == found[1]), None)
-    suspects = [] if node is None else [value for value in node.inputs if value is not None]
-    if is_about_indices(error):  # the fault of the indices, not of what they index
-        suspects = [value for value in suspects or named if not value.dtype or value.dtype.is_integer()]
-    blamed = upstream(suspects).intersection(named) or set(named)
-    lines = "".join(f"\n  input {value.name!r} is {_summary(x)}" for value, x in named.items() if value in blamed)
-    place = "" if node is None else f" In {node.meta[PLACE]}" if PLACE in node.meta else f" In node {node.name!r}"
-    return InputError(f"The model cannot run this batch{f'.{place}' if place else ''}: {brief(error)}.{lines}")
+def dims_of(value: ir.Value) -> tuple[int | str, ...]:
+    """Returns a number or a name for each axis."""
+    return tuple(dim if isinstance(dim, int) else str(dim) for dim in value.shape or ())
 
 
-def is_about_indices(error: object) -> bool:
-    return re.search(r"out of (data )?(bounds|range)|invalid indi|\blabel\b", brief(error), re.IGNORECASE) is not None
-
-
-def _summary(tensor: Tensor) -> str:
-    has_range = tensor.numel() and tensor.dtype in (torch.int64, torch.int32)
-    return describe(tensor) + (f" with values from {tensor.min().item()} to {tensor.max().item()}" if has_range else "")
-
-
-def _names_of(node: ir.Node) -> tuple[str, str, str]:
-    first, second = operands(node, 2)
-    return origin(node), first.name, second.name
+def _without_channels(shape: tuple[_Size, ...]) -> tuple[_Size, ...]:
+    return shape[:1] + shape[2:]
 
 
 def _working_copy(file: ir.Model, wanted: Sequence[str], training: bool) -> ir.Model:
-    """With the switches set, and under names that no later stage uses."""
+    """Returns a copy with the switches set, ports for inputs, and other names that no later stage uses."""
     model = file.clone()
-    graph, serial = model.graph, itertools.count()
+    graph = model.graph
     model.metadata_props.clear()
     values = ir.convenience.create_value_mapping(graph)
     graph.outputs.clear()
     for name in wanted:
-        graph.append(
-            copy := ir.node("Identity", [values[name]], outputs=[ir.Value(name="copy", type=values[name].type)])
-        )
-        graph.outputs.append(copy.outputs[0])
+        copy = ir.Value(name="copy", type=values[name].type)
+        graph.append(ir.node("Identity", [values[name]], outputs=[copy]))
+        graph.outputs.append(copy)
     for switch in switches_of(model):
         graph.inputs.remove(switch)
         switch.const_value = ir.tensor(np.full([1] * len(switch.shape or ()), training), name=switch.name)
     for node in graph.all_nodes():
         if PLACE in node.meta:
             node.metadata_props[ORIGIN] = node.meta[PLACE]
+    serial = itertools.count()
     for value in list(_all_values(graph)):
         if (tensor_name := state_name(value)) is not None:
-            value.name = f"{STATE}{tensor_name}"
+            value.name = Port(Role.STATE, tensor_name).name
         elif value.name:
             _rename(value, f"file/{next(serial)}")
     for index, value in enumerate(batch_inputs(graph)):
-        value.name = f"input/{index}"
+        value.name = Port(Role.BATCH, index).name
     forget_shapes(graph)
     passes.prune(model)
     return model
 
 
-def _all_values(graph: ir.Graph) -> Iterable[ir.Value]:
+def _all_values(graph: ir.Graph) -> Iterator[ir.Value]:
     for scope in (graph, *graph.subgraphs()):
-        yield from (*scope.inputs, *scope.initializers.values())
-        yield from (value for node in scope for value in node.outputs)
+        yield from scope.initializers.values()
+        yield from values_of(scope)
 
 
 def _rename(value: ir.Value, name: str) -> None:
@@ -200,8 +168,8 @@ def _rename(value: ir.Value, name: str) -> None:
     value.name = name
 
 
-def _name_input_sizes(inputs: Sequence[ir.Value], shapes: Shapes) -> None:
-    """Axes share a name if they are equal in this batch, and are first axes or have one name in the file."""
+def _name_input_sizes(inputs: Sequence[ir.Value], shapes: ShapesByName) -> None:
+    """Names the free axes. Two share a name if they are equal in this batch, and are first or alike in the file."""
     names: dict[tuple, str] = {}
     for index, value in enumerate(inputs):
         actual = shapes[str(value.name)]
@@ -210,7 +178,7 @@ def _name_input_sizes(inputs: Sequence[ir.Value], shapes: Shapes) -> None:
         for axis, (dim, size) in enumerate(zip(declared, actual, strict=True)):
             if isinstance(dim, int):
                 dims.append(dim)
-            else:
-                key = (dim.value or (index, axis)) if axis else "first axis"
-                dims.append(names.setdefault((key, size), f"axis{len(names)}"))
+                continue
+            key = "first axis" if axis == 0 else dim.value or (index, axis)
+            dims.append(names.setdefault((key, size), f"axis{len(names)}"))
         value.shape = ir.Shape(dims)

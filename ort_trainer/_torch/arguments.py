@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.validation import suggestion
-from ort_trainer._onnx.file import FileModule
+from ort_trainer._onnx.file import OnnxFile
 from ort_trainer._torch.compat import COMPILED_MODULE, own_modules
 
-_LOSSES: dict[str, Callable[..., Tensor]] = {
+LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": F.cross_entropy,
     "mse": F.mse_loss,
     "bce_with_logits": F.binary_cross_entropy_with_logits,
@@ -23,9 +23,11 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def unwrap_model(model: Any, loss_fn: Any) -> nn.Module:
+def unwrap_model(model: Any, loss_fn: Any) -> nn.Module | OnnxFile:
+    if isinstance(model, OnnxFile):  # from the `train` command
+        return model
     if isinstance(model, str | os.PathLike | onnx.ModelProto):
-        return FileModule(model, without_loss=loss_fn is not None)
+        return OnnxFile(model, without_loss=loss_fn is not None)
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ConfigError(
             "model must be a plain torch.nn.Module, an onnx.ModelProto or the path of an ONNX file, "
@@ -53,9 +55,9 @@ def _check_process_group(model: nn.parallel.DistributedDataParallel) -> None:
 
 def resolve_loss(loss_fn: Any) -> Callable[[Any, Any], Tensor] | None:
     if isinstance(loss_fn, str):
-        if loss_fn not in _LOSSES:
-            raise ConfigError(f"loss_fn {loss_fn!r} is none of {list(_LOSSES)}.{suggestion(loss_fn, _LOSSES)}")
-        return _LOSSES[loss_fn]
+        if loss_fn not in LOSSES:
+            raise ConfigError(f"loss_fn {loss_fn!r} is none of {list(LOSSES)}.{suggestion(loss_fn, LOSSES)}")
+        return LOSSES[loss_fn]
     if loss_fn is None:
         return None
     if inspect.isclass(loss_fn) or not callable(loss_fn):

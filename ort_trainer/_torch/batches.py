@@ -13,11 +13,8 @@ from ort_trainer._base.errors import InputError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Constant, Container, Layout, Named, Opaque
 from ort_trainer._engine.frontend import Call
-from ort_trainer._onnx.batches import FileBatchReader
-from ort_trainer._onnx.file import FileModule
 from ort_trainer._torch.tensors import TENSOR_TYPES, bindable, is_bindable
 from ort_trainer._torch.watch.values import is_plain, plain_summary
-from ort_trainer._torch.weights import ModuleWeights
 
 _ONLY_TENSORS = {Tensor}
 _MAX_FORMS = 1024
@@ -268,11 +265,3 @@ def _layout_of(value: Any, leaves: list[_Leaf] | None = None) -> Layout:
         return None if leaf.is_tensor else _OTHER
 
     return nesting.split(value, [], sort_leaf)
-
-
-def reader_for(
-    model: nn.Module, loss_fn: Any, desc: ModelDesc | None, weights: ModuleWeights
-) -> BatchReader | FileBatchReader:
-    if isinstance(model, FileModule):
-        return FileBatchReader(model, loss_fn, desc, str(weights.device))
-    return BatchReader(model, loss_fn, desc, str(weights.device), weights.is_in_optimizer)

@@ -43,7 +43,7 @@ class TorchCpuDevice(TorchMemory, CpuDevice):
     """The CPU, with PyTorch's memory."""
 
 
-def choose_device(model: nn.Module, settings: DeviceSettings) -> Device:
+def choose_device(model: nn.Module | None, settings: DeviceSettings) -> Device:
     place = training_device(model, settings)
     if place.type == "cpu":
         return TorchCpuDevice(target_for(settings, cuda=False), settings.session_options)
@@ -67,9 +67,10 @@ def target_for(settings: DeviceSettings, *, cuda: bool) -> Target:
     )
 
 
-def training_device(model: nn.Module, settings: DeviceSettings) -> torch.device:
+def training_device(model: nn.Module | None, settings: DeviceSettings) -> torch.device:
     """Returns the device that the settings name, or else the model's. A GPU always has its index."""
-    places = list(dict.fromkeys(tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())))
+    tensors = () if model is None else itertools.chain(model.parameters(), model.buffers())
+    places = list(dict.fromkeys(tensor.device for tensor in tensors))
     if foreign := [place for place in places if place.type not in ("cpu", "cuda")]:
         raise DeviceError(f"The model is on {foreign[0]}, but only the CPU and CUDA train. Move it to one of them.")
     if settings.id is None and len(places) > 1:

@@ -19,7 +19,7 @@ from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.program import Outcome, RunError
-from ort_trainer._torch.batches import reader_for
+from ort_trainer._torch.batches import BatchReader
 from ort_trainer._torch.build_warnings import BuildWarnings
 from ort_trainer._torch.capture.eager_run import describe, run_eagerly
 from ort_trainer._torch.capture.export import capture
@@ -40,13 +40,7 @@ _MAX_STRUCTURES = 4
 
 class ModuleFrontend:
     def __init__(
-        self,
-        model: nn.Module,
-        loss_fn: Any,
-        desc: ModelDesc | None,
-        weights: ModuleWeights,
-        device: Device,
-        keeps_eval_mode: Callable[[], bool],
+        self, model: nn.Module, loss_fn: Any, desc: ModelDesc | None, weights: ModuleWeights, device: Device
     ) -> None:
         self.weights = weights
         self.device = device
@@ -58,8 +52,7 @@ class ModuleFrontend:
         self._model = model
         self._loss_fn = loss_fn
         self._desc = desc
-        self._keeps_eval_mode = keeps_eval_mode
-        self._reader = reader_for(model, loss_fn, desc, weights)
+        self._reader = BatchReader(model, loss_fn, desc, device.name, weights.is_in_optimizer)
         self._follow_structure()
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Batch:
@@ -73,7 +66,8 @@ class ModuleFrontend:
         if not training:
             return self.structure, torch.get_default_dtype(), weights.module_state.loss_modes()
         modes = weights.module_state.modes()
-        return self.structure, torch.get_default_dtype(), weights.trainable, modes, modes[0] or self._keeps_eval_mode()
+        keeps_mode = modes[0] or weights.settings().keep_eval_mode
+        return self.structure, torch.get_default_dtype(), weights.trainable, modes, keeps_mode
 
     def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
         """A Python number that the graph cannot take as an input stays a constant."""
@@ -129,8 +123,8 @@ class ModuleFrontend:
             call=call,
             training=training,
             state=weights.tensors,
-            trainable=weights.trainable if training else frozenset(),
-            keep_eval_mode=self._keeps_eval_mode(),
+            trainable=weights.trainable.intersection(weights.tensors) if training else frozenset(),
+            keep_eval_mode=weights.settings().keep_eval_mode,
         )
 
     def _run_eagerly(self, functional: FunctionalModel, inputs: Sequence[Tensor]) -> FunctionalModel:
@@ -157,7 +151,7 @@ class ModuleCapture:
         self.numbers_tried: tuple[Sequence[Path], Sequence[Path]] = (), ()
         self._frontend = frontend
         self._structure = frontend.structure
-        self._watch = self._bound = ModelWatch(functional, frontend.weights.tensors)
+        self._watch = ModelWatch(functional, frontend.weights.tensors)
 
     @property
     def state(self) -> Mapping[str, TensorRef]:
@@ -211,10 +205,15 @@ class ModuleCapture:
         try:
             return Verdict.AGREES if self._agrees(batch, run_pinned) else Verdict.PROVES_NOTHING
         except ExportMismatchError:
-            if not (varying := self._watch.functional.python.varying):
+            if not self.assume_less():
                 raise
-            self._frontend.numbers.make_constant(varying)
             return Verdict.CAPTURE_AGAIN
+
+    def assume_less(self) -> bool:
+        """Has later captures hold this one's varying numbers as constants. Returns whether it has any."""
+        varying = self._watch.functional.python.varying
+        self._frontend.numbers.make_constant(varying)
+        return bool(varying)
 
     def explain(self, batch: Batch, error: RunError) -> Exception:
         """PyTorch has the better account of what is wrong with a batch."""

@@ -1,108 +1,148 @@
-"""A loss_fn on top of a file. It is exported from PyTorch alone, as a function of the file's outputs and the label."""
+"""A PyTorch loss_fn on top of an ONNX file. It is exported alone, as a function of the file's outputs and the label."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from ort_trainer._base.nesting import Container
-from ort_trainer._graph.forward import ForwardGraph
-from ort_trainer._graph.names import prepare_to_move
-from ort_trainer._onnx.file import STATE, mark_as_state
-from ort_trainer._onnx.outputs import Outputs
+from ort_trainer._engine.frontend import Batch, Call
+from ort_trainer._graph.target import Target
+from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._onnx.batches import call_layout, label_layout
+from ort_trainer._onnx.interface import Outputs
+from ort_trainer._onnx.loss import LossBatch, LossCapture
+from ort_trainer._runtime.device import CpuDevice, Device
+from ort_trainer._runtime.gradient_memory import GradientMemory
+from ort_trainer._runtime.program import Conditions, Program
 from ort_trainer._torch.capture.eager_run import run_eagerly
-from ort_trainer._torch.capture.functional_model import Call, FunctionalModel, PythonState
+from ort_trainer._torch.capture.export import capture
+from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
 from ort_trainer._torch.capture.module_state import ModuleState
-from ort_trainer._torch.compat import own_buffers, own_parameters
+from ort_trainer._torch.check import check_against_pytorch
+from ort_trainer._torch.compat import own_parameters
+from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend, cpu_tensors
+from ort_trainer._torch.tensors import as_ref, as_tensor
+from ort_trainer._torch.weights import ModuleWeights
 
 
 class OnnxOutputs(nn.Module):
-    """Stands in for the file: returns its arguments, or else its parameters."""
+    """The model in front of the loss. It returns its arguments, or else its parameters, as the file's outputs."""
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__()
-        self.names = names
+        self.places = {name: index for index, name in enumerate(names)}
 
     def forward(self, *given: Tensor) -> Tensor | Outputs:
         values: Any = given or tuple(own_parameters(self).values())
-        return (
-            values[0] if len(values) == 1 else Outputs(values, {name: index for index, name in enumerate(self.names)})
-        )
+        return values[0] if len(values) == 1 else Outputs(values, self.places)
 
 
-@dataclass
-class LossGraph:
-    loss_fn: Callable[[Any, Any], Tensor]
-    outputs: list[str]  # those of the file that it takes
-    label: Call  # the label alone, as a call without arguments
+class TorchLoss:
+    """Implements `_onnx.loss.Loss` by the frontend for modules."""
 
-    def functional(self, examples: Sequence[Tensor], file: FunctionalModel) -> FunctionalModel:
-        """`examples` are the outputs, then the label's tensors. Raises InputError if PyTorch cannot run them."""
-        assert isinstance(self.label.layout, Container)
-        _, keywords, label = self.label.layout.children
-        layout = self.label.layout._replace(
-            children=(Container(tuple, None, (None,) * len(self.outputs)), keywords, label)
-        )
-        return self._run_eagerly(
-            OnnxOutputs(self.outputs), Call(layout, (*self.outputs, *self.label.names)), examples, file
-        )
+    def __init__(
+        self, loss_fn: Callable[[Any, Any], Tensor], scored: Sequence[str], weights: ModuleWeights, device: Device
+    ) -> None:
+        self.loss_fn = loss_fn
+        self.frontend = ModuleFrontend(OnnxOutputs(scored), loss_fn, None, weights, device)
 
-    def functional_to_check(self, examples: Sequence[Tensor], file: FunctionalModel) -> FunctionalModel:
-        """Has the outputs for weights, so that a check against PyTorch covers their gradients."""
-        model = OnnxOutputs(self.outputs)
-        for name, example in zip(self.outputs, examples, strict=False):
-            own_parameters(model)[name] = nn.Parameter(example.detach(), requires_grad=example.is_floating_point())
-        trainable = file.trainable | {name for name, weight in model.named_parameters() if weight.requires_grad}
-        file = replace(file, trainable=trainable, python=PythonState())
-        return self._run_eagerly(model, self.label, examples[len(self.outputs) :], file)
+    def situation(self, training: bool) -> Hashable:
+        return self.frontend.situation(training)
 
-    def _run_eagerly(
-        self, model: nn.Module, call: Call, inputs: Sequence[Tensor], file: FunctionalModel
-    ) -> FunctionalModel:
-        module_state, own = ModuleState(model, self.loss_fn), {*own_parameters(file.model), *own_buffers(file.model)}
-        state = {name: tensor for name, tensor in file.state.items() if name not in own} | module_state.tensors
-        state = {name: tensor for name, tensor in state.items() if not name.startswith("outside.")}
-        trainable = file.trainable.intersection(state)
-        functional = FunctionalModel(model, self.loss_fn, None, module_state, call, file.training, state, trainable)
-        return run_eagerly(replace(functional, python=PythonState(file.python.varying)), inputs)
+    def captures(
+        self, batch: LossBatch, values: Sequence[ir.Value], training: bool, outdated: LossCapture | None
+    ) -> Iterator[LossCapture]:
+        assert isinstance(outdated, _TorchLossCapture | None)
+        earlier = None if outdated is None else outdated.captured
+        for captured in self.frontend.captures(_as_batch(batch), training, earlier):
+            assert isinstance(captured, ModuleCapture)
+            yield _TorchLossCapture(self, captured, training)
+
+    def capture(self, batch: LossBatch, values: Sequence[ir.Value], training: bool) -> LossCapture:
+        arguments = _as_batch(batch)
+        functional, graph = self.frontend.forward(arguments.call, cpu_tensors(arguments), training)
+        return _TorchLossCapture(self, ModuleCapture(self.frontend, functional, graph), training)
 
 
-def attach(graph: ir.Graph, head: ForwardGraph, outputs: Sequence[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
-    """Moves the head into the file's graph, its inputs and written buffers too. Returns the loss and the label."""
-    source, known = head.model.graph, {value.name: value for value in graph.inputs}
-    prepare_to_move(source, graph, "loss_fn/")
-    inputs, (loss, *results), nodes = list(source.inputs), list(source.outputs), list(source)
-    source.inputs.clear()
-    source.outputs.clear()
-    source.remove(nodes)
-    arguments = [value for value in inputs if str(value.name).startswith("input/")]
-    for argument, output in zip(arguments, outputs, strict=False):
-        # Each side keeps its own names for sizes.
-        seam = ir.Value(name=f"loss_fn/{argument.name}", type=argument.type, shape=argument.shape)
-        graph.append(ir.node("Identity", [output], outputs=[seam]))
-        argument.replace_all_uses_with(seam)
-    for value in inputs:
-        if value.name in known and value not in arguments:
-            value.replace_all_uses_with(known[value.name])
-        elif value in arguments[len(outputs) :]:
-            graph.inputs.append(value)
-        elif str(value.name).startswith(STATE) and value.uses():
-            mark_as_state(value, str(value.name).removeprefix(STATE))
-            graph.inputs.append(value)
-    _move_constants(source.initializers, graph)
-    for value in (value for node in nodes for value in node.outputs):
-        value.name = value.name if not value.name or value.name.startswith("next/") else f"loss_fn/{value.name}"
-    graph.extend(nodes)
-    graph.outputs.extend(value for value in results if str(value.name).startswith("next/"))
-    graph.opset_imports.update(source.opset_imports)
-    return loss, arguments[len(outputs) :]
+class _TorchLossCapture(LossCapture):
+    def __init__(self, loss: TorchLoss, captured: ModuleCapture, training: bool) -> None:
+        self.captured = captured
+        self.graph = captured.graph
+        self._loss_fn = loss.loss_fn
+        self._frontend = loss.frontend
+        self._training = training
+
+    @property
+    def state(self) -> Mapping[str, TensorRef]:
+        return self.captured.state
+
+    def adopt(self, batch: LossBatch) -> None:
+        self.captured.adopt(_as_batch(batch))
+        self._frontend.usual_inputs.clear()  # messages would compare the file's outputs, which the user does not give
+
+    def holds(self) -> bool:
+        return self.captured.holds()
+
+    def review(self) -> bool:
+        return self.captured.review()
+
+    def changes(self) -> str:
+        return self.captured.changes()
+
+    def is_obsolete(self) -> bool:
+        return self.captured.is_obsolete()
+
+    def assume_less(self) -> bool:
+        return self.captured.assume_less()
+
+    def diagnose(self, batch: LossBatch) -> None:
+        arguments = _as_batch(batch)
+        self._frontend.functional_for(arguments.call, cpu_tensors(arguments), self._training)
+
+    def gradients(self, batch: LossBatch) -> dict[str, np.ndarray] | None:
+        """Compiles the loss alone, with the file's outputs for weights, and checks that against PyTorch."""
+        target = self._frontend.device.target
+        cpu = CpuDevice(Target(threads=target.threads, native=target.native, contrib=target.contrib))
+        with plain_autograd(), self._frontend.weights.on_host():
+            labels = list(map(_copy, batch.labels))
+            functional = run_eagerly(self._with_outputs_as_weights(batch), labels)
+            forward = capture(functional, labels)
+            state = {name: as_ref(tensor.detach().contiguous()) for name, tensor in functional.state.items()}
+            program = Program(forward, state, cpu, GradientMemory(cpu))
+            shapes = program.noise_shapes(forward.guards.admit([label.shape for label in labels]) or {})
+            run_pinned = functools.partial(program.run, list(map(as_ref, labels)), shapes, Conditions(None))
+            if not check_against_pytorch(functional, forward, labels, run_pinned, cpu):
+                return None
+        return {name: program.gradients[name].numpy() for name in batch.outputs if name in program.gradients}
+
+    def _with_outputs_as_weights(self, batch: LossBatch) -> FunctionalModel:
+        model = OnnxOutputs(list(batch.outputs))
+        for name, output in batch.outputs.items():
+            own_parameters(model)[name] = nn.Parameter(_copy(output), requires_grad=output.dtype.kind == "f")
+        weights = self._frontend.weights
+        module_state = ModuleState(model, self._loss_fn, taken=weights.saved)
+        state = weights.tensors | module_state.tensors
+        outputs = {name for name, output in model.named_parameters() if output.requires_grad}
+        trainable = weights.trainable.intersection(weights.tensors) | outputs
+        return FunctionalModel(model, self._loss_fn, None, module_state, _call_for(batch, []), True, state, trainable)
 
 
-def _move_constants(initializers: Mapping[str, ir.Value], graph: ir.Graph) -> None:
-    """As nodes, so that in a saved file none is taken for a weight."""
-    for name, value in initializers.items():
-        result = ir.Value(name=f"loss_fn/{name}", type=value.type, shape=value.shape)
-        graph.append(ir.node("Constant", [], {"value": value.const_value}, outputs=[result]))
-        value.replace_all_uses_with(result)
+def _call_for(batch: LossBatch, outputs: Sequence[str]) -> Call:
+    """Returns the call that has these outputs of the file for arguments, and the step's label."""
+    label_names = batch.call.names[len(batch.call.names) - len(batch.labels) :]
+    return Call(call_layout(len(outputs), label_layout(batch.call)), (*outputs, *label_names))
+
+
+@plain_autograd()
+def _as_batch(batch: LossBatch) -> Batch:
+    """Returns the loss's batch. The outputs carry a gradient, so that the export sees where loss_fn stops it."""
+    outputs = [_copy(output).requires_grad_(output.dtype.kind == "f") for output in batch.outputs.values()]
+    tensors = [*outputs, *map(_copy, batch.labels)]
+    return Batch(_call_for(batch, list(batch.outputs)), list(map(as_ref, tensors)))
+
+
+def _copy(array: np.ndarray) -> Tensor:
+    return as_tensor(TensorRef.of_array(array.copy()))

@@ -95,7 +95,7 @@ class TorchOptimizer(Optimizer):
         for index, tensors in enumerate(self._lists):
             # A weight outside the model, such as a temperature that loss_fn closes over, is named by its place.
             named = {
-                weights.module_state.names.get(id(tensor), f"param_groups.{index}.{position}"): tensor
+                weights.name_of(tensor) or f"param_groups.{index}.{position}": tensor
                 for position, tensor in enumerate(tensors)
             }
             self.tensors |= named

@@ -43,6 +43,7 @@ class ModuleWeights(Weights):
         """Moves the modules and the optimizer to the device."""
         fixed = fixed or FixedTensors()
         self._model = nn.Module() if model is None else model
+        self._fixed_names = {id(ref.owner): name for name, ref in fixed.refs.items()}
         self._loss_fn = loss_fn
         self._place = torch.device(device.name)
         self._is_on_host = False
@@ -69,6 +70,10 @@ class ModuleWeights(Weights):
             self._refs = {**self._fixed.refs, **own}
             self._storage: StorageTripwire | None = StorageTripwire(self.tensors.values())
         return self._refs
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """Returns the first name of a module's tensor, or of the fixed tensor that this one owns."""
+        return self.module_state.names.get(id(tensor)) or self._fixed_names.get(id(tensor))
 
     def is_in_optimizer(self, tensor: Tensor) -> bool:
         self.refresh()

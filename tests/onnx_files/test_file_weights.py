@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ort_trainer import ConfigError
-from ort_trainer._onnx.file import FileModule
+from ort_trainer._onnx.file import OnnxFile
 from tests.onnx_files.files import exported, initializers_of, parsed, sgd, weights_of
 from tests.support import Lambda
 
@@ -18,11 +18,8 @@ def stack():
 
 
 def sizes_under(model, *patterns):
-    module = FileModule(model)
-    return [
-        sorted(dict(module.named_parameters())[name].numel() for name in module.weights_under(given))
-        for given in patterns
-    ]
+    file = OnnxFile(model)
+    return [sorted(file.arrays[name].size for name in file.weights_under(given)) for given in patterns]
 
 
 def test_a_layer_is_found_by_the_paths_of_the_older_exporter():

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
 from ort_trainer._base.errors import InputError
 from ort_trainer._base.validation import warn
-from ort_trainer._onnx.labels import IGNORED, are_listed, check_binary
+from ort_trainer._onnx.labels import IGNORED, are_listed, require_binary
 from ort_trainer._onnx.scores import Classes
 
 Arrays = dict[str, np.ndarray]
@@ -23,7 +22,7 @@ Arrays = dict[str, np.ndarray]
 def read_arrays(
     path: Path, inputs: Sequence[ir.Value], label: str | None, loss: str | None, classes: Classes
 ) -> Arrays:
-    """An array for each input, in its type, and then the label. One without axes goes with every batch."""
+    """Returns an array for each input, in its type, and then the label. One without axes goes with every batch."""
     arrays = _load(path, [*(str(value.name) for value in inputs), *filter(None, [label])], has_loss=loss is not None)
     if label is not None and arrays[label].dtype.kind in "US" and classes:
         arrays[label] = _numbered(arrays[label], classes)
@@ -47,7 +46,7 @@ def read_arrays(
 def settle_labels(sets: Sequence[Arrays], label: str, loss: str | None, classes: Classes) -> None:
     """Judges all labels at once, where a trainer sees one batch. Numbers of columns become the file's classes."""
     numbered = [name for name in classes if isinstance(name, int)]
-    values = torch.from_numpy(np.concatenate([np.unique(arrays[label]) for arrays in sets]))
+    values = np.concatenate([np.unique(arrays[label]) for arrays in sets])
     first = sets[0][label]
     names_classes = first.size == len(np.atleast_1d(first)) or not set(values.tolist()) <= {0, 1}  # or it is one-hot
     takes_classes = len(numbered) == 2 if loss == "bce_with_logits" else bool(numbered)
@@ -58,11 +57,11 @@ def settle_labels(sets: Sequence[Arrays], label: str, loss: str | None, classes:
                 listed = np.where(columns == IGNORED, IGNORED, np.take(numbered, columns, mode="clip"))
                 arrays[label] = listed.astype(first.dtype)
     elif loss == "bce_with_logits":
-        check_binary(values)
+        require_binary(values)
 
 
 def _numbered(names: np.ndarray, classes: Classes) -> np.ndarray:
-    """For labels that are text: the column of each, or its class if the file's classes are numbers."""
+    """Turns labels that are text into their columns, or into their classes if the file's classes are numbers."""
     numbers = {str(name): name if isinstance(name, int) else column for column, name in enumerate(classes)}
     names = names.astype(str)
     if strangers := sorted(set(names.ravel().tolist()) - numbers.keys()):
@@ -101,7 +100,7 @@ def _check_names(title: str, present: Sequence[str], names: Sequence[str], has_l
 
 
 def _are_probabilities(label: np.ndarray) -> bool:
-    """Or else numbers of classes that were saved as floats."""
+    """Tells probabilities from numbers of classes that were saved as floats."""
     axes = [axis for axis in (1, -1) if label.ndim > 1 and label.shape[axis] > 1]
     return any(np.allclose(label.sum(axis), 1) for axis in axes) or bool(axes and (label != np.round(label)).any())
 
@@ -156,9 +155,9 @@ class Batches:
 
     def __iter__(self) -> Iterator[Arrays]:
         count = sample_count(self.arrays)
-        order = (
-            np.arange(count) if self.seed is None else np.random.default_rng([self.seed, self.epoch]).permutation(count)
-        )
+        order = np.arange(count)
+        if self.seed is not None:
+            order = np.random.default_rng([self.seed, self.epoch]).permutation(count)
         for index in range(len(self)):
             is_last = index == len(self) - 1 and not self.is_fixed
             yield take(self.arrays, order[index * self.size : None if is_last else (index + 1) * self.size])

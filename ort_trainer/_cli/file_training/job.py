@@ -8,27 +8,22 @@ from typing import Any
 
 import click
 import numpy as np
-import torch
 
 from ort_trainer import optim
 from ort_trainer._base.errors import ConfigError, InputError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.validation import suggestion, warn
-from ort_trainer._cli.file_training.arrays import Arrays, Batches, read_arrays, sample_count, settle_labels, take
-from ort_trainer._cli.file_training.samples import check_order_is_free
+from ort_trainer._cli.file_training.arrays import Arrays, Batches, read_arrays, sample_count, settle_labels
+from ort_trainer._cli.file_training.samples import check_order_is_free, fixed_batch_size
 from ort_trainer._deploy.standalone import write_file
 from ort_trainer._fit.starting_model import began_without_note, check_starting_model, has_held_a_run
-from ort_trainer._onnx.batch_size import BuiltInSizeError, fit_batch_size
-from ort_trainer._onnx.file import FileModule, batch_inputs
-from ort_trainer._onnx.frontend import FileFrontend
+from ort_trainer._onnx.file import OnnxFile, batch_inputs
 from ort_trainer._onnx.interface import Interface
-from ort_trainer._torch.arguments import resolve_loss
-from ort_trainer._torch.compat import own_parameters
+from ort_trainer._onnx.source import with_weights
+from ort_trainer._torch.onnx_files import default_threads, seed_torch, torch_optimizer
 from ort_trainer._trainer import ORTTrainer
 
-_OPTIMIZERS: dict[str, Any] = {
-    name.lower(): getattr(torch.optim, name) for name in ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta")
-}
+_OPTIMIZERS = {name.lower(): name for name in ("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta")}
 _SCHEDULES: dict[str, Any] = {
     "constant": optim.ConstantWarmupLRScheduler,
     "linear": optim.LinearWarmupLRScheduler,
@@ -73,43 +68,33 @@ class Job:
 def run_job(job: Job) -> None:
     result = job.folder / "model.onnx"
     _check(job, result)
-    for seed in (random.seed, np.random.seed, torch.manual_seed):  # so that equal runs give equal checkpoints
+    for seed in (random.seed, np.random.seed, seed_torch):  # so that equal runs give equal checkpoints
         seed(job.seed)
-    module = FileModule(job.model, without_loss=job.loss is not None)
-    check_starting_model(job.folder, module.fingerprint)
+    file = OnnxFile(job.model, without_loss=job.loss is not None)
+    check_starting_model(job.folder, file.fingerprint)
     # A run of the first release goes on as it began: with that release's batches, and its clipping for lamb.
     is_old_run = began_without_note(job.folder)
-    arrays, held_out = _read_data(job, module)
-    fixed, why_fixed = _fixed_batch_size(module, arrays, is_old_run)
-    if job.shuffle and job.check and not is_old_run:
-        check_order_is_free(module, arrays, min(fixed or _ROWS_REORDERED, sample_count(arrays)))
-    size, accumulate = (
-        (fixed, job.accumulate * max(1, job.batch_size // fixed)) if fixed else (job.batch_size, job.accumulate)
-    )
-    least = 2 if module.statistics else 1  # one sample has no batch statistics
-    loader = Batches(arrays, size, job.seed if job.shuffle else None, min(least, size), is_fixed=bool(fixed))
-    if fixed and (fixed != job.batch_size or sample_count(arrays) % fixed):
-        warn(
-            f"The model takes batches of exactly {fixed}, so an update has {accumulate} of those, and an epoch has "
-            f"{len(loader) * fixed} of the {sample_count(arrays)} samples. {why_fixed}."
-        )
+    interface = _interface(job, file)
+    arrays, held_out = _read_data(job, interface)
+    loader, accumulate = _loader(job, file, arrays, is_old_run)
     epochs = job.epochs or (None if job.steps else 1)
     total = min(filter(None, (job.steps, epochs and len(loader) * epochs // accumulate)), default=0)
     if not total or not len(loader):
-        raise ConfigError(f"{sample_count(arrays)} samples are too few for one update of {accumulate} x {size}.")
-    options = _options(job, module, accumulate, total, is_old_run)
-    trainer = ORTTrainer(module, _description(job, module, _ranks(arrays)), _optimizer(job, module), job.loss, options)
-    source = trainer._frontend
-    assert isinstance(source, FileFrontend)
+        raise ConfigError(f"{sample_count(arrays)} samples are too few for one update of {accumulate} x {loader.size}.")
+    frozen = _frozen(job, file)
+    options = _options(job, frozen, accumulate, total, is_old_run)
+    description = _description(job, file, {name: array.ndim for name, array in arrays.items()})
+    model: Any = file  # the trainer takes a file that has been read, though its signature does not offer that
+    trainer = ORTTrainer(model, description, _optimizer(job, file), job.loss, options)
     if job.progress:
-        click.echo(source.plan(_NAMES_SHOWN), err=True)
+        click.echo(interface.summary(set(file.weights).difference(file.tables, frozen), _NAMES_SHOWN), err=True)
     if is_old_run and job.optimizer == "lamb" and job.max_grad_norm is None:
         warn("This run began with lamb's gradients clipped to a norm of 1, and goes on so. A new run does not clip.")
     history = trainer.fit(
         loader,
         epochs=epochs,
         max_steps=job.steps,
-        eval_loader=Batches(held_out, size, None, is_fixed=bool(fixed)) if held_out else None,
+        eval_loader=Batches(held_out, loader.size, None, is_fixed=loader.is_fixed) if held_out else None,
         checkpoint_dir=job.folder,
         checkpoint_every=job.checkpoint_every,
         keep=job.keep,
@@ -117,7 +102,7 @@ def run_job(job: Job) -> None:
     )
     if not (step := trainer.train_step_info.optimization_step):
         raise InputError("No gradient was finite, so nothing was trained. Check the scale of the data.")
-    write_file(source.plain_model(), result)
+    write_file(with_weights(file, trainer.state_dict()["model"]["full_precision"]), result)
     click.echo(f"Trained to step {step}{_losses(history, max(1, len(loader) // accumulate))}. Wrote {result}.")
 
 
@@ -133,44 +118,47 @@ def _check(job: Job, result: Path) -> None:
             raise ConfigError(f"--{name.replace('_', '-')} must be a finite number.")
 
 
-def _read_data(job: Job, module: FileModule) -> tuple[Arrays, Arrays | None]:
-    """The arrays for training, and those for evaluation."""
-    inputs, loss = batch_inputs(module.model.graph), resolve_loss(job.loss)
-    interface = Interface(module.model, loss, None)
-    label = interface.label
-    if described := _description(job, module, dict.fromkeys(filter(None, [*interface.inputs, label]), 0)):
-        interface = Interface(module.model, loss, ModelDesc(described))
+def _interface(job: Job, file: OnnxFile) -> Interface:
+    interface = Interface(file, job.loss, None)
+    names = filter(None, [*interface.inputs, interface.label])
+    description = _description(job, file, dict.fromkeys(names, 0))  # the arrays' ranks are not known yet
+    return interface if description is None else Interface(file, job.loss, ModelDesc(description))
+
+
+def _read_data(job: Job, interface: Interface) -> tuple[Arrays, Arrays | None]:
+    """Returns the arrays for training, and those for evaluation."""
+    inputs = batch_inputs(interface.file.model.graph)
     paths = filter(None, [job.data, job.eval_data])
-    classes = interface.classes()
-    sets = [read_arrays(path, inputs, label, job.loss, classes) for path in paths]
-    if label is not None:
-        settle_labels(sets, label, job.loss, classes)
+    sets = [read_arrays(path, inputs, interface.label, job.loss, interface.classes) for path in paths]
+    if interface.label is not None:
+        settle_labels(sets, interface.label, job.loss, interface.classes)
     return sets[0], sets[1] if job.eval_data else None
 
 
-def _fixed_batch_size(module: FileModule, arrays: Arrays, is_old_run: bool) -> tuple[int | None, str]:
-    """The file's batch size if that cannot be freed, and the reason."""
-    inputs = batch_inputs(module.model.graph)
-    declared = next((value.shape[0] for value in inputs if value.shape), None)
-    if not isinstance(declared, int):
-        return None, ""
-    batch = take(arrays, np.arange(2 * declared) % sample_count(arrays))
-    tensors = [torch.from_numpy(batch[str(value.name)]) for value in inputs]
-    try:
-        fit_batch_size(module, tensors, dict(module.state_dict()), trusts_losses=is_old_run)
-    except BuiltInSizeError as reason:
-        return declared, str(reason)
-    return None, ""
+def _loader(job: Job, file: OnnxFile, arrays: Arrays, is_old_run: bool) -> tuple[Batches, int]:
+    """Returns the training batches, and how many of them make an update."""
+    threads = job.threads or default_threads()
+    count = sample_count(arrays)
+    fixed, reason = fixed_batch_size(file, arrays, threads, trusts_losses=is_old_run)
+    if job.shuffle and job.check and not is_old_run:
+        check_order_is_free(file, arrays, min(fixed or _ROWS_REORDERED, count), threads)
+    size = fixed or job.batch_size
+    accumulate = job.accumulate * max(1, job.batch_size // size)
+    least = 2 if file.statistics else 1  # one sample has no batch statistics
+    loader = Batches(arrays, size, job.seed if job.shuffle else None, min(least, size), is_fixed=bool(fixed))
+    if fixed and (fixed != job.batch_size or count % fixed):
+        warn(
+            f"The model takes batches of exactly {fixed}, so an update has {accumulate} of those, and an epoch has "
+            f"{len(loader) * fixed} of the {count} samples. {reason}."
+        )
+    return loader, accumulate
 
 
-def _ranks(arrays: Arrays) -> dict[str, int]:
-    return {name: array.ndim for name, array in arrays.items()}
-
-
-def _description(job: Job, module: FileModule, ranks: dict[str, int]) -> dict[str, Any] | None:
+def _description(job: Job, file: OnnxFile, ranks: dict[str, int]) -> dict[str, Any] | None:
+    """Returns the model_desc that chooses --output, if that is given."""
     if job.output is None:
         return None
-    values = [value.name for node in module.model.graph for value in node.outputs if value.name]
+    values = [value.name for node in file.model.graph for value in node.outputs if value.name]
     if job.output not in values:
         raise ConfigError(f"--output {job.output!r} is no tensor of the model.{suggestion(job.output, values)}")
     inputs = [(name, [f"{name} {axis}" for axis in range(rank)]) for name, rank in ranks.items()]
@@ -178,26 +166,26 @@ def _description(job: Job, module: FileModule, ranks: dict[str, int]) -> dict[st
     return {"inputs": inputs, "outputs": [(name, [], name == names[0]) for name in names]}
 
 
-def _optimizer(job: Job, module: FileModule) -> Any:
-    if not (weights := list(module.parameters())):
-        problem = f"{module.title} has no weights: none of its initializers is a floating tensor with axes."
-        if linear := {node.op_type for node in module.model.graph} & {"LinearClassifier", "LinearRegressor"}:
+def _optimizer(job: Job, file: OnnxFile) -> Any:
+    if not file.weights:
+        problem = f"{file.title} has no weights: none of its initializers is a floating tensor with axes."
+        if linear := {node.op_type for node in file.model.graph} & {"LinearClassifier", "LinearRegressor"}:
             problem += f" Its coefficients are attributes of a node. Export it with skl2onnx's black_op={linear}."
         raise ConfigError(problem)
     if job.optimizer == "lamb":
         return optim.LambConfig(lr=job.lr, lambda_coef=job.weight_decay)
     momentum = {"momentum": job.momentum} if job.momentum else {}
-    return _OPTIMIZERS[job.optimizer](weights, lr=job.lr, weight_decay=job.weight_decay, **momentum)
+    return torch_optimizer(file, _OPTIMIZERS[job.optimizer], lr=job.lr, weight_decay=job.weight_decay, **momentum)
 
 
-def _options(job: Job, module: FileModule, accumulate: int, total: int, is_old_run: bool) -> dict[str, Any]:
+def _options(job: Job, frozen: list[str], accumulate: int, total: int, is_old_run: bool) -> dict[str, Any]:
     return {
         "batch": {"gradient_accumulation_steps": accumulate},
         "debug": {"check_model_export": job.check},
         "device": {"id": job.device, "threads": job.threads},
         "lr_scheduler": _SCHEDULES[job.schedule](total, warmup=job.warmup),
         "utils": {
-            "frozen_weights": _frozen(job, module),
+            "frozen_weights": frozen,
             "grad_norm_clip": is_old_run,  # LambConfig's own clipping
             "max_grad_norm": job.max_grad_norm,
             "seed": job.seed,
@@ -205,19 +193,20 @@ def _options(job: Job, module: FileModule, accumulate: int, total: int, is_old_r
     }
 
 
-def _frozen(job: Job, module: FileModule) -> list[str]:
-    names, frozen = list(own_parameters(module)), []
+def _frozen(job: Job, file: OnnxFile) -> list[str]:
+    frozen = []
     for given in job.freeze:
-        if not (found := module.weights_under(given)):
-            raise ConfigError(f"--freeze {given!r} matches no weight of the model.{suggestion(given, names)}")
+        if not (found := file.weights_under(given)):
+            raise ConfigError(f"--freeze {given!r} matches no weight of the model.{suggestion(given, file.weights)}")
         frozen += found
     return list(dict.fromkeys(frozen))
 
 
 def _losses(history: list[dict[str, Any]], epoch_length: int) -> str:
-    recent = [row["loss"] for row in history[-epoch_length:] if row.get("loss") is not None]
-    evaluation = history[-1].get("eval_loss") if history else None
-    parts = [f"loss {np.mean(recent):.4g}"] if recent else []
-    return "".join(
-        f", {part}" for part in parts + ([] if evaluation is None else [f"evaluation loss {evaluation:.4g}"])
-    )
+    """Describes the mean loss of the last epoch, and the last evaluation."""
+    text = ""
+    if recent := [row["loss"] for row in history[-epoch_length:] if row.get("loss") is not None]:
+        text += f", loss {np.mean(recent):.4g}"
+    if history and (evaluation := history[-1].get("eval_loss")) is not None:
+        text += f", evaluation loss {evaluation:.4g}"
+    return text

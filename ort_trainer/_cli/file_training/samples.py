@@ -1,29 +1,40 @@
-"""Verifies that the first axis of the arrays counts samples, before it is shuffled."""
+"""Runs a file on some of the data, to learn how its samples may be batched and shuffled."""
 
 import numpy as np
-import torch
 
 from ort_trainer._base.errors import InputError
-from ort_trainer._cli.file_training.arrays import Arrays, take
+from ort_trainer._cli.file_training.arrays import Arrays, sample_count, take
 from ort_trainer._graph import is_floating
-from ort_trainer._onnx.file import FileModule, batch_inputs, is_numeric
-from ort_trainer._onnx.interface import other_batch_size
-from ort_trainer._onnx.shape_probe import ProbeError, ShapeProbe
+from ort_trainer._onnx.batch_errors import check_shapes
+from ort_trainer._onnx.batch_size import BuiltInSizeError, fit_batch_size
+from ort_trainer._onnx.file import OnnxFile, batch_inputs, is_numeric
+from ort_trainer._onnx.shape_probe import Feeds, ProbeError, ShapeProbe
 
 
-def check_order_is_free(module: FileModule, arrays: Arrays, count: int) -> None:
+def fixed_batch_size(file: OnnxFile, arrays: Arrays, threads: int, *, trusts_losses: bool) -> tuple[int | None, str]:
+    """Frees the file's batch size. If that cannot be done, returns the size and the reason."""
+    declared = next((value.shape[0] for value in batch_inputs(file.model.graph) if value.shape), None)
+    if not isinstance(declared, int):
+        return None, ""
+    rows = np.arange(2 * declared) % sample_count(arrays)
+    try:
+        fit_batch_size(file, _feeds(file, arrays, rows, threads), trusts_losses=trusts_losses)
+    except BuiltInSizeError as reason:
+        return declared, str(reason)
+    return None, ""
+
+
+def check_order_is_free(file: OnnxFile, arrays: Arrays, count: int, threads: int) -> None:
     """Raises InputError if the first `count` rows give other numbers in another order, as steps in time do."""
     if count < 2:
         return
-    graph = module.model.graph
-    outputs = [value for value in graph.outputs if is_numeric(value) and is_floating(value)]
-    probe = ShapeProbe(module.model, outputs, dict(module.state_dict()))
+    graph = file.model.graph
+    probe = ShapeProbe(file.model, [value for value in graph.outputs if is_numeric(value) and is_floating(value)])
 
     def sorted_outputs(rows: np.ndarray) -> list[np.ndarray]:
-        batch = take(arrays, rows)
-        inputs = [torch.from_numpy(batch[str(value.name)]) for value in batch_inputs(graph)]
-        other_batch_size(graph, inputs)
-        return [np.sort(values, axis=None) for values in probe.run(inputs).values]
+        feeds = _feeds(file, arrays, rows, threads)
+        check_shapes(graph, [array.shape for array in feeds.inputs])
+        return [np.sort(values, axis=None) for values in probe.run(feeds).values]
 
     rows = np.arange(count)
     try:
@@ -46,3 +57,8 @@ def _are_close(actual: list[np.ndarray], expected: list[np.ndarray]) -> bool:
         if found.shape == wanted.shape and not np.allclose(found, wanted, 0, room, equal_nan=True):
             return False
     return True
+
+
+def _feeds(file: OnnxFile, arrays: Arrays, rows: np.ndarray, threads: int) -> Feeds:
+    batch = take(arrays, rows)
+    return Feeds([batch[str(value.name)] for value in batch_inputs(file.model.graph)], file.arrays, threads)

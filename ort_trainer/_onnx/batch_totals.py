@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_trainer._convert.tensor_types import evaluate
-from ort_trainer._graph import operands
-from ort_trainer._onnx.dependence import tail_of
+from ort_trainer._graph import operands, traits
+from ort_trainer._graph.tensor_types import evaluate
 from ort_trainer._onnx.file import PLACE
+from ort_trainer._onnx.scores import tail_of
 
 
 @dataclass
-class Pooled:
+class BatchTotal:
     """An output in which the samples are summed or averaged."""
 
     value: ir.Value
@@ -25,7 +25,7 @@ class Pooled:
     is_sum: bool  # it changes when each sample is given twice
     per_sample: Collection[ir.Value]  # the graph's tensors that have a batch axis
     from_batch: Collection[ir.Value]  # those, and all that is computed from them
-    sample_shapes: Collection[tuple[int, ...]]  # of what is pooled, for one sample
+    sample_shapes: Collection[tuple[int, ...]]  # of what is reduced, for one sample
 
     def built_in_size(self) -> str | None:
         """Describes a constant on the way to the output that may have been computed from the batch size."""
@@ -36,35 +36,36 @@ class Pooled:
         return None
 
     def is_scaled_sum(self) -> bool:
-        """Whether it is a sum with a factor, in which a batch size could hide."""
+        """Tells whether it is a sum with a factor, in which a batch size could hide."""
         return self.is_sum and any(node.outputs[0] not in self.per_sample for node, _ in self._constants())
 
     def _constants(self) -> Iterator[tuple[ir.Node, float]]:
         for value in sorted(tail_of(self.value), key=lambda value: str(value.name)):
             node = value.producer()
-            if node is None or node.op_type not in ("Mul", "Div", "Add", "Sub") or value not in self.from_batch:
+            if node is None or node.op_type not in traits.ARITHMETIC or value not in self.from_batch:
                 continue
             for array in map(evaluate, operands(node)):
                 if array is not None and array.size == 1 and array.item() and math.isfinite(array.item()):
                     yield node, abs(float(array.item()))
 
     def _may_hold_size(self, node: ir.Node, number: float) -> bool:
-        kind, size = node.op_type, self.size
-        is_pooled = node.outputs[0] not in self.per_sample
+        kind = node.op_type
+        size = self.size
+        is_reduced = node.outputs[0] not in self.per_sample
         if not self.is_sum:
-            if size == 1 or not is_pooled:
+            if size == 1 or not is_reduced:
                 return False
             return (kind == "Div" and number == size) or (kind == "Mul" and self._is_count(number))
         if kind == "Mul":
-            return self._is_count(1 / number) or (size > 1 and is_pooled and self._is_count(number))
-        if kind == "Div" and is_pooled:
+            return self._is_count(1 / number) or (size > 1 and is_reduced and self._is_count(number))
+        if kind == "Div" and is_reduced:
             return number % size == 0 or _is_among(number, (size - 1, math.sqrt(size)))
         if kind == "Div":
             return self._is_count(number)
-        return is_pooled and size > 1 and self._is_count(number)
+        return is_reduced and size > 1 and self._is_count(number)
 
     def _is_count(self, number: float) -> bool:
-        """Whether it is the batch size, alone or times other sizes of what is pooled."""
+        """Tells whether it is the batch size, alone or times other sizes of what is reduced."""
         shapes = (*self.sample_shapes, ())
         parts = (part for shape in shapes for n in range(len(shape) + 1) for part in itertools.combinations(shape, n))
         return _is_among(number, [self.size * math.prod(part) for part in parts])
