@@ -6,10 +6,8 @@ from ort_trainer._convert.external import all_graphs
 from ort_trainer._convert.opsets import check_opset, set_opset
 from ort_trainer._convert.reading import read_model, read_proto
 from ort_trainer._convert.runtime import newest_opset
-from ort_trainer._graph.notes import TRAINING_MODE
 
 __all__ = [
-    "TRAINING_MODE",
     "all_graphs",
     "check_opset",
     "convert",
