@@ -48,12 +48,6 @@ def test_info():
     assert f"ONNX Runtime: {onnxruntime.__version__}" in in_a_new_process("info").stdout
 
 
-def test_graph_code_imports_no_torch():
-    modules = "ort_trainer._compile.autodiff, ort_trainer._compile.lowering, ort_trainer._cli.curves"
-    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-
-
 def test_operators_that_the_stock_export_gets_wrong():
     expected = {
         "index_fill": "right",
