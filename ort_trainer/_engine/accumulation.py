@@ -11,9 +11,11 @@ Gradients = Mapping[str, TensorRef]
 
 
 class Accumulator:
-    def __init__(self, device: Device, programs: UpdatePrograms) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._programs = programs
+        # One for each direction, or a program would be bound anew at every turn.
+        self._into_sums = UpdatePrograms(device)
+        self._into_gradients = UpdatePrograms(device)
         self._memory: dict[str, TensorRef] = {}  # kept from one update to the next
         self.clear()
 
@@ -28,7 +30,7 @@ class Accumulator:
         self.nonfinite |= not math.isfinite(norm)
         if not self.nonfinite:
             totals = [self.sum_for(name, gradient.shape) for name, gradient in gradients.items()]
-            self._programs.add(totals, list(gradients.values()))
+            self._into_sums.add(totals, list(gradients.values()))
             self.norm_bound += norm
         self.count += 1
 
@@ -44,7 +46,7 @@ class Accumulator:
     def add_to(self, gradients: Gradients) -> dict[str, TensorRef]:
         """Adds the sums to these gradients, and keeps them as they are. Returns the total for each weight of either."""
         if names := shared_names(gradients, self.sums):
-            self._programs.add([gradients[name] for name in names], [self.sums[name] for name in names])
+            self._into_gradients.add([gradients[name] for name in names], [self.sums[name] for name in names])
         return {**self.sums, **gradients}
 
 

@@ -26,6 +26,7 @@ STEP = "step"  # the key of the counter: the number of a weight's updates so far
 adam = functools.cache(algorithms.Adam)
 plain_sgd = functools.cache(algorithms.PlainSGD)
 momentum_sgd = functools.cache(algorithms.MomentumSGD)
+_LAMB = algorithms.Lamb()
 
 
 class Optimizer(abc.ABC):
@@ -119,7 +120,7 @@ class ConfigOptimizer(Optimizer):
     def algorithm(self, group: Group) -> Algorithm:
         if isinstance(self._config, AdamConfig):
             return adam(decoupled_decay=group["weight_decay"] != 0)
-        return algorithms.Lamb() if isinstance(self._config, LambConfig) else plain_sgd()
+        return _LAMB if isinstance(self._config, LambConfig) else plain_sgd()
 
     def state(self, name: str) -> WeightState:
         return self._states.get(name, {})

@@ -61,10 +61,10 @@ class Replicas:
         self._lay_out()
         return self._buckets.gradients
 
-    def sync_step(self, rank_state: RankState, outcome: Outcome, accumulator: Accumulator) -> tuple[float, bool]:
+    def sync_step(self, rank_state: RankState, outcome: Outcome, accumulator: Accumulator) -> tuple[bool, bool]:
         """Does `sync` for a step, and fetches rank 0's new buffers.
 
-        Returns the gradients' norm, which is NaN unless all ranks' are finite, and whether those buffers are finite.
+        Returns whether the gradients of all ranks are finite, and whether those buffers are.
         """
         own = math.isfinite(outcome.gradient_norm), outcome.buffers_finite
         statuses = self.sync(MessageKind.TRAIN_STEP, rank_state, accumulator, own, outcome.buffers)
@@ -75,8 +75,7 @@ class Replicas:
             if buffers != self._buffer_bucket.buffers:
                 self._buffer_bucket = BufferBucket(buffers, self._device)
             self._buffer_bucket.fetch(self.ranks, outcome.buffers)
-        all_finite = all(status[0] for status in statuses)
-        return outcome.gradient_norm if all_finite else math.nan, buffers_finite
+        return all(status[0] for status in statuses), buffers_finite
 
     def sync(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ort_trainer._base.validation import warn
-from ort_trainer._engine.accumulation import Accumulator, Gradients
+from ort_trainer._engine.accumulation import Accumulator
 from ort_trainer._engine.agreement import RankState
 from ort_trainer._engine.optimizer import Groups
 from ort_trainer._engine.ranks import MessageKind, Ranks
@@ -19,10 +19,10 @@ from ort_trainer._engine.updater import Totals, Updater, clipping_for
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Conditions, Outcome
-from ort_trainer._runtime.update import UpdatePrograms
 
 # The square of a norm below this is finite in float32, with room to spare for rounding.
 _SAFE_NORM = 1e18
+_NONFINITE_SUM = "The sum of the accumulated gradients is non-finite, so this update is skipped."
 
 
 class TrainState:
@@ -43,9 +43,8 @@ class TrainState:
         self.unwritten: dict[str, np.ndarray] = {}  # what those that do not persist held before that
         self.evaluations = 0  # since the last training step
         self.loop: dict[str, Any] | None = None  # where `fit` stands in its data
-        self._programs = UpdatePrograms(weights.device)
-        self.accumulator = Accumulator(weights.device, self._programs)
-        self._updater = Updater(weights, self._programs)
+        self.accumulator = Accumulator(weights.device)
+        self._updater = Updater(weights)
         self._replicas = replicas
         self._first_seed = self.seed
         self._rank_key = (self.ranks.rank,) if self.ranks.rank else ()  # sets a rank's draws apart from rank 0's
@@ -57,7 +56,7 @@ class TrainState:
 
     def divisor(self, count: int) -> int:
         """Returns what an update's gradients or losses are divided by, if all ranks had `count` micro-batches."""
-        return count if self.settings().reduction == "mean" else self.ranks.size
+        return _divisor(count, self.ranks, self.settings())
 
     def reset_steps(self) -> None:
         info = self.info
@@ -96,21 +95,17 @@ class TrainState:
         step = self.info.step + 1
         count = self.accumulator.count + 1
         closes = count >= settings.accumulation_steps
-        norm = outcome.gradient_norm
+        is_finite = math.isfinite(outcome.gradient_norm)
         buffers_finite = outcome.buffers_finite
         if replicas is not None:
             rank_state = self._rank_state(closes, groups, settings)
-            norm, buffers_finite = replicas.sync_step(rank_state, outcome, self.accumulator)
-        warning = None
-        if not math.isfinite(norm):
-            scaled = "" if self.scaling.scaler is None else f" at loss scale {self.scaling.scale:g}"
-            warning = f"Step {step} gave a non-finite gradient{scaled}, so the update that it belongs to is skipped."
-        elif not buffers_finite:
-            warning = f"Step {step} would make a buffer non-finite, so all buffers keep their values."
+            is_finite, buffers_finite = replicas.sync_step(rank_state, outcome, self.accumulator)
+        warning = None if is_finite and buffers_finite else self._nonfinite_warning(step, is_finite)
         if closes:
-            self._close(self._totals(outcome.gradients, norm, groups, settings), count, step, groups, warning)
+            totals = self._totals(outcome, groups, settings) if is_finite else None
+            self._close(totals, count, step, groups, settings, warning)
         else:
-            self._accumulate(outcome.gradients, norm, warning)
+            self._accumulate(outcome, is_finite, warning)
         if buffers_finite and (outcome.buffers or replicas is not None):
             self._keep_buffers(outcome)
         self.info.step = step
@@ -125,7 +120,8 @@ class TrainState:
             groups = self.groups_at(self.info.step)
             if self._replicas is not None:
                 self._replicas.sync(MessageKind.FLUSH, self._rank_state(True, groups, settings), self.accumulator)
-            self._close(self._totals({}, 0.0, groups, settings), self.accumulator.count, self.info.step, groups, None)
+            totals = self._totals(None, groups, settings)
+            self._close(totals, self.accumulator.count, self.info.step, groups, settings, warning=None)
         except Exception as error:
             self.ranks.abandon(error)
             raise
@@ -156,51 +152,67 @@ class TrainState:
             sums_losses=settings.reduction == "sum",
         )
 
-    def _accumulate(self, gradients: Gradients, norm: float, warning: str | None) -> None:
+    def _nonfinite_warning(self, step: int, gradients_finite: bool) -> str:
+        if gradients_finite:
+            return f"Step {step} would make a buffer non-finite, so all buffers keep their values."
+        scaled = "" if self.scaling.scaler is None else f" at loss scale {self.scaling.scale:g}"
+        return f"Step {step} gave a non-finite gradient{scaled}, so the update that it belongs to is skipped."
+
+    def _accumulate(self, outcome: Outcome, is_finite: bool, warning: str | None) -> None:
         if warning is not None:
             warn(warning, RuntimeWarning)
         self._updater.check_state()
-        self.accumulator.add(gradients, norm)
-        self.info.all_finite &= math.isfinite(norm)
+        self.accumulator.add(outcome.gradients, outcome.gradient_norm if is_finite else math.nan)
+        self.info.all_finite &= is_finite
 
-    def _totals(self, gradients: Gradients, norm: float, groups: Groups, settings: StepSettings) -> Totals | None:
-        """Adds all other micro-batches to the last one's gradients. Returns None if one of them was not finite."""
+    def _totals(self, last: Outcome | None, groups: Groups, settings: StepSettings) -> Totals | None:
+        """Adds all other micro-batches to the gradients of the last. Returns None if one of them was not finite."""
         accumulator = self.accumulator
-        if accumulator.nonfinite or not math.isfinite(norm):
+        if accumulator.nonfinite:
             return None
+        totals = Totals({}, 0.0) if last is None else Totals(last.gradients, last.gradient_norm, read=last.state)
         if self._replicas is not None:
-            totals = self._replicas.all_reduce(gradients, accumulator)
-            norm = self._programs.norm(totals)
+            totals.gradients = self._replicas.all_reduce(totals.gradients, accumulator)
+            totals.norm = self._updater.norm_of(totals.gradients)
             if _lowest_limit(groups, settings) != math.inf:
-                norm = self.ranks.poll(norm)[0][0]  # all scale by rank 0's, as a GPU rounds it differently each time
-            return Totals(totals, norm)
-        if not accumulator.count:
-            return Totals(gradients, norm)
-        if accumulator.norm_bound + norm < _SAFE_NORM and self._updater.can_fuse(groups):
-            return Totals(gradients, None, accumulator.sums)  # the sum is sure to be finite, so no warning is due
-        totals = accumulator.add_to(gradients)
-        return Totals(totals, self._programs.norm(totals))
+                # All scale by the norm of rank 0, since a GPU rounds it differently each time.
+                totals.norm = self.ranks.poll(totals.norm)[0][0]
+        elif accumulator.count:
+            norm_bound = accumulator.norm_bound + (0.0 if last is None else last.gradient_norm)
+            if norm_bound < _SAFE_NORM and self._updater.can_fuse(groups):  # so no warning can be due
+                totals.sums = accumulator.sums
+                totals.norm = None
+            else:
+                totals.gradients = accumulator.add_to(totals.gradients)
+                totals.norm = self._updater.norm_of(totals.gradients)
+        return totals
 
-    def _close(self, totals: Totals | None, count: int, step: int, groups: Groups, warning: str | None) -> None:
+    def _close(
+        self, totals: Totals | None, count: int, step: int, groups: Groups, settings: StepSettings, warning: str | None
+    ) -> None:
         """Ends an accumulation window of `count` micro-batches on each rank."""
+        info = self.info
         # The scheduler and the scaler are the user's code, and may raise. So they go first: an update cannot be undone.
         undo: list[Callable[[], None]] = []
         try:
             if warning is not None:
                 warn(warning, RuntimeWarning)
-            if totals is not None and (totals.norm is None or math.isfinite(totals.norm)):
+            if totals is not None and (totals.norm is None or totals.norm < math.inf):
                 self.schedule.advance(undo)
                 self.scaling.update(step, True, undo)
-                self._update(totals, count * self.ranks.size, groups)
+                divisor = _divisor(count * self.ranks.size, self.ranks, settings)
+                info.grad_norm = self._updater.apply(totals, divisor, groups, settings)
+                info.lr = float(groups[0]["lr"])
+                info.all_finite = True
+                info.optimization_step += 1
             else:
                 self._updater.check_state()
                 if totals is not None:
-                    warn(
-                        "The sum of the accumulated gradients is non-finite, so this update is skipped.", RuntimeWarning
-                    )
+                    warn(_NONFINITE_SUM, RuntimeWarning)
                 self.scaling.update(step, False, undo)
-                self.info.all_finite = False
-            self.accumulator.clear()
+                info.all_finite = False
+            if self.accumulator.count:
+                self.accumulator.clear()
         except BaseException:
             for take_back in reversed(undo):
                 take_back()
@@ -210,13 +222,6 @@ class TrainState:
                 self._replicas.exchange_shards(totals.gradients)
         if self._replicas is not None:
             self._replicas.end_accumulation()
-
-    def _update(self, totals: Totals, count: int, groups: Groups) -> None:
-        info = self.info
-        info.grad_norm = self._updater.apply(totals, self.divisor(count), groups, self.settings())
-        info.lr = float(groups[0]["lr"])
-        info.all_finite = True
-        info.optimization_step += 1
 
     def _keep_buffers(self, outcome: Outcome) -> None:
         shared = () if self._replicas is None else self._replicas.shared_buffers
@@ -231,6 +236,10 @@ class TrainState:
             self._copy_buffers()
         if self._replicas is not None:
             self._replicas.keep_buffers()
+
+
+def _divisor(count: int, ranks: Ranks, settings: StepSettings) -> int:
+    return count if settings.reduction == "mean" else ranks.size
 
 
 def _lowest_limit(groups: Groups, settings: StepSettings) -> float:

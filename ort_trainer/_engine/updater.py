@@ -1,10 +1,10 @@
 """Applies gradients to the weights and the optimizer's state, in place."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._compile.update.algorithms import Algorithm, Group
@@ -20,12 +20,15 @@ from ort_trainer._runtime.update import UpdatePrograms
 _first = operator.itemgetter(0)
 
 
-class Totals(NamedTuple):
+@dataclass(slots=True)
+class Totals:
     """The summed gradients of an update."""
 
     gradients: Gradients
     norm: float | None  # None leaves it to the update's own run to add `sums` and to measure
     sums: Gradients | None = None
+    # The state that the step has just read, if there was a step. It is a new object whenever a weight has moved.
+    read: object = None
 
 
 def clipping_for(group: Group, settings: StepSettings) -> Clipping | None:
@@ -42,10 +45,10 @@ def clipping_for(group: Group, settings: StepSettings) -> Clipping | None:
 
 
 class Updater:
-    def __init__(self, weights: Weights, programs: UpdatePrograms) -> None:
+    def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._optimizer = weights.optimizer
-        self._programs = programs
+        self._programs = UpdatePrograms(weights.device)
         self._plan: _Plan | None = None
 
     def check_state(self) -> None:
@@ -61,6 +64,9 @@ class Updater:
                 if key != STEP and not fits:
                     raise ConfigError(f"The optimizer's {key!r} for {name!r} does not fit the weight. Make a new one.")
 
+    def norm_of(self, gradients: Gradients) -> float:
+        return self._programs.norm(gradients)
+
     def can_fuse(self, groups: Groups) -> bool:
         """Tells whether `apply` can add sums and measure the norm itself."""
         return can_fuse(list(map(self._optimizer.algorithm, groups)), self._weights.device.target)
@@ -68,10 +74,9 @@ class Updater:
     def apply(self, totals: Totals, divisor: int, groups: Groups, settings: StepSettings) -> float:
         """Updates the weights that have a gradient. Returns the norm of the totals over the divisor."""
         algorithms = list(map(self._optimizer.algorithm, groups))
-        clippings = [clipping_for(group, settings) for group in groups]
-        clips = [clipping is not None and totals.norm is None for clipping in clippings]
-        inputs = totals.gradients, totals.sums, algorithms, clips
-        if self._plan is None or not self._plan.serves(inputs):
+        clippings = list(map(clipping_for, groups, itertools.repeat(settings)))
+        clips = list(map(bool, clippings)) if totals.norm is None else None  # which groups the program clips
+        if self._plan is None or not self._plan.serves(totals, algorithms, clips):
             self._plan = None
             self.check_state()
             self._plan = _Plan(self._weights, self._programs, totals, groups, algorithms, clips)
@@ -100,14 +105,15 @@ class _Plan:
         totals: Totals,
         groups: Groups,
         algorithms: list[Algorithm],
-        clips: list[bool],
+        clips: list[bool] | None,
     ) -> None:
         self._weights = weights
         self._optimizer = weights.optimizer
         self._refs = weights.refs()
         self._algorithms = algorithms
-        self._clips = clips
+        self._clips = clips or [False] * len(groups)
         self._inputs = dict(totals.gradients), totals.sums and dict(totals.sums), algorithms, clips
+        self._read = totals.read
         self._starts_momentum = False
         self._updated: list[TensorRef] = []
         self._new_entries: dict[str, WeightState] = {}
@@ -124,9 +130,13 @@ class _Plan:
     def has_current_memory(self) -> bool:
         return self._optimizer.has_watched_state() and self._weights.refs() is self._refs
 
-    def serves(self, inputs: tuple) -> bool:
-        if self._starts_momentum or inputs != self._inputs or not self.has_current_memory():
+    def serves(self, totals: Totals, algorithms: list[Algorithm], clips: list[bool] | None) -> bool:
+        if self._starts_momentum or (totals.gradients, totals.sums, algorithms, clips) != self._inputs:
             return False
+        has_same_read = totals.read is not None and totals.read is self._read  # which spares a look at each weight
+        if not (self._optimizer.has_watched_state() if has_same_read else self.has_current_memory()):
+            return False
+        self._read = totals.read
         for subgroup in self._subgroups:
             if operator.countOf(map(_first, subgroup.counters), subgroup.updates) != len(subgroup.counters):
                 return False  # someone else has stepped the optimizer

@@ -13,7 +13,7 @@ from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import exact_norm
 
-_MAX_PROGRAMS = 12
+_MAX_PROGRAMS = 8
 
 _shape = attrgetter("shape")
 
@@ -57,7 +57,7 @@ class UpdateProgram:
 
 
 class UpdatePrograms:
-    """Keeps the programs that were used last."""
+    """Keeps the programs that were used last. Each stays bound to the tensors of its last run."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -4,6 +4,7 @@ An instance holds only what shapes the graph, so a changed rate or momentum need
 of `torch.optim`. The gradient's scale, for clipping and averaging, is folded into other scalars where it can be.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Algorithm(MultiTensorOp):
         """The keys of its tensors in `optimizer.state`."""
         raise NotImplementedError
 
-    @property
+    @functools.cached_property
     def scaled(self) -> tuple[str, ...]:
         """The scalars that carry the gradient's scale."""
         return ("raw_scale",) if self.coupled_decay else self.gradient_factors
