@@ -129,7 +129,7 @@ class _InPlaceBuilder(UpdateBuilder):
         op = self.op
         kernel = self._kernel_for(group.algorithm)
         if kernel is None:
-            assert not measured and not self.written, "blocks cannot follow another stage"
+            assert not measured, "blocks cannot follow another stage"
             self._apply_in_blocks(group.algorithm, Scalars(functools.partial(self._scalar, index)), group.rows)
             return
         vector = self._vector([Scalar(index, key) for key in kernel.scalars])
