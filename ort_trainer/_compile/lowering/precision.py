@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from ort_trainer._graph import ORIGIN, dataflow, is_floating, operands, passes, ports, traits
+from ort_trainer._graph import dataflow, is_floating, operands, passes, ports, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.marks import Mark, add_mark, has_mark
 from ort_trainer._graph.ports import Role
@@ -25,8 +25,6 @@ def mark_products(graph: ir.Graph, parameters: Collection[str]) -> None:
     varying = dataflow.downstream(graph, graph.inputs, stop_at=traits.SIZE_READERS, subgraphs=False)
     for node in graph:
         if node.op_type not in _PRODUCTS or has_mark(node, Mark.IN_LOSS_FN):
-            continue
-        if node.metadata_props.get(ORIGIN, "").startswith(("loss_fn", "module 'loss_fn")):
             continue
         if not learned.isdisjoint(node.inputs) and varying.issuperset(node.inputs[:2]):
             add_mark(node, Mark.MAY_ROUND)

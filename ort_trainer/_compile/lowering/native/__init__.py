@@ -1,6 +1,6 @@
 """Rewrites a step's graph onto our own kernels, which are for float32 only."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -16,17 +16,8 @@ from ort_trainer._compile.lowering.native import (
 )
 from ort_trainer._compile.lowering.native.kernels import add_multi_tensor_kernel, drop_absent_inputs, for_float32
 from ort_trainer._graph import passes
-from ort_trainer._graph.builder import Builder
-from ort_trainer._native import DOMAIN
 
-__all__ = ["PASSES", "add_multi_tensor_kernel", "kernel"]
-
-
-def kernel(op: Builder, name: str, inputs: Sequence[ir.Value], count: int = 1) -> Sequence[ir.Value]:
-    results = op.node(name, inputs, outputs=count, domain=DOMAIN)
-    for result in results:
-        result.type = ir.TensorType(ir.DataType.FLOAT)
-    return results
+__all__ = ["PASSES", "add_multi_tensor_kernel"]
 
 
 def _lower_attention(model: ir.Model) -> None:
