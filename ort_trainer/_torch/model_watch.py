@@ -16,7 +16,7 @@ from ort_trainer._torch.watch.baseline import Baseline
 from ort_trainer._torch.watch.places import Path, Place, listed
 from ort_trainer._torch.watch.tripwires import StorageTripwire
 from ort_trainer._torch.watch.values import CONTAINERS, is_number, is_number_type, is_plain
-from ort_trainer._torch.watch.walk import Roots, Walk, is_argument, is_hook_table
+from ort_trainer._torch.watch.walk import Walk, is_argument, is_hook_table
 
 
 class ModelWatch:
@@ -41,7 +41,7 @@ class ModelWatch:
         """Takes the Python state of this moment as the one that the graph is right for."""
         python = self.functional.python
         self._requires_grad_read = dict(python.requires_grad_read)
-        self._baseline = Baseline(python.roots or Roots({}, None, {}), python.reads, self.weights, python.varying)
+        self._baseline = Baseline(self.functional.roots(), python.reads, self.weights, python.varying)
         self._accept(self._baseline.walk())
 
     def set_weights(self, weights: Mapping[str, Tensor], module_state: ModuleState) -> None:

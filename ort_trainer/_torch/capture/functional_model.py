@@ -82,8 +82,6 @@ class FunctionalModel:
         """Returns new leaves over the state's storage, so that a run sets no `.grad` and calls no tensor hook."""
         return {name: tensor.detach().requires_grad_(name in self.trainable) for name, tensor in self.state.items()}
 
-    stand_ins = detached_state
-
     def run(self, state: Mapping[str, Tensor], inputs: Sequence[Tensor], *, backward: bool = False) -> Result:
         """Runs the model and the loss on these tensors, and changes the values of none of them."""
         state = self._with_writable_copied(state)
