@@ -1,6 +1,5 @@
 """The frontend for ONNX files: it makes their forward graphs, and checks each against the file itself."""
 
-import contextlib
 import logging
 import math
 import re
@@ -8,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from ort_trainer._base.errors import ConfigError, ExportMismatchError, InputError, UnsupportedModelError
 from ort_trainer._base.nesting import Container
@@ -81,9 +79,8 @@ class FileFrontend:
         if self.loss is None or not label_layout(batch.call):
             yield FileCapture(self, specialized, None, training)
             return
-        example = self.loss_batch(batch, specialized.examples)
-        earlier = None if outdated is None else outdated.loss
-        for loss in self.loss.captures(example, self._scored_values(specialized), training, earlier):
+        example = self.loss_batch(batch, specialized, specialized.examples)
+        for loss in self.loss.captures(example, training, None if outdated is None else outdated.live):
             yield FileCapture(self, specialized, loss, training)
 
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
@@ -109,8 +106,7 @@ class FileFrontend:
         """Captures the added loss with every Python number as a constant. Returns None without a loss or a label."""
         if self.loss is None or not label_layout(batch.call):
             return None
-        example = self.loss_batch(batch, specialized.examples)
-        return self.loss.capture(example, self._scored_values(specialized), training)
+        return self.loss.capture(self.loss_batch(batch, specialized, specialized.examples), training)
 
     def state_arrays(self) -> Mapping[str, np.ndarray]:
         """Returns the current values of the file's state."""
@@ -122,13 +118,15 @@ class FileFrontend:
         inputs = batch.tensors[: len(self.interface.inputs)]
         return Feeds(list(map(self.device.to_host, inputs)), self.state_arrays(), self.device.target.threads)
 
-    def loss_batch(self, batch: Batch, outputs: Mapping[str, np.ndarray]) -> LossBatch:
+    def loss_batch(self, batch: Batch, specialized: SpecializedGraph, outputs: Mapping[str, np.ndarray]) -> LossBatch:
+        scored = self.interface.scored
         labels = batch.tensors[len(self.interface.inputs) :]
-        scored = {name: outputs[name] for name in self.interface.scored}
-        return LossBatch(batch.call, scored, list(map(self.device.to_host, labels)))
-
-    def _scored_values(self, specialized: SpecializedGraph) -> list[ir.Value]:
-        return [specialized.outputs[name] for name in self.interface.scored]
+        return LossBatch(
+            call=batch.call,
+            outputs={name: outputs[name] for name in scored},
+            values=[specialized.outputs[name] for name in scored],
+            labels=list(map(self.device.to_host, labels)),
+        )
 
 
 class FileCapture:
@@ -136,6 +134,7 @@ class FileCapture:
         self, frontend: FileFrontend, specialized: SpecializedGraph, loss: LossCapture | None, training: bool
     ) -> None:
         self.loss = loss
+        self.live = None if loss is None else loss.live
         self._frontend = frontend
         self._specialized = specialized
         self._training = training
@@ -155,14 +154,14 @@ class FileCapture:
 
     @property
     def state(self) -> Mapping[str, TensorRef]:
-        if self.loss is not None and (loss_state := self.loss.state) is not self._loss_state:
+        if self.live is not None and (loss_state := self.live.state) is not self._loss_state:
             self._loss_state = loss_state
             self._state = {**self._frontend.refs, **loss_state}
         return self._state
 
     def adopt(self, batch: Batch) -> None:
         if self.loss is not None:
-            self.loss.adopt(self._frontend.loss_batch(batch, self._specialized.examples))
+            self.loss.adopt(self._frontend.loss_batch(batch, self._specialized, self._specialized.examples))
 
     def sizes_for(self, batch: Batch) -> Sizes | None:
         feeds = self._frontend.feeds(batch)
@@ -171,19 +170,19 @@ class FileCapture:
         return self._specialized.probe.admit(self._probe_guards, feeds, shapes[len(feeds.inputs) :])
 
     def holds(self) -> bool:
-        return self.loss is None or self.loss.holds()
+        return self.live is None or self.live.holds()
 
     def review(self) -> bool:
-        return self.loss is None or self.loss.review()
+        return self.live is None or self.live.review()
 
     def is_unaffected(self, batch: Batch) -> bool:
         return False
 
     def changes(self) -> str:
-        return "" if self.loss is None else self.loss.changes()
+        return "" if self.live is None else self.live.changes()
 
     def is_obsolete(self) -> bool:
-        return self.loss is not None and self.loss.is_obsolete()
+        return self.live is not None and self.live.is_obsolete()
 
     def check(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> Verdict:
         try:
@@ -198,7 +197,7 @@ class FileCapture:
         try:
             _, outputs = self._specialized.run(feeds)
             if self.loss is not None:
-                self.loss.diagnose(self._frontend.loss_batch(batch, outputs))
+                self.loss.diagnose(self._frontend.loss_batch(batch, self._specialized, outputs))
         except InputError as diagnosis:
             return diagnosis
         if is_about_indices(error):  # the node's name is that of the step's graph, and not of the file
@@ -212,11 +211,12 @@ class FileCapture:
             return 0 if interface.desc is None else interface.desc.loss_index
         if self._frontend.loss is not None:
             return None
-        if self._training:
+        try:
             return interface.own_loss(self._specialized.examples)
-        with contextlib.suppress(ConfigError):
-            return interface.own_loss(self._specialized.examples)
-        return None
+        except ConfigError:
+            if self._training:
+                raise
+            return None
 
     def _forward_graph(self, loss_index: int | None) -> ForwardGraph:
         weights = self._frontend.weights
@@ -259,7 +259,7 @@ class FileCapture:
             name = str(self._returned[self.graph.loss_index])
             cotangents = {name: np.ones_like(reference.outputs[name])}
         else:
-            cotangents = self.loss.gradients(frontend.loss_batch(batch, reference.outputs))
+            cotangents = self.loss.gradients(frontend.loss_batch(batch, self._specialized, reference.outputs))
         if cotangents is None or not math.isfinite(outcome.gradient_norm):
             return Verdict.PROVES_NOTHING
         check_gradients(reference, cotangents, {name: to_host(ref) for name, ref in outcome.gradients.items()})

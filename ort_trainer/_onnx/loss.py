@@ -2,38 +2,31 @@
 
 import abc
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from ort_trainer._engine.frontend import Call
+from ort_trainer._engine.frontend import Call, Capture
 from ort_trainer._graph import ports
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.names import prepare_to_move
 from ort_trainer._graph.ports import Role
-from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._onnx.file import mark_as_state
 
 _SCOPE = "loss_fn/"
-_NO_STATE: Mapping[str, TensorRef] = MappingProxyType({})
 
 
 class LossBatch(NamedTuple):
     call: Call  # of the step
     outputs: Mapping[str, np.ndarray]  # those of the file that the loss takes
+    values: Sequence[ir.Value]  # the same, in a graph where each size is a number or has a name
     labels: Sequence[np.ndarray]
 
 
 class LossCapture(abc.ABC):
-    """The graph of a loss. The methods that it shares with `Capture` are by default those of a loss without state."""
-
     graph: ForwardGraph  # its batch is the file's outputs, then the label. Its first output is the loss
-
-    @property
-    def state(self) -> Mapping[str, TensorRef]:
-        return _NO_STATE
+    live: Capture | None = None  # watches a loss that has tensors or Python state of its own
 
     @abc.abstractmethod
     def gradients(self, batch: LossBatch) -> dict[str, np.ndarray] | None:
@@ -43,38 +36,22 @@ class LossCapture(abc.ABC):
     def diagnose(self, batch: LossBatch) -> None:
         """Raises InputError if the loss cannot take the batch."""
 
+    def adopt(self, batch: LossBatch) -> None:  # noqa: B027 (a named loss has nothing to watch)
+        """Starts the watch, once the graph has compiled."""
+
     def assume_less(self) -> bool:
         """Tells, after a failed check, whether the next capture will assume less and so may pass."""
         return False
 
-    def adopt(self, batch: LossBatch) -> None:
-        return
-
-    def holds(self) -> bool:
-        return True
-
-    def review(self) -> bool:
-        return True
-
-    def changes(self) -> str:
-        return ""
-
-    def is_obsolete(self) -> bool:
-        return False
-
 
 class Loss(Protocol):
-    """`values` are the outputs that it takes, in a graph where each size is a number or has a name."""
-
     def situation(self, training: bool) -> Hashable:
-        """Returns what a capture depends on, besides the batch and what `LossCapture.holds` watches."""
+        """Returns what a capture depends on, besides the batch and what its `live` watches."""
 
-    def captures(
-        self, batch: LossBatch, values: Sequence[ir.Value], training: bool, outdated: LossCapture | None
-    ) -> Iterator[LossCapture]:
-        """Yields captures for steps, from the most general to the least. Raises InputError."""
+    def captures(self, batch: LossBatch, training: bool, outdated: Capture | None) -> Iterator[LossCapture]:
+        """Yields captures for steps, from the most general to the least. `outdated` is an earlier one's `live`."""
 
-    def capture(self, batch: LossBatch, values: Sequence[ir.Value], training: bool) -> LossCapture:
+    def capture(self, batch: LossBatch, training: bool) -> LossCapture:
         """Returns a capture for an export, which holds every Python number as a constant. Raises InputError."""
 
 

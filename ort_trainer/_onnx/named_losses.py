@@ -5,13 +5,14 @@ Each is written twice: as nodes, and as the closed form of its gradient, which t
 
 import abc
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_trainer._base.errors import InputError
+from ort_trainer._engine.frontend import Capture
 from ort_trainer._graph import add_input, new_model
 from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._graph.forward import ForwardGraph
@@ -43,19 +44,17 @@ class NamedLoss:
     def situation(self, training: bool) -> Hashable:
         return None
 
-    def captures(
-        self, batch: LossBatch, values: Sequence[ir.Value], training: bool, outdated: LossCapture | None
-    ) -> Iterator[LossCapture]:
-        yield self.capture(batch, values, training)
+    def captures(self, batch: LossBatch, training: bool, outdated: Capture | None) -> Iterator[LossCapture]:
+        yield self.capture(batch, training)
 
-    def capture(self, batch: LossBatch, values: Sequence[ir.Value], training: bool) -> LossCapture:
+    def capture(self, batch: LossBatch, training: bool) -> LossCapture:
         (output,) = batch.outputs.values()
         (label,) = batch.labels
         if self._logits is not None:
             mention_hidden_probabilities(self._logits, output)
         classes = self._classes_for(output, label)
         if self._name == CROSS_ENTROPY:
-            capture = self._cross_entropy(output, label, values[0], classes)
+            capture = self._cross_entropy(output, label, batch.values[0], classes)
         else:
             capture = self._elementwise(output, label, classes)
         capture.diagnose(batch)

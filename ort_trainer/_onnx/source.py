@@ -43,7 +43,8 @@ class FileSource:
             assert loss is not None
             labels = example.call.names[len(self._interface.inputs) :]
             _add_loss(model, loss.graph, self._interface.scored, self._described_loss or "loss", labels)
-            arrays |= {name: frontend.device.to_host(ref) for name, ref in loss.state.items()}
+            if loss.live is not None:
+                arrays |= {name: frontend.device.to_host(ref) for name, ref in loss.live.state.items()}
         elif frontend.loss is None and self._described_loss is not None:
             model.metadata_props[notes.LOSS] = self._described_loss
         filled = _fill_in(model, arrays)

@@ -12,6 +12,7 @@ from ort_trainer._convert import switches_of
 from ort_trainer._graph import ORIGIN, operands, origin, passes, traits
 from ort_trainer._graph.dataflow import decided_by
 from ort_trainer._graph.guards import ProbeGuards, ShapeGuards, ShapesByName
+from ort_trainer._graph.names import all_values
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._graph.sizes import Formula, Term
 from ort_trainer._onnx.batch_errors import bad_batch
@@ -144,7 +145,7 @@ def _working_copy(file: ir.Model, wanted: Sequence[str], training: bool) -> ir.M
         if PLACE in node.meta:
             node.metadata_props[ORIGIN] = node.meta[PLACE]
     serial = itertools.count()
-    for value in list(_all_values(graph)):
+    for value in list(all_values(graph)):
         if (tensor_name := state_name(value)) is not None:
             value.name = Port(Role.STATE, tensor_name).name
         elif value.name:
@@ -154,12 +155,6 @@ def _working_copy(file: ir.Model, wanted: Sequence[str], training: bool) -> ir.M
     forget_shapes(graph)
     passes.prune(model)
     return model
-
-
-def _all_values(graph: ir.Graph) -> Iterator[ir.Value]:
-    for scope in (graph, *graph.subgraphs()):
-        yield from scope.initializers.values()
-        yield from values_of(scope)
 
 
 def _rename(value: ir.Value, name: str) -> None:

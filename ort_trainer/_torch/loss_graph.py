@@ -1,14 +1,13 @@
 """A PyTorch loss_fn on top of an ONNX file. It is exported alone, as a function of the file's outputs and the label."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from torch import Tensor, nn
 
-from ort_trainer._engine.frontend import Batch, Call
+from ort_trainer._engine.frontend import Batch, Call, Capture
 from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._onnx.batches import call_layout, label_layout
@@ -52,51 +51,33 @@ class TorchLoss:
     def situation(self, training: bool) -> Hashable:
         return self.frontend.situation(training)
 
-    def captures(
-        self, batch: LossBatch, values: Sequence[ir.Value], training: bool, outdated: LossCapture | None
-    ) -> Iterator[LossCapture]:
-        assert isinstance(outdated, _TorchLossCapture | None)
-        earlier = None if outdated is None else outdated.captured
-        for captured in self.frontend.captures(_as_batch(batch), training, earlier):
+    def captures(self, batch: LossBatch, training: bool, outdated: Capture | None) -> Iterator[LossCapture]:
+        for captured in self.frontend.captures(_as_batch(batch), training, outdated):
             assert isinstance(captured, ModuleCapture)
             yield _TorchLossCapture(self, captured, training)
 
-    def capture(self, batch: LossBatch, values: Sequence[ir.Value], training: bool) -> LossCapture:
+    def capture(self, batch: LossBatch, training: bool) -> LossCapture:
         arguments = _as_batch(batch)
         functional, graph = self.frontend.forward(arguments.call, cpu_tensors(arguments), training)
         return _TorchLossCapture(self, ModuleCapture(self.frontend, functional, graph), training)
 
 
 class _TorchLossCapture(LossCapture):
-    def __init__(self, loss: TorchLoss, captured: ModuleCapture, training: bool) -> None:
-        self.captured = captured
-        self.graph = captured.graph
+    live: ModuleCapture
+
+    def __init__(self, loss: TorchLoss, live: ModuleCapture, training: bool) -> None:
+        self.live = live
+        self.graph = live.graph
         self._loss_fn = loss.loss_fn
         self._frontend = loss.frontend
         self._training = training
 
-    @property
-    def state(self) -> Mapping[str, TensorRef]:
-        return self.captured.state
-
     def adopt(self, batch: LossBatch) -> None:
-        self.captured.adopt(_as_batch(batch))
+        self.live.adopt(_as_batch(batch))
         self._frontend.usual_inputs.clear()  # messages would compare the file's outputs, which the user does not give
 
-    def holds(self) -> bool:
-        return self.captured.holds()
-
-    def review(self) -> bool:
-        return self.captured.review()
-
-    def changes(self) -> str:
-        return self.captured.changes()
-
-    def is_obsolete(self) -> bool:
-        return self.captured.is_obsolete()
-
     def assume_less(self) -> bool:
-        return self.captured.assume_less()
+        return self.live.assume_less()
 
     def diagnose(self, batch: LossBatch) -> None:
         arguments = _as_batch(batch)

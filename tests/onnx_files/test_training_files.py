@@ -11,6 +11,7 @@ from torch import nn
 
 from ort_trainer import ConfigError, ExportMismatchError, InputError, ORTTrainer, UnsupportedModelError, optim
 from ort_trainer._compile.autodiff import RULES
+from tests.bundle.bundles import Runner
 from tests.onnx_files.files import initializers_of, parsed, run, sgd, weights_of
 from tests.support import assert_identical, shared_file
 
@@ -354,3 +355,13 @@ def test_a_published_sentence_encoder_fine_tunes():
     np.testing.assert_allclose(trainer.eval_step(*inputs), run(path, *inputs)[0], atol=1e-4)
     losses = [np.mean([trainer.train_step(**batch, label=label)[0] for batch in batches]) for _ in range(4)]
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_bundle_goes_on_as_the_trainer_does(tmp_path):
+    trainer = sgd(linear(), "cross_entropy")
+    batches = [(torch.randn(size, 4), torch.randint(3, (size, 1))) for size in (5, 3, 7)]
+    trainer.train_step(*batches[0])
+    trainer.export_training_bundle(tmp_path / "bundle")
+    runner = Runner(tmp_path / "bundle")
+    for given in batches[1:]:
+        assert runner.step(*given) == pytest.approx(trainer.train_step(*given)[0].item(), rel=1e-5)
