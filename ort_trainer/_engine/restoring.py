@@ -345,7 +345,8 @@ class _Plan:
         else:
             with np.errstate(all="ignore"):
                 np.copyto(target.numpy(), _read(array), casting="unsafe")
-        device.mark_written([target])
+        mark_written = device.write_marker([target])
+        mark_written()
 
 
 def _some(names: Collection[str]) -> str:

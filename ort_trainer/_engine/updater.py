@@ -112,7 +112,7 @@ class _Plan:
         self._refs = weights.refs()
         self._algorithms = algorithms
         self._clips = clips or [False] * len(groups)
-        self._inputs = dict(totals.gradients), totals.sums and dict(totals.sums), algorithms, clips
+        self._inputs = totals.gradients, totals.sums and dict(totals.sums), algorithms, clips
         self._read = totals.read
         self._starts_momentum = False
         self._updated: list[TensorRef] = []
@@ -121,6 +121,7 @@ class _Plan:
         self._subgroups = self._sort_weights(gradients, groups)
         self._with_rows = [subgroup for subgroup in self._subgroups if subgroup.rows]
         self._tensors, spec = self._specify(totals, gradients)
+        self._mark_written = weights.device.write_marker(self._updated)
         self._program = programs.program_for(spec)
         # Nothing can fail from here on, so the optimizer may have its new entries.
         for name, entries in self._new_entries.items():
@@ -161,7 +162,7 @@ class _Plan:
             subgroup.updates += 1
             for counter in subgroup.counters:
                 counter[0] = subgroup.updates
-        self._weights.device.mark_written(self._updated)
+        self._mark_written()
         return measured / divisor if average_norm is None else average_norm
 
     def _sort_weights(self, gradients: Gradients, groups: Groups) -> list[_Subgroup]:

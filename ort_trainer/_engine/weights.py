@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from ort_trainer._base.errors import ConfigError, UnknownWeightError
@@ -11,6 +12,8 @@ from ort_trainer._engine.optimizer import Optimizer
 from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
+
+_requires_grad = attrgetter("requires_grad")
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,9 @@ class Weights:
         self.generation = 0  # grows whenever a name may have come to mean another tensor
         self.trainable: frozenset[str] = frozenset()
         self._fixed = fixed
+        self._in_optimizer: dict[str, Any] = {}  # the framework's own tensors, each with a flag `requires_grad`
         self._is_attached = False
-        self._frozen: object = None  # what `trainable` was derived from
+        self._choice: object = None  # what `trainable` was derived from
         self.refresh()
 
     def refresh(self) -> None:
@@ -45,14 +49,15 @@ class Weights:
             self._list_tensors()
             self._attach_optimizer()
             self.generation += 1
-            self._frozen = None
+            self._choice = None
             self._is_attached = True
-        by_model = self._frozen_by_model()
+        wanted = list(map(_requires_grad, self._in_optimizer.values()))
         listed = self.settings().frozen_weights
-        if (by_model, listed) != self._frozen:
+        if (wanted, listed) != self._choice:
+            by_model = [name for name, is_wanted in zip(self._in_optimizer, wanted, strict=True) if not is_wanted]
             by_option = self.first_names(self._fixed.expand_layers(listed), "The option utils.frozen_weights")
             self.trainable = frozenset(self.optimizer.group_of).difference(self._fixed.frozen, by_model, by_option)
-            self._frozen = by_model, listed
+            self._choice = wanted, listed
 
     def refs(self) -> Mapping[str, TensorRef]:
         """Returns every tensor, under its first name. It is the same object until one of them moves."""
@@ -105,6 +110,3 @@ class Weights:
 
     def _attach_optimizer(self) -> None:
         self.optimizer.attach(self)
-
-    def _frozen_by_model(self) -> list[str]:
-        return []

@@ -63,15 +63,16 @@ class Device(abc.ABC):
         """Returns the draws of `noise.draw` on the device."""
 
     def copier(self, destinations: Sequence[TensorRef], sources: Sequence[TensorRef]) -> Callable[[], None]:
-        """Returns a function that does `copy` and `mark_written`, for tensors on the device that are copied often."""
+        """Returns a function that does `copy` and marks the write, for tensors on the device that are copied often."""
         return functools.partial(self.copy, destinations, sources)
 
     def strided_to_host(self, tensor: TensorRef, stride: int) -> np.ndarray:
         """Returns a vector of the tensor's elements at this distance."""
         return self.to_host(tensor).reshape(-1)[::stride]
 
-    def mark_written(self, tensors: Sequence[TensorRef]) -> None:  # noqa: B027 (a plain array need not be told)
-        """Tells the framework that owns these tensors that their values have changed."""
+    def write_marker(self, tensors: Sequence[TensorRef]) -> Callable[[], None]:
+        """Returns a function that tells the framework which owns these tensors that their values have changed."""
+        return lambda: None
 
     def _session_options(self) -> ort.SessionOptions:
         options = session_options(threads=self.target.threads)

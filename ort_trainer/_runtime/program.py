@@ -24,6 +24,7 @@ from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm
 from ort_trainer._runtime.noise import site_keys
+from ort_trainer._runtime.session import HostResult
 
 NoiseShapes = list[tuple[int, ...]]
 
@@ -102,7 +103,8 @@ class Program:
             exact = self._bind(step, self._device)
             outcome = exact.run(batch, noise_shapes, conditions)
             if math.isfinite(outcome.gradient_norm):
-                self.step, self._bound = step, exact
+                self.step = step
+                self._bound = exact
         return outcome
 
     def _bind(self, step: StepGraph, device: Device) -> "_BoundStep":
@@ -233,5 +235,5 @@ class _BoundStep:
             raise IndexError(f"an index is out of range in {self._step.index_origins[self._index_faults.argmax()]}")
         outputs = self._session.requested_outputs(len(self._requested)) if self._requested else []
         for index, scalar in self._scalars.items():
-            outputs.insert(index, TensorRef.of_array(scalar.copy()))
+            outputs.insert(index, HostResult(scalar.copy()))
         return outputs

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +15,18 @@ _SMALL_INPUT = 1 << 15  # bytes
 # An empty tensor has address 0, which the runtime refuses.
 _PLACEHOLDER = np.zeros(1, np.int64)
 NOWHERE = _PLACEHOLDER.ctypes.data
+
+
+class HostResult(TensorRef):
+    """A result in an array of its own. Most go straight to the user, so the other fields are found only on demand."""
+
+    __slots__ = ()
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.owner = array
+
+    def __getattr__(self, field: str) -> Any:
+        return object.__getattribute__(TensorRef.of_array(self.owner), field)
 
 
 class Session:
@@ -61,7 +74,7 @@ class Session:
     def requested_outputs(self, count: int) -> list[TensorRef]:
         """Returns the first outputs of the last run, in memory that belongs to the caller."""
         values = self._binding.get_outputs_as_ortvaluevector()
-        return [TensorRef.of_array(values[index].numpy()) for index in range(count)]
+        return [HostResult(values[index].numpy()) for index in range(count)]
 
     def _placed(self, name: str, tensor: TensorRef) -> tuple[str, int, type, Sequence[int], int]:
         """Returns the arguments with which the runtime binds a tensor."""

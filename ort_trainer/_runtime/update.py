@@ -29,6 +29,7 @@ class UpdateProgram:
         self._tensors: tuple[TensorRef, ...] = ()
         self._scalars = [scalar for vector in graph.scalars.values() for scalar in vector]
         self._values = np.zeros(len(self._scalars), graph.scalar_type.numpy())
+        self._view = self._values.data  # sets single numbers faster than NumPy does
         self._squared_norm = np.zeros((), np.float32)
         if self._session is None:
             return
@@ -50,8 +51,8 @@ class UpdateProgram:
                 for name, (tensor, start, stop) in pieces.items():
                     bind(name, tensors[tensor].flat(start, stop))
             self._tensors = tensors
-        if scalars:
-            self._values[:] = [scalars[group][key] for group, key in self._scalars]
+        for index, (group, key) in enumerate(self._scalars):
+            self._view[index] = scalars[group][key]
         session.run()
         return math.sqrt(self._squared_norm)
 

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from ort_trainer._base.nesting import Constant
 from ort_trainer._base.validation import warn
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
 from ort_trainer._runtime.device import Device
+from ort_trainer._runtime.session import HostResult
 from ort_trainer._torch.compat import copy_all, storage_at_address
 from ort_trainer.checkpoint._dtypes import from_torch
 
@@ -31,8 +31,6 @@ class _DataTypes(dict[torch.dtype, ir.DataType]):
 
 
 _DATA_TYPES = _DataTypes()
-_owner = operator.attrgetter("owner")
-_is_tensor = functools.partial(type.__instancecheck__, Tensor)  # lets `filter` stay inside C
 
 
 def as_ref(tensor: Tensor) -> TensorRef:
@@ -44,6 +42,8 @@ def as_ref(tensor: Tensor) -> TensorRef:
 def as_tensor(ref: TensorRef) -> Tensor:
     """Returns a tensor over the same memory. If that is not PyTorch's and on a GPU, `ref` must outlive it."""
     owner = ref.owner
+    if type(ref) is HostResult:
+        return torch.from_numpy(owner)
     if type(owner) is np.ndarray and owner.shape == ref.shape and owner.dtype.isbuiltin == 1:
         return torch.from_numpy(owner)
     if isinstance(owner, Tensor) and owner.shape == ref.shape and _DATA_TYPES[owner.dtype] == ref.dtype:
@@ -88,9 +88,10 @@ class TorchMemory(Device):
         with torch.inference_mode(False):
             return functools.partial(copy_all, list(map(as_tensor, destinations)), list(map(as_tensor, sources)))
 
-    def mark_written(self, tensors: Sequence[TensorRef]) -> None:
-        """Lets autograd notice a graph of the user's that still holds the old values."""
-        torch.autograd.graph.increment_version(list(filter(_is_tensor, map(_owner, tensors))))
+    def write_marker(self, tensors: Sequence[TensorRef]) -> Callable[[], None]:
+        # Lets autograd notice a graph of the user's that still holds the old values.
+        owners = [tensor.owner for tensor in tensors if isinstance(tensor.owner, Tensor)]
+        return functools.partial(torch.autograd.graph.increment_version, owners)
 
 
 def sort_input(value: Any) -> Constant | None:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -23,9 +22,7 @@ from ort_trainer._torch.compat import accumulation_hooks, gradient_hooks, is_fla
 from ort_trainer._torch.optimizers import TorchOptimizer
 from ort_trainer._torch.spilling import spilled_activations
 from ort_trainer._torch.tensors import as_ref
-from ort_trainer._torch.watch.tripwires import StorageTripwire, make_contiguous
-
-_requires_grad = operator.attrgetter("requires_grad")
+from ort_trainer._torch.watch.tripwires import StorageTripwire
 
 
 class ModuleWeights(Weights):
@@ -65,10 +62,9 @@ class ModuleWeights(Weights):
     def refs(self) -> Mapping[str, TensorRef]:
         if self._storage is None or self._storage.moved() or self._storage.reshaped():
             with torch.inference_mode(False):
-                make_contiguous(self.tensors.values())
+                self._storage: StorageTripwire | None = StorageTripwire(self.tensors.values())
                 own = {name: as_ref(tensor.detach()) for name, tensor in self.tensors.items()}
             self._refs = {**self._fixed.refs, **own}
-            self._storage: StorageTripwire | None = StorageTripwire(self.tensors.values())
         return self._refs
 
     def name_of(self, tensor: Tensor) -> str | None:
@@ -181,10 +177,6 @@ class ModuleWeights(Weights):
             self.tensors |= optimizer.tensors
         self._in_optimizer = {name: self.tensors[name] for name in optimizer.group_of if name in self.tensors}
         self._storage = None
-
-    def _frozen_by_model(self) -> list[str]:
-        is_frozen = map(operator.not_, map(_requires_grad, self._in_optimizer.values()))
-        return list(itertools.compress(self._in_optimizer, is_frozen))
 
 
 def _is_sharded(tensor: Tensor) -> bool:
