@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import onnx
 
-from ort_trainer._base.errors import CheckpointError, ConfigError, NotCopyableError
+from ort_trainer._base.errors import CheckpointError, NotCopyableError
 from ort_trainer._base.interrupts import point_of_no_return, undisturbed
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._base.step_info import TrainStepInfo
 from ort_trainer._base.turns import in_turn, turn
-from ort_trainer._base.validation import suggestion, warn
 from ort_trainer._deploy.bundle.loading import find_bundle, open_bundle
 from ort_trainer._deploy.exports import Exports
 from ort_trainer._deploy.source import Source
@@ -25,6 +24,7 @@ from ort_trainer._engine.programs import NothingTrainsError, Programs
 from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.scaling import Scaling
 from ort_trainer._engine.shard_files import write_shard
+from ort_trainer._engine.step_values import fetched, warn_of_item_count
 from ort_trainer._engine.train_state import TrainState
 from ort_trainer._fit.config import FitConfig
 from ort_trainer._fit.fitter import Fitter
@@ -152,7 +152,8 @@ class ORTTrainer:
         try:
             batch = self._frontend.read(args, kwargs, training=True)
             if batch.call is not self._last_call:
-                self._warn_of_mean(batch.call.names, args, kwargs)
+                if not self._has_warned_of_mean and state.settings().reduction == "mean":
+                    self._has_warned_of_mean = warn_of_item_count(batch.call.names, args, kwargs)
                 self._last_call = batch.call
             self._weights.refresh()
             self._weights.check_hooks()
@@ -162,7 +163,8 @@ class ORTTrainer:
                 raise self._weights.nothing_trains() from None
             results = self._frontend.results(graph, outcome.outputs)
             if state.info.fetches:
-                results = self._fetch(results, as_tensor(outcome.outputs[graph.loss_index or 0]))
+                loss = as_tensor(outcome.outputs[graph.loss_index or 0])
+                results = fetched(state.info.fetches, results, loss, self._desc)
             groups = state.groups_at(state.info.step + 1)
             point_of_no_return()
             state.commit(outcome, groups)
@@ -354,33 +356,8 @@ class ORTTrainer:
         self._weights.refresh()
         return snapshot.take(self._state, copy=False)
 
-    def _warn_of_mean(self, names: Iterable[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        key = "num_items_in_batch"
-        tables = [kwargs, *(argument for argument in args if isinstance(argument, Mapping))]
-        is_given = key in names or any(table.get(key) is not None for table in tables)
-        if is_given and self._options.batch.reduction == "mean" and not self._has_warned_of_mean:
-            warn(
-                f"The batch has {key}, so its loss is probably divided by the whole accumulation window's count "
-                "already. The mean over a window of N micro-batches then makes the gradients N times too small. "
-                "Set the option batch.reduction to 'sum'."
-            )
-            self._has_warned_of_mean = True
-
     def _recall_batch(self) -> None:
-        """Exports are made from a batch, and a `fit` that found its run finished has read none."""
+        """Reads a batch for an export to be made from, after a `fit` that found its run finished and read none."""
         if self._programs.example is None:
             for batch in self._fitter.sample_batches():
                 self.eval_step(batch)
-
-    def _fetch(self, results: Any, loss: Tensor) -> Any:
-        named = {"loss": loss, **(results if isinstance(results, Mapping) else {})}
-        if self._desc is not None:
-            names = [output.name for output in self._desc.outputs]
-            named = dict(zip(names, results if len(names) > 1 else [results], strict=True))
-        fetches = self._state.info.fetches
-        for name in fetches:
-            if name not in named:
-                raise ConfigError(
-                    f"fetches names {name!r}, but the outputs are {list(named)}.{suggestion(name, named)}"
-                )
-        return named[fetches[0]] if len(fetches) == 1 else [named[name] for name in fetches]

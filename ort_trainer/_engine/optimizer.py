@@ -98,7 +98,7 @@ class ConfigOptimizer(Optimizer):
         self._is_watched = False
         self._listed = [list(names) for names, _ in self._config._groups()[1:]]
         shapes = weights.float_parameters
-        listed_in = {}
+        listed_in: dict[str, int] = {}
         for index, names in enumerate(self._listed, 1):
             listed_in |= dict.fromkeys(weights.first_names(names, "A group of optim_config"), index)
         self.group_of = {name: listed_in.get(name, 0) for name in shapes}

@@ -70,7 +70,7 @@ class Replicas:
         statuses = self.sync(MessageKind.TRAIN_STEP, rank_state, accumulator, own, outcome.buffers)
         buffers_finite = bool(statuses[0][1])
         if buffers_finite:
-            refs = self._weights.refs()
+            refs = self._weights.refs() if self.shared_buffers else {}
             buffers = {name: refs[name] for name in self.shared_buffers}
             if buffers != self._buffer_bucket.buffers:
                 self._buffer_bucket = BufferBucket(buffers, self._device)

@@ -225,7 +225,7 @@ class TrainState:
 
     def _keep_buffers(self, outcome: Outcome) -> None:
         shared = () if self._replicas is None else self._replicas.shared_buffers
-        if shared:
+        if not self.written.issuperset(shared):
             self.note_writes(shared, self.weights.refs())
         if outcome.buffers.keys() - shared:  # tensors outside the modules stay each rank's own
             if self._copied_buffers[0] is not outcome.buffers or self._copied_buffers[1] is not outcome.state:

@@ -55,6 +55,7 @@ class Updater:
         """Raises if `apply` could not use the optimizer's state, which the user may have replaced."""
         if self._plan is not None and self._plan.has_current_memory():
             return
+        self._plan = None
         optimizer = self._optimizer
         refs = self._weights.refs()
         for name in optimizer.group_of:

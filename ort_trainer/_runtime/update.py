@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class UpdateProgram:
         self._tensors: tuple[TensorRef, ...] = ()
         self._scalars = [scalar for vector in graph.scalars.values() for scalar in vector]
         self._values = np.zeros(len(self._scalars), graph.scalar_type.numpy())
-        self._view = self._values.data  # sets single numbers faster than NumPy does
+        self._view: Any = self._values.data  # sets single numbers faster than NumPy does
         self._squared_norm = np.zeros((), np.float32)
         if self._session is None:
             return

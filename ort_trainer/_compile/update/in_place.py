@@ -145,7 +145,7 @@ class _InPlaceBuilder(UpdateBuilder):
         rows = [row for row in rows if self._sizes[row[0]]]
         kernel = self._kernel_for(operation)
         if kernel is None:
-            self._apply_in_blocks(operation, Scalars({}.__getitem__), rows)
+            self._apply_in_blocks(operation, Scalars(numbers.__getitem__), rows)
         elif rows:
             self._apply_kernel(kernel, rows)
 
