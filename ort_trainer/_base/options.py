@@ -45,7 +45,7 @@ def _names(unbuilt: str = "") -> _Option:
 
 
 def _loaded(module: str, name: str) -> Any:
-    """A class to test against without importing its module: if that is not loaded, there is no instance."""
+    """Returns a class to test against, without importing its module. If that is not loaded, there is no instance."""
     return getattr(sys.modules.get(module), name, ())
 
 

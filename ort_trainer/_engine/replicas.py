@@ -26,8 +26,9 @@ class Replicas:
 
     def __init__(self, ranks: Ranks, weights: Weights, *, shards_optimizer: bool) -> None:
         self.ranks = ranks
-        self.shared_buffers: list[str] = []  # those that any rank has changed, which all take from rank 0
+        self.shared_buffers: Collection[str] = ()  # those that any rank has changed, which all take from rank 0
         self._weights = weights
+        self._refs = weights.refs()  # as of the latest `sync`
         self._device = weights.device
         self._exchanged = self._choose_shards(shards_optimizer)  # what a rank sends to the others after an update
         self._has_loaded = False  # since the ranks last compared their weights
@@ -41,7 +42,7 @@ class Replicas:
     def start(self, seed: int) -> int:
         """Gives every rank the tensors of rank 0, and returns that rank's seed."""
         optimizer = self._weights.optimizer
-        tensors = dict(sorted(self._weights.refs().items()))
+        tensors = dict(sorted(self._refs.items()))
         outline = agreement.outline(tensors) | {
             "optim_config": optimizer.name,
             "deepspeed_zero_optimization.stage": str(int(optimizer.partition.is_sharded)),
@@ -58,6 +59,7 @@ class Replicas:
 
     def gradient_places(self) -> Gradients:
         """Returns where the gradients of the weights that train need no copying."""
+        self._refs = self._weights.refs()
         self._lay_out()
         return self._buckets.gradients
 
@@ -70,8 +72,7 @@ class Replicas:
         statuses = self.sync(MessageKind.TRAIN_STEP, rank_state, accumulator, own, outcome.buffers)
         buffers_finite = bool(statuses[0][1])
         if buffers_finite:
-            refs = self._weights.refs() if self.shared_buffers else {}
-            buffers = {name: refs[name] for name in self.shared_buffers}
+            buffers = {name: self._refs[name] for name in self.shared_buffers}
             if buffers != self._buffer_bucket.buffers:
                 self._buffer_bucket = BufferBucket(buffers, self._device)
             self._buffer_bucket.fetch(self.ranks, outcome.buffers)
@@ -87,6 +88,7 @@ class Replicas:
     ) -> list[list[float]]:
         """Returns each rank's status, or raises on all unless all can go on. `written` names this step's buffers."""
         weights = self._weights
+        self._refs = weights.refs()
         self._lay_out()
         unshared = self._unshared_buffers(written)
         leftovers = [name for name in self._fitting(accumulator.sums) if name not in weights.trainable]
@@ -114,8 +116,7 @@ class Replicas:
         """Takes each part of the updated weights from the rank that answers for it."""
         if self._exchanged is None or not updated:
             return
-        refs = self._weights.refs()
-        weights = {name: refs[name] for name in updated}
+        weights = {name: self._refs[name] for name in updated}
         if self._shard_buckets is None or self._shard_buckets.weights != weights:
             self._shard_buckets = ShardBuckets(self.ranks, self._exchanged, weights, self._buckets.memory, self._device)
         self._shard_buckets.exchange()
@@ -134,34 +135,28 @@ class Replicas:
         if not shards_optimizer:
             return shards if is_lamb else None  # each rank may round the norm of a weight in its own way
         if is_lamb:
-            refs = self._weights.refs()
-            counts = {name: refs[name].size for name in optimizer.group_of}
+            counts = {name: self._refs[name].size for name in optimizer.group_of}
             shards = WholeShards(self.ranks.rank, self.ranks.size, counts)
         optimizer.partition = shards
         return shards
 
     def _fitting(self, sums: Gradients) -> list[str]:
         """Returns the names of the sums, except those for a layer that has been replaced."""
-        if not sums:
-            return []
-        refs = self._weights.refs()
         held = self._weights.optimizer.group_of
-        return [name for name, total in sums.items() if name in held and refs[name].shape == total.shape]
+        return [name for name, total in sums.items() if name in held and self._refs[name].shape == total.shape]
 
     def _watch_buffers(self) -> None:
         self._edited_buffers = self._weights.watch_buffers(ignored=self.shared_buffers)
 
     def _unshared_buffers(self, written: Collection[str]) -> list[str]:
         """Returns the buffers that this step or the script has changed for the first time."""
-        names = set(written).difference(self.shared_buffers)
-        if names:
-            names.intersection_update(self._weights.refs())
+        names = [name for name in written if name not in self.shared_buffers and name in self._refs]
         return [*names, *self._edited_buffers()]
 
     def _compare(self, unshared: list[str], leftovers: list[str], after_load: bool) -> None:
         """Compares the slow way, for when a rank's tensors or their roles may have changed."""
         weights = self._weights
-        refs = weights.refs()
+        refs = self._refs
         parameters = {name: refs[name] for name in sorted(weights.parameters | weights.trainable)}
         news = [agreement.outline(parameters), agreement.samples(parameters, self._device), unshared, leftovers]
         outlines, samples, all_unshared, all_leftovers = zip(*self.ranks.gather(news), strict=True)
@@ -171,7 +166,7 @@ class Replicas:
         buffers = {name: refs[name] for name in shared if name in refs}
         if shared:
             agreement.check_outlines(self.ranks.gather(agreement.outline(buffers)))
-        self.shared_buffers = list(buffers)
+        self.shared_buffers = dict.fromkeys(buffers).keys()
         self._leftovers = sorted(set().union(*all_leftovers))
         self._compared = weights.generation
         self._has_loaded = False
@@ -180,7 +175,7 @@ class Replicas:
 
     def _lay_out(self) -> None:
         weights = self._weights
-        refs = weights.refs()
+        refs = self._refs
         held = list(map(refs.__getitem__, weights.optimizer.group_of))
         key = weights.generation, weights.trainable, self._leftovers, list(map(_shape, held))
         if key == self._laid_out_for:

@@ -219,7 +219,7 @@ class _Plan:
         self.restored.append(f"the schedule at update {self.position}")
 
     def _add_transient_buffers(self, saved: list[str]) -> None:
-        """A buffer that does not persist is saved once a step has changed it. Until then it had its first value."""
+        """Rewinds each buffer that does not persist, and is not saved because no step had changed it by then."""
         refs = self._refs
         buffers = [name for name in saved if name not in self._optimizer.group_of]
         self.actions.append(functools.partial(self._state.note_writes, buffers, refs))
@@ -309,7 +309,7 @@ class _Plan:
             self._fill(refs[name], array)
 
     def _set_optimizer_states(self, states: dict[str, dict[str, Any]], stateless: set[str]) -> None:
-        """A weight that the saved state does not mention keeps its own."""
+        """Replaces the state of each weight that the saved state mentions."""
         optimizer = self._optimizer
         old_states = {name: optimizer.state(name) for name in states}
         for name in (stateless | states.keys()) & optimizer.group_of.keys():

@@ -34,7 +34,10 @@ def write_shard(path: Path, state: State, *, overwrite: bool) -> None:
 
 
 def _is_another_ranks(path: Path, state: State, overwrite: bool) -> bool:
-    """With `overwrite`, a shard of an earlier save counts too: its rank is about to replace it."""
+    """Tells whether the file is another rank's shard of this save.
+
+    With `overwrite`, a shard of an earlier save counts too: its rank is about to replace it.
+    """
     try:
         with open_file(path, verify=False) as file:
             found = file.state

@@ -17,7 +17,7 @@ UNIFORM_BITS = 24
 
 
 def site_keys(stream: tuple[int, ...] | None, counts: Sequence[int]) -> np.ndarray:
-    """A key for each site, given their numbers of draws. The stream's second number is the step.
+    """Returns a key for each site, given their numbers of draws. The stream's second number is the step.
 
     Without a stream they are pinned: sites of one size draw alike, so two engines agree in whatever order they run.
     """

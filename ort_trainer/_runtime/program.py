@@ -89,7 +89,7 @@ class Program:
         return [self.forward.guards.shape_of(site.dims, sizes) for site in self.step.noise]
 
     def run(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
-        """Raises RunError if the runtime fails on the batch."""
+        """Runs the batch. Raises RunError if the runtime fails on it."""
         if conditions.stream is None and (plain := self._device.in_float32()) is not self._device:
             # Rounding would hide a wrong export from the check.
             step = self.step if plain.target == self._device.target else _compile(self.forward, plain.target)
@@ -181,7 +181,7 @@ class _BoundStep:
         return Outcome(outputs, self._gradients, norm, self._buffers, not self._buffer_faults, self._state)
 
     def _bind_outputs(self) -> None:
-        """The runtime allocates the outputs. Only scalars, as a loss is, are quicker to copy from fixed memory."""
+        """Has the runtime allocate the results, except scalars such as a loss, which are quicker to copy."""
         outputs = ports.by_position(self._step.model.graph, Role.OUTPUT)
         self._scalars = {
             index: np.zeros((), value.dtype.numpy())
@@ -221,7 +221,7 @@ class _BoundStep:
         return draws
 
     def _drawing_sites(self) -> list[int]:
-        """A dropout with a fixed ratio of 0 or 1 has no site. So one that varies takes no key at those ratios."""
+        """Returns the sites that take a key. A varying ratio takes none at 0 or 1, where a fixed one has no site."""
         assert self._varying_numbers is not None
         numbers = self._state[self._varying_numbers].numpy()
         return [

@@ -102,7 +102,7 @@ class TorchCudaDevice(TorchMemory, CudaDevice):
         return as_ref(as_tensor(tensor).view(-1)[::stride].cpu().contiguous()).numpy()
 
     def draw(self, distribution: Distribution, key: int, shape: tuple[int, ...], *, pinned: bool) -> TensorRef:
-        """Dropout's bits are made on the device. Other draws are few, and are sent there."""
+        """Makes dropout's bits on the device. Other draws are few, and are sent there."""
         count = math.prod(shape)
         if distribution != "bits":
             return as_ref(torch.from_numpy(draw(distribution, key, count, pinned=pinned)).view(shape).to(self.name))

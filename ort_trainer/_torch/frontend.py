@@ -70,7 +70,7 @@ class ModuleFrontend:
         return self.structure, torch.get_default_dtype(), weights.trainable, modes, keeps_mode
 
     def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
-        """A Python number that the graph cannot take as an input stays a constant."""
+        """Yields captures with ever fewer Python numbers as inputs. The others are constants."""
         assert isinstance(outdated, ModuleCapture | None)
         changed: list[Path] = [] if outdated is None else outdated.changed_numbers()
         for varying in self.numbers.choices(changed):
@@ -134,7 +134,7 @@ class ModuleFrontend:
         return functional
 
     def _follow_structure(self) -> None:
-        """A graph serves for as long as the modules and the names stay the same, whichever tensors they hold."""
+        """Notes the model's structure: its modules and names, whichever tensors they hold."""
         self._tensors = self.weights.tensors
         structure = self.weights.module_state.structure(), tuple(self._tensors)
         self.structure = self.structures.pop(structure, object())
@@ -216,7 +216,7 @@ class ModuleCapture:
         return bool(varying)
 
     def explain(self, batch: Batch, error: RunError) -> Exception:
-        """PyTorch has the better account of what is wrong with a batch."""
+        """Runs the batch in PyTorch, which has the better account of what is wrong with it."""
         try:
             with self._frontend.running_pytorch():
                 run_eagerly(self._watch.functional, cpu_tensors(batch), self._frontend.usual_inputs)

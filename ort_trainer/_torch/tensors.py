@@ -51,15 +51,20 @@ def as_tensor(ref: TensorRef) -> Tensor:
     dtype = to_torch_dtype(ref.dtype)
     if not ref.size:
         return torch.empty(ref.shape, dtype=dtype, device=ref.device)
+    return as_bytes(ref).view(dtype).view(ref.shape)
+
+
+def as_bytes(ref: TensorRef) -> Tensor:
+    """Returns a vector of bytes over the memory of a tensor that is not empty."""
+    owner = ref.owner
     if isinstance(owner, Tensor):
         start = ref.address - owner.data_ptr()
-        memory = owner.view(-1).view(torch.uint8)[start : start + ref.nbytes]
-    elif ref.device == HOST:
-        memory = torch.from_numpy(ref.numpy().reshape(-1).view(np.uint8))
-    else:
+        return owner.view(-1).view(torch.uint8)[start : start + ref.nbytes]
+    with torch.inference_mode(False):  # or it could not be written to later
+        if ref.device == HOST:
+            return torch.from_numpy(ref.numpy().reshape(-1).view(np.uint8))
         storage: Any = storage_at_address(ref.address, torch.device(ref.device), ref.nbytes)
-        memory = torch.empty(0, dtype=torch.uint8, device=ref.device).set_(storage)
-    return memory.view(dtype).view(ref.shape)
+        return torch.empty(0, dtype=torch.uint8, device=ref.device).set_(storage)
 
 
 def as_array(value: Any) -> Any:
@@ -95,7 +100,7 @@ class TorchMemory(Device):
 
 
 def sort_input(value: Any) -> Constant | None:
-    """For the label of an ONNX file."""
+    """Sorts a leaf of an ONNX file's label: returns None for a tensor, and otherwise a constant."""
     if isinstance(value, TENSOR_TYPES):
         return None
     if not isinstance(value, _PLAIN):

@@ -29,7 +29,7 @@ class _OptimizerConfig:
         return {name: getattr(self, name) for name in self._setting_names}
 
     def _groups(self) -> list[tuple[Sequence[str], dict[str, Any]]]:
-        """Each group's weight names and complete settings, checked, after an entry for all other weights."""
+        """Returns each group's weight names and complete settings, checked, after an entry for all other weights."""
         defaults = self.defaults
         groups: list[tuple[Sequence[str], dict[str, Any]]] = [((), defaults)]
         for group in self.params:

@@ -15,11 +15,11 @@ class _LRScheduler:
     _last_lr: Sequence[float] = ()
 
     def get_lr(self, train_step_info: TrainStepInfo) -> list[float]:
-        """A list with the rate of the coming update. `optimization_step` is 0 for the first."""
+        """Returns a list with the rate of the coming update. `optimization_step` is 0 for the first."""
         raise NotImplementedError
 
     def get_last_lr(self) -> list[float]:
-        """What `get_lr` last gave the trainer; empty before the first step."""
+        """Returns what `get_lr` last gave the trainer, which is empty before the first step."""
         return list(self._last_lr)
 
 
@@ -33,7 +33,8 @@ class _WarmupLRScheduler(_LRScheduler):
         self.warmup = warmup
 
     def get_lr(self, train_step_info: TrainStepInfo) -> list[float]:
-        peak, step = train_step_info.optimizer_config.lr, train_step_info.optimization_step
+        peak = train_step_info.optimizer_config.lr
+        step = train_step_info.optimization_step
         warmup_steps = self.warmup * self.total_steps
         if step < warmup_steps:
             return [peak * step / max(1, warmup_steps)]

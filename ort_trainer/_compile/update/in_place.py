@@ -225,6 +225,6 @@ class _InPlaceBuilder(UpdateBuilder):
 
 
 def _assert_read_before_written(old: ir.Value, new: ir.Value) -> None:
-    """The two share memory, so every reader of the old value must be one of the nodes that lead to the new."""
+    """Asserts that every reader of the old value leads to the new one, since the two share memory."""
     leading = dataflow.producers(dataflow.upstream([new]))
     assert leading.issuperset(old.consumers()), "an in-place update could overwrite a value that is still needed"

@@ -141,7 +141,7 @@ class CudaSession(Session):
             self._binding.synchronize_outputs()
 
     def requested_outputs(self, count: int) -> list[TensorRef]:
-        """Copies them, so that a result which the caller keeps does not hold on to the session's whole arena."""
+        """Returns copies, so that a result which the caller keeps does not hold on to the session's whole arena."""
         device = self._device
         values = self._binding.get_outputs_as_ortvaluevector()
         originals = [_ref_to(values[index], device.name) for index in range(count)]
@@ -161,6 +161,6 @@ def _ref_to(value: Any, device: str) -> TensorRef:
 
 
 def _must_name_device(index: int) -> bool:
-    """The built-in provider takes GPU 0 by default, and logs that no plugin has the device whenever it is told one."""
+    """Tells whether to pass `device_id`. The built-in provider takes GPU 0 by default, and complains when told one."""
     devices = ort.get_ep_devices() if hasattr(ort, "get_ep_devices") else []
     return index != 0 or any(device.ep_name == PROVIDER for device in devices)

@@ -11,7 +11,7 @@ HOW_TO_INSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install on
 
 
 def runtime_cuda_version() -> str | None:
-    """The CUDA release that this ONNX Runtime was built for, if it tells."""
+    """Returns the CUDA release that this ONNX Runtime was built for, if it tells."""
     try:
         build = importlib.import_module("onnxruntime.capi.build_and_package_info")
     except ImportError:
@@ -21,7 +21,7 @@ def runtime_cuda_version() -> str | None:
 
 @functools.cache
 def load_libraries(torch_cuda_version: str | None) -> None:
-    """PyTorch has loaded the libraries of its own CUDA release. Those of another are on no search path."""
+    """Loads the runtime's CUDA libraries, unless PyTorch has loaded those of the same release."""
     needed = runtime_cuda_version()
     if needed and _major(needed) != _major(torch_cuda_version or "") and hasattr(ort, "preload_dlls"):
         ort.preload_dlls(cudnn=False)  # a process has room for one cuDNN, which is PyTorch's

@@ -12,7 +12,7 @@ from ort_trainer._graph import ORIGIN
 
 
 def report_placement(model: ir.Model, session: ort.InferenceSession, placed: onnx.ModelProto) -> None:
-    """`placed` is the model as the session runs it, with the copies that the runtime has put in."""
+    """Warns of nodes on the CPU. `placed` is the model as the session runs it, with the runtime's copies in it."""
     on_cpu = nodes_on_cpu(model, session)
     report("These nodes run on the CPU, and their tensors leave the GPU in every step:", on_cpu)
     waiting = [node for node in _reading_copies(model, placed) if node not in on_cpu]

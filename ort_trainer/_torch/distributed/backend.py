@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ort_trainer._base.errors import DeviceError
 from ort_trainer._engine.ranks import RankError
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._torch.tensors import as_bytes, as_tensor
 
 
 class TorchBackend:
@@ -23,9 +23,10 @@ class TorchBackend:
 
     def all_gather(self, row: np.ndarray) -> np.ndarray:
         # This takes one hop, unlike dist.all_gather: it is quicker, and each rank sees for itself that one has died.
-        with self._communicating():
+        with torch.inference_mode(False):
             sent = torch.from_numpy(row[None].repeat(self._size, 0)).to(self._device)
             received = torch.empty_like(sent)
+        with self._communicating():
             dist.all_to_all_single(received, sent)
             return received.cpu().numpy()
 
@@ -37,7 +38,7 @@ class TorchBackend:
     def broadcast(self, sources: Sequence[tuple[int, TensorRef]]) -> None:
         with self._communicating():
             # As bytes, since backends lack some types.
-            raw = [(rank, as_tensor(tensor).view(-1).view(torch.uint8)) for rank, tensor in sources if tensor.size]
+            raw = [(rank, as_bytes(tensor)) for rank, tensor in sources if 0 not in tensor.shape]
             for work in [dist.broadcast(tensor, rank, async_op=True) for rank, tensor in raw]:
                 work.wait()
 
@@ -48,8 +49,7 @@ class TorchBackend:
         if not dist.is_initialized():
             raise RankError("This trainer's process group has been destroyed. Make a new trainer.")
         try:
-            with torch.inference_mode(False):
-                yield
+            yield
         except RuntimeError as error:
             # Messages may be half sent, so nothing that follows could be trusted.
             if "Duplicate GPU" in str(error):
