@@ -53,6 +53,14 @@ def pytest_configure_node(node):
     node.workerinput["graphs"] = node.config.stash[_STORE]
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Keeps both workers busy to the end. As an option in pyproject.toml, this would make xdist a requirement."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log) if config.getvalue("dist") == "load" else None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Opens the store to a test, and to its fixtures of every scope."""

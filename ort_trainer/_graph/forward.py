@@ -12,6 +12,7 @@ from ort_trainer._base import nesting
 from ort_trainer._graph.guards import ProbeGuards, ShapeGuards
 
 _DESCRIPTION = "ort_trainer.forward_graph"  # in a serialized model's metadata
+_UNUSED = "ort_trainer.unused_output."  # starts the names that a serialized model has in place of empty ones
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class ForwardGraph:
             "probe": None if self.probe is None else self.probe.to_json(),
             "named_outputs": self.named_outputs,
         }
-        proto = ir.to_proto(self.model)
+        model = self.model.clone()
+        # A file has no type for an output without a name, but a gradient rule may need that output.
+        for index, value in enumerate(value for value in _node_outputs(model) if not value.name):
+            value.name = f"{_UNUSED}{index}"
+        proto = ir.to_proto(model)
         proto.metadata_props.add(key=_DESCRIPTION, value=json.dumps(description))
         serialized: bytes = proto.SerializeToString()
         return serialized
@@ -64,6 +69,9 @@ class ForwardGraph:
         """Restores what `to_bytes` gave. It imports and runs nothing that the bytes name."""
         model = ir.from_proto(onnx.load_from_string(serialized))
         description = json.loads(model.metadata_props.pop(_DESCRIPTION))
+        for value in _node_outputs(model):
+            if str(value.name).startswith(_UNUSED):
+                value.name = ""
         return cls(
             model=model,
             guards=ShapeGuards.from_json(description["guards"]),
@@ -82,3 +90,7 @@ class ForwardGraph:
     def clone(self) -> "ForwardGraph":
         """Returns a copy whose model the caller may change."""
         return dataclasses.replace(self, model=self.model.clone())
+
+
+def _node_outputs(model: ir.Model) -> list[ir.Value]:
+    return [value for node in model.graph.all_nodes() for value in node.outputs]
