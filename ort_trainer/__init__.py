@@ -1,6 +1,7 @@
 """Train PyTorch models in ONNX Runtime."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from ort_trainer._base.errors import (
@@ -12,11 +13,11 @@ from ort_trainer._base.errors import (
     ORTTrainerError,
     UnsupportedModelError,
 )
+from ort_trainer._base.options import ORTTrainerOptions
+from ort_trainer._base.step_info import TrainStepInfo
 
 if TYPE_CHECKING:
     from ort_trainer import amp, checkpoint, optim
-    from ort_trainer._base.options import ORTTrainerOptions
-    from ort_trainer._base.step_info import TrainStepInfo
     from ort_trainer._compile.autodiff.registration import register_gradient
     from ort_trainer._trainer import ORTTrainer
 
@@ -40,10 +41,14 @@ __all__ = [
 # Imported on first use, so that the commands which need no PyTorch start at once.
 _HOMES = {
     "ORTTrainer": "_trainer",
-    "ORTTrainerOptions": "_base.options",
-    "TrainStepInfo": "_base.step_info",
     "register_gradient": "_compile.autodiff.registration",
 }
+
+# A pickle names the module of each class. These are the names in the pickles of earlier releases.
+sys.modules["ort_trainer._options"] = sys.modules[ORTTrainerOptions.__module__]
+sys.modules["ort_trainer._step_info"] = sys.modules[TrainStepInfo.__module__]
+sys.modules["ort_trainer._errors"] = sys.modules[ORTTrainerError.__module__]
+sys.modules["ort_trainer._convert.errors"] = sys.modules[ORTTrainerError.__module__]
 
 
 def __getattr__(name: str) -> Any:
