@@ -31,7 +31,9 @@ def suggestion(wrong: Any, valid: Iterable[str]) -> str:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the user's line, however deep inside the package this is called."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("ort_trainer."):
-        frame, level = frame.f_back, level + 1
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("ort_trainer.", "contextlib")):
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)

@@ -129,8 +129,9 @@ def test_keep_1_and_the_save_fails(tmp_path, monkeypatch):
     (trainer := restart()).fit(BATCHES, max_steps=2, **settings)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full_disk)
-        with pytest.raises(CheckpointError, match="No space"), pytest.warns(UserWarning, match="metrics.jsonl"):
+        with pytest.raises(CheckpointError, match="No space"), pytest.warns(UserWarning, match="metrics.jsonl") as got:
             trainer.fit(BATCHES, max_steps=6, **settings)
+    assert got.pop(UserWarning).filename == __file__
     assert sorted(os.listdir(tmp_path)) == ["metrics.jsonl", "step-00000002.ckpt"]
     assert len(losses_of(trainer, max_steps=6, **settings)) == 2  # the trainer still has its work
     assert saved_steps(tmp_path) == [6]
