@@ -147,7 +147,11 @@ def quick_export() -> Iterator[None]:
 
 
 def _remembering(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Memoizes arithmetic on symbolic sizes. Each fake tensor computes the same few strides again."""
+    """Memoizes arithmetic on symbolic sizes. Each fake tensor computes the same few strides again.
+
+    These operations only build an expression. Guards arise when one is evaluated, which is never memoized here. Nor
+    can a result go stale: a node applies the latest equalities among symbols whenever its expression is read.
+    """
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     results: dict[Any, dict[str, Any]] = {}
