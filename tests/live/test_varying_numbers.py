@@ -195,3 +195,11 @@ def test_the_loss_of_an_onnx_file(tmp_path):
         for schedule.temperature in (1.0, 2.0, 3.0, 4.0):
             torch.testing.assert_close(trainer.train_step(x, label)[0], loss_fn(model(x), label))
     assert len(builds) == 2
+
+
+def test_a_forward_that_reads_the_trainers_counters():
+    model = net(lambda s, y: y.sum() * 0 + s.trainer.train_step_info.optimization_step)
+    model.trainer = ORTTrainer(model, optim_config=optim.SGDConfig())
+    with counted_builds() as builds:
+        assert [model.trainer.train_step(torch.ones(2, 6)).item() for _ in range(4)] == [0, 1, 2, 3]
+    assert len(builds) == 2
