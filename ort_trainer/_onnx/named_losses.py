@@ -7,6 +7,7 @@ import abc
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -124,12 +125,18 @@ class _NamedCapture(LossCapture):
     label_axes: tuple[int, ...]
     class_axis: int | None
     classes: tuple[int, ...]  # what the labels name, if not the numbers of columns
+    reshapes_label: ClassVar[bool] = False
 
     def build(self, output: np.ndarray, label: np.ndarray) -> None:
         """Makes the graph, for all batches of this one's form."""
         output_dims = tuple(f"score{axis}" for axis in range(output.ndim))
         label_dims = tuple(output_dims[axis] for axis in self.label_axes)
         ones = [dim for axis, dim in enumerate(output_dims) if axis not in (*self.label_axes, self.class_axis)]
+        branches = []
+        if self.reshapes_label and len(label_dims) > 1:
+            # An exported file has to test these axes, or it would take a transposed label.
+            label_dims = tuple(f"label{axis}" for axis in self.label_axes)
+            branches = [Formula("eq", (f"label{axis}", output_dims[axis])) for axis in self.label_axes]
         precautions = []
         if is_column := label.ndim > len(label_dims):
             label_dims += ("column",)
@@ -148,7 +155,7 @@ class _NamedCapture(LossCapture):
         guards = ShapeGuards(
             shapes=(output_dims, label_dims),
             example=(output.shape, label.shape),
-            branches=tuple(Formula("eq", (dim, 1)) for dim in ones),
+            branches=(*branches, *(Formula("eq", (dim, 1)) for dim in ones)),
             precautions=tuple(precautions),
         )
         self.graph = ForwardGraph(model, guards, output_count=1, loss_index=0)
@@ -236,15 +243,17 @@ class _ClassNumbers(_NamedCapture):
     """Cross-entropy with one class for each place, or IGNORED."""
 
     class_axis: int
+    reshapes_label = True
 
     def diagnose(self, batch: LossBatch) -> None:
         super().diagnose(batch)
         (output,) = batch.outputs.values()
         columns = self._columns(batch.labels[0])
-        strangers = columns[(columns != IGNORED) & ((columns < 0) | (columns >= output.shape[self.class_axis]))]
+        count = output.shape[self.class_axis]
+        strangers = columns[(columns != IGNORED) & ((columns < 0) | (columns >= count))]
         if strangers.size:
             raise InputError(
-                f"PyTorch cannot run this batch. In loss_fn: Target {strangers[0]} is out of bounds."
+                f"cross_entropy cannot take this batch. Target {strangers[0]} is out of bounds for {count} classes."
                 + input_line(batch.call.names[-1], batch.labels[0])
             )
 

@@ -83,11 +83,14 @@ def _file_tensors(file: OnnxFile, optim_config: Any, device: Device) -> FixedTen
 
 
 def _to_ref(device: str, value: Any, name: str, training: bool) -> TensorRef:
-    if type(value) is Tensor and is_bindable(value):
+    if type(value) is not Tensor or not is_bindable(value):
+        if not isinstance(value, Tensor | np.ndarray | np.generic | int | float):
+            raise InputError(f"Input {name!r} must be a tensor or a NumPy array, not {type(value).__name__}.")
+        value = bindable(value, name, training, device)
+    try:
         return as_ref(value)
-    if not isinstance(value, Tensor | np.ndarray | np.generic | int | float):
-        raise InputError(f"Input {name!r} must be a tensor or a NumPy array, not {type(value).__name__}.")
-    return as_ref(bindable(value, name, training, device))
+    except TypeError:
+        raise InputError(f"Input {name!r} has the dtype {value.dtype}, which ONNX has no tensors of.") from None
 
 
 def _cast(tensor: TensorRef, dtype: ir.DataType) -> TensorRef:

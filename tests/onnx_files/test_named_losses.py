@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ort_trainer import ExportMismatchError
+from ort_trainer import ExportMismatchError, InputError
 from ort_trainer._compile.autodiff import RULES
-from tests.onnx_files.files import initializers_of, parsed, sgd, weights_of
+from tests.onnx_files.files import initializers_of, parsed, run, sgd, weights_of
 
 
 def classes(*shape):
@@ -77,3 +77,28 @@ def test_a_wrong_gradient_inside_a_named_loss_is_caught(form, operator, monkeypa
     monkeypatch.setitem(RULES, operator, lambda op, node, grad, *rest: rule(op, node, op.Mul(grad, 1.2), *rest))
     with pytest.raises(ExportMismatchError, match="The gradient of 'gain' is wrong"):
         sgd(scaling(shape), name).train_step(torch.randn(6, *shape), label_for(6))
+
+
+def test_a_bad_batch_is_described_in_the_terms_of_the_file_and_its_loss():
+    trainer = sgd(scaling((3,)), "cross_entropy")
+    x = torch.randn(2, 3)
+    message = r"^cross_entropy cannot take this batch. Target 3 is out of bounds for 3 classes.\n  input 'label'"
+    with pytest.raises(InputError, match=message):
+        trainer.train_step(x, torch.tensor([0, 3]))
+    trainer.train_step(x, torch.tensor([0, 2]))
+    with pytest.raises(InputError, match=message):
+        trainer.train_step(x, torch.tensor([0, 3]))
+    with pytest.raises(InputError, match=r"Input 'x' has the dtype torch\.bits8"):
+        trainer.train_step(torch.empty(2, 3, dtype=torch.bits8), torch.tensor([0, 2]))
+
+
+@pytest.mark.parametrize("form", ["classes first", "classes last"])
+def test_a_saved_file_refuses_a_transposed_label(form, tmp_path):
+    name, shape, label_for, _ = FORMS[form]
+    trainer = sgd(scaling(shape), name)
+    x, label = torch.randn(2, *shape), label_for(2)
+    loss = trainer.eval_step(x, label)[0]
+    trainer.save_as_onnx(tmp_path / "model.onnx")
+    assert run(tmp_path / "model.onnx", x, label)[0] == pytest.approx(loss.item())
+    with pytest.raises(Exception, match="exported_for_other_sizes"):
+        run(tmp_path / "model.onnx", x, label.T.contiguous())
