@@ -5,8 +5,7 @@ import onnx_ir as ir
 from ort_trainer._compile.lowering import elementwise, normalization
 from ort_trainer._graph import DOMAIN, add_input, attribute, operands, passes, ports, scalar_of, traits
 from ort_trainer._graph.builder import Builder
-from ort_trainer._graph.notes import GRADIENT, LOSS, STATISTICS, TRAINABLE, TRAINING_MODE, UNTRAINABLE  # noqa: F401
-from ort_trainer._graph.passes import keep_outputs
+from ort_trainer._graph.notes import GRADIENT, TRAINING_MODE
 from ort_trainer._graph.ports import Role
 
 
@@ -15,7 +14,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
 
     With `switched`, a new last input turns dropout on. Without, a dropout in the graph always drops.
     """
-    keep_outputs(model, list(ports.by_position(model.graph, Role.OUTPUT).values()))
+    passes.keep_outputs(model, list(ports.by_position(model.graph, Role.OUTPUT).values()))
     switch = add_input(model.graph, TRAINING_MODE, ir.DataType.BOOL, []) if switched else None
 
     def dropout(op: Builder, node: ir.Node) -> ir.Value:

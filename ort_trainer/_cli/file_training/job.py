@@ -18,6 +18,7 @@ from ort_trainer._cli.file_training.samples import check_order_is_free, fixed_ba
 from ort_trainer._deploy.standalone import write_file
 from ort_trainer._fit.starting_model import began_without_note, check_starting_model, has_held_a_run
 from ort_trainer._onnx.file import OnnxFile, batch_inputs
+from ort_trainer._onnx.frontend import FileFrontend
 from ort_trainer._onnx.interface import Interface
 from ort_trainer._onnx.source import with_weights
 from ort_trainer._torch.onnx_files import default_threads, seed_torch, torch_optimizer
@@ -81,13 +82,14 @@ def run_job(job: Job) -> None:
     total = min(filter(None, (job.steps, epochs and len(loader) * epochs // accumulate)), default=0)
     if not total or not len(loader):
         raise ConfigError(f"{sample_count(arrays)} samples are too few for one update of {accumulate} x {loader.size}.")
-    frozen = _frozen(job, file)
-    options = _options(job, frozen, accumulate, total, is_old_run)
+    options = _options(job, file, accumulate, total, is_old_run)
     description = _description(job, file, {name: array.ndim for name, array in arrays.items()})
     model: Any = file  # the trainer takes a file that has been read, though its signature does not offer that
     trainer = ORTTrainer(model, description, _optimizer(job, file), job.loss, options)
+    frontend = trainer._frontend
+    assert isinstance(frontend, FileFrontend)
     if job.progress:
-        click.echo(interface.summary(set(file.weights).difference(file.tables, frozen), _NAMES_SHOWN), err=True)
+        click.echo(interface.summary(frontend.weights.trainable, _NAMES_SHOWN), err=True)
     if is_old_run and job.optimizer == "lamb" and job.max_grad_norm is None:
         warn("This run began with lamb's gradients clipped to a norm of 1, and goes on so. A new run does not clip.")
     history = trainer.fit(
@@ -102,7 +104,7 @@ def run_job(job: Job) -> None:
     )
     if not (step := trainer.train_step_info.optimization_step):
         raise InputError("No gradient was finite, so nothing was trained. Check the scale of the data.")
-    write_file(with_weights(file, trainer.state_dict()["model"]["full_precision"]), result)
+    write_file(with_weights(file, frontend.state_arrays()), result)
     click.echo(f"Trained to step {step}{_losses(history, max(1, len(loader) // accumulate))}. Wrote {result}.")
 
 
@@ -178,14 +180,14 @@ def _optimizer(job: Job, file: OnnxFile) -> Any:
     return torch_optimizer(file, _OPTIMIZERS[job.optimizer], lr=job.lr, weight_decay=job.weight_decay, **momentum)
 
 
-def _options(job: Job, frozen: list[str], accumulate: int, total: int, is_old_run: bool) -> dict[str, Any]:
+def _options(job: Job, file: OnnxFile, accumulate: int, total: int, is_old_run: bool) -> dict[str, Any]:
     return {
         "batch": {"gradient_accumulation_steps": accumulate},
         "debug": {"check_model_export": job.check},
         "device": {"id": job.device, "threads": job.threads},
         "lr_scheduler": _SCHEDULES[job.schedule](total, warmup=job.warmup),
         "utils": {
-            "frozen_weights": frozen,
+            "frozen_weights": _frozen(job, file),
             "grad_norm_clip": is_old_run,  # LambConfig's own clipping
             "max_grad_norm": job.max_grad_norm,
             "seed": job.seed,
