@@ -44,13 +44,12 @@ class Settings:
     def for_build(self) -> BuildSettings:
         paths = self._options.debug.graph_save_paths
         last_passes = {
-            paths.model_after_graph_transforms_path: None,
             paths.model_with_gradient_graph_path: "differentiate",
             paths.model_with_training_graph_path: "drop_unused_inputs",
             paths.model_with_training_graph_after_optimization_path: "drop_unused_inputs",
         }
-        save_paths = {path: last_pass for path, last_pass in last_passes.items() if path}
-        return BuildSettings(check=self.must_check_export(), save_paths=save_paths)
+        step_paths = {path: last_pass for path, last_pass in last_passes.items() if path}
+        return BuildSettings(self.must_check_export(), paths.model_after_graph_transforms_path, step_paths)
 
     def for_device(self) -> DeviceSettings:
         options = self._options

@@ -243,3 +243,16 @@ def test_our_threads_sleep_between_steps():
         time.sleep(0.002)
         asleep.append(all((thread / "stat").read_text().rpartition(")")[2].split()[0] == "S" for thread in ours))
     assert any(asleep)  # spinning ones never are, so soon after a step
+
+
+def test_an_input_of_a_type_that_onnx_lacks_is_refused():
+    trainer = ORTTrainer(mlp(), None, optim.SGDConfig(), "cross_entropy")
+    with pytest.raises(InputError, match="bits8"):
+        trainer.eval_step(torch.zeros(5, 6, dtype=torch.uint8).view(torch.bits8))
+
+
+def test_a_lazily_conjugated_buffer_is_saved_with_its_values():
+    model = mlp()
+    model.register_buffer("phase", torch.tensor([1 + 2j]).conj())
+    trainer = ORTTrainer(model, None, optim.SGDConfig(), "cross_entropy")
+    assert trainer.state_dict()["model"]["full_precision"]["phase"] == 1 - 2j

@@ -36,8 +36,9 @@ class NothingTrainsError(ORTTrainerError):
 @dataclass(frozen=True)
 class BuildSettings:
     check: bool = True  # whether each new program is compared with its reference
-    # Files for the graph of a training step, each with the last pass to run for it. None is for the forward graph.
-    save_paths: Mapping[str | os.PathLike[str], str | None] = field(default_factory=dict)
+    forward_path: str | os.PathLike[str] = ""  # a file for the forward graph of a training step
+    # Files for the compiled graph, each with the last pass to run for it.
+    step_paths: Mapping[str | os.PathLike[str], str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -101,6 +102,9 @@ class Programs:
             self._desc.check_shapes({name: x.shape for name, x in zip(batch.call.names, batch.tensors, strict=True)})
         if obsolete := [entry for entry in self._entries if entry.capture.is_obsolete()]:
             self._keep([entry for entry in self._entries if entry not in obsolete])
+        for entry in self._entries:
+            if entry.program.state is not entry.capture.state:  # or an idle program keeps replaced tensors alive
+                entry.program.bind_state(entry.capture.state)
         situation = situation, *[(tensor.dtype, len(tensor.shape)) for tensor in batch.tensors]
         alike = [entry for entry in reversed(self._entries) if entry.situation == situation]
         if (found := self._reuse(alike, batch)) is not None:
@@ -139,23 +143,24 @@ class Programs:
             if training and not program.gradients:
                 raise NothingTrainsError
             if training:
-                self._save_graphs(capture.graph)
+                self._save_step_graphs(capture.graph)
             capture.adopt(batch)
         return capture, program
 
     def _first_that_compiles(self, batch: Batch, training: bool, outdated: Capture | None) -> tuple[Capture, Program]:
         failures = []
         for capture in self.frontend.captures(batch, training, outdated):
+            if training and (path := self._settings().forward_path):  # it is most useful if compiling fails
+                ir.save(capture.graph.model, path)
             try:
                 return capture, Program(capture.graph, capture.state, self._device, self.gradient_memory)
             except UnsupportedModelError as error:
                 failures.append(error)
         raise failures[-1]
 
-    def _save_graphs(self, forward: ForwardGraph) -> None:
-        for path, last_pass in self._settings().save_paths.items():
-            graph = forward if last_pass is None else compile_step(forward, self._device.target, last_pass=last_pass)
-            ir.save(graph.model, path)
+    def _save_step_graphs(self, forward: ForwardGraph) -> None:
+        for path, last_pass in self._settings().step_paths.items():
+            ir.save(compile_step(forward, self._device.target, last_pass=last_pass).model, path)
 
     def _count_build(self, changes: str) -> None:
         self._builds += 1

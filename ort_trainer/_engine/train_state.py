@@ -211,8 +211,7 @@ class TrainState:
                     warn(_NONFINITE_SUM, RuntimeWarning)
                 self.scaling.update(step, False, undo)
                 info.all_finite = False
-            if self.accumulator.count:
-                self.accumulator.clear()
+            self.accumulator.clear()
         except BaseException:
             for take_back in reversed(undo):
                 take_back()

@@ -55,7 +55,7 @@ class Updater:
         """Raises if `apply` could not use the optimizer's state, which the user may have replaced."""
         if self._plan is not None and self._plan.has_current_memory():
             return
-        self._plan = None
+        self._drop_plan()
         optimizer = self._optimizer
         refs = self._weights.refs()
         for name in optimizer.group_of:
@@ -78,12 +78,17 @@ class Updater:
         clippings = list(map(clipping_for, groups, itertools.repeat(settings)))
         clips = list(map(bool, clippings)) if totals.norm is None else None  # which groups the program clips
         if self._plan is None or not self._plan.serves(totals, algorithms, clips):
-            self._plan = None
+            self._drop_plan()
             self.check_state()
             self._plan = _Plan(self._weights, self._programs, totals, groups, algorithms, clips)
         norm = self._plan.run(totals.norm, divisor, groups, clippings)
         self._optimizer.mark_stepped()
         return norm
+
+    def _drop_plan(self) -> None:
+        if self._plan is not None:
+            self._plan.program.release()  # it stays cached, but the user may have replaced its tensors
+            self._plan = None
 
 
 @dataclass
@@ -123,7 +128,7 @@ class _Plan:
         self._with_rows = [subgroup for subgroup in self._subgroups if subgroup.rows]
         self._tensors, spec = self._specify(totals, gradients)
         self._mark_written = weights.device.write_marker(self._updated)
-        self._program = programs.program_for(spec)
+        self.program = programs.program_for(spec)
         # Nothing can fail from here on, so the optimizer may have its new entries.
         for name, entries in self._new_entries.items():
             self._optimizer.update_state(name, entries)
@@ -158,7 +163,7 @@ class _Plan:
             else:
                 scale = gradient_scale(average_norm, divisor, clipping)
                 scalars.append(algorithm.all_scalars(group, subgroup.updates + 1, scale))
-        measured = self._program.run(self._tensors, scalars)
+        measured = self.program.run(self._tensors, scalars)
         for subgroup in self._subgroups:
             subgroup.updates += 1
             for counter in subgroup.counters:

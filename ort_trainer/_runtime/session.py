@@ -50,6 +50,10 @@ class Session:
         self._bound[name] = tensor
         self._binding.bind_output(name, *self._placed(name, tensor))
 
+    def release(self, name: str) -> None:
+        """Stops keeping a port's memory alive. The port must be bound again before the next run."""
+        self._bound.pop(name, None)
+
     def feed(self, name: str, tensor: TensorRef) -> None:
         """Gives the next run an input, which the caller keeps alive until that run ends."""
         known = self._copies.get(name)

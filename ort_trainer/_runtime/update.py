@@ -57,6 +57,13 @@ class UpdateProgram:
         session.run()
         return math.sqrt(self._squared_norm)
 
+    def release(self) -> None:
+        """Stops keeping the tensors of the last run alive."""
+        self._tensors = ()
+        if self._session is not None:
+            for name in (*self._inputs, *self._outputs):
+                self._session.release(name)
+
 
 class UpdatePrograms:
     """Keeps the programs that were used last. Each stays bound to the tensors of its last run."""

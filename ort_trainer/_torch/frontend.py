@@ -57,7 +57,10 @@ class ModuleFrontend:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Batch:
         call, tensors = self._reader.read(args, kwargs, training)
-        return Batch(call, list(map(as_ref, tensors)))
+        try:
+            return Batch(call, list(map(as_ref, tensors)))
+        except TypeError as error:
+            raise InputError(f"ONNX has no tensors of an input's dtype. {error}") from None
 
     def situation(self, training: bool) -> Hashable:
         weights = self.weights

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._base.errors import ConfigError
+from ort_trainer._base.validation import is_number
 from ort_trainer._compile.update.algorithms import Adadelta, Adagrad, Algorithm, Group, RMSprop
 from ort_trainer._engine.optimizer import (
     STEP,
@@ -167,6 +168,8 @@ class TorchOptimizer(Optimizer):
     def _state_on_device(self, weight: Tensor) -> dict[str, Tensor]:
         """Returns the tensors of a weight's state, after moving them. A counter may stay on the host."""
         entry = self._states.get(weight, {})
+        if is_number(entry.get(STEP)):  # as PyTorch's own load_state_dict converts it
+            entry[STEP] = torch.tensor(entry[STEP], dtype=torch.float32, device="cpu")
         keys = [key for key, value in entry.items() if isinstance(value, Tensor)]
         for key in keys:
             if not (key == STEP and entry[key].is_cpu):

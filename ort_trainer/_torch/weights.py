@@ -62,6 +62,9 @@ class ModuleWeights(Weights):
     def refs(self) -> Mapping[str, TensorRef]:
         if self._storage is None or self._storage.moved() or self._storage.reshaped():
             with torch.inference_mode(False):
+                for tensor in self.tensors.values():
+                    if tensor.is_conj() or tensor.is_neg():  # a lazy view, whose memory holds other values
+                        tensor.data = tensor.data.clone()
                 self._storage: StorageTripwire | None = StorageTripwire(self.tensors.values())
                 own = {name: as_ref(tensor.detach()) for name, tensor in self.tensors.items()}
             self._refs = {**self._fixed.refs, **own}

@@ -205,6 +205,15 @@ def test_session_options_and_graph_save_paths_take_effect(tmp_path):
     assert list(tmp_path.glob("profile*.json"))
 
 
+def test_the_forward_graph_is_saved_even_if_the_build_fails(tmp_path):
+    paths = {"model_after_graph_transforms_path": str(tmp_path / "forward.onnx")}
+    model = Lambda(lambda self, x: (x * self.scale).detach(), scale=torch.ones(6))
+    trainer = ORTTrainer(model, None, optim.SGDConfig(), "cross_entropy", {"debug": {"graph_save_paths": paths}})
+    with pytest.raises(ConfigError, match="no trainable weight"):
+        trainer.train_step(*classification_batches(1)[0])
+    assert onnx.load(tmp_path / "forward.onnx").graph.node
+
+
 @pytest.mark.parametrize(
     ("kind", "defaults"),
     [

@@ -1,10 +1,12 @@
 """The trainer and a torch optimizer hold one state between them."""
 
 import copy
+import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_trainer import ORTTrainer
 from tests.support import assert_identical, classification_batches, mlp
@@ -89,3 +91,28 @@ def test_a_loaded_window_can_be_flushed_before_any_step():
     second.load_state_dict(first.state_dict())
     second.flush()
     torch.testing.assert_close(ours.state(), theirs.state())
+
+
+def test_replaced_weights_and_moments_are_freed():
+    _, ours, trainer = make_sides("AdamW", batch={"gradient_accumulation_steps": 2})
+    (batch,) = classification_batches(1)
+    trainer.eval_step(*batch)  # neither this program nor that of the flush runs again
+    trainer.train_step(*batch)
+    trainer.flush()
+    weight = ours.model[0].weight
+    state = ours.optimizer.state[weight]
+    memories = [StorageWeakRef(tensor.untyped_storage()) for tensor in (weight, state["exp_avg"])]
+    ours.model[0].weight = replacement = torch.nn.Parameter(weight.detach().clone())
+    ours.optimizer.param_groups[0]["params"][0] = replacement
+    ours.optimizer.state[replacement] = copy.deepcopy(ours.optimizer.state.pop(weight))
+    del weight, state
+    trainer.train_step(*batch)
+    trainer.train_step(*batch)
+    gc.collect()
+    assert [memory.expired() for memory in memories] == [True, True]
+
+
+def test_a_count_that_is_a_plain_number_is_kept():
+    _, ours, trainer = make_sides("Adagrad")
+    ours.optimizer.state[ours.model[0].bias]["step"] = 7
+    assert trainer.state_dict()["optimizer"]["0.bias"]["Update_Count"] == 8

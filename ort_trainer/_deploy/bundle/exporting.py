@@ -23,7 +23,7 @@ from ort_trainer._engine.train_state import TrainState
 from ort_trainer._engine.updater import clipping_for
 from ort_trainer._graph import OPSET
 from ort_trainer._graph.ports import Port, Role
-from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._graph.tensor_ref import HOST
 
 # As a share of the gradients' norm. Rounding that tips a ReLU can move them by 3e-3.
 _TOLERANCE = 2e-2
@@ -119,7 +119,7 @@ class BundleExport:
         """Runs all three graphs, and compares the gradients with the trainer's, which have a check of their own."""
         train_state = self._train_state
         device = self._weights.device
-        arrays = self._state.tensors | dict(zip(batch.call.names, map(TensorRef.numpy, batch.tensors), strict=True))
+        arrays = self._state.tensors | dict(zip(batch.call.names, map(device.to_host, batch.tensors), strict=True))
         arrays |= run_plainly(graphs["gradient"], arrays, device.target.threads)
         run_plainly(graphs["update"], arrays, device.target.threads)
         run_plainly(graphs["evaluation"], arrays, device.target.threads)
