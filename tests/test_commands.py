@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import onnxruntime
-import pytest
 from click.testing import CliRunner
 
 from ort_trainer import checkpoint
@@ -36,9 +35,8 @@ def test_the_demo_learns_and_resumes_exactly(tmp_path):
     assert_identical(*(checkpoint.load(tmp_path / name / "step-00000060.ckpt") for name in ("whole", "parts")))
 
 
-@pytest.mark.parametrize("name", ["step-00000001.ckpt", "demo.ckpt"])
-def test_the_demo_keeps_a_file_that_it_cannot_read(tmp_path, name):
-    notes = tmp_path / name
+def test_the_demo_keeps_a_file_that_it_cannot_read(tmp_path):
+    notes = tmp_path / "step-00000001.ckpt"
     notes.write_text("notes")
     result = in_this_process("demo", "--dir", tmp_path)
     assert result.exit_code == 1

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ort_trainer._base.errors import CheckpointError
 from ort_trainer._base.step_info import TrainStepInfo
 from ort_trainer._cli.demo_training.model import CharacterModel, next_character_loss
 from ort_trainer._fit import catalog
@@ -24,7 +23,6 @@ _CONTEXT = 48
 _BATCH = 24
 _REPORT_EVERY = 100
 _PROMPT = "The return value "
-_OLD_NAME = "demo.ckpt"  # of the one checkpoint that the first release kept
 
 
 def run_demo(last_step: int | None, more_steps: int, folder: Path) -> None:
@@ -36,11 +34,6 @@ def run_demo(last_step: int | None, more_steps: int, folder: Path) -> None:
     warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=30)
     options = {"lr_scheduler": warmup, "utils": {"max_grad_norm": 1.0}}
     trainer = ORTTrainer(model, optim_config=optimizer, loss_fn=next_character_loss, options=options)
-    try:
-        if (folder / _OLD_NAME).exists():
-            trainer.load_checkpoint(folder / _OLD_NAME)
-    except CheckpointError as error:
-        raise CheckpointError(f"{error}\nTo start afresh, choose another folder with --dir.") from error
     _train(trainer, folder, last_step, more_steps)
     click.echo(f"\nSample:\n{_sample(trainer)}")
     click.echo(f"\nCheckpoint at step {trainer.train_step_info.step}: {catalog.scan(folder)[-1].parts[0]}")
@@ -60,9 +53,9 @@ def _help_text() -> Tensor:
 class _Excerpts:
     """Endless batches of random excerpts. Each depends on its number alone, which is all the state there is."""
 
-    def __init__(self, text: Tensor, drawn: int) -> None:
+    def __init__(self, text: Tensor) -> None:
         self._windows = text.unfold(0, _CONTEXT + 1, 1)
-        self._drawn = drawn
+        self._drawn = 0
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         while True:
@@ -78,9 +71,9 @@ class _Excerpts:
 
 
 def _train(trainer: ORTTrainer, folder: Path, last_step: int | None, more_steps: int) -> None:
-    excerpts = _Excerpts(_help_text(), trainer.train_step_info.step)
+    excerpts = _Excerpts(_help_text())
     saved = catalog.scan(folder) if folder.is_dir() else []
-    reached = saved[-1].step if saved else trainer.train_step_info.step
+    reached = saved[-1].step if saved else 0
     if last_step is None:
         last_step = reached + more_steps
     losses = []
