@@ -9,8 +9,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from ort_trainer._graph import UnsupportedNodeError, add_input, attribute, operands, passes, scalar_of
-from ort_trainer._graph.builder import Builder, Dim
+from ort_trainer._graph import Dim, UnsupportedNodeError, add_input, attribute, operands, passes, scalar_of
+from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.ports import Port, Role
 
 # Dropout compares 16 random bits an element, so its ratio is rounded to a multiple of 1/65536.

@@ -1,5 +1,7 @@
 """Fused attention, and the rows that are left out around it, against standard operators."""
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -103,6 +105,33 @@ def test_only_views_that_change_nothing_are_looked_through(between, is_fused):
 
     kernels = assert_trains_alike(forward, [normal(2, 3, 5, 4), normal(2, 3, 4, 5), normal(2, 3, 5, 6)])
     assert ("AttentionGrad" in kernels) == is_fused
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda op, scores, v: op.MatMul(op.Softmax(scores, axis=2), v),
+        lambda op, scores, v: op.Add(op.MatMul(op.Softmax(scores), v), scores),
+        lambda op, scores, v: op.Add(op.MatMul(weights := op.Softmax(scores), v), weights),
+        lambda op, scores, v: op.MatMul(op.Softmax(op.Mul(scores, op.ReduceMean(v, keepdims=0))), v),
+        lambda op, scores, v: op.MatMul(op.Softmax(scores), op.ReduceMean(v, [1])),
+    ],
+    ids=["other axis", "scores read twice", "weights read twice", "learned scale", "broadcast heads"],
+)
+def test_what_only_resembles_attention_is_not_fused(forward):
+    model, _ = build(lambda op, x, v: [forward(op, op.MatMul(x, x), v)], [normal(2, 3, 5, 5)] * 2)
+    fuse(model)
+    assert "FusedAttention" not in [node.op_type for node in model.graph]
+
+
+@pytest.mark.parametrize(("count", "is_fused"), [(4, True), (5, False), (1000, False)])
+def test_a_long_sum_is_not_taken_for_masks(count, is_fused):
+    def emit(op, x):
+        return [op.MatMul(op.Softmax(functools.reduce(op.Add, [x] * count, op.MatMul(x, x))), x)]
+
+    model, _ = build(emit, [normal(1, 1, 2, 2)])
+    fuse(model)
+    assert any(node.op_type == "FusedAttention" for node in model.graph) == is_fused
 
 
 def encoder(pool):

@@ -17,6 +17,8 @@ from ort_trainer._graph import attribute, operands, scalar_of
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.marks import Mark, has_mark
 
+_MAX_MASKS = 4  # bounds the search through a long sum
+
 
 class Change(enum.Enum):
     """What is done to the scores before the softmax, with one operand."""
@@ -141,7 +143,7 @@ def _is_heads(value: ir.Value) -> bool:
     return value.dtype == ir.DataType.FLOAT and value.shape is not None and value.shape.rank() == 4
 
 
-def _match_scores(scores: ir.Value) -> tuple[ir.Node, list[ScoreStep]] | None:
+def _match_scores(scores: ir.Value, masks_left: int = _MAX_MASKS) -> tuple[ir.Node, list[ScoreStep]] | None:
     """Returns the product of queries and keys, and the steps from there to the scores: a scale, and then masks."""
     node = private_producer(scores, "MatMul", "Mul", "Div", "Add", "Where")
     if node is None:
@@ -153,7 +155,8 @@ def _match_scores(scores: ir.Value) -> tuple[ir.Node, list[ScoreStep]] | None:
         change = Change.MUL if node.op_type == "Mul" else Change.DIV
         return None if product is None else (product, [ScoreStep(change, operands(node)[1])])
     for unmasked, step in _as_masking(node):
-        if step.operand.shape is not None and has_shape_of(unmasked, scores) and (found := _match_scores(unmasked)):
+        may_mask = masks_left and step.operand.shape is not None and has_shape_of(unmasked, scores)
+        if may_mask and (found := _match_scores(unmasked, masks_left - 1)):
             product, steps = found
             return product, [*steps, step]
     return None
