@@ -34,10 +34,6 @@ def moved_to_cpu(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.data = data
 
 
-def is_on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
-
-
 class _CpuMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +41,8 @@ class _CpuMode(TorchFunctionMode):
         self._copies: dict[int, torch.UntypedStorage] = {}  # by address, so that views stay views
 
     def move(self, tensor: Tensor) -> None:
-        if not is_on_gpu(tensor):
+        # On a traced tensor, `is_cuda` would run an operator, which PyTorch 2.11 takes for the one being promoted.
+        if tensor.device.type != "cuda":
             return
         with torch.inference_mode(tensor.is_inference()), dispatch_modes_off():
             data = tensor.data
