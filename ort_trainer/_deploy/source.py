@@ -31,8 +31,6 @@ class NamedGraph:
     graph: ForwardGraph  # the bundle may change its model
     state: Mapping[str, TensorRef]  # for the graph's STATE inputs. It may be on the host or on the device
     interface: Interface
-    # Whether only an example run, and no proof, says that axes with one name have one size.
-    has_measured_sizes: bool = False
 
 
 class Source(Protocol):

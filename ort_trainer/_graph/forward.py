@@ -1,6 +1,5 @@
 """The forward graph: an exported model, with all that later stages need to know of it."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -86,10 +85,6 @@ class ForwardGraph:
             probe=None if description["probe"] is None else ProbeGuards.from_json(description["probe"]),
             named_outputs=description["named_outputs"],
         )
-
-    def clone(self) -> "ForwardGraph":
-        """Returns a copy whose model the caller may change."""
-        return dataclasses.replace(self, model=self.model.clone())
 
 
 def _node_outputs(model: ir.Model) -> list[ir.Value]:

@@ -46,10 +46,6 @@ class TensorRef:
         address = self.address + start * self.dtype.bitwidth // 8
         return TensorRef(address, (stop - start,), self.dtype, self.device, self.owner)
 
-    def reshaped(self, shape: tuple[int, ...]) -> "TensorRef":
-        assert math.prod(shape) == self.size
-        return TensorRef(self.address, shape, self.dtype, self.device, self.owner)
-
     def numpy(self) -> np.ndarray:
         """Returns an array over the same memory, which must be the host's."""
         assert self.device == HOST, "NumPy cannot read a GPU's memory"

@@ -77,7 +77,7 @@ class FileSource:
         else:
             outputs = self._interface.returned
         names = exported.Interface(example.call.names, outputs, desc, {*capture.state, *frontend.file.constants})
-        return NamedGraph(capture.graph, capture.state, names, has_measured_sizes=training)
+        return NamedGraph(capture.graph, capture.state, names)
 
     def _portable(self, model: ir.Model, example: Batch | None) -> PortableModel:
         if example is None:

@@ -62,9 +62,9 @@ def _compile(named: NamedGraph, stream: tuple[int, ...], state: State, training:
     forward = named.graph
     model = forward.model
     # Gradients are summed over broadcast axes as the traced sizes called for, so equal symbols must be equal sizes.
-    if named.has_measured_sizes and training:
+    if forward.probe is not None and training:  # a file's sizes have names that only an example run vouches for
         size_checks.enforce_named_sizes(model)
-    size_checks.enforce_sizes(model, forward.guards.branches, () if named.has_measured_sizes else forward.guards.shapes)
+    size_checks.enforce_sizes(model, forward.guards.branches, forward.guards.shapes)
     keys_name = "random/gradient" if training else "random/evaluation"
     add_input(model.graph, keys_name, INT64, ["sites", 2])
     state.add_input(model.graph, layout.STEP)
