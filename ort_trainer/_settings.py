@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ort_trainer._base.cache_folder import CacheFolder, find_folder
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._engine.programs import BuildSettings
@@ -49,7 +50,15 @@ class Settings:
             paths.model_with_training_graph_after_optimization_path: "drop_unused_inputs",
         }
         step_paths = {path: last_pass for path, last_pass in last_passes.items() if path}
-        return BuildSettings(self.must_check_export(), paths.model_after_graph_transforms_path, step_paths)
+        return BuildSettings(
+            check=self.must_check_export(),
+            forward_path=paths.model_after_graph_transforms_path,
+            step_paths=step_paths,
+            shows_progress=self._options.distributed.world_rank == 0,
+        )
+
+    def cache_folder(self) -> CacheFolder | None:
+        return find_folder(self._options.utils.cache_dir)
 
     def for_device(self) -> DeviceSettings:
         options = self._options

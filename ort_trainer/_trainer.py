@@ -30,6 +30,7 @@ from ort_trainer._fit.config import FitConfig
 from ort_trainer._fit.fitter import Fitter
 from ort_trainer._onnx.file import OnnxFile
 from ort_trainer._onnx.source import FileSource
+from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._settings import Settings
 from ort_trainer._torch import arguments, devices
 from ort_trainer._torch.exporting import ModuleSource
@@ -81,6 +82,7 @@ class ORTTrainer:
         self._loss_fn = loss_fn
         self._options = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
         self._settings = settings = Settings(self._options)
+        cache = StepCache(settings.cache_folder)
         with turn():  # another trainer may be exporting this module
             if isinstance(trained, OnnxFile):
                 device = devices.choose_device(None, settings.for_device())
@@ -90,9 +92,9 @@ class ORTTrainer:
             else:
                 device = devices.choose_device(trained, settings.for_device())
                 self._weights = ModuleWeights(trained, loss, wrap_optimizer(optim_config), device, settings.for_step)
-                self._frontend = ModuleFrontend(trained, loss, self._desc, self._weights, device)
+                self._frontend = ModuleFrontend(trained, loss, self._desc, self._weights, device, cache)
                 source = ModuleSource(self._frontend)
-            self._programs = Programs(self._frontend, device, self._desc, settings.for_build)
+            self._programs = Programs(self._frontend, device, self._desc, settings.for_build, cache)
             self._state = self._start_state()
         self._exports = Exports(source, self._programs, self._state, settings.must_check_export)
         fingerprint = trained.fingerprint if isinstance(trained, OnnxFile) else None
@@ -212,7 +214,7 @@ class ORTTrainer:
             keep: How many of the newest checkpoints stay, besides the best. None keeps all.
             resume: With False, a folder that already holds a run is refused.
             on_step: Called with `train_step_info` and the loss after each micro-batch.
-            progress: Whether to show progress on stderr.
+            progress: Whether to show progress on stderr, that of builds too.
             tensorboard: A folder for TensorBoard's events, or True for one inside `checkpoint_dir`.
         """
         config = FitConfig(

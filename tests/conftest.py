@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ort_trainer import _native
+from ort_trainer._base import cache_folder, progress
 from tests import STORE_VARIABLE, stored_graphs
 from tests.support import unavailable
 
@@ -38,14 +39,16 @@ def _seed_range(text):
 
 
 def pytest_configure(config):
-    """Makes the store's folder, which lasts for this run. The workers of xdist are told of it."""
+    """Makes the folder of the store and the build cache, which lasts for this run. xdist's workers are told of it."""
     stored_graphs.install()
+    progress._PATIENCE = 3600  # or what a test finds on stderr would depend on the machine's speed
     if hasattr(config, "workerinput"):
         config.stash[_STORE] = config.workerinput["graphs"]
     else:
         folder = tempfile.TemporaryDirectory(prefix="ort-trainer-graphs-")
         config.add_cleanup(folder.cleanup)
         config.stash[_STORE] = folder.name
+    os.environ[cache_folder.VARIABLE] = os.path.join(config.stash[_STORE], "build-cache")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -67,6 +70,8 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if ALWAYS_EXPORTING.isdisjoint(item.path.parts[-2:]) and not item.get_closest_marker("exports"):
             patch.setenv(STORE_VARIABLE, item.config.stash[_STORE])
+        if "monkeypatch" in item.fixturenames:  # it may patch the compiler, which no key of the cache would show
+            patch.setenv(cache_folder.VARIABLE, "0")
         return (yield)
 
 

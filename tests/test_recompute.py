@@ -57,7 +57,7 @@ def run_with(program, batch, **settings):
     variant = Program(program.forward, program.state, device, GradientMemory(device))
     noise_shapes = variant.noise_shapes(program.forward.guards.admit([x.shape for x in batch]))
     outcome = variant.run(list(map(as_ref, batch)), noise_shapes, Conditions((1, 2, 0)))
-    return [x.numpy() for x in (*outcome.outputs, *outcome.gradients.values())], variant.step.model
+    return [x.numpy() for x in (*outcome.outputs, *outcome.gradients.values())], variant.step.model.unpack()
 
 
 def kept_for_backward(model):

@@ -96,6 +96,9 @@ _OPTIONS: dict[str, _Option] = {
     "graph_transformer.propagate_cast_ops_config.strategy": _instance("FLOOD_FILL", object, "a strategy"),
     "graph_transformer.propagate_cast_ops_config.level": _count(1, -1),
     "graph_transformer.propagate_cast_ops_config.allow": _names(),
+    "utils.cache_dir": _Option(
+        None, lambda value: value is False or (isinstance(value, str | PathLike) and value != ""), "a folder or False"
+    ),
     "utils.frozen_weights": _names(),
     "utils.grad_norm_clip": _flag(True),
     "utils.keep_eval_mode": _flag(),
@@ -146,7 +149,10 @@ class _Group:
         _Group._revision = object()
 
     def __getattr__(self, key: str) -> Any:
-        raise AttributeError(f"There is no option {vars(self).get('_prefix', '') + key!r}.")
+        path = vars(self).get("_prefix", "") + key
+        if path not in _OPTIONS:
+            raise AttributeError(f"There is no option {path!r}.")
+        return vars(self).setdefault(key, copy.copy(_OPTIONS[path].default))  # an earlier release's pickle lacks it
 
     def _changed(self) -> Iterator[str]:
         for key, value in vars(self).items():

@@ -7,6 +7,7 @@ from importlib import metadata
 import click
 
 from ort_trainer import _native
+from ort_trainer._base import cache_folder
 
 _LIBRARIES = ("ort-trainer", "torch", "onnx", "onnxscript", "onnx-ir", "numpy")
 
@@ -18,16 +19,36 @@ _LIBRARIES = ("ort-trainer", "torch", "onnx", "onnxscript", "onnx-ir", "numpy")
     metavar="DEVICE",
     help="Also train a few small models beside PyTorch on cpu, cuda or cuda:N. Exits with 1 if anything fails.",
 )
-def info(device: str | None) -> None:
-    """Show versions, execution providers, native kernels and clashing ONNX Runtime installs."""
+@click.option(
+    "--clear-cache",
+    is_flag=True,
+    help=f"Remove the build cache's entries. The variable {cache_folder.VARIABLE} names another folder than the usual.",
+)
+def info(device: str | None, clear_cache: bool) -> None:
+    """Show versions, execution providers, native kernels, clashing ONNX Runtime installs and the build cache."""
     if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
         raise click.BadParameter(f"{device!r} is not cpu, cuda or cuda:N.", param_hint="--check")
     _show_installation()
+    _show_cache(clear_cache)
     if device is not None:
         from ort_trainer._cli.self_check import run_checks
 
         if not run_checks(device, click.echo):
             raise click.exceptions.Exit(1)
+
+
+def _show_cache(clear: bool) -> None:
+    folder = cache_folder.find_folder()
+    if folder is None:
+        click.echo("Build cache: off")
+        return
+    if clear:
+        folder.clear()
+    sizes = [entry.size for entry in folder.entries()]
+    count = "1 entry" if len(sizes) == 1 else f"{len(sizes)} entries"
+    click.echo(f"Build cache: {folder.path} ({count}, {sum(sizes) / 2**20:.1f} of {cache_folder.MAX_BYTES >> 20} MB)")
+    if clear and sizes:
+        raise click.ClickException(f"The entries in {folder.path} cannot be removed. Check its permissions.")
 
 
 def _show_installation() -> None:

@@ -1,24 +1,27 @@
 """Finds the program that is right for a batch and for the model as it is now, and builds one when there is none."""
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ort_trainer._base import heap
-from ort_trainer._base.errors import ORTTrainerError, UnsupportedModelError
+from ort_trainer._base import heap, progress
+from ort_trainer._base.errors import ExportMismatchError, ORTTrainerError, UnsupportedModelError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.step import compile_step
 from ort_trainer._engine.frontend import Batch, Capture, Frontend, Verdict
+from ort_trainer._engine.situation import Situation
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import GradientMemory
 from ort_trainer._runtime.program import Conditions, NoiseShapes, Outcome, Program, RunError
+from ort_trainer._runtime.step_cache import StepCache
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -39,13 +42,14 @@ class BuildSettings:
     forward_path: str | os.PathLike[str] = ""  # a file for the forward graph of a training step
     # Files for the compiled graph, each with the last pass to run for it.
     step_paths: Mapping[str | os.PathLike[str], str] = field(default_factory=dict)
+    shows_progress: bool = True
 
 
 @dataclass(eq=False)
 class _Entry:
     capture: Capture
     program: Program
-    situation: Hashable  # all that it was captured for, except sizes and what the capture watches
+    situation: Situation
     is_checked: bool
 
 
@@ -54,7 +58,12 @@ _Found = tuple[_Entry, NoiseShapes]
 
 class Programs:
     def __init__(
-        self, frontend: Frontend, device: Device, desc: ModelDesc | None, settings: Callable[[], BuildSettings]
+        self,
+        frontend: Frontend,
+        device: Device,
+        desc: ModelDesc | None,
+        settings: Callable[[], BuildSettings],
+        cache: StepCache,
     ) -> None:
         """`settings` is asked at each build, since users may change options between steps."""
         self.frontend = frontend
@@ -64,23 +73,39 @@ class Programs:
         self._example_is_for_training = False
         self._device = device
         self._desc = desc
+        self._cache = cache
         self._entries: list[_Entry] = []  # the last one used comes last
         self._by_shapes: dict[tuple, list[_Found]] = {}
         self._builds = 0
+        self._why_forgotten: dict[bool, str] = {}  # for training and for evaluation, until a program is found
 
     def clear(self) -> None:
-        self._keep([])
+        self._forget(self._entries, "rebuild() was called")
 
     def run(self, batch: Batch, training: bool, conditions: Conditions) -> tuple[ForwardGraph, Outcome]:
         """Runs one batch, and changes no state. Returns the graph that has served, too."""
-        situation = batch.call, training, self.frontend.situation(training)
-        key = situation, *[(tensor.dtype, tensor.shape) for tensor in batch.tensors]
+        of_model = self.frontend.situation(training)
+        key = batch.call, training, of_model, *[(tensor.dtype, tensor.shape) for tensor in batch.tensors]
         for found in self._by_shapes.get(key, ()):
             if found[0].capture.holds():
+                outcome = self._run_found(found, batch, conditions)
                 break
         else:
-            found = self._find(situation, batch, training)
-            self._remember(key, found)
+            kinds = tuple((tensor.dtype, len(tensor.shape)) for tensor in batch.tensors)
+            with contextlib.ExitStack() as build:
+                found = self._find(Situation(batch.call, training, of_model, kinds), batch, build)
+                self._remember(key, found)
+                outcome = self._run_found(found, batch, conditions, build.close)
+        if outcome is None:
+            return self.run(batch, training, conditions)
+        if batch.call.arguments:  # the call has those of its latest batch, and the tensors have to go with them
+            self._offer_example(batch, training)
+        return found[0].program.forward, outcome
+
+    def _run_found(
+        self, found: _Found, batch: Batch, conditions: Conditions, when_ready: Callable[[], None] | None = None
+    ) -> Outcome | None:
+        """Returns None if the program has failed, and another build may do better."""
         entry, noise_shapes = found
         if entry is not self._entries[-1]:
             self._make_current(entry)
@@ -88,33 +113,45 @@ class Programs:
         if program.state is not entry.capture.state:
             program.bind_state(entry.capture.state)
         try:
-            if not entry.is_checked and self._check(entry, batch, noise_shapes) is Verdict.CAPTURE_AGAIN:
-                return self.run(batch, training, conditions)
-            outcome = program.run(batch.tensors, noise_shapes, conditions)
-        except RunError as error:
-            raise entry.capture.explain(batch, error) from error
-        if batch.call.arguments:  # the call has those of its latest batch, and the tensors have to go with them
-            self._offer_example(batch, training)
-        return program.forward, outcome
+            try:
+                if not entry.is_checked and self._check(entry, batch, noise_shapes) is Verdict.CAPTURE_AGAIN:
+                    self._cache.drop(program.forward)
+                    self._forget([entry], "the last build failed its check")
+                    return None
+                if when_ready is not None:
+                    program.open()
+                    when_ready()
+                return program.run(batch.tensors, noise_shapes, conditions)
+            except RunError as error:
+                raise entry.capture.explain(batch, error) from error
+        except (ExportMismatchError, UnsupportedModelError) as error:
+            self._cache.drop(program.forward)
+            if not program.is_from_cache:
+                raise
+            _logger.info("The step from the cache has failed: %s", error)
+            self._forget([entry], "the step from the cache failed")
+            return None
 
-    def _find(self, situation: tuple, batch: Batch, training: bool) -> _Found:
+    def _find(self, situation: Situation, batch: Batch, build: contextlib.ExitStack) -> _Found:
+        """If it has to build, it shows the progress until `build` is closed."""
         if self._desc is not None:
             self._desc.check_shapes({name: x.shape for name, x in zip(batch.call.names, batch.tensors, strict=True)})
         if obsolete := [entry for entry in self._entries if entry.capture.is_obsolete()]:
-            self._keep([entry for entry in self._entries if entry not in obsolete])
+            self._forget(obsolete, "modules or tensors were replaced")
         for entry in self._entries:
             if entry.program.state is not entry.capture.state:  # or an idle program keeps replaced tensors alive
                 entry.program.bind_state(entry.capture.state)
-        situation = situation, *[(tensor.dtype, len(tensor.shape)) for tensor in batch.tensors]
         alike = [entry for entry in reversed(self._entries) if entry.situation == situation]
         if (found := self._reuse(alike, batch)) is not None:
+            self._why_forgotten.pop(situation.training, None)
             return found
         outdated = alike[0].capture if alike else None
         changes = "" if outdated is None else outdated.changes()
-        capture, program = self._build(batch, training, outdated)
+        self._announce(situation, batch, changes, build)
+        capture, program = self._build(batch, situation.training, outdated)
         entry = _Entry(capture, program, situation, is_checked=not self._settings().check)
         self._make_current(entry)
-        self._offer_example(Batch(batch.call, list(map(self._host_copy, batch.tensors))), training)
+        self._offer_example(Batch(batch.call, list(map(self._host_copy, batch.tensors))), situation.training)
         self._count_build(changes)
         sizes = capture.sizes_for(batch)
         return entry, [] if sizes is None else program.noise_shapes(sizes)
@@ -135,11 +172,31 @@ class Programs:
                 return found
         return None
 
-    def _build(self, batch: Batch, training: bool, outdated: Capture | None) -> tuple[Capture, Program]:
+    def _announce(self, situation: Situation, batch: Batch, changes: str, build: contextlib.ExitStack) -> None:
+        purpose = "training" if situation.training else "evaluation"
+        reason = self._reason_to_build(situation, batch, changes)
+        because = reason and f", because {reason}"
         described = {name: str(tensor) for name, tensor in zip(batch.call.names, batch.tensors, strict=True)}
-        _logger.info("Building for %s on %s", "training" if training else "evaluation", described)
+        _logger.info("Building for %s on %s%s", purpose, described, because)
+        if self._settings().shows_progress:
+            build.enter_context(progress.showing(f"for {purpose}{because}"))
+
+    def _reason_to_build(self, situation: Situation, batch: Batch, changes: str) -> str:
+        """Says why no earlier build serves. It is empty for the first."""
+        if reason := self._why_forgotten.pop(situation.training, ""):
+            return reason
+        if changes:
+            return f"{changes} changed"
+        earlier = [entry.situation for entry in self._entries if entry.situation.training == situation.training]
+        if situation in earlier:
+            shapes = (f"{name} {list(x.shape)}" for name, x in zip(batch.call.names, batch.tensors, strict=True))
+            return f"no earlier build fits {', '.join(shapes)}"
+        return situation.differences_from(earlier[-1]) if earlier else ""
+
+    def _build(self, batch: Batch, training: bool, outdated: Capture | None) -> tuple[Capture, Program]:
         with heap.rare_collections():
-            capture, program = self._first_that_compiles(batch, training, outdated)
+            with progress.stage("capturing the model"):
+                capture, program = self._first_that_compiles(batch, training, outdated)
             if training and not program.gradients:
                 raise NothingTrainsError
             if training:
@@ -153,7 +210,7 @@ class Programs:
             if training and (path := self._settings().forward_path):  # it is most useful if compiling fails
                 ir.save(capture.graph.model, path)
             try:
-                return capture, Program(capture.graph, capture.state, self._device, self.gradient_memory)
+                return capture, Program(capture.graph, capture.state, self._device, self.gradient_memory, self._cache)
             except UnsupportedModelError as error:
                 failures.append(error)
         raise failures[-1]
@@ -174,10 +231,9 @@ class Programs:
 
     def _check(self, entry: _Entry, batch: Batch, noise_shapes: NoiseShapes) -> Verdict:
         run_pinned = functools.partial(entry.program.run, batch.tensors, noise_shapes, Conditions(stream=None))
-        verdict = entry.capture.check(batch, run_pinned)
+        with progress.stage("checking the results"):
+            verdict = entry.capture.check(batch, run_pinned)
         entry.is_checked = verdict is Verdict.AGREES
-        if verdict is Verdict.CAPTURE_AGAIN:
-            self._keep([other for other in self._entries if other is not entry])
         heap.trim()
         return verdict
 
@@ -194,6 +250,10 @@ class Programs:
             old.program.release()
         if len(self._entries) > _MAX_PROGRAMS:
             self._keep(self._entries[1:])
+
+    def _forget(self, entries: list[_Entry], reason: str) -> None:
+        self._why_forgotten |= {entry.situation.training: reason for entry in entries}
+        self._keep([entry for entry in self._entries if entry not in entries])
 
     def _keep(self, entries: list[_Entry]) -> None:
         self._entries = entries

@@ -1,12 +1,12 @@
 """Progress on stderr: a bar on a terminal, and otherwise a plain line now and then."""
 
-import os
 import sys
 import time
 from typing import Any
 
 from tqdm import tqdm
 
+from ort_trainer._base.progress import bar_size
 from ort_trainer._fit.metrics import Row
 
 _SECONDS_BETWEEN_LINES = 30.0
@@ -29,7 +29,7 @@ class Display:
         self._total = total
         if self._shows and sys.stderr is not None and sys.stderr.isatty():
             layout = "{desc} |{bar}| {elapsed}" if total else "{desc}  {elapsed}"
-            self._bar = tqdm(total=total, initial=step, desc="starting", bar_format=layout, **_bar_size())
+            self._bar = tqdm(total=total, initial=step, desc="starting", bar_format=layout, **bar_size(sys.stderr))
 
     def say(self, text: str) -> None:
         if self._shows and sys.stderr is not None:
@@ -44,7 +44,7 @@ class Display:
             return
         self._row = row
         self._updates += 1
-        if self._updates > 1:  # the first includes the export
+        if self._updates > 1:  # the first includes the build
             weight = max(_SMOOTHING, 1 / (self._updates - 1))
             self._seconds += (seconds - self._seconds) * weight
             self._samples += (samples - self._samples) * weight
@@ -80,12 +80,3 @@ class Display:
         if self._bar is not None:
             self._bar.close()
         self._bar = self._row = None
-
-
-def _bar_size() -> dict[str, Any]:
-    """Returns tqdm's arguments for its size. It would draw nothing where none is reported, as in some containers."""
-    try:
-        is_known = all(os.get_terminal_size(sys.stderr.fileno()))
-    except (OSError, ValueError):
-        is_known = False
-    return {"dynamic_ncols": True} if is_known else {"ncols": 100, "nrows": 24}

@@ -4,6 +4,7 @@ import threading
 from contextlib import ExitStack, closing
 from typing import Any
 
+from ort_trainer._base import progress
 from ort_trainer._base.turns import turn
 from ort_trainer._engine.train_state import TrainState
 from ort_trainer._fit import resuming
@@ -32,7 +33,7 @@ class Fitter:
 
     def fit(self, trainer: Trainer, config: FitConfig) -> list[Row]:
         config.check(self._framework)
-        with self._lock:
+        with self._lock, progress.silenced(not config.progress):
             with StopSignals(self._framework.is_worker_failure) as stop, ExitStack() as stack:
                 context = FitContext(trainer, self._state, self._framework, config, self._cache, stop)
                 try:

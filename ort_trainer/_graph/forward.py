@@ -1,5 +1,7 @@
 """The forward graph: an exported model, with all that later stages need to know of it."""
 
+import functools
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,6 +37,14 @@ class ForwardGraph:
     # Only a graph that was made from an ONNX file has these.
     probe: ProbeGuards | None = None  # judges batches, in the place of `guards.admit`
     named_outputs: Mapping[str, int] = field(default_factory=dict)  # the position of the output for each name
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Covers all that compiling reads of the graph, so it is the graph's key in the build cache."""
+        fields = self.loss_index, sorted(self.trainable), sorted(self.parameters), sorted(self.guards.dims)
+        digest = hashlib.sha256(repr(fields).encode())
+        digest.update(ir.to_proto(self.model).SerializeToString(deterministic=True))
+        return digest.hexdigest()
 
     def to_bytes(self) -> bytes:
         """Serializes the graph as an ONNX model, with the other fields as JSON in its metadata.

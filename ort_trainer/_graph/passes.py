@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
-import onnxscript.optimizer
 from onnx_ir.passes import common
 
 from ort_trainer._base.errors import UnsupportedModelError
@@ -16,6 +15,8 @@ Rewrite = Callable[[Builder, ir.Node], Replacement]
 
 def simplify(model: ir.Model) -> None:
     """Inlines functions, folds constants and fills in types. Weights must be graph inputs, or they are baked in."""
+    import onnxscript.optimizer  # slow to import, and a build from the cache has no use for it
+
     common.InlinePass()(model)
     common.NameFixPass()(model)
     for _ in range(2):

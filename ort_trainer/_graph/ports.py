@@ -5,6 +5,7 @@ a round trip through a file, and a user's own name appears only as a key, where 
 """
 
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -57,6 +58,12 @@ def by_name(graph: ir.Graph, role: Role) -> dict[str, ir.Value]:
 def by_position(graph: ir.Graph, role: Role) -> dict[int, ir.Value]:
     """Returns the graph's inputs or outputs of a numbered role, by their positions."""
     return {int(port.key): value for port, value in _ports(graph, role)}
+
+
+def with_role(names: Iterable[str], role: Role) -> dict[str, str]:
+    """Returns those names of inputs and outputs that have this role, by their keys."""
+    prefix = Port(role, "").name
+    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
 
 
 def _ports(graph: ir.Graph, role: Role) -> list[tuple[Port, ir.Value]]:

@@ -17,6 +17,7 @@ from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
 from ort_trainer._runtime.noise import draw
 from ort_trainer._runtime.opening import open_session, session_options
+from ort_trainer._runtime.packed import PackedModel
 from ort_trainer._runtime.session import Session
 
 _COPIED_OPTIONS = ("enable_cpu_mem_arena", "enable_profiling", "profile_file_prefix", "logid")
@@ -34,9 +35,13 @@ class Device(abc.ABC):
     def __str__(self) -> str:
         return self.name
 
-    @abc.abstractmethod
     def open(self, model: ir.Model) -> Session:
         """Opens a session for a graph that was compiled for `target`."""
+        return self.open_packed(PackedModel.of(model, self.target))
+
+    @abc.abstractmethod
+    def open_packed(self, packed: PackedModel) -> Session:
+        """Opens a session for a graph that was compiled and packed for `target`."""
 
     @abc.abstractmethod
     def in_float32(self) -> "Device":
@@ -89,14 +94,11 @@ class CpuDevice(Device):
     def __init__(self, target: Target, user_options: ort.SessionOptions | None = None) -> None:
         super().__init__(HOST, target, user_options)
 
-    def open(self, model: ir.Model) -> Session:
+    def open_packed(self, packed: PackedModel) -> Session:
         options = self._session_options()
         if self.target.native:
             options.register_custom_ops_library(str(_native.library_path()))
-            for node in model.graph.all_nodes():
-                if node.domain == _native.DOMAIN:  # the runtime does not tell a kernel the size of its pool
-                    node.attributes.add(ir.AttrInt64("threads", self.target.threads))
-        return Session(model, open_session(model, options))
+        return Session(packed.types, open_session(packed.serialized, options))
 
     def in_float32(self) -> "CpuDevice":
         if self.target.half is None:

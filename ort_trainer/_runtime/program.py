@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ort_trainer._base import heap
+from ort_trainer._base import progress
 from ort_trainer._base.errors import DeviceError, UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.gradients import BUFFER_FAULTS, LOSS_SCALE, SQUARED_NORM
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
-from ort_trainer._compile.step import StepGraph, compile_step
-from ort_trainer._graph import ports
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role
@@ -24,7 +22,9 @@ from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm
 from ort_trainer._runtime.noise import site_keys
+from ort_trainer._runtime.packed import PackedStep
 from ort_trainer._runtime.session import HostResult
+from ort_trainer._runtime.step_cache import StepCache
 
 NoiseShapes = list[tuple[int, ...]]
 
@@ -56,15 +56,22 @@ class Program:
     """A compiled forward graph and its session. A run changes no state."""
 
     def __init__(
-        self, forward: ForwardGraph, state: Mapping[str, TensorRef], device: Device, gradient_memory: GradientMemory
+        self,
+        forward: ForwardGraph,
+        state: Mapping[str, TensorRef],
+        device: Device,
+        gradient_memory: GradientMemory,
+        cache: StepCache | None = None,
     ) -> None:
         self.forward = forward
-        self.step = _compile(forward, device.target)
+        self.is_from_cache = False  # whether any of its steps is
+        self._cache = cache or StepCache()
+        self.step = self._step_for(device.target)
         for part in self.step.nothing_to_recompute:
             warn(f"The option graph_transformer asks to recompute {part}, but the model has none.")
         self._device = device
         self._gradient_memory = gradient_memory
-        self._trained = self.step.trained
+        self._trained = list(self.step.model.names(Role.GRADIENT))
         self._buffers = {name: device.empty(state[name].shape, state[name].dtype) for name in forward.written}
         self._bound: _BoundStep | None = None
         self.gradients: dict[str, TensorRef] = {}
@@ -80,6 +87,12 @@ class Program:
         if self._bound is not None:
             self._bound.bind_state(state)
 
+    def open(self) -> "_BoundStep":
+        """Makes the session, unless there is one."""
+        if self._bound is None:
+            self._bound = self._bind(self.step, self._device)
+        return self._bound
+
     def release(self) -> None:
         """Frees the session's memory. The next run makes a new one."""
         self._bound = None
@@ -92,14 +105,12 @@ class Program:
         """Runs the batch. Raises RunError if the runtime fails on it."""
         if conditions.stream is None and (plain := self._device.in_float32()) is not self._device:
             # Rounding would hide a wrong export from the check.
-            step = self.step if plain.target == self._device.target else _compile(self.forward, plain.target)
+            step = self.step if plain.target == self._device.target else self._step_for(plain.target)
             return self._bind(step, plain).run(batch, noise_shapes, conditions)
-        if self._bound is None:
-            self._bound = self._bind(self.step, self._device)
-        outcome = self._bound.run(batch, noise_shapes, conditions)
+        outcome = (self._bound or self.open()).run(batch, noise_shapes, conditions)
         if not math.isfinite(outcome.gradient_norm) and self.step.multiplies_masks:
             # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
-            step = _compile(self.forward, dataclasses.replace(self._device.target, exact_masks=True))
+            step = self._step_for(dataclasses.replace(self._device.target, exact_masks=True))
             exact = self._bind(step, self._device)
             outcome = exact.run(batch, noise_shapes, conditions)
             if math.isfinite(outcome.gradient_norm):
@@ -107,15 +118,15 @@ class Program:
                 self._bound = exact
         return outcome
 
-    def _bind(self, step: StepGraph, device: Device) -> "_BoundStep":
+    def _step_for(self, target: Target) -> PackedStep:
+        step, is_from_cache = self._cache.step_for(self.forward, target)
+        self.is_from_cache |= is_from_cache
+        return step
+
+    def _bind(self, step: PackedStep, device: Device) -> "_BoundStep":
         bound = _BoundStep(step, device, self.gradients, self._buffers, self.forward.varying_numbers)
         bound.bind_state(self.state)
         return bound
-
-
-def _compile(forward: ForwardGraph, target: Target) -> StepGraph:
-    with heap.rare_collections():
-        return compile_step(forward, target)
 
 
 class _BoundStep:
@@ -123,14 +134,15 @@ class _BoundStep:
 
     def __init__(
         self,
-        step: StepGraph,
+        step: PackedStep,
         device: Device,
         gradients: Mapping[str, TensorRef],
         buffers: Mapping[str, TensorRef],
         varying_numbers: str | None,
     ) -> None:
         try:
-            self._session = device.open(step.model)
+            with progress.stage("opening the session"):
+                self._session = device.open_packed(step.model)
         except (DeviceError, Warning):
             raise
         except Exception as error:
@@ -142,9 +154,8 @@ class _BoundStep:
         self._gradients = gradients
         self._buffers = buffers
         self._varying_numbers = varying_numbers
-        graph = step.model.graph
-        self._batch_names = {index: str(value.name) for index, value in ports.by_position(graph, Role.BATCH).items()}
-        self._drawn_outside = list(ports.by_position(graph, Role.NOISE))  # kernels draw for the other sites
+        self._batch_names = step.model.numbered(Role.BATCH)
+        self._drawn_outside = list(step.model.numbered(Role.NOISE))  # kernels draw for the other sites
         self._has_varying_ratio = any(site.ratio_position is not None for site in step.noise)
         self._bind_outputs()
         self._keys = self._host_port(NOISE_KEYS, np.zeros(len(step.noise), np.uint64))
@@ -155,8 +166,8 @@ class _BoundStep:
 
     def bind_state(self, state: Mapping[str, TensorRef]) -> None:
         self._state = state
-        for name, value in ports.by_name(self._step.model.graph, Role.STATE).items():
-            self._session.bind_input(str(value.name), state[name])
+        for key, name in self._step.model.names(Role.STATE).items():
+            self._session.bind_input(name, state[key])
 
     def run(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
         session = self._session
@@ -182,13 +193,14 @@ class _BoundStep:
 
     def _bind_outputs(self) -> None:
         """Has the runtime allocate the results, except scalars such as a loss, which are quicker to copy."""
-        outputs = ports.by_position(self._step.model.graph, Role.OUTPUT)
+        model = self._step.model
+        outputs = model.numbered(Role.OUTPUT)
         self._scalars = {
-            index: np.zeros((), value.dtype.numpy())
-            for index, value in outputs.items()
-            if value.shape == [] and value.dtype is not None and not self._device.target.cuda
+            index: np.zeros((), model.types[name].numpy())
+            for index, name in outputs.items()
+            if name in model.scalars and not self._device.target.cuda
         }
-        self._requested = [str(value.name) for index, value in outputs.items() if index not in self._scalars]
+        self._requested = [name for index, name in outputs.items() if index not in self._scalars]
         for name in self._requested:
             self._session.request_output(name)
         for index, scalar in self._scalars.items():
@@ -199,10 +211,9 @@ class _BoundStep:
 
     def _host_port(self, name: str, array: np.ndarray) -> np.ndarray:
         """Binds the array to the setting or status of this name, if the graph has that."""
-        graph = self._step.model.graph
-        if any(value.name == name for value in graph.inputs):
+        if name in self._step.model.inputs:
             self._session.bind_input(name, TensorRef.of_array(array))
-        elif any(value.name == name for value in graph.outputs):
+        elif name in self._step.model.outputs:
             self._session.bind_output(name, TensorRef.of_array(array))
         return array
 

@@ -1,7 +1,7 @@
 """An ONNX Runtime session whose inputs and outputs are bound by address."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,11 +32,10 @@ class HostResult(TensorRef):
 class Session:
     """A session on the CPU. It keeps bound memory alive, and a run is over when it returns."""
 
-    def __init__(self, model: ir.Model, session: ort.InferenceSession) -> None:
+    def __init__(self, types: Mapping[str, ir.DataType], session: ort.InferenceSession) -> None:
         self._session = session
         self._binding = session.io_binding()
-        ports = (*model.graph.inputs, *model.graph.outputs)
-        self._types = {value.name: value.dtype.numpy().type for value in ports if value.dtype is not None}
+        self._types = {name: dtype.numpy().type for name, dtype in types.items()}
         self._bound: dict[str, TensorRef] = {}
         self._copies: dict[str, tuple[TensorRef, int]] = {}  # of small inputs, each with its size in bytes
 

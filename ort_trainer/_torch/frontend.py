@@ -19,6 +19,7 @@ from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.program import Outcome, RunError
+from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.batches import BatchReader
 from ort_trainer._torch.build_warnings import BuildWarnings
 from ort_trainer._torch.capture.eager_run import describe, run_eagerly
@@ -40,8 +41,15 @@ _MAX_STRUCTURES = 4
 
 class ModuleFrontend:
     def __init__(
-        self, model: nn.Module, loss_fn: Any, desc: ModelDesc | None, weights: ModuleWeights, device: Device
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        desc: ModelDesc | None,
+        weights: ModuleWeights,
+        device: Device,
+        cache: StepCache | None = None,
     ) -> None:
+        self.cache = cache or StepCache()  # tells a capture whether its graph has been compiled before
         self.weights = weights
         self.device = device
         self.numbers = VaryingNumbers()

@@ -40,7 +40,7 @@ class StandIn:
         self.models = []  # as the provider would get them
         monkeypatch.setattr(devices, "choose_device", lambda model, settings: CudaOnCpu(settings))
         monkeypatch.setattr(cuda_device, "open_session", self._open)
-        monkeypatch.setattr(cuda_device, "CudaSession", lambda model, session, _: Session(model, session.on_cpu))
+        monkeypatch.setattr(cuda_device, "CudaSession", lambda types, session, _: Session(types, session.on_cpu))
 
     def _open(self, model, options, providers):
         self.models.append(ir.from_proto(ir.to_proto(model)))

@@ -37,6 +37,10 @@ def has_user_rule(op_type: str) -> bool:
     return isinstance(RULES.get(op_type), _UserRule)
 
 
+def has_user_rules() -> bool:
+    return any(map(has_user_rule, RULES))
+
+
 def register_gradient(op_type: str) -> Callable[[Rule], Rule]:
     """Makes the decorated function the gradient rule of an ONNX operator, for models that are built from now on.
 

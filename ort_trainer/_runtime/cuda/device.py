@@ -25,6 +25,7 @@ from ort_trainer._runtime.cuda.install import why_no_start
 from ort_trainer._runtime.cuda.placement import report, report_placement
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.opening import CPU_PROVIDER, open_session
+from ort_trainer._runtime.packed import PackedModel
 from ort_trainer._runtime.session import NOWHERE, Session
 
 PROVIDER = "CUDAExecutionProvider"
@@ -51,10 +52,10 @@ class CudaDevice(Device):
     def wait(self) -> None:
         """Waits for the frontend's stream."""
 
-    def open(self, model: ir.Model) -> Session:
+    def open_packed(self, packed: PackedModel) -> Session:
         """Warns of the nodes that run on the CPU, and raises if all would."""
         settings = self.settings
-        model = model.clone()
+        model = packed.unpack()
         provider_options = dict(settings.provider_options)
         if "use_tf32" not in provider_options:
             provider_options["use_tf32"] = str(int(choose_tf32(model, settings.tf32)))
@@ -76,7 +77,7 @@ class CudaDevice(Device):
                 f"If it printed no complaint about those options, {why_no_start()}"
             )
         report_placement(model, session, placed)
-        return CudaSession(model, session, self)
+        return CudaSession(packed.types, session, self)
 
     def in_float32(self) -> "CudaDevice":
         provider_options = {**self.settings.provider_options, "use_tf32": "0"}
@@ -106,10 +107,10 @@ class CudaDevice(Device):
 class CudaSession(Session):
     """A session whose tensors are on the GPU or on the host. A run follows the frontend's queued work."""
 
-    def __init__(self, model: ir.Model, session: ort.InferenceSession, device: CudaDevice) -> None:
+    def __init__(self, types: Mapping[str, ir.DataType], session: ort.InferenceSession, device: CudaDevice) -> None:
         self._device = device
         self._inputs: dict[str, tuple] = {}
-        super().__init__(model, session)
+        super().__init__(types, session)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
