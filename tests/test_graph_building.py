@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from ort_trainer._compile.step import compile_step
-from ort_trainer._graph import add_input, new_model, traits
+from ort_trainer._graph import add_input, new_model, passes, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.dataflow import decided_by, downstream, upstream
 from ort_trainer._graph.forward import ForwardGraph
@@ -119,3 +120,22 @@ def test_elements_decide_a_shape_only_through_an_input_that_sizes():
     found = op.NonZero(x)
     count = op.Shape(found)
     assert decided_by(model.graph, [x]) == ({x, reshaped, found, count}, {found, count})
+
+
+def test_pruning_does_what_onnx_irs_pass_does():
+    model, op, x = started(5, "n", 3)
+    weights = [op.constant(np.ones(shape), FLOAT) for shape in ([1, 16, 3], [1, 16, 4])]
+    hidden = op.node("LSTM", [x, *weights, None, None], {"hidden_size": 4}, outputs=3)[1]
+    op.Mul(op.Neg(hidden), 7.0)
+    first, _ = op.node("Split", [hidden], {"axis": 2, "num_outputs": 2}, outputs=2)
+    branches = {name: op.subgraph(name) for name in ("then_branch", "else_branch")}
+    for branch in branches.values():
+        branch.Exp(op.Sin(first))
+        branch.graph.outputs.append(branch.Abs(first))
+    graphs = {name: branch.graph for name, branch in branches.items()}
+    op.output("result", op.node("If", [op.constant(True, ir.DataType.BOOL)], graphs)[0])
+    expected = model.clone()
+    RemoveUnusedNodesPass()(expected)
+    passes.prune(model)
+    assert [node.op_type for node in model.graph.all_nodes()] == ["LSTM", "Split", "If", "Abs", "Abs"]
+    assert ir.to_proto(model) == ir.to_proto(expected)

@@ -66,6 +66,7 @@ class Builder:
     ) -> Sequence[ir.Value]:
         """Adds a node and returns all its outputs. Attributes that are None are left out."""
         values = [self._as_value(given, inputs) for given in inputs]
+        attributes = {name: _as_attribute(name, given) for name, given in (attributes or {}).items()}
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, version=opset)
         self.add(node)
         return node.outputs
@@ -243,18 +244,15 @@ class Builder:
 
     def _register_dims(self, value: ir.Value) -> None:
         """Names the value's unknown dimensions, and notes it as the source of those that have none yet."""
-        if value.shape is None:
+        if (shape := value.shape) is None:
             return
-        dims = list(value.shape.dims)
-        for axis, dim in enumerate(dims):
-            if isinstance(dim, int):
+        for axis, dim in enumerate(shape.dims):
+            if isinstance(dim, int) or (name := dim.value) in self._dim_sources:
                 continue
-            name = dim.value
             if name is None:
                 name = self.names.dimension()
-                dims[axis] = ir.SymbolicDim(name)
-                value.shape = ir.Shape(dims)
-            if name not in self._dim_sources and not _is_dropout_bits(value):
+                value.shape = shape = ir.Shape([*shape.dims[:axis], name, *shape.dims[axis + 1 :]])
+            if not _is_dropout_bits(value):
                 self._dim_sources[name] = (value, axis)
 
     def _as_value(self, given: Any, siblings: Sequence[Any]) -> ir.Value | None:
@@ -270,6 +268,12 @@ class Builder:
             floating = (value.dtype for value in beside if is_floating(value))
             return self.constant(number, next(floating, ir.DataType.FLOAT))
         return self.constant(number, beside[0].dtype if beside else INT64)
+
+
+def _as_attribute(name: str, given: Any) -> Any:
+    """Types a list of integers, which onnx_ir would first test against several slow protocols."""
+    is_integers = isinstance(given, list | tuple) and given and all(type(item) is int for item in given)
+    return ir.AttrInt64s(name, given) if is_integers else given
 
 
 def _with_dims(value: ir.Value, dims: Iterable[Dim]) -> ir.Value:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
+from onnx.defs import OpSchema
 from onnx_ir.passes import common
 
 from ort_trainer._base.errors import UnsupportedModelError
-from ort_trainer._graph import DOMAIN, ORIGIN, UnsupportedNodeError, is_used, origin
+from ort_trainer._graph import DOMAIN, ORIGIN, UnsupportedNodeError, is_used, origin, traits
 from ort_trainer._graph.builder import Builder, Replacement
+from ort_trainer._graph.dataflow import subgraphs_of
 from ort_trainer._graph.ports import Role, has_role
+from ort_trainer._graph.tensor_types import schema_at
 
 Rewrite = Callable[[Builder, ir.Node], Replacement]
 
@@ -39,8 +42,42 @@ def deduplicate(model: ir.Model) -> None:
 
 
 def prune(model: ir.Model) -> None:
-    """Removes the nodes and initializers that no output needs."""
-    common.RemoveUnusedNodesPass()(model)
+    """Removes the nodes, initializers and optional results that no output needs."""
+    # Not with onnx_ir's pass, which looks up a schema for every node: a compilation prunes over a dozen times.
+    _prune_nodes(model.graph, model.opset_imports.get(""))
+    initializers = model.graph.initializers
+    for name, value in list(initializers.items()):
+        if not is_used(value) and not value.is_graph_input():
+            del initializers[name]
+
+
+def _prune_nodes(graph: ir.Graph, opset: int | None) -> None:
+    dead = []
+    for node in reversed(graph):
+        outputs = node.outputs
+        if not any(map(is_used, outputs)):
+            node.resize_inputs(0)
+            dead.append(node)
+            continue
+        while (inputs := node.inputs) and inputs[-1] is None:
+            node.resize_inputs(len(inputs) - 1)
+        if len(outputs) > 1 and not node.domain and opset is not None:
+            _drop_optional_outputs(node, opset)
+        if node.op_type in traits.CONTROL_FLOW:
+            for subgraph in subgraphs_of(node):
+                _prune_nodes(subgraph, opset)
+    graph.remove(dead)
+
+
+def _drop_optional_outputs(node: ir.Node, opset: int) -> None:
+    schema = schema_at(node.op_type, opset)
+    if schema is None or node.op_type == "BatchNormalization":  # whose outputs tell its mode
+        return
+    for value, formal in zip(node.outputs, schema.outputs, strict=False):
+        if formal.option == OpSchema.FormalParameterOption.Optional and not is_used(value):
+            value.name = ""
+    while not (last := node.outputs[-1]).name and not is_used(last):
+        node.resize_outputs(len(node.outputs) - 1)
 
 
 def keep_outputs(model: ir.Model, outputs: Iterable[ir.Value]) -> None:

@@ -21,6 +21,9 @@ RECURRENCES = frozenset({"LSTM", "GRU", "RNN"})
 # They multiply activations by weights.
 LAYERS = MATRIX_PRODUCTS | CONVOLUTIONS | RECURRENCES | {"Einsum"}
 
+# They run subgraphs.
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
 # They draw from a distribution that their attributes give.
 NOISE_SOURCES = frozenset({"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike"})
 # They draw in every mode.
