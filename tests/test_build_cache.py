@@ -272,8 +272,10 @@ def test_a_file_with_larger_constants_is_not_stored(folder, width, entries):
     assert trainer._programs._entries[-1].program.is_from_cache == entries
 
 
-def test_the_entries_used_least_recently_make_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_folder, "MAX_BYTES", 10_000)
+@pytest.mark.parametrize(("size", "count"), [(10_000, 100), (20_000, 9)])
+def test_the_entries_used_least_recently_make_room(tmp_path, monkeypatch, size, count):
+    monkeypatch.setattr(cache_folder, "MAX_BYTES", size)
+    monkeypatch.setattr(cache_folder, "MAX_ENTRIES", count)
     folder = CacheFolder(tmp_path)
     for index in range(9):
         folder.write(str(index), "", bytes(1000))

@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 from ort_trainer import checkpoint
 from ort_trainer._base.options import _OPTIONS
 from tests.support import ROOT
-from tools import benchmark, generate_docs
+from tools import benchmark, benchmark_build, generate_docs
 
 GUIDES = ROOT / "docs" / "guides"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -201,3 +201,15 @@ def test_the_benchmark_writes_its_tables_and_nothing_else(tmp_path):
     for path in (page, Path("README.md")):
         written, committed = (re.sub(r"\d[\d.]*", "0", file.read_text("utf-8")) for file in (path, ROOT / path))
         assert written == committed
+
+
+def test_the_build_benchmark_writes_its_ratios_and_nothing_else(tmp_path):
+    page = Path("docs/reference/benchmarks.md")
+    page.parent.mkdir(parents=True)
+    shutil.copy(ROOT / page, page)
+    results = {"PyTorch": {"first": 1.0}, "export": {"first": 4.0}, "cold": {"first": 7.0}, "cached": {}}
+    benchmark_build.publish({"vit_small": results}, tmp_path)
+    assert "| vit_small | 1.0 | 4.0 | 7.0 | failed | 1.50 | failed |" in page.read_text("utf-8")
+    part = r"(?s)benchmark_build.py --write -->.*?<!--"
+    written, committed = (re.sub(part, "", file.read_text("utf-8")) for file in (page, ROOT / page))
+    assert written == committed

@@ -34,7 +34,6 @@ RIVALS = ("eager", "fused", "compiled")
 CONTENDERS = (OURS, "standard", *RIVALS, "floor")
 WORKLOAD_NAMES = ("tiny", "mlp", "cnn", "resnet20", "lstm", "gpt", "bert_full", "bert_padded")
 RATE = 1e-4
-PART_START = "<!-- Written by tools/benchmark.py --write -->"
 PART_END = "<!-- End of written part -->"
 
 
@@ -214,8 +213,14 @@ def publish(measured: Results, root: Path = ROOT) -> None:
         root / "README.md": table(list(measured), [speeds]),
     }
     for path, part in parts.items():
-        before, _, after = re.split(f"{PART_START}(.*){PART_END}", path.read_text("utf-8"), flags=re.DOTALL)
-        path.write_text(f"{before}{PART_START}\n\n{part}\n\n{PART_END}{after}", "utf-8")
+        replace_part(path, "tools/benchmark.py", part)
+
+
+def replace_part(page: Path, tool: str, part: str) -> None:
+    """Replaces what this tool has written into the page."""
+    start = f"<!-- Written by {tool} --write -->"
+    before, after = re.split(f"{start}.*?{PART_END}", page.read_text("utf-8"), flags=re.DOTALL)
+    page.write_text(f"{before}{start}\n\n{part}\n\n{PART_END}{after}", "utf-8")
 
 
 @click.command(help=__doc__)
@@ -239,7 +244,8 @@ def main(
         raise click.UsageError("--write needs all workloads and contenders. Name none.")
     measured = {}
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)  # or the time to the first step depends on earlier runs
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "ORT_TRAINER_CACHE"):
+            os.environ.setdefault(variable, cache)  # or the time to the first step depends on earlier runs
         for workload in workloads or WORKLOAD_NAMES:
             measured[workload] = measure(workload, contenders, rounds, seconds)
             click.echo(f"{workload}: {speedup(measured[workload]):.2f}x", err=True)

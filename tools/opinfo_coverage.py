@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.testing._internal import common_methods_invocations as database
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ["ORT_TRAINER_CACHE"] = "0"  # its thousands of steps would push out the user's
 
 from ort_trainer import ORTTrainer, ORTTrainerError
 from ort_trainer._torch.compat import tree_leaves

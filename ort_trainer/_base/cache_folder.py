@@ -18,6 +18,7 @@ _logger = logging.getLogger("ort_trainer")
 
 VARIABLE = "ORT_TRAINER_CACHE"
 MAX_BYTES = 1 << 30
+MAX_ENTRIES = 2000  # every write lists them all
 
 # Only files with such a name are ever deleted, since the user may have named a folder that holds others.
 _GROUP_DIGITS = 24
@@ -70,7 +71,7 @@ class CacheFolder:
         except OSError as error:
             _logger.info("The build cache cannot be written: %s", error)
         else:
-            self._shrink_to(MAX_BYTES)
+            self._shrink_to(MAX_ENTRIES)
 
     def remove(self, group: str) -> None:
         for entry in self._entries_of(group):
@@ -78,7 +79,7 @@ class CacheFolder:
                 entry.path.unlink()
 
     def clear(self) -> None:
-        self._shrink_to(-1)
+        self._shrink_to(0)
 
     def entries(self, pattern: str = _ANY_ENTRY) -> list[Entry]:
         found = []
@@ -95,13 +96,14 @@ class CacheFolder:
     def _path(self, group: str, variant: str) -> Path:
         return self.path / f"{_digits(group, _GROUP_DIGITS)}-{_digits(variant, _VARIANT_DIGITS)}{_SUFFIX}"
 
-    def _shrink_to(self, limit: int) -> None:
+    def _shrink_to(self, count: int) -> None:
+        """Keeps at most this many entries, and at most MAX_BYTES."""
         with suppress(OSError):
             remove_leftovers(self.path, _ANY_ENTRY)
         total = 0
-        for entry in sorted(self.entries(), reverse=True):
+        for index, entry in enumerate(sorted(self.entries(), reverse=True)):
             total += entry.size
-            if total > limit:
+            if index >= count or total > MAX_BYTES:
                 with suppress(OSError):
                     entry.path.unlink()
 
