@@ -227,6 +227,13 @@ def test_the_option_goes_before_the_variable_and_that_before_the_default(tmp_pat
             ORTTrainerOptions({"utils": {"cache_dir": wrong}})
 
 
+def test_a_user_without_a_home_has_no_cache(monkeypatch):
+    for variable in (VARIABLE, "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", mock.Mock(side_effect=KeyError))
+    assert find_folder() is None
+
+
 def test_options_that_were_pickled_before_there_was_a_cache_still_train():
     options = ORTTrainerOptions()
     del options.utils.cache_dir

@@ -123,11 +123,11 @@ def test_each_later_build_says_why(caplog):
     assert re.fullmatch(r"no earlier build fits \S+ \[12, 6\], label \[12\]", reason(many, labels))
     model.kind = "plain"
     assert re.fullmatch(r".*kind.* changed", reason(x, y))
-    assert re.fullmatch(r"the type or the number of axes of \S+ has changed", reason(x.double(), y))
+    assert re.fullmatch(r"the type or the number of axes of \S+ changed", reason(x.double(), y))
     model.layers[1].eval()
-    assert "mode" in reason(x, y)
+    assert reason(x, y) == "a module's mode changed"
     model.layers[0].bias.requires_grad_(False)
-    assert "weights that train" in reason(x, y)
+    assert reason(x, y) == "the weights that train changed"
     assert reason(x, extra=x, label=y) == "the batch has other arguments"
     trainer.rebuild()
     assert reason(x, y) == "rebuild() was called"

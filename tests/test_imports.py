@@ -1,4 +1,4 @@
-"""The layers below the PyTorch frontend load without PyTorch.
+"""The layers below the PyTorch frontend load without PyTorch, and without onnxscript, which only a cold build needs.
 
 `lint-imports` reads our own import statements. This also sees what the libraries that we import bring along.
 """
@@ -14,8 +14,8 @@ import importlib, sys
 
 for name in sys.argv[1:]:
     importlib.import_module(name)
-    if "torch" in sys.modules:
-        sys.exit(f"{name} imports torch")
+    if loaded := {"torch", "onnxscript"} & sys.modules.keys():
+        sys.exit(f"{name} imports {loaded}")
 """
 
 
@@ -31,7 +31,7 @@ def modules_of(package):
     return [".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for file in files]
 
 
-def test_nothing_below_the_frontend_imports_torch():
+def test_nothing_below_the_frontend_imports_torch_or_onnxscript():
     modules = [module for package in packages_below_the_frontend() for module in modules_of(package)]
     assert {"ort_trainer._onnx", "ort_trainer._compile.step", "ort_trainer.amp"} <= set(modules)
     command = [sys.executable, "-c", IMPORT_EACH, *modules, "ort_trainer._cli", "ort_trainer._cli.curves"]

@@ -114,8 +114,10 @@ def find_folder(option: str | os.PathLike[str] | Literal[False] | None = None) -
         return None
     if option is None and (option := os.environ.get(VARIABLE, "")) == "0":
         return None
-    path = os.path.expanduser(option or platformdirs.user_cache_dir("ort_trainer", appauthor=False))
-    return None if path.startswith("~") else CacheFolder(Path(path))  # a user in a container may have no home
+    try:
+        return CacheFolder(Path(option or platformdirs.user_cache_dir("ort_trainer", appauthor=False)).expanduser())
+    except (RuntimeError, OSError):  # a user in a container may have no home
+        return None
 
 
 def _digits(text: str, count: int) -> str:

@@ -11,6 +11,9 @@ from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Outcome, RunError
 
+# Each fact comes with the words for it, by which a message names the one that has changed.
+Facts = tuple[tuple[str, Hashable], ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -78,7 +81,7 @@ class Frontend(Protocol):
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Batch:
         """Sorts out the arguments of a step. Raises InputError."""
 
-    def situation(self, training: bool) -> Hashable:
+    def situation(self, training: bool) -> Facts:
         """Returns what a capture depends on, besides the batch and what `Capture.holds` watches."""
 
     def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ort_trainer._base.errors import ConfigError, ExportMismatchError, InputError, UnsupportedModelError
 from ort_trainer._base.nesting import Container
 from ort_trainer._base.validation import warn
-from ort_trainer._engine.frontend import Batch, Capture, Verdict
+from ort_trainer._engine.frontend import Batch, Capture, Facts, Verdict
 from ort_trainer._engine.weights import FixedTensors, Weights
 from ort_trainer._graph import ports
 from ort_trainer._graph.forward import ForwardGraph
@@ -69,9 +69,10 @@ class FileFrontend:
             )
         _logger.info("%s", interface.summary(weights.trainable))
 
-    def situation(self, training: bool) -> Hashable:
+    def situation(self, training: bool) -> Facts:
         trainable = self.weights.trainable if training else None
-        return trainable if self.loss is None else (trainable, self.loss.situation(training))
+        of_loss = None if self.loss is None else self.loss.situation(training)
+        return ("the weights that train", trainable), ("loss_fn", of_loss)
 
     def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
         assert isinstance(outdated, FileCapture | None)

@@ -13,7 +13,7 @@ from ort_trainer._base import heap, nesting
 from ort_trainer._base.errors import ExportMismatchError, InputError, UnsupportedModelError
 from ort_trainer._base.interrupts import BREAK_POINTS_IN_MODELS
 from ort_trainer._base.model_desc import ModelDesc
-from ort_trainer._engine.frontend import Batch, Call, Capture, Verdict
+from ort_trainer._engine.frontend import Batch, Call, Capture, Facts, Verdict
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
@@ -70,15 +70,16 @@ class ModuleFrontend:
         except TypeError as error:
             raise InputError(f"ONNX has no tensors of an input's dtype. {error}") from None
 
-    def situation(self, training: bool) -> Hashable:
+    def situation(self, training: bool) -> Facts:
         weights = self.weights
         if weights.tensors is not self._tensors:
             self._follow_structure()
+        common = ("the modules", self.structure), ("the default dtype", torch.get_default_dtype())
         if not training:
-            return self.structure, torch.get_default_dtype(), weights.module_state.loss_modes()
+            return *common, ("the mode of loss_fn", weights.module_state.loss_modes())
         modes = weights.module_state.modes()
         keeps_mode = modes[0] or weights.settings().keep_eval_mode
-        return self.structure, torch.get_default_dtype(), weights.trainable, modes, keeps_mode
+        return *common, ("the weights that train", weights.trainable), ("a module's mode", (modes, keeps_mode))
 
     def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
         """Yields captures with ever fewer Python numbers as inputs. The others are constants."""
