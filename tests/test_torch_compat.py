@@ -71,6 +71,25 @@ def targets(program):
     return [node.target for node in program.graph.nodes if node.op == "call_function"]
 
 
+def test_views_have_the_address_of_their_storage():
+    x = torch.ones(3)
+    assert compat.storage_address(x) == compat.storage_address(x[1:]) != compat.storage_address(x.clone())
+    assert compat.storage_address(x) == hash(torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()))
+
+
+def test_a_mode_that_torch_compile_leaves_alone():
+    class Negating(compat.UncompiledDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return -operator(*args, **(kwargs or {}))
+
+    graphs, x = [], torch.ones(2)
+    compiled = torch.compile(torch.add, backend=lambda graph, _: graphs.append(graph) or graph)
+    with Negating():
+        y = compiled(x, x)
+    assert (y.tolist(), graphs) == ([-2, -2], [])
+    assert not hasattr(Negating.__torch_dispatch__, "__wrapped__")  # by the function that imports Dynamo
+
+
 def test_trees():
     x = torch.ones(())
     assert compat.tree_leaves({"a": [x, 2], "b": ("text",)}) == [x, 2, "text"]

@@ -1,15 +1,16 @@
 """What the engine asks of a frontend: the part of the trainer that knows the user's kind of model."""
 
 import enum
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ort_trainer._base.nesting import Layout
+from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.program import Outcome, RunError
+from ort_trainer._runtime.program import Conditions, RunError
 
 # Each fact comes with the words for it, by which a message names the one that has changed.
 Facts = tuple[tuple[str, Hashable], ...]
@@ -70,7 +71,7 @@ class Capture(Protocol):
     def is_obsolete(self) -> bool:
         """Tells whether the graph can never serve again."""
 
-    def check(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> Verdict:
+    def check(self, batch: Batch, trial: Trial) -> Verdict:
         """Compares a run of the compiled graph with an independent one. Raises ExportMismatchError."""
 
     def explain(self, batch: Batch, error: RunError) -> Exception:
@@ -84,10 +85,13 @@ class Frontend(Protocol):
     def situation(self, training: bool) -> Facts:
         """Returns what a capture depends on, besides the batch and what `Capture.holds` watches."""
 
-    def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
+    def captures(
+        self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
+    ) -> Iterator[Capture]:
         """Yields captures from the most general to the least, until one compiles.
 
-        `outdated` is the latest capture for the same situation and form of batch, if there is one.
+        `outdated` is the latest capture for the same situation and form of batch, if there is one. `check` has the
+        conditions of the trial that follows, if one does, so that a run of the model can serve as its reference.
         """
 
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:

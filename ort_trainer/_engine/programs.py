@@ -1,7 +1,6 @@
 """Finds the program that is right for a batch and for the model as it is now, and builds one when there is none."""
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -16,6 +15,7 @@ from ort_trainer._base.validation import warn
 from ort_trainer._compile.step import compile_step
 from ort_trainer._engine.frontend import Batch, Capture, Frontend, Verdict
 from ort_trainer._engine.situation import Situation
+from ort_trainer._engine.trial import PINNED, Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
@@ -93,7 +93,7 @@ class Programs:
         else:
             kinds = tuple((tensor.dtype, len(tensor.shape)) for tensor in batch.tensors)
             with contextlib.ExitStack() as build:
-                found = self._find(Situation(batch.call, training, of_model, kinds), batch, build)
+                found = self._find(Situation(batch.call, training, of_model, kinds), batch, conditions, build)
                 self._remember(key, found)
                 outcome = self._run_found(found, batch, conditions, build.close)
         if outcome is None:
@@ -114,10 +114,14 @@ class Programs:
             program.bind_state(entry.capture.state)
         try:
             try:
-                if not entry.is_checked and self._check(entry, batch, noise_shapes) is Verdict.CAPTURE_AGAIN:
-                    self._cache.drop(program.forward)
-                    self._forget([entry], "the last build failed its check")
-                    return None
+                if not entry.is_checked:
+                    trial = Trial(program, batch.tensors, noise_shapes, self._for_check(conditions))
+                    if self._check(entry, batch, trial) is Verdict.CAPTURE_AGAIN:
+                        self._cache.drop(program.forward)
+                        self._forget([entry], "the last build failed its check")
+                        return None
+                    if trial.outcome is not None:
+                        return trial.outcome
                 if when_ready is not None:
                     program.open()
                     when_ready()
@@ -132,7 +136,7 @@ class Programs:
             self._forget([entry], "the step from the cache failed")
             return None
 
-    def _find(self, situation: Situation, batch: Batch, build: contextlib.ExitStack) -> _Found:
+    def _find(self, situation: Situation, batch: Batch, conditions: Conditions, build: contextlib.ExitStack) -> _Found:
         """If it has to build, it shows the progress until `build` is closed."""
         if self._desc is not None:
             self._desc.check_shapes({name: x.shape for name, x in zip(batch.call.names, batch.tensors, strict=True)})
@@ -148,8 +152,9 @@ class Programs:
         outdated = alike[0].capture if alike else None
         changes = "" if outdated is None else outdated.changes()
         self._announce(situation, batch, changes, build)
-        capture, program = self._build(batch, situation.training, outdated)
-        entry = _Entry(capture, program, situation, is_checked=not self._settings().check)
+        check = self._for_check(conditions) if self._settings().check else None
+        capture, program = self._build(batch, situation.training, outdated, check)
+        entry = _Entry(capture, program, situation, is_checked=check is None)
         self._make_current(entry)
         self._offer_example(Batch(batch.call, list(map(self._host_copy, batch.tensors))), situation.training)
         self._count_build(changes)
@@ -193,10 +198,12 @@ class Programs:
             return f"no earlier build fits {', '.join(shapes)}"
         return situation.differences_from(earlier[-1]) if earlier else ""
 
-    def _build(self, batch: Batch, training: bool, outdated: Capture | None) -> tuple[Capture, Program]:
+    def _build(
+        self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
+    ) -> tuple[Capture, Program]:
         with heap.rare_collections():
             with progress.stage("capturing the model"):
-                capture, program = self._first_that_compiles(batch, training, outdated)
+                capture, program = self._first_that_compiles(batch, training, outdated, check)
             if training and not program.gradients:
                 raise NothingTrainsError
             if training:
@@ -204,9 +211,11 @@ class Programs:
             capture.adopt(batch)
         return capture, program
 
-    def _first_that_compiles(self, batch: Batch, training: bool, outdated: Capture | None) -> tuple[Capture, Program]:
+    def _first_that_compiles(
+        self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
+    ) -> tuple[Capture, Program]:
         failures = []
-        for capture in self.frontend.captures(batch, training, outdated):
+        for capture in self.frontend.captures(batch, training, outdated, check):
             if training and (path := self._settings().forward_path):  # it is most useful if compiling fails
                 ir.save(capture.graph.model, path)
             try:
@@ -229,10 +238,13 @@ class Programs:
             advice = "Each new size of an axis that the model fixes builds again. Pad such axes."
         warn(f"The model has been built {self._builds} times. {advice}")
 
-    def _check(self, entry: _Entry, batch: Batch, noise_shapes: NoiseShapes) -> Verdict:
-        run_pinned = functools.partial(entry.program.run, batch.tensors, noise_shapes, Conditions(stream=None))
-        with progress.stage("checking the results"):
-            verdict = entry.capture.check(batch, run_pinned)
+    def _for_check(self, conditions: Conditions) -> Conditions:
+        """Returns the step's own conditions, unless its rounding or its loss scale would get in a check's way."""
+        return conditions if conditions.loss_scale == 1 and self._device.in_float32() is self._device else PINNED
+
+    def _check(self, entry: _Entry, batch: Batch, trial: Trial) -> Verdict:
+        with progress.stage("checking the results"), heap.rare_collections():
+            verdict = entry.capture.check(batch, trial)
         entry.is_checked = verdict is Verdict.AGREES
         heap.trim()
         return verdict

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ort_trainer._base.errors import ConfigError, ExportMismatchError, InputErro
 from ort_trainer._base.nesting import Container
 from ort_trainer._base.validation import warn
 from ort_trainer._engine.frontend import Batch, Capture, Facts, Verdict
+from ort_trainer._engine.trial import Trial
 from ort_trainer._engine.weights import FixedTensors, Weights
 from ort_trainer._graph import ports
 from ort_trainer._graph.forward import ForwardGraph
@@ -29,7 +30,7 @@ from ort_trainer._onnx.reference import Reference
 from ort_trainer._onnx.shape_probe import Feeds, ProbeError
 from ort_trainer._onnx.specialized_graph import SpecializedGraph
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Outcome, RunError
+from ort_trainer._runtime.program import Conditions, Outcome, RunError
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -74,7 +75,9 @@ class FileFrontend:
         of_loss = None if self.loss is None else self.loss.situation(training)
         return ("the weights that train", trainable), ("loss_fn", of_loss)
 
-    def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
+    def captures(
+        self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
+    ) -> Iterator[Capture]:
         assert isinstance(outdated, FileCapture | None)
         specialized = self.specialize(batch, training)
         if self.loss is None or not label_layout(batch.call):
@@ -185,9 +188,9 @@ class FileCapture:
     def is_obsolete(self) -> bool:
         return self.live is not None and self.live.is_obsolete()
 
-    def check(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> Verdict:
+    def check(self, batch: Batch, trial: Trial) -> Verdict:
         try:
-            return self._check(batch, run_pinned())
+            return self._check(batch, trial.run_pinned())
         except ExportMismatchError:
             if self.loss is None or not self.loss.assume_less():
                 raise

@@ -1,9 +1,5 @@
 """Tells the user what their model does in PyTorch, and a step will not do."""
 
-from collections.abc import Sequence
-
-from torch import Tensor
-
 from ort_trainer._base.validation import warn
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel
@@ -32,9 +28,9 @@ class BuildWarnings:
         is_switched = functional.training and not functional.keep_eval_mode
         return is_switched and functional.module_state.is_wholly_in_eval() and not self._has_warned_of_mode
 
-    def of_mode(self, functional: FunctionalModel, inputs: Sequence[Tensor]) -> None:
-        """Runs the model in both modes, and warns if they differ."""
-        if Ablation(functional, inputs).is_same_with(keep_eval_mode=True):
+    def of_mode(self, ablation: Ablation) -> None:
+        """Runs the model in eval() mode too, and warns if that differs."""
+        if ablation.is_same_with(keep_eval_mode=True):
             return
         self._has_warned_of_mode = True
         warn(

@@ -1,9 +1,10 @@
 """Compares a new program with PyTorch on the user's batch, to catch whatever the export has got wrong."""
 
 import contextlib
+import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from ort_trainer._base import heap
 from ort_trainer._base.errors import ExportMismatchError
+from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.program import Outcome
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
-from ort_trainer._torch.capture.rng import PinnedRandomness
+from ort_trainer._torch.capture.reference import Reference, Results, named_values, take_reference
+from ort_trainer._torch.capture.rng import Draws, PinnedRandomness
 from ort_trainer._torch.on_cpu import moved_to_cpu
 from ort_trainer._torch.spilling import spilled_activations
 from ort_trainer._torch.tensors import as_tensor
@@ -29,127 +32,170 @@ _VALUE_TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 1e-3
 _NUDGE = 2.0**-18
 _NUDGE_ALLOWANCE = 4
+_NUDGE_PERIOD = 65521  # the nudges repeat after so many elements: a prime, so that no two rows get the same
 # Room for rounding in results that should be zero: for each element of a value, and as a share of all gradients.
 _VALUE_FLOOR = 1e-6
 _GRADIENT_FLOOR = 1e-6
 _PIECE = 1 << 18  # elements compared at once, so that no copy of an embedding table is made
 
 
-@dataclass
-class _Results:
-    values: dict[str, Tensor]
-    gradients: dict[str, Tensor]
-
-
 def check_against_pytorch(
     functional: FunctionalModel,
     graph: ForwardGraph,
     inputs: Sequence[Tensor],
-    run_pinned: Callable[[], Outcome],
+    trial: Trial,
     device: Device,
+    reference: Reference | None = None,
 ) -> bool:
-    """Raises ExportMismatchError on a difference. Returns False if PyTorch's results are not finite."""
-    # PyTorch goes first, so that its activations are gone before the runtime's are made.
-    theirs = _reference_for_device(functional, inputs, device)
-    loss = theirs.values.get("the loss", torch.zeros(()))
-    if not all(math.isfinite(_norm(tensor)) for tensor in (loss, *theirs.gradients.values())):
-        return False
-    outcome = run_pinned()
-    state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
-    values = _named_values(functional, list(map(as_tensor, outcome.outputs)), graph.loss_index, state)
-    ours = _Results(values, {name: as_tensor(gradient).cpu() for name, gradient in outcome.gradients.items()})
-    nudged: list[_Results] = []
-    if any(_mismatches(ours, theirs, nudged)):
-        nudged += [_reference_for_device(functional, inputs, device, nudge) for nudge in (_NUDGE, -_NUDGE)]
-    if lines := [f"  - {mismatch}" for mismatch in _mismatches(ours, theirs, nudged)]:
+    """Raises ExportMismatchError on a difference. Returns False if PyTorch's results are not finite.
+
+    `reference` is PyTorch's result for this very batch and state, if the eager run has left one.
+    """
+    if reference is not None and reference.draws.mask_sizes:
+        # That PyTorch has drawn the masks in the graph's order is a guess, so only an agreement counts.
+        if trial.can_run_step(reference.draws.stream, reference.draws.mask_sizes):
+            lines = _differences(functional, graph, inputs, trial.run_step, device, reference)
+            if lines == []:
+                _logger.info("The exported model agrees with PyTorch.")
+                return True
+        reference.values = reference.gradients = {}  # the caller's reference would keep them alive
+        reference = None
+    if reference is None:
+        # PyTorch goes first, so that its activations are gone before the runtime's are made.
+        reference = _reference_for_device(functional, inputs, device, Draws())
+    run = trial.run_step if trial.can_run_step() else trial.run_pinned
+    lines = _differences(functional, graph, inputs, run, device, reference)
+    if lines:
         more = [f"  - and {len(lines) - 20} more"] if len(lines) > 20 else []
         advice = (
             "Nothing was trained. Look at the operations between these and the loss. If the difference is one you "
             "accept, set the option debug.check_model_export to False."
         )
         raise ExportMismatchError("\n".join(["The exported model disagrees with PyTorch:", *lines[:20], *more, advice]))
-    _logger.info("The exported model agrees with PyTorch.")
-    return True
+    if lines is not None:
+        _logger.info("The exported model agrees with PyTorch.")
+    return lines is not None
 
 
 def matches_pytorch(functional: FunctionalModel, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     """Tells whether PyTorch gives these outputs, for a model in evaluation mode."""
-    theirs = _reference(functional, inputs)
-    ours = _Results(dict(zip(theirs.values, outputs, strict=False)), {})
-    return len(outputs) == len(theirs.values) and not any(_mismatches(ours, theirs, []))
+    theirs = _reference(functional, inputs, Draws())
+    ours = Results(dict(zip(theirs.values, outputs, strict=False)), {})
+    return len(outputs) == len(theirs.values) and not any(_mismatches(ours, theirs, {}))
 
 
-def _named_values(
-    functional: FunctionalModel, outputs: Sequence[Tensor], loss: int | None, state: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    values = {"the loss" if index == loss else f"output {index}": value for index, value in enumerate(outputs)}
-    if functional.training:
-        values |= {f"the buffer {name!r}": tensor for name, tensor in state.items() if functional.may_write(name)}
-    return {name: torch.as_tensor(value).detach().cpu() for name, value in values.items()}
+@dataclass
+class _Mismatch:
+    description: str
+    # Whether a nudged run explains it. No run explains a missing tensor or another shape.
+    is_explained_by: Callable[[Results], bool] = lambda nudged: False
+
+
+def _differences(
+    functional: FunctionalModel,
+    graph: ForwardGraph,
+    inputs: Sequence[Tensor],
+    run: Callable[[], Outcome],
+    device: Device,
+    theirs: Reference,
+) -> list[str] | None:
+    """Returns a line for each difference that rounding does not explain, or None if the reference is not finite."""
+    norms = {name: _norm(gradient) for name, gradient in theirs.gradients.items()}
+    if not all(map(math.isfinite, (_norm(theirs.values.get("the loss", torch.zeros(()))), *norms.values()))):
+        return None
+    outcome = run()
+    state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
+    values = named_values(functional, list(map(as_tensor, outcome.outputs)), graph.loss_index, state)
+    ours = Results(values, {name: as_tensor(gradient).cpu() for name, gradient in outcome.gradients.items()})
+    mismatches = list(_mismatches(ours, theirs, norms))
+    for nudge in (_NUDGE, -_NUDGE):
+        if mismatches:
+            draws = Draws(theirs.draws.stream if theirs.draws.mask_sizes else None)
+            nudged = _reference_for_device(functional, inputs, device, draws, nudge)
+            mismatches = [mismatch for mismatch in mismatches if not mismatch.is_explained_by(nudged)]
+            del nudged
+    return [f"  - {mismatch.description}" for mismatch in mismatches]
 
 
 def _reference_for_device(
-    functional: FunctionalModel, inputs: Sequence[Tensor], device: Device, nudge: float = 0.0
-) -> _Results:
+    functional: FunctionalModel, inputs: Sequence[Tensor], device: Device, draws: Draws, nudge: float = 0.0
+) -> Reference:
     state = functional.state.values()
     with contextlib.ExitStack() as stack:
         if device.target.cuda:
             stack.enter_context(moved_to_cpu(state))
         if device.target.recompute:
             stack.enter_context(spilled_activations(state))
-        stack.callback(heap.trim)
-        return _reference(functional, inputs, nudge)
+        if not nudge:  # the runtime is about to make its activations
+            stack.callback(heap.trim)
+        return _reference(functional, inputs, draws, nudge)
 
 
-def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], nudge: float = 0.0) -> _Results:
+def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], draws: Draws, nudge: float = 0.0) -> Reference:
     with plain_autograd(), functional.sandbox():
         state = functional.detached_state()
         inputs = [tensor.clone() for tensor in inputs]
         if nudge:
-            generator = torch.Generator().manual_seed(0)
-            for tensor in (*(state[name] for name in state if not functional.may_write(name)), *inputs):
-                if tensor.is_floating_point():
-                    tensor.data = tensor.data * (1 + nudge * torch.randn(tensor.shape, generator=generator)).to(tensor)
-        with PinnedRandomness():
+            _nudge([*(state[name] for name in state if not functional.may_write(name)), *inputs], nudge)
+        with PinnedRandomness(draws):
             result = functional.run(state, inputs, backward=functional.training)
-    gradients = {name: tensor.grad.to_dense() for name, tensor in state.items() if tensor.grad is not None}
-    return _Results(_named_values(functional, result.outputs, result.loss_index, result.state), gradients)
+    return take_reference(functional, state, result, draws)
 
 
-def _mismatches(ours: _Results, theirs: _Results, nudged: list[_Results]) -> Iterator[str]:
+def _nudge(tensors: Sequence[Tensor], nudge: float) -> None:
+    """Gives each floating tensor new data, with every element off by a random share of about this size."""
+    factors = 1 + nudge * torch.randn(_NUDGE_PERIOD, generator=torch.Generator().manual_seed(0))
+    start = 0
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            end = start + tensor.numel()
+            repeated = factors.repeat(end // _NUDGE_PERIOD + 1)[start:end]
+            tensor.data = tensor.data * repeated.view(tensor.shape).to(tensor)
+            start = end % _NUDGE_PERIOD
+
+
+def _mismatches(ours: Results, theirs: Results, norms: dict[str, float]) -> Iterator[_Mismatch]:
+    """`norms` are those of their gradients."""
     for name, expected in theirs.values.items():
-        floor = _VALUE_FLOOR * math.sqrt(expected.numel())
-        others = [results.values.get(name) for results in nudged]
-        yield from _compare(name, ours.values.get(name), expected, others, _VALUE_TOLERANCE, floor)
-    floor = _GRADIENT_FLOOR * math.hypot(*map(_norm, theirs.gradients.values()))
+        size = _finite_norm(expected)
+        allowed = _VALUE_TOLERANCE * size + _VALUE_FLOOR * math.sqrt(expected.numel())
+        yield from _compare(name, functools.partial(_value, name), ours, expected, size, allowed)
+    floor = _GRADIENT_FLOOR * math.hypot(*norms.values())
     for name in dict.fromkeys([*theirs.gradients, *ours.gradients]):
-        if name not in ours.gradients and not theirs.gradients[name].numel():
-            continue
         if name not in theirs.gradients:
-            yield f"{name!r} gets a gradient, but none in PyTorch"
-            continue
-        others = [results.gradients.get(name) for results in nudged]
-        label = f"the gradient of {name!r}"
-        yield from _compare(label, ours.gradients.get(name), theirs.gradients[name], others, _GRADIENT_TOLERANCE, floor)
+            yield _Mismatch(f"{name!r} gets a gradient, but none in PyTorch")
+        elif name in ours.gradients or theirs.gradients[name].numel():
+            pick = functools.partial(_gradient, name)
+            allowed = _GRADIENT_TOLERANCE * norms[name] + floor
+            yield from _compare(f"the gradient of {name!r}", pick, ours, theirs.gradients[name], norms[name], allowed)
+
+
+def _value(name: str, results: Results) -> Tensor | None:
+    return results.values.get(name)
+
+
+def _gradient(name: str, results: Results) -> Tensor | None:
+    return results.gradients.get(name)
 
 
 def _compare(
-    label: str, actual: Tensor | None, expected: Tensor, nudged: list[Tensor | None], tolerance: float, floor: float
-) -> Iterator[str]:
+    label: str, pick: Callable[[Results], Tensor | None], ours: Results, expected: Tensor, size: float, allowed: float
+) -> Iterator[_Mismatch]:
+    def is_explained_by(nudged: Results) -> bool:
+        other = pick(nudged)
+        move = _distance(other, expected) if other is not None and other.shape == expected.shape else 0
+        return math.isfinite(move) and distance <= allowed + _NUDGE_ALLOWANCE * move
+
+    actual = pick(ours)
     if actual is None:
-        yield f"{label} is missing"
+        yield _Mismatch(f"{label} is missing")
     elif actual.shape != expected.shape:
-        yield f"{label} has shape {list(actual.shape)}, but {list(expected.shape)} in PyTorch"
-    else:
-        distance = _distance(actual, expected)
-        size = _finite_norm(expected)
-        moves = [_distance(other, expected) for other in nudged if other is not None and other.shape == expected.shape]
-        allowed = tolerance * size + floor + _NUDGE_ALLOWANCE * max(filter(math.isfinite, moves), default=0)
-        if not distance <= allowed:  # which a NaN is not
-            if expected.numel() == 1:
-                yield f"{label} is {actual.item():.7g}, but {expected.item():.7g} in PyTorch"
-            else:
-                yield f"{label} is off by {distance:.3g} in norm, of {size:.3g}"
+        yield _Mismatch(f"{label} has shape {list(actual.shape)}, but {list(expected.shape)} in PyTorch")
+    elif not (distance := _distance(actual, expected)) <= allowed:  # which a NaN is not
+        if expected.numel() == 1:
+            yield _Mismatch(f"{label} is {actual.item():.7g}, but {expected.item():.7g} in PyTorch", is_explained_by)
+        else:
+            yield _Mismatch(f"{label} is off by {distance:.3g} in norm, of {size:.3g}", is_explained_by)
 
 
 def _norm(tensor: Tensor) -> float:

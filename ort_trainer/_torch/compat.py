@@ -25,6 +25,7 @@ try:
     from torch._C import DisableTorchFunction as function_modes_off
     from torch._C import _construct_storage_from_data_pointer as storage_at_address
     from torch._C import _DisableTorchDispatch as dispatch_modes_off
+    from torch._C import _storage_address as storage_address  # type: ignore[attr-defined]
     from torch._C._nn import cross_entropy_loss, huber_loss, leaky_relu, nll_loss_nd, smooth_l1_loss
     from torch._decomp import decomposition_table
     from torch._ops import HigherOrderOperator
@@ -62,6 +63,24 @@ PARAMETER_MARK = "_is_param"  # the attribute with which any tensor is an instan
 def is_flat_parameter(tensor: Tensor) -> bool:
     """Tells whether FSDP made it by joining the shards of several weights."""
     return hasattr(tensor, "_is_flat_param")
+
+
+class UncompiledDispatchMode(TorchDispatchMode):
+    """A mode whose code `torch.compile` leaves alone. PyTorch's own way to do that takes a second to import Dynamo."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls._should_skip_dynamo():
+            frames = torch._C._dynamo.eval_frame
+            strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, strategy)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Asks for PyTorch's own way, in a release that lacks one of our names."""
+        return not {"_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy"} <= set(
+            dir(torch._C._dynamo.eval_frame)
+        )
 
 
 # Modules and loaders

@@ -14,17 +14,21 @@ from ort_trainer._base.errors import ExportMismatchError, InputError, Unsupporte
 from ort_trainer._base.interrupts import BREAK_POINTS_IN_MODELS
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._engine.frontend import Batch, Call, Capture, Facts, Verdict
+from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Outcome, RunError
+from ort_trainer._runtime.program import Conditions, RunError
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.batches import BatchReader
 from ort_trainer._torch.build_warnings import BuildWarnings
-from ort_trainer._torch.capture.eager_run import describe, run_eagerly
+from ort_trainer._torch.capture.ablation import Ablation
+from ort_trainer._torch.capture.eager_run import EagerRun, observe, run_eagerly
 from ort_trainer._torch.capture.export import capture
 from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState, plain_autograd
+from ort_trainer._torch.capture.observed_calls import describe
+from ort_trainer._torch.capture.reference import Reference
 from ort_trainer._torch.check import check_against_pytorch
 from ort_trainer._torch.model_watch import ModelWatch, VaryingNumbers
 from ort_trainer._torch.tensors import as_ref, as_tensor
@@ -81,13 +85,15 @@ class ModuleFrontend:
         keeps_mode = modes[0] or weights.settings().keep_eval_mode
         return *common, ("the weights that train", weights.trainable), ("a module's mode", (modes, keeps_mode))
 
-    def captures(self, batch: Batch, training: bool, outdated: Capture | None) -> Iterator[Capture]:
+    def captures(
+        self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
+    ) -> Iterator[Capture]:
         """Yields captures with ever fewer Python numbers as inputs. The others are constants."""
         assert isinstance(outdated, ModuleCapture | None)
         changed: list[Path] = [] if outdated is None else outdated.changed_numbers()
         for varying in self.numbers.choices(changed):
             try:
-                captured = self._capture(batch, training, varying)
+                captured = ModuleCapture(self, *self.export(batch.call, cpu_tensors(batch), training, varying, check))
             except (UnsupportedModelError, UnwritableError) as error:
                 if not varying:
                     raise
@@ -104,25 +110,32 @@ class ModuleFrontend:
 
     def functional_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> FunctionalModel:
         """Runs the model once on inputs that are on the CPU. Raises InputError if PyTorch cannot."""
-        return self._run_eagerly(self._functional(call, training), inputs)
+        return self._observe(self._functional(call, training), inputs, None).functional
 
-    def forward(
-        self, call: Call, inputs: Sequence[Tensor], training: bool, varying: Sequence[Path] = ()
-    ) -> tuple[FunctionalModel, ForwardGraph]:
-        """Exports the model. The Python numbers in the `varying` places become inputs, and all others constants."""
+    def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[FunctionalModel, ForwardGraph]:
+        """Exports the model, with all its Python numbers as constants."""
+        run, graph = self.export(call, inputs, training)
+        return run.functional, graph
+
+    def export(
+        self,
+        call: Call,
+        inputs: Sequence[Tensor],
+        training: bool,
+        varying: Sequence[Path] = (),
+        check: Conditions | None = None,
+    ) -> tuple[EagerRun, ForwardGraph]:
+        """The Python numbers in the `varying` places become inputs, and all others constants."""
         functional = replace(self._functional(call, training), python=PythonState([*varying]))
         with plain_autograd(), self.weights.on_host():
-            functional = self._run_eagerly(functional, inputs)
-            return functional, capture(functional, inputs)
+            run = self._observe(functional, inputs, check)
+            return run, capture(run.functional, inputs)
 
     @contextlib.contextmanager
     def running_pytorch(self) -> Iterator[None]:
         """Surrounds a run of the model in PyTorch."""
         with self.weights.on_host(), self.weights.sparing_memory():
             yield
-
-    def _capture(self, batch: Batch, training: bool, varying: Sequence[Path]) -> "ModuleCapture":
-        return ModuleCapture(self, *self.forward(batch.call, cpu_tensors(batch), training, varying))
 
     def _functional(self, call: Call, training: bool) -> FunctionalModel:
         weights = self.weights
@@ -139,11 +152,11 @@ class ModuleFrontend:
             keep_eval_mode=weights.settings().keep_eval_mode,
         )
 
-    def _run_eagerly(self, functional: FunctionalModel, inputs: Sequence[Tensor]) -> FunctionalModel:
+    def _observe(self, functional: FunctionalModel, inputs: Sequence[Tensor], check: Conditions | None) -> EagerRun:
         with self.running_pytorch():
-            functional = run_eagerly(functional, inputs, self.usual_inputs)
+            run = observe(functional, inputs, self.usual_inputs, check)
         heap.trim()
-        return functional
+        return run
 
     def _follow_structure(self) -> None:
         """Notes the model's structure: its modules and names, whichever tensors they hold."""
@@ -157,13 +170,15 @@ class ModuleFrontend:
 class ModuleCapture:
     follows_shapes = True
 
-    def __init__(self, frontend: ModuleFrontend, functional: FunctionalModel, graph: ForwardGraph) -> None:
+    def __init__(self, frontend: ModuleFrontend, run: EagerRun, graph: ForwardGraph) -> None:
         self.graph = graph
         # The Python numbers that had changed before this capture, and those that it takes as inputs.
         self.numbers_tried: tuple[Sequence[Path], Sequence[Path]] = (), ()
         self._frontend = frontend
         self._structure = frontend.structure
-        self._watch = ModelWatch(functional, frontend.weights.tensors)
+        self._watch = ModelWatch(run.functional, frontend.weights.tensors)
+        self._eager_run: EagerRun | None = run  # until it is adopted
+        self._reference: tuple[Batch, Reference] | None = None  # from then until the check
 
     @property
     def state(self) -> Mapping[str, TensorRef]:
@@ -176,7 +191,10 @@ class ModuleCapture:
         frontend.numbers.settle(*self.numbers_tried)
         frontend.warnings.of_records(functional)
         frontend.warnings.of_cut_gradients(functional)
-        self._warn_of_mode(inputs)
+        run, self._eager_run = self._eager_run, None
+        assert run is not None
+        self._warn_of_mode(run.new_ablation)
+        self._reference = None if run.reference is None else (batch, run.reference)
         frontend.usual_inputs |= dict(zip(batch.call.names, map(describe, inputs), strict=True))
         self._watch.start()
 
@@ -213,9 +231,9 @@ class ModuleCapture:
             self._follow_weights()
         return not self._watch.follow_tensors()
 
-    def check(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> Verdict:
+    def check(self, batch: Batch, trial: Trial) -> Verdict:
         try:
-            return Verdict.AGREES if self._agrees(batch, run_pinned) else Verdict.PROVES_NOTHING
+            return Verdict.AGREES if self._agrees(batch, trial) else Verdict.PROVES_NOTHING
         except ExportMismatchError:
             if not self.assume_less():
                 raise
@@ -236,14 +254,18 @@ class ModuleCapture:
             return diagnosis
         return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")
 
-    def _agrees(self, batch: Batch, run_pinned: Callable[[], Outcome]) -> bool:
+    def _agrees(self, batch: Batch, trial: Trial) -> bool:
+        kept, self._reference = self._reference, None
+        reference = kept[1] if kept is not None and kept[0] is batch else None  # its step may have been interrupted
         functional = self._watch.functional
-        return check_against_pytorch(functional, self.graph, cpu_tensors(batch), run_pinned, self._frontend.device)
+        return check_against_pytorch(
+            functional, self.graph, cpu_tensors(batch), trial, self._frontend.device, reference
+        )
 
-    def _warn_of_mode(self, inputs: Sequence[Tensor]) -> None:
+    def _warn_of_mode(self, new_ablation: Callable[[], Ablation]) -> None:
         if self._frontend.warnings.needs_mode_test(self._watch.functional):
             with plain_autograd(), self._frontend.running_pytorch():
-                self._frontend.warnings.of_mode(self._watch.functional, inputs)
+                self._frontend.warnings.of_mode(new_ablation())
 
     def _follow_weights(self) -> None:
         weights = self._frontend.weights

@@ -1,6 +1,5 @@
 """A PyTorch loss_fn on top of an ONNX file. It is exported alone, as a function of the file's outputs and the label."""
 
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ort_trainer._engine.frontend import Batch, Call, Capture
+from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._onnx.batches import call_layout, label_layout
@@ -15,7 +15,7 @@ from ort_trainer._onnx.interface import Outputs
 from ort_trainer._onnx.loss import LossBatch, LossCapture
 from ort_trainer._runtime.device import CpuDevice, Device
 from ort_trainer._runtime.gradient_memory import GradientMemory
-from ort_trainer._runtime.program import Conditions, Program
+from ort_trainer._runtime.program import Program
 from ort_trainer._torch.capture.eager_run import run_eagerly
 from ort_trainer._torch.capture.export import capture
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
@@ -52,14 +52,14 @@ class TorchLoss:
         return self.frontend.situation(training)
 
     def captures(self, batch: LossBatch, training: bool, outdated: Capture | None) -> Iterator[LossCapture]:
-        for captured in self.frontend.captures(_as_batch(batch), training, outdated):
+        for captured in self.frontend.captures(_as_batch(batch), training, outdated, None):
             assert isinstance(captured, ModuleCapture)
             yield _TorchLossCapture(self, captured, training)
 
     def capture(self, batch: LossBatch, training: bool) -> LossCapture:
         arguments = _as_batch(batch)
-        functional, graph = self.frontend.forward(arguments.call, cpu_tensors(arguments), training)
-        return _TorchLossCapture(self, ModuleCapture(self.frontend, functional, graph), training)
+        run, graph = self.frontend.export(arguments.call, cpu_tensors(arguments), training)
+        return _TorchLossCapture(self, ModuleCapture(self.frontend, run, graph), training)
 
 
 class _TorchLossCapture(LossCapture):
@@ -94,8 +94,8 @@ class _TorchLossCapture(LossCapture):
             state = {name: as_ref(tensor.detach().contiguous()) for name, tensor in functional.state.items()}
             program = Program(forward, state, cpu, GradientMemory(cpu))
             shapes = program.noise_shapes(forward.guards.admit([label.shape for label in labels]) or {})
-            run_pinned = functools.partial(program.run, list(map(as_ref, labels)), shapes, Conditions(None))
-            if not check_against_pytorch(functional, forward, labels, run_pinned, cpu):
+            trial = Trial(program, list(map(as_ref, labels)), shapes)
+            if not check_against_pytorch(functional, forward, labels, trial, cpu):
                 return None
         return {name: program.gradients[name].numpy() for name in batch.outputs if name in program.gradients}
 

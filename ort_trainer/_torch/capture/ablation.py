@@ -28,7 +28,9 @@ Edit = Callable[[Undo], None]  # changes the Python state for one run
 class Ablation:
     """Compares eager runs of an edited model with one of the unedited model. It leaves everything as it was."""
 
-    def __init__(self, functional: FunctionalModel, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, functional: FunctionalModel, inputs: Sequence[Tensor], unedited: Hashable = None) -> None:
+        """`unedited` is the fingerprint of the unedited model, if a run has given it already."""
+        self._known = unedited
         self._functional = functional
         self._inputs = inputs
         self.reads = functional.python.reads.copy()  # grows by the branches that these runs go down
@@ -75,7 +77,7 @@ class Ablation:
 
     @functools.cached_property
     def _unedited(self) -> Hashable:
-        return next(iter(self._fingerprints(self._functional)), None)
+        return self._known or next(iter(self._fingerprints(self._functional)), None)
 
     def _is_same(self, functional: FunctionalModel, edit: Edit | None = None) -> bool:
         return self._unedited is not None and set(self._fingerprints(functional, edit)) == {self._unedited}

@@ -13,26 +13,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_trainer._torch.capture.functional_model import Result
+from ort_trainer._torch.capture.operator_calls import OperatorCall, tensors_among
 from ort_trainer._torch.capture.rng import PinnedRandomness
-from ort_trainer._torch.compat import dispatch_modes_off, function_modes_off, schema_of, tree_leaves
-
-
-def storage_of(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
-
-
-def tensors_in(*nests: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nests) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-
-
-def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    if func is torch.ops.aten.native_batch_norm.default:  # its schema hides the writes to the running statistics
-        return tensors_in(args[3:5]) if args[5] else []
-    schema = schema_of(func)
-    if not schema.is_mutable or func is torch.ops.aten.detach_.default:
-        return []
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    return tensors_in([given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write])
+from ort_trainer._torch.compat import dispatch_modes_off, function_modes_off, storage_address
 
 
 class Fingerprints(PinnedRandomness):
@@ -40,38 +23,49 @@ class Fingerprints(PinnedRandomness):
 
     def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__()
-        self._by_storage = {storage_of(tensor): index for index, tensor in enumerate(given)}
+        self._by_storage: dict[int, int] = {}
+        self._reserved: list[StorageWeakRef] = []  # so that no later storage gets the address of one that is known
+        for index, tensor in enumerate(given):
+            self._learn(tensor, index)
 
     def of_result(self, result: Result, state: Mapping[str, Tensor]) -> Hashable:
         """Returns the fingerprint of a run's results, and of the gradients in the `state` that it was given."""
-        tensors = [*result.outputs, *result.state.values(), *(tensor.grad for tensor in state.values())]
-        return repr(result.layout), tuple(map(self._fingerprint, tensors))
+        with function_modes_off():
+            tensors = [*result.outputs, *result.state.values(), *(tensor.grad for tensor in state.values())]
+            return repr(result.layout), tuple(self._of_tensor(t) if isinstance(t, Tensor) else repr(t) for t in tensors)
 
-    def forget(self, storages: Iterable[StorageWeakRef]) -> None:
+    def forget(self, storages: Iterable[int]) -> None:
         for storage in storages:
             self._by_storage.pop(storage, None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        call = hash((str(func), *kwargs, *map(self._fingerprint, tree_leaves((args, kwargs)))))
-        written = written_by(func, args, kwargs)
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        for index, tensor in enumerate(written):
-            self._by_storage[storage_of(tensor)] = hash((call, "written", index))
-        for index, tensor in enumerate(tensors_in(result)):
-            self._by_storage.setdefault(storage_of(tensor), hash((call, index)))  # a view changes no storage
+        return self._run(OperatorCall(func, args, kwargs or {}))
+
+    def _run(self, call: OperatorCall) -> Any:
+        with function_modes_off():
+            leaves = [self._of_tensor(leaf) if isinstance(leaf, Tensor) else repr(leaf) for leaf in call.leaves]
+        fingerprint = hash((call.operator.name, *call.kwargs, *leaves))
+        result = self._compute(call.operator.func, call.args, call.kwargs)
+        with function_modes_off():
+            for index, tensor in enumerate(call.written):
+                self._learn(tensor, hash((fingerprint, "written", index)))
+            call.results = tensors_among(result)
+            for index, tensor in enumerate(call.results):
+                if storage_address(tensor) not in self._by_storage:  # a view changes no storage
+                    self._learn(tensor, hash((fingerprint, index)))
         return result
 
-    def _fingerprint(self, value: Any) -> Hashable:
-        if not isinstance(value, Tensor):
-            return repr(value)
-        if value.layout != torch.strided or value.is_nested:
-            return str(value.layout)
-        with function_modes_off():
-            if (storage := storage_of(value)) not in self._by_storage:
-                self._by_storage[storage] = _checksum(value)
-            geometry = value.dtype, value.shape, value.stride(), value.storage_offset()
-            return self._by_storage[storage], geometry, value.requires_grad
+    def _learn(self, tensor: Tensor, fingerprint: int) -> None:
+        self._by_storage[storage_address(tensor)] = fingerprint
+        self._reserved.append(StorageWeakRef(tensor.untyped_storage()))
+
+    def _of_tensor(self, tensor: Tensor) -> Hashable:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return str(tensor.layout)
+        if (storage := storage_address(tensor)) not in self._by_storage:
+            self._learn(tensor, _checksum(tensor))
+        geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return self._by_storage[storage], geometry, tensor.requires_grad
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -69,6 +69,9 @@ class FunctionalModel:
     def in_mode(self) -> contextlib.AbstractContextManager[None]:
         return self.module_state.in_mode(self.training, self.keep_eval_mode)
 
+    def is_switched(self) -> bool:
+        return self.module_state.is_switched(self.training, self.keep_eval_mode)
+
     @contextlib.contextmanager
     def sandbox(self) -> Iterator[None]:
         """Sets the mode, and afterwards takes back what the forward has written to Python state."""
@@ -91,7 +94,7 @@ class FunctionalModel:
             (tensor.clone() for tensor in inputs),
             lambda name: _private_copy(self.call.arguments[name], substitution.substitutes),
         )
-        own = {name: self.state[name] for name in self.module_state.parameters} if self.keeps_parameters else {}
+        own = self._kept_parameters()
         with self.module_state.replaced_by(state | own) as read_back, lent_attributes(self.state, state):
             with substitution:
                 returned = self.model(*args, **kwargs)
@@ -99,12 +102,24 @@ class FunctionalModel:
             after = read_back()
             after |= {name: state[name] for name, parameter in own.items() if after[name] is parameter}
             result = self._collect(returned, loss, after)
-            if backward and result.loss_index is not None and result.outputs[result.loss_index].requires_grad:
-                # Activation checkpointing runs the modules again, on the substitutes, and may write to them again.
-                result.state = self._with_writable_copied(result.state)
-                leaves = [state[name] for name in self.trainable] if own else None  # the user's get no `.grad`
-                result.outputs[result.loss_index].backward(inputs=leaves)
+        if backward:
+            self.run_backward(state, result)
         return result
+
+    def run_backward(self, state: Mapping[str, Tensor], result: Result) -> None:
+        """Sets the gradients in the `state` that has led to this result."""
+        if result.loss_index is None or not result.outputs[result.loss_index].requires_grad:
+            return
+        # Activation checkpointing runs the modules again, on the substitutes, and may write to them again.
+        in_modules = result.state
+        result.state = self._with_writable_copied(in_modules)
+        own = self._kept_parameters()
+        leaves = [state[name] for name in self.trainable] if own else None  # the user's get no `.grad`
+        with self.module_state.replaced_by(in_modules | own), lent_attributes(self.state, in_modules):
+            result.outputs[result.loss_index].backward(inputs=leaves)
+
+    def _kept_parameters(self) -> dict[str, Tensor]:
+        return {name: self.state[name] for name in self.module_state.parameters} if self.keeps_parameters else {}
 
     def _with_writable_copied(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor.clone() if self.may_write(name) else tensor for name, tensor in state.items()}

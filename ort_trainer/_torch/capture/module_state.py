@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -58,6 +58,10 @@ class ModuleState:
     def is_wholly_in_eval(self) -> bool:
         return not any(map(_training, self._model_modules))
 
+    def is_switched(self, training: bool, keep_eval_mode: bool) -> bool:
+        """Tells whether a run sets the model's mode. For training, only a model that is wholly in eval() is set."""
+        return not training or (not keep_eval_mode and self.is_wholly_in_eval())
+
     def label(self, module: nn.Module | None) -> str:
         """Names a module for a message. None is for code outside all modules, which is a plain function's loss_fn."""
         if module is None:
@@ -71,9 +75,11 @@ class ModuleState:
 
     def running_module(self) -> nn.Module | None:
         """Returns the innermost of these modules on the call stack."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
             if frame.f_code.co_name == compat.MODULE_CALL and (module := frame.f_locals.get("self")) in self.modules:
                 return module
+            frame = frame.f_back
         return None
 
     def running_label(self) -> str:
@@ -87,11 +93,8 @@ class ModuleState:
 
     @contextlib.contextmanager
     def in_mode(self, training: bool, keep_eval_mode: bool = False) -> Iterator[None]:
-        """Sets the model's mode for a run. For training, only a model that is wholly in eval() is switched.
-
-        The loss function keeps its own mode.
-        """
-        if training and (keep_eval_mode or not self.is_wholly_in_eval()):
+        """Sets the model's mode for a run, if it `is_switched`. The loss function keeps its own mode."""
+        if not self.is_switched(training, keep_eval_mode):
             yield
             return
         modes = self.modes()

@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._graph.passes import refuse
-from ort_trainer._torch.capture.fingerprints import Fingerprints, storage_of, tensors_in, written_by
+from ort_trainer._torch.capture.fingerprints import Fingerprints
 from ort_trainer._torch.capture.functional_model import FunctionalModel
-from ort_trainer._torch.compat import HigherOrderOperator
-from ort_trainer._torch.operators.randomness import IN_PLACE_SAMPLERS, SAMPLERS, is_random
+from ort_trainer._torch.capture.operator_calls import OperatorCall
+from ort_trainer._torch.compat import storage_address, tree_leaves
 
 # A tensor's sources are the names of the inputs that it was computed from, and these two.
 _WEIGHTS = object()
 _EARLIER_CALL = object()  # which computed it from the batch or the weights
+_NO_SOURCES: frozenset[Any] = frozenset()
 
-_READS_INTO_PYTHON = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__array__)
+_READS_INTO_PYTHON = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__array__}
+_LIFT = torch.ops.aten.lift_fresh.default  # its operand is new, as from torch.tensor
 # These clamp a tensor of their own under no_grad, which their rewrites account for.
 _EXPORTED_WHOLE = (torch.cosine_similarity, torch.nn.functional.gaussian_nll_loss)
 
@@ -36,9 +37,11 @@ class _CallTracker(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.current = function
-        self.has_read_data |= function in _READS_INTO_PYTHON
+        if function not in _READS_INTO_PYTHON:
+            return function(*args, **(kwargs or {}))
+        self.has_read_data = True
         result = function(*args, **(kwargs or {}))
-        if function in _READS_INTO_PYTHON and type(result) is int:
+        if type(result) is int:
             self.integers_read.add(result)
         return result
 
@@ -53,14 +56,15 @@ class Observer(Fingerprints):
         self._functional = functional
         self.calls = _CallTracker()
         self._is_forward_only = True
-        self._sources = {storage_of(t): frozenset[Any]([_WEIGHTS] if t.requires_grad else []) for t in state.values()}
+        weights = frozenset[Any]([_WEIGHTS])
+        self._sources = {storage_address(t): weights if t.requires_grad else _NO_SOURCES for t in state.values()}
         for tensor, name in zip(inputs, functional.call.names, strict=True):
-            self._sources[storage_of(tensor)] = frozenset([name])
-        self._read_only = {storage_of(tensor): name for name, tensor in state.items()}
-        self._carrying_gradient: set[StorageWeakRef] = set()
+            self._sources[storage_address(tensor)] = frozenset([name])
+        self._read_only = {storage_address(tensor): name for name, tensor in state.items()}
+        self._carrying_gradient: set[int] = set()
         self._outside: list[weakref.ref[Tensor]] = []
         # Each storage from outside. Once it has been written to, it has a tensor over it and a copy of its old values.
-        self._backups: dict[StorageWeakRef, tuple[Tensor, Tensor] | None] = {}
+        self._backups: dict[int, tuple[Tensor, Tensor] | None] = {}
         self.failure: tuple[str, set[str]] | None = None  # the module and the inputs of the operator that raised
 
     @contextlib.contextmanager
@@ -78,66 +82,70 @@ class Observer(Fingerprints):
         """Puts the tensors from outside back, and marks what the last run computed from the batch or the weights."""
         self.undo_outside_writes()
         self.forget(self._backups)
-        self._sources |= dict.fromkeys(self._backups, frozenset())
-        for storage in self._sources.keys() - set(map(storage_of, kept)):
+        self._sources |= dict.fromkeys(self._backups, _NO_SOURCES)
+        for storage in self._sources.keys() - set(map(storage_address, kept)):
             self._sources[storage] = frozenset([_EARLIER_CALL] if self._sources[storage] else [])
+
+    def has_written_outside(self) -> bool:
+        return any(self._backups.values())
 
     def holds_data(self, nest: Any) -> bool:
         """Tells whether a tensor in it was computed from the batch or the weights."""
-        return bool(self._sources_of(tensors_in(nest)))
+        return bool(self._sources_in(nest))
 
     def is_stale(self, nest: Any) -> bool:
         """Tells whether a tensor in it was computed from what the run before `start_again` kept."""
-        return _EARLIER_CALL in self._sources_of(tensors_in(nest))
+        return _EARLIER_CALL in self._sources_in(nest)
 
     def undo_outside_writes(self) -> None:
         for whole, old_values in filter(None, self._backups.values()):
             whole.data.copy_(old_values)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if isinstance(func, HigherOrderOperator):
-            self._refuse(f"torch.{func.name()} is not built. Compute both sides and choose with torch.where")
-        operands = tensors_in(args, kwargs)
-        if func is not torch.ops.aten.lift_fresh.default:
-            self._inspect(func, args, kwargs, operands)
-        reads_values = not func.name().startswith("aten::new_") and not func.name().endswith("_like")
-        sources = self._sources_of(operands if reads_values else [])
+    def _run(self, call: OperatorCall) -> Any:
+        if call.operator.is_higher_order:
+            self._refuse(f"torch.{call.operator.name} is not built. Compute both sides and choose with torch.where")
+        if call.operator.func is not _LIFT:
+            self._inspect(call)
+        sources = self._sources_of(call.operands) if call.operator.reads_values else _NO_SOURCES
         try:
-            result = super().__torch_dispatch__(func, types, args, kwargs)
+            result = super()._run(call)
         except Exception as error:
             # An index error is the fault of the indices, not of what they index.
             is_index_error = isinstance(error, IndexError) or "out of bounds" in str(error)
-            suspects = [t for t in operands if not t.is_floating_point()] if is_index_error else operands
+            suspects = [t for t in call.operands if not t.is_floating_point()] if is_index_error else call.operands
             blamed = {source for source in self._sources_of(suspects) if isinstance(source, str)}
             self.failure = self._functional.module_state.running_label(), blamed
             raise
-        for storage in map(storage_of, tensors_in(result, written_by(func, args, kwargs))):
-            self._sources[storage] = self._sources.get(storage, frozenset()) | sources
+        for storage in map(storage_address, call.results + call.written):
+            self._sources[storage] = self._sources.get(storage, _NO_SOURCES) | sources
         return result
 
-    def _sources_of(self, tensors: Iterable[Tensor]) -> frozenset[Any]:
-        return frozenset().union(*(self._sources.get(storage_of(tensor), ()) for tensor in tensors))
+    def _sources_in(self, nest: Any) -> frozenset[Any]:
+        return self._sources_of(t for t in tree_leaves(nest) if isinstance(t, Tensor) and t.layout is torch.strided)
 
-    def _inspect(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> None:
-        if kwargs.get("generator") is not None:
+    def _sources_of(self, tensors: Iterable[Tensor]) -> frozenset[Any]:
+        return _NO_SOURCES.union(*filter(None, map(self._sources.get, map(storage_address, tensors))))
+
+    def _inspect(self, call: OperatorCall) -> None:
+        if call.kwargs.get("generator") is not None:
             self._refuse("it draws from a torch.Generator of its own. Leave it out, and set utils.seed instead")
-        if is_random(func) and func not in SAMPLERS and func not in IN_PLACE_SAMPLERS:
-            self._refuse(f"sampling with {func.name()} is not built. Use torch.rand or torch.randn, or sample outside")
-        for tensor in operands:
-            storage = storage_of(tensor)
+        if call.operator.is_unknown_sampler:
+            name = call.operator.name
+            self._refuse(f"sampling with {name} is not built. Use torch.rand or torch.randn, or sample outside")
+        for tensor in call.operands:
+            storage = storage_address(tensor)
             if storage not in self._sources:
-                self._sources[storage] = frozenset()
+                self._sources[storage] = _NO_SOURCES
                 self._backups[storage] = None
             if storage in self._backups:
                 self._outside.append(weakref.ref(tensor))
             if tensor.requires_grad:
                 self._carrying_gradient.add(storage)
-        for tensor in written_by(func, args, kwargs):
+        for tensor in call.written:
             self._inspect_write(tensor)
 
     def _inspect_write(self, tensor: Tensor) -> None:
-        storage = storage_of(tensor)
+        storage = storage_address(tensor)
         if storage in self._read_only:
             self._refuse(f"it edits the parameter {self._read_only[storage]!r} in place. Do that between steps")
         is_recorded = tensor.requires_grad and torch.is_grad_enabled()

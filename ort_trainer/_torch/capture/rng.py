@@ -1,5 +1,6 @@
 """Makes the eager runs of a build repeatable, and leaves the user's random generators as they were."""
 
+import functools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -9,25 +10,55 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ort_trainer._runtime.noise import pinned_noise
-from ort_trainer._torch.compat import TorchDispatchMode
+from ort_trainer._runtime.noise import draw, pinned_noise, site_keys
+from ort_trainer._torch.compat import UncompiledDispatchMode
 from ort_trainer._torch.operators.randomness import IN_PLACE_SAMPLERS, SAMPLERS
 
+_SAMPLER_IDS = frozenset(map(id, (*SAMPLERS, *IN_PLACE_SAMPLERS)))  # an operator's own hash runs in Python
+_DROPOUT = (torch.ops.aten.bernoulli_.float, torch.ops.aten.native_dropout.default)
 
-class PinnedRandomness(TorchDispatchMode):
-    """Has PyTorch sample from the draws that a graph is fed when it is checked, instead of from its generators."""
+
+class Draws:
+    """The random numbers of one run, as a graph is fed them when it is checked.
+
+    Without a stream they are pinned. With one, the n-th mask of dropout is the one that a step on that stream gives
+    to the n-th noise site, so that the step itself can be checked. A run that starts with another draw is pinned.
+    """
+
+    def __init__(self, stream: tuple[int, ...] | None = None) -> None:
+        self.stream = stream
+        self.mask_sizes: list[int] = []  # of those drawn from the stream
+        self.is_mixed = False  # it has drawn masks and more, and no run of a graph draws like that
+
+    def take(self, func: Any, distribution: Any, shape: Sequence[int]) -> Tensor:
+        count = math.prod(shape)
+        if self.stream is not None and func in _DROPOUT:
+            self.mask_sizes.append(count)
+            values = draw(distribution, int(site_keys(self.stream, self.mask_sizes)[-1]), count, pinned=True)
+        else:
+            self.is_mixed = bool(self.mask_sizes)
+            self.stream = self.stream if self.is_mixed else None
+            values = pinned_noise(distribution, count)
+        return torch.from_numpy(values).reshape(tuple(shape))
+
+
+class PinnedRandomness(UncompiledDispatchMode):
+    """Has PyTorch sample from `draws` instead of from its generators."""
+
+    def __init__(self, draws: Draws | None = None) -> None:
+        super().__init__()
+        self.draws = draws or Draws()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self._compute(func, args, kwargs or {})
+
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if id(func) not in _SAMPLER_IDS:
+            return func(*args, **kwargs)
+        take = functools.partial(self.draws.take, func)
         if func in SAMPLERS:
-            return SAMPLERS[func](_pinned_draw, *args, **kwargs)
-        if func in IN_PLACE_SAMPLERS:
-            return args[0].copy_(IN_PLACE_SAMPLERS[func](_pinned_draw, *args, **kwargs))
-        return func(*args, **kwargs)
-
-
-def _pinned_draw(distribution: Any, shape: Sequence[int]) -> Tensor:
-    return torch.from_numpy(pinned_noise(distribution, math.prod(shape))).reshape(tuple(shape))
+            return SAMPLERS[func](take, *args, **kwargs)
+        return args[0].copy_(IN_PLACE_SAMPLERS[func](take, *args, **kwargs))
 
 
 class GlobalGenerators:

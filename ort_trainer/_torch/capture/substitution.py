@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._torch.compat import PARAMETER_MARK, tree_map_only
@@ -14,6 +15,8 @@ from ort_trainer._torch.watch.reads import Reads
 from ort_trainer._torch.watch.walk import Walk
 
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_SEQUENCES = (list, tuple)
+_NESTS = (list, tuple, dict, deque)
 
 
 class Substitution(TorchFunctionMode):
@@ -33,22 +36,35 @@ class Substitution(TorchFunctionMode):
         self._requires_grad_read = requires_grad_read
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda tensor: self.substitutes.get(id(tensor), tensor), (args, kwargs))
+        kwargs = kwargs or {}
+        if self._may_hold_own((*args, *kwargs.values())):
+            args, kwargs = tree_map_only(Tensor, lambda t: self.substitutes.get(id(t), t), (args, kwargs))
         name = self._names.get(id(args[0])) if function == _REQUIRES_GRAD else None
         if name is not None and is_model_code(sys._getframe(1).f_globals):
             self._requires_grad_read[name] = self._own[name].requires_grad
             return self._requires_grad_read[name]
-        return function(*args, **(kwargs or {}))
+        return function(*args, **kwargs)
+
+    def _may_hold_own(self, values: Iterable[Any]) -> bool:
+        """Spares most calls the slow walk through a pytree."""
+        for value in values:
+            if type(value) in _SEQUENCES:
+                if self._may_hold_own(value):
+                    return True
+            elif id(value) in self.substitutes or (isinstance(value, _NESTS) and type(value) is not Size):
+                return True
+        return False
 
 
 def may_tell_apart(parameters: Collection[Tensor], walk: Walk, reads: Reads) -> bool:
     """Tells whether the forward could know a parameter from its substitute: by identity, as a key, or by class."""
     names = reads.attributes.union(*(used.read for used in reads.globals.values()))
-    if names & {"id", "Parameter"} or any(type(parameter) is not nn.Parameter for parameter in parameters):
+    if reads.takes_id_of_tensor or "Parameter" in names or any(type(p) is not nn.Parameter for p in parameters):
         return True
     held = [place.value for place in walk.places.values()]
     keys = [key for value in held if isinstance(value, dict | set | frozenset) for key in value]
-    return not set(map(id, parameters)).isdisjoint(map(id, (*held, *keys)))
+    # The function `id` itself may be held under another name, and `reads` would not see that called.
+    return not set(map(id, (*parameters, id))).isdisjoint(map(id, (*held, *keys)))
 
 
 @contextlib.contextmanager

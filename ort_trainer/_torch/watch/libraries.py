@@ -35,6 +35,10 @@ def is_pytorch(namespace: Mapping[str, Any]) -> bool:
     return str(namespace.get("__name__")).partition(".")[0] == "torch"
 
 
+def is_ours(namespace: Mapping[str, Any]) -> bool:
+    return str(namespace.get("__name__")).startswith("ort_trainer.")
+
+
 def is_model_code(namespace: Mapping[str, Any]) -> bool:
     """Tells whether these globals are the model's own: neither a library's nor those of PyTorch's layers."""
     return not is_library(namespace) and not is_pytorch(namespace)

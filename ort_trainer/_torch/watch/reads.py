@@ -15,8 +15,10 @@ from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
+from torch import Tensor
+
 from ort_trainer._torch.compat import FORWARD_HOOK_TABLES
-from ort_trainer._torch.watch.libraries import is_library, is_pytorch
+from ort_trainer._torch.watch.libraries import is_library, is_ours, is_pytorch
 
 # What calling a module, or a decorated function, reads in the code of libraries.
 _ALWAYS_READ = ("forward", "training", "__wrapped__", *FORWARD_HOOK_TABLES)
@@ -24,6 +26,8 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL")
 # In code that uses one of these, any string may be the name of an attribute.
 _LOOKUPS_BY_STRING = {"__dict__", "attrgetter", "methodcaller", "__getattribute__", "__getattr__"}
+
+_plain_id = id
 
 # Is called with what has just been recorded: attribute names, ids of code objects, and types that are read whole.
 Listener = Callable[[list[Hashable]], None]
@@ -48,9 +52,12 @@ class Reads:
         self.code: dict[int, CodeType] = {}  # all that ran, by id
         self.scanned: set[int] = set()  # the ids of the code that is no library's
         self.read_whole: set[type] = set()  # the types of the objects whose `vars` were taken
+        self.takes_id_of_tensor = False
         self._using_dict: set[int] = set()  # the ids of the code that mentions `__dict__`
+        self._settled: set[int] = set()  # the ids of the code whose calls have nothing more to tell
         self._listeners: list[Listener] = []
         self._is_importing = False
+        self._mentions_id = False
 
     def copy(self) -> "Reads":
         twin = copy.copy(self)
@@ -67,11 +74,25 @@ class Reads:
                 if gc.isenabled():  # a collection runs finalizers and callbacks, which are no part of the forward
                     stack.callback(gc.enable)
                     gc.disable()
+                stack.callback(setattr, builtins, "id", builtins.id)
+                if self._mentions_id:
+                    self._record_ids()
                 self._is_importing = False
                 stack.callback(sys.settrace, sys.gettrace())
                 sys.settrace(self._trace_call)
             self._listeners.append(listener)
             stack.callback(self._listeners.pop)
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Surrounds our own work inside a recording, which would make it several times slower."""
+        with contextlib.ExitStack() as stack:
+            if self._listeners:
+                stack.callback(setattr, builtins, "id", builtins.id)
+                vars(builtins)["id"] = _plain_id
+                stack.callback(sys.settrace, sys.gettrace())
+                sys.settrace(None)
             yield
 
     def _notify(self, news: list[Hashable]) -> None:
@@ -80,7 +101,7 @@ class Reads:
 
     def _trace_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Sees each call, but no single lines. What an import runs is no part of the forward."""
-        if self._is_importing:
+        if _plain_id(frame.f_code) in self._settled or self._is_importing:
             return None
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
             self._is_importing = True
@@ -102,7 +123,9 @@ class Reads:
             news.append(code_id)
             if not is_library(frame.f_globals):
                 news += self._scan(frame.f_code, frame.f_globals)
-        if code_id in self._using_dict and "self" in frame.f_locals:
+        if code_id not in self._using_dict:
+            self._settled.add(code_id)
+        elif "self" in frame.f_locals:
             news += self._record_whole(frame.f_locals["self"])
         return news
 
@@ -131,6 +154,8 @@ class Reads:
             self._using_dict.add(id(code))
         if names & {"environ", "getenv"}:
             self.environment.update(filter(str.isidentifier, strings))
+        if "id" in names:
+            self._record_ids()
         if "globals" in names:
             used.read.update(strings)
         attributes -= self.attributes
@@ -142,13 +167,24 @@ class Reads:
         self.read_whole.add(type(owner))
         return [type(owner)] if is_new else []
 
+    def _record_ids(self) -> None:
+        """Patches `id` until the recording ends. That slows all code down, so it waits until some mentions the name."""
+
+        def recording_id(value: Any, /) -> int:
+            if issubclass(type(value), Tensor) and not is_ours(sys._getframe(1).f_globals):
+                self.takes_id_of_tensor = True
+            return _plain_id(value)
+
+        self._mentions_id = True
+        vars(builtins)["id"] = recording_id
+
     def _recording_computed_names(self) -> contextlib.AbstractContextManager[Any]:
         """Patches `getattr`, `hasattr` and `vars`, since no bytecode holds the name in `getattr(self, f"w{i}")`."""
         plain_vars = builtins.vars
 
         def recording_name(function: Callable[..., Any]) -> Callable[..., Any]:
             def look_up(owner: Any, name: str, /, *default: Any) -> Any:
-                if id(sys._getframe(1).f_code) in self.scanned and name not in self.attributes:
+                if name not in self.attributes and _plain_id(sys._getframe(1).f_code) in self.scanned:
                     self.attributes.add(name)
                     self._notify([name])
                 return function(owner, name, *default)

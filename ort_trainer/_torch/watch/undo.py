@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from operator import is_
 from typing import Any
@@ -15,6 +15,8 @@ from ort_trainer._torch.watch.reads import Reads
 from ort_trainer._torch.watch.values import CONTAINERS, MAX_ARRAY_BYTES, array_summary
 from ort_trainer._torch.watch.walk import Roots, Walk
 
+_MODULE_TABLES = (dict, OrderedDict, set)
+
 
 class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
     """A walk that keeps copies. As a context manager, it restores them on the way out."""
@@ -23,7 +25,10 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
         self._postponed: defaultdict[Hashable, list[Place]] = defaultdict(list)
         self._contents: dict[int, tuple[Place, Any]] = {}  # of containers and arrays, by id
         self._variables: dict[int, tuple[Place, Mapping[str, Any], dict[str, Any]]] = {}  # of namespaces, by id
-        super().__init__(roots, reads)
+        # The empty containers among the modules' attributes, which are most of all: each with its owner and name.
+        self._empty: list[tuple[Any, Place, str]] = []
+        with reads.paused():
+            super().__init__(roots, reads)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -33,25 +38,21 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
 
     def changes(self) -> list[Place]:
         """Returns the changed places, each with its earlier value. A container with other keys counts as one."""
-        changed = [*self._changed_variables()]
-        for place, before in self._contents.values():
-            if isinstance(before, np.ndarray):
-                if array_summary(place.value) != array_summary(before):
-                    changed.append(place)
-            elif not _holds_same(place.value, before):
-                changed += self._changed_items(place, before)
+        with self._reads.paused():
+            changed = [*self._changed_variables()]
+            for place, before in self._changed_contents():
+                changed += [place] if isinstance(before, np.ndarray) else self._changed_items(place, before)
         return changed
 
     def __exit__(self, *_: object) -> None:
-        for place in list(self._changed_variables()):
-            place.write(place.value)
-        for place, before in self._contents.values():
-            now = place.value
-            if isinstance(now, np.ndarray):
-                if array_summary(now) != array_summary(before):
-                    now[...] = before
-            elif not _holds_same(now, before):
-                _refill(now, before)
+        with self._reads.paused():
+            for place in list(self._changed_variables()):
+                place.write(place.value)
+            for place, before in self._changed_contents():
+                if isinstance(before, np.ndarray):
+                    place.value[...] = before
+                else:
+                    _refill(place.value, before)
 
     def remove(self, paths: Iterable[Path]) -> None:
         """Deletes these items, such as hooks, from their containers until the block ends."""
@@ -94,8 +95,30 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
         self._variables[key] = owner, namespace, dict(namespace)
         if isinstance(owner.value, nn.Module):  # PyTorch itself fills these, as in register_buffer
             for name, value in namespace.items():
-                if issubclass(type(value), CONTAINERS):
-                    self._keep_contents(self.places.get((*owner.path, name)) or Variable(owner, namespace, name))
+                if type(value) in _MODULE_TABLES and not value and id(value) not in self._seen:
+                    self._empty.append((value, owner, name))
+                elif issubclass(type(value), CONTAINERS):
+                    self._keep_contents(self._attribute(owner, name, value))
+
+    def _attribute(self, owner: Place, name: str, value: Any) -> Place:
+        """Returns the place of a module's attribute, with the value that the walk found in it."""
+        place = self.places.get((*owner.path, name))
+        if place is None or place.value is not value:
+            place = Variable(owner, vars(owner.value), name)
+            place.value = value
+        return place
+
+    def _changed_contents(self) -> Iterator[tuple[Place, Any]]:
+        """Yields the containers and arrays that have changed in place, each with a copy from before."""
+        for value, owner, name in self._empty:
+            if value:
+                self._contents[id(value)] = self._attribute(owner, name, value), {} if isinstance(value, dict) else []
+        for place, before in self._contents.values():
+            if isinstance(before, np.ndarray):
+                if array_summary(place.value) != array_summary(before):
+                    yield place, before
+            elif not _holds_same(place.value, before):
+                yield place, before
 
     def _changed_variables(self) -> Iterator[Place]:
         for owner, namespace, before in self._variables.values():

@@ -1,0 +1,186 @@
+"""The calls of the forward that an eager run consists of: one, and a second if that writes to Python state."""
+
+import contextlib
+import reprlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ort_trainer._base.errors import InputError, ORTTrainerError
+from ort_trainer._graph.passes import refuse
+from ort_trainer._runtime.program import Conditions
+from ort_trainer._torch.capture import written_state
+from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
+from ort_trainer._torch.capture.observer import Observer
+from ort_trainer._torch.capture.reference import Reference, take_reference
+from ort_trainer._torch.capture.rng import Draws, GlobalGenerators, PinnedRandomness
+from ort_trainer._torch.watch.undo import Undo
+
+
+@dataclass
+class Observed:
+    outside: list[Tensor]  # those that the forward reads from outside its state
+    writes: written_state.Writes  # to Python state
+    fingerprint: Hashable  # None if an ablation could get another from the same model
+    reference: Reference | None
+
+
+def observe_calls(
+    functional: FunctionalModel, inputs: Sequence[Tensor], usual: Mapping[str, str], check: Conditions | None
+) -> Observed:
+    """Calls the forward, and takes back whatever that changes."""
+    inputs = [tensor.clone() for tensor in inputs]  # two of them may share storage
+    generators = GlobalGenerators()
+    is_switched = functional.is_switched()
+    undo = Undo(functional.roots(), functional.python.reads)
+    with plain_autograd(), undo, undo.recording(), functional.in_mode():
+        calls = _ObservedCalls(functional, inputs, usual, check)
+        try:
+            writes = calls.find_writes(None if is_switched else undo, generators)
+        finally:
+            calls.observer.undo_outside_writes()
+            generators.restore()
+    del undo  # it would keep alive what the forward has made
+    return Observed(calls.observer.outside_tensors(), writes, calls.fingerprint, calls.reference)
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+class _ObservedCalls:
+    """Calls of the forward on one batch, under one observer."""
+
+    def __init__(
+        self, functional: FunctionalModel, inputs: Sequence[Tensor], usual: Mapping[str, str], check: Conditions | None
+    ) -> None:
+        self._functional = functional
+        self._inputs = inputs
+        self._usual = usual
+        self._check = check
+        self._state = functional.detached_state()
+        self.observer = Observer(functional, self._state, inputs)
+        self.fingerprint: Hashable = None
+        self.reference: Reference | None = None
+
+    def find_writes(self, undo: Undo | None, generators: GlobalGenerators) -> written_state.Writes:
+        """Calls again if the first call writes. That may fill a cache, but the second must compute just the same.
+
+        `undo` is one that is recording and has seen no change yet, if there is one.
+        """
+        functional = self._functional
+        observer = self.observer
+        reads = functional.python.reads
+        with contextlib.ExitStack() as stack:
+            if undo is None:
+                undo = stack.enter_context(Undo(functional.roots(), reads))
+                stack.enter_context(undo.recording())
+            result = self._call()
+            refuse(_lost_effects(functional, generators, result))
+            with reads.paused():
+                functional.python.has_custom_backward = functional.training and _has_custom_backward(result.outputs)
+                first = observer.of_result(result, self._state)
+            changes = undo.changes()
+            from_batch = written_state.taken_from_batch(changes, observer)
+            self._keep(result, first)
+            del result
+            if not changes:
+                return written_state.Writes([], observer, reads)
+            second_call = Undo(functional.roots(), reads)
+            observer.start_again([*self._state.values(), *self._inputs])
+            result = self._call()
+            if observer.of_result(result, self._state) != first or observer.is_stale((result.outputs, result.state)):
+                written_state.refuse_carried(second_call.changes() or changes)
+            return written_state.Writes(second_call.changes(), observer, reads, from_batch)
+
+    def _keep(self, result: Result, fingerprint: Hashable) -> None:
+        """Keeps what spares the ablations and the check a run of their own."""
+        observer = self.observer
+        if self._functional.python.has_custom_backward:  # whose code may do anything, and is observed later
+            return
+        if not (observer.draws.mask_sizes and observer.calls.has_read_data):
+            self.fingerprint = fingerprint
+        # The check's own run has copies of the tensors from outside, which this one has not.
+        could_change_outside = observer.has_written_outside() or any(
+            t.requires_grad for t in observer.outside_tensors()
+        )
+        if self._check is not None and not could_change_outside and not observer.draws.is_mixed:
+            self.reference = self._finish_reference(result)
+
+    def _finish_reference(self, result: Result) -> Reference | None:
+        draws = self.observer.draws
+        try:
+            if self._functional.training:
+                with PinnedRandomness(_NoDraws() if draws.mask_sizes else None):
+                    self._functional.run_backward(self._state, result)
+            return take_reference(self._functional, self._state, result, draws)
+        except Exception:  # the check's own run does better, or raises it after the export has had its say
+            for tensor in self._state.values():
+                tensor.grad = None
+            return None
+
+    def _call(self) -> Result:
+        self.observer.draws = Draws(self._check and self._check.stream)
+        try:
+            with self.observer.running():
+                return self._functional.run(self._state, self._inputs)
+        except ORTTrainerError:
+            raise
+        except Exception as error:
+            module, blamed = self.observer.failure or ("the forward", set())
+            details = "".join(f"\n  {line}" for line in self._describe_inputs(blamed))
+            raise InputError(f"PyTorch cannot run this batch. In {module}: {error}{details}") from error
+
+    def _describe_inputs(self, blamed: set[str]) -> Iterator[str]:
+        """Describes the blamed tensors, or all arguments if none is blamed."""
+        call = self._functional.call
+        for name, tensor in dict(zip(call.names, self._inputs, strict=True)).items():
+            if name in blamed or not blamed:
+                line = f"input {name!r} is {describe(tensor)}"
+                if tensor.numel() and tensor.dtype in (torch.int64, torch.int32):
+                    line += f" with values from {tensor.min().item()} to {tensor.max().item()}"
+                if self._usual.get(name) not in (None, describe(tensor)):
+                    line += f"; earlier it was {self._usual[name]}"
+                yield line
+        if not blamed:
+            for name, value in call.arguments.items():
+                if not isinstance(value, Tensor):
+                    yield f"input {name!r} is no tensor, but the {type(value).__name__} {reprlib.repr(value)}"
+            yield from (f"input {name!r} is no tensor, but {value}" for name, value in call.flags)
+
+
+class _NoDraws(Draws):
+    """Ends a backward pass that draws masks again, as activation checkpointing does. It would get the next ones."""
+
+    def take(self, func: Any, distribution: Any, shape: Sequence[int]) -> Tensor:
+        raise LookupError("the masks of the forward pass are gone")
+
+
+def _lost_effects(functional: FunctionalModel, generators: GlobalGenerators, result: Result) -> Iterator[str]:
+    """Describes what the run has done that a graph cannot do."""
+    for name in generators.drawn_from():
+        yield f"the forward draws from {name}, and the graph would repeat one draw for ever. Use torch.rand instead."
+    for name, before in functional.state.items():
+        after = result.state[name]
+        if not isinstance(after, Tensor) or (after.shape, after.dtype) != (before.shape, before.dtype):
+            yield f"the forward gives {name!r} another shape or type. Make it at its final size beforehand."
+        elif name in functional.module_state.parameters and after.data_ptr() != before.data_ptr():
+            yield f"the forward replaces the parameter {name!r}. Do that between steps."
+
+
+def _has_custom_backward(outputs: Sequence[Tensor]) -> bool:
+    """Tells whether a `torch.autograd.Function` has had a part in these tensors."""
+    pending = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            return True
+        unseen = {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
+        seen |= unseen
+        pending += unseen
+    return False

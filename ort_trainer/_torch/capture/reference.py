@@ -1,0 +1,38 @@
+"""PyTorch's results for one batch, which the check compares a program with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ort_trainer._torch.capture.functional_model import FunctionalModel, Result
+from ort_trainer._torch.capture.rng import Draws
+
+
+@dataclass
+class Results:
+    values: dict[str, Tensor]  # each under the words that a message has for it
+    gradients: dict[str, Tensor]
+
+
+@dataclass
+class Reference(Results):
+    draws: Draws
+
+
+def take_reference(functional: FunctionalModel, state: Mapping[str, Tensor], result: Result, draws: Draws) -> Reference:
+    """Collects what a run on this `state` has given, and takes the gradients out of it."""
+    gradients = {name: tensor.grad.to_dense() for name, tensor in state.items() if tensor.grad is not None}
+    for name in gradients:
+        state[name].grad = None
+    return Reference(named_values(functional, result.outputs, result.loss_index, result.state), gradients, draws)
+
+
+def named_values(
+    functional: FunctionalModel, outputs: Sequence[Tensor], loss: int | None, state: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    values = {"the loss" if index == loss else f"output {index}": value for index, value in enumerate(outputs)}
+    if functional.training:
+        values |= {f"the buffer {name!r}": tensor for name, tensor in state.items() if functional.may_write(name)}
+    return {name: torch.as_tensor(value).detach().cpu() for name, value in values.items()}
