@@ -125,7 +125,7 @@ def test_each_later_build_says_why(caplog):
     assert re.fullmatch(r".*kind.* changed", reason(x, y))
     assert re.fullmatch(r"the type or the number of axes of \S+ changed", reason(x.double(), y))
     model.layers[1].eval()
-    assert reason(x, y) == "a module's mode changed"
+    assert reason(x, y) == "the mode of module 'layers.1' changed"
     model.layers[0].bias.requires_grad_(False)
     assert reason(x, y) == "the weights that train changed"
     assert reason(x, extra=x, label=y) == "the batch has other arguments"

@@ -3,6 +3,7 @@
 from ort_trainer._base.validation import warn
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel
+from ort_trainer._torch.mode_watch import differ_in_effect
 from ort_trainer._torch.watch.places import listed
 from ort_trainer._torch.watch.walk import Walk
 
@@ -24,9 +25,12 @@ class BuildWarnings:
             )
 
     def needs_mode_test(self, functional: FunctionalModel) -> bool:
-        """Tells whether a step switches a model that is in eval() mode, and the user has not heard of that."""
-        is_switched = functional.training and not functional.keep_eval_mode
-        return is_switched and functional.module_state.is_wholly_in_eval() and not self._has_warned_of_mode
+        """Tells whether a step switches a model that is in eval() mode, which may matter and be news to the user."""
+        if self._has_warned_of_mode or not functional.training or not functional.is_switched():
+            return False
+        python = functional.python
+        modes = functional.module_state.modes()
+        return not python.switch_is_plain or differ_in_effect(functional, modes, python.reads, not python.varying)
 
     def of_mode(self, ablation: Ablation) -> None:
         """Runs the model in eval() mode too, and warns if that differs."""

@@ -81,9 +81,8 @@ class ModuleFrontend:
         common = ("the modules", self.structure), ("the default dtype", torch.get_default_dtype())
         if not training:
             return *common, ("the mode of loss_fn", weights.module_state.loss_modes())
-        modes = weights.module_state.modes()
-        keeps_mode = modes[0] or weights.settings().keep_eval_mode
-        return *common, ("the weights that train", weights.trainable), ("a module's mode", (modes, keeps_mode))
+        keeps_eval_mode = "the option keep_eval_mode", weights.settings().keep_eval_mode
+        return *common, ("the weights that train", weights.trainable), keeps_eval_mode
 
     def captures(
         self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
@@ -210,6 +209,9 @@ class ModuleCapture:
         return self._watch.review()
 
     def is_unaffected(self, batch: Batch) -> bool:
+        if self._watch.accept_modes():
+            self._warn_of_mode(lambda: Ablation(self._watch.functional, cpu_tensors(batch)))
+            return self._watch.review()
         if not self._watch.changes_may_be_unused():
             return False
         with self._frontend.running_pytorch():

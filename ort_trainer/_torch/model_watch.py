@@ -5,17 +5,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.capture.module_state import ModuleState
+from ort_trainer._torch.mode_watch import ModeWatch
 from ort_trainer._torch.tensors import as_ref
 from ort_trainer._torch.watch.baseline import Baseline
 from ort_trainer._torch.watch.places import Path, Place, listed
 from ort_trainer._torch.watch.tripwires import StorageTripwire
-from ort_trainer._torch.watch.values import CONTAINERS, is_number, is_number_type, is_plain
+from ort_trainer._torch.watch.values import CONTAINERS, is_number, is_number_type, is_plain, plain_summary
 from ort_trainer._torch.watch.walk import Walk, is_argument, is_hook_table
 
 
@@ -33,6 +34,7 @@ class ModelWatch:
             raise UnsupportedModelError("The forward does not compute the same from them twice.")
         self._has_new_weights = False  # since the baseline last accepted a state
         self._differences: dict[Path, Place | None] = {}  # as of the last review
+        self._only_modes_differ = False
         self._known_to_matter: set[frozenset[Path]] = set()
         self._tensor_types = self._current_tensor_types()
         self._bind_tensors()
@@ -43,6 +45,7 @@ class ModelWatch:
         self._requires_grad_read = dict(python.requires_grad_read)
         self._baseline = Baseline(self.functional.roots(), python.reads, self.weights, python.varying)
         self._accept(self._baseline.walk())
+        self._modes = ModeWatch(self.functional)
 
     def set_weights(self, weights: Mapping[str, Tensor], module_state: ModuleState) -> None:
         """Takes other tensors for the weights, under the same names."""
@@ -63,7 +66,7 @@ class ModelWatch:
 
     def holds(self) -> bool:
         """Tells whether every place holds the very object that it held. Feeds the graph the numbers that vary."""
-        if self._has_new_weights or not self._baseline.tripwire.is_intact():
+        if self._has_new_weights or not self._modes.holds() or not self._baseline.tripwire.is_intact():
             return False
         if self._requires_grad_read and not self._requires_grad_is_same():
             return False
@@ -73,8 +76,11 @@ class ModelWatch:
 
     def review(self) -> bool:
         """Tells whether every place holds something that acts the same. Binds the tensors that have been replaced."""
+        self._only_modes_differ = False
         walk = self._baseline.walk()
         self._differences = self._baseline.differences(walk)
+        if self._is_as_after_first_call():
+            self._differences = {}
         if self._differences or not self._requires_grad_is_same():
             return False
         if self._tape is not None and not self._tape.replay(self._baseline.numbers_in(walk)):
@@ -84,11 +90,25 @@ class ModelWatch:
             self.functional = replace(self.functional, state=self.functional.state | inputs)
             self._needs_binding = True
         self._accept(walk)
-        return self.follow_tensors()
+        if not self.follow_tensors():
+            return False
+        self._only_modes_differ = not self._modes.holds()
+        return not self._only_modes_differ
+
+    def accept_modes(self) -> bool:
+        """Tells whether the last review has failed only for modes that act like those of the capture."""
+        if not self._only_modes_differ:
+            return False
+        reads = self._baseline.reads.copy()
+        if is_alike := self._modes.accept_if_alike(self.functional, reads, self._baseline.is_settled()):
+            self._baseline.ignore((), reads)
+        return is_alike
 
     def changes_may_be_unused(self) -> bool:
         """Tells whether `ignore_if_unused` has a chance with the differences that the last review found."""
         if not self._differences or frozenset(self._differences) in self._known_to_matter:
+            return False
+        if not self._modes.is_as_at_capture():  # what is unused in these modes may be used in those
             return False
         return all(place is not None and self._can_be_blanked(place) for place in self._differences.values())
 
@@ -103,6 +123,7 @@ class ModelWatch:
             unused = ablation.unused(paths)
         if unused:
             self._baseline.ignore(unused, ablation.reads)
+            self._modes.forget_others()
         else:
             self._known_to_matter.add(frozenset(paths))
         return bool(unused)
@@ -111,6 +132,8 @@ class ModelWatch:
         """Names what has changed since the capture, for a message. It is empty if nothing has."""
         if self.holds() or self.review():
             return ""
+        if not self._differences and not self._modes.holds():
+            return f"the mode of {listed(map(self._name_of, self._modes.changed_modules()))}"
         places = [*filter(None, self._differences.values())] or filter(None, self._baseline.varying_places)
         return listed(place.describe() for place in places)
 
@@ -120,6 +143,16 @@ class ModelWatch:
             return []
         numbers = [place for place in filter(None, self._differences.values()) if is_number(place.value)]
         return [place.path for place in numbers if is_number_type(self._baseline.type_before(place.path))]
+
+    def _name_of(self, module: nn.Module) -> str:
+        path = self.functional.module_state.modules[module]
+        return f"module {path!r}" if path else "the model"
+
+    def _is_as_after_first_call(self) -> bool:
+        """Tells whether the differences are just what the forward stores. The eager run has called it with that."""
+        filled = self.functional.python.filled
+        now = {path: place and place.summary for path, place in self._differences.items()}
+        return now == {path: plain_summary(value) for path, value in filled.items()}
 
     def _bind_tensors(self) -> None:
         state = self.functional.state

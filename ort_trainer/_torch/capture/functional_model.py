@@ -16,6 +16,7 @@ from ort_trainer._base.nesting import Constant, Layout, Opaque
 from ort_trainer._engine.frontend import Call
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
+from ort_trainer._torch.watch.mode_reads import ModeReads
 from ort_trainer._torch.watch.numbers import Tape
 from ort_trainer._torch.watch.places import Path
 from ort_trainer._torch.watch.proxies import Proxy
@@ -35,6 +36,11 @@ class PythonState:
     records: list[str] = field(default_factory=list)  # describes what the forward writes for the user alone
     idle_hooks: list[Path] = field(default_factory=list)  # those that change nothing in the results
     has_custom_backward: bool = False
+    modes: tuple[bool, ...] = ()  # of the modules, while the forward ran
+    switch_is_plain: bool = True  # whether setting those has changed nothing else
+    mode_reads: ModeReads = field(default_factory=ModeReads)
+    # What the first call stores for later ones, as Hugging Face's models do their `problem_type`. By path.
+    filled: dict[Path, str | bool] = field(default_factory=dict)
     numbers: Tensor | None = None  # the input that the tape feeds. It is a part of the model's `state`
     tape: Tape | None = None
 
@@ -96,7 +102,7 @@ class FunctionalModel:
         )
         own = self._kept_parameters()
         with self.module_state.replaced_by(state | own) as read_back, lent_attributes(self.state, state):
-            with substitution:
+            with substitution, self.python.mode_reads.recording():
                 returned = self.model(*args, **kwargs)
                 loss = self._apply_loss_fn(returned, *label) if label else None
             after = read_back()
@@ -115,7 +121,11 @@ class FunctionalModel:
         result.state = self._with_writable_copied(in_modules)
         own = self._kept_parameters()
         leaves = [state[name] for name in self.trainable] if own else None  # the user's get no `.grad`
-        with self.module_state.replaced_by(in_modules | own), lent_attributes(self.state, in_modules):
+        with (
+            self.module_state.replaced_by(in_modules | own),
+            lent_attributes(self.state, in_modules),
+            self.python.mode_reads.recording(),
+        ):
             result.outputs[result.loss_index].backward(inputs=leaves)
 
     def _kept_parameters(self) -> dict[str, Tensor]:

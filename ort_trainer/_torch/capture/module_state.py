@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -16,6 +16,10 @@ from ort_trainer._torch.watch.tripwires import ContentsTripwire
 
 _training = attrgetter("training")
 _TABLES = compat.TENSOR_AND_MODULE_TABLES + compat.BACKWARD_HOOK_TABLES
+
+
+def modes_of(modules: Iterable[nn.Module]) -> tuple[bool, ...]:
+    return tuple(map(_training, modules))
 
 
 class ModuleState:
@@ -50,10 +54,10 @@ class ModuleState:
         return children, slots, tuple(self.backward_hooks())
 
     def modes(self) -> tuple[bool, ...]:
-        return tuple(map(_training, self.modules))
+        return modes_of(self.modules)
 
     def loss_modes(self) -> tuple[bool, ...]:
-        return tuple(map(_training, self._loss_modules))
+        return modes_of(self._loss_modules)
 
     def is_wholly_in_eval(self) -> bool:
         return not any(map(_training, self._model_modules))

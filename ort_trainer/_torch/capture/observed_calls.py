@@ -18,6 +18,8 @@ from ort_trainer._torch.capture.functional_model import FunctionalModel, Result,
 from ort_trainer._torch.capture.observer import Observer
 from ort_trainer._torch.capture.reference import Reference, take_reference
 from ort_trainer._torch.capture.rng import Draws, GlobalGenerators, PinnedRandomness
+from ort_trainer._torch.watch.mode_reads import are_modes
+from ort_trainer._torch.watch.places import Variable
 from ort_trainer._torch.watch.undo import Undo
 
 
@@ -38,6 +40,9 @@ def observe_calls(
     is_switched = functional.is_switched()
     undo = Undo(functional.roots(), functional.python.reads)
     with plain_autograd(), undo, undo.recording(), functional.in_mode():
+        functional.python.modes = functional.module_state.modes()
+        if is_switched and functional.training:
+            functional.python.switch_is_plain = are_modes(undo.changes(), functional.module_state.modules)
         calls = _ObservedCalls(functional, inputs, usual, check)
         try:
             writes = calls.find_writes(None if is_switched else undo, generators)
@@ -86,6 +91,8 @@ class _ObservedCalls:
                 first = observer.of_result(result, self._state)
             changes = undo.changes()
             from_batch = written_state.taken_from_batch(changes, observer)
+            reads.assigned.update(place.key for place in changes if isinstance(place, Variable))  # also by `setattr`
+            functional.python.filled = written_state.filled(changes)
             self._keep(result, first)
             del result
             if not changes:

@@ -67,6 +67,15 @@ def taken_from_batch(changes: Sequence[Place], observer: Observer) -> list[Place
     return [place for place in changes if any(map(may_be_data, tree_leaves(place.read())))]
 
 
+def filled(changes: Sequence[Place]) -> dict[Path, str | bool]:
+    """Returns what the first call has stored, if that is only texts and flags.
+
+    A number may be a size of its batch, which the graph takes from each batch anew.
+    """
+    values = {place.path: place.read() for place in changes}
+    return values if all(type(value) in (str, bool) for value in values.values()) else {}
+
+
 def refuse_carried(places: Iterable[Place]) -> NoReturn:
     names = listed(place.describe() for place in places)
     raise UnsupportedModelError(

@@ -23,7 +23,7 @@ class Baseline:
 
     def __init__(self, roots: Roots, reads: Reads, weights: Mapping[str, Tensor], varying: list[Path]) -> None:
         self._roots = roots
-        self._reads = reads
+        self.reads = reads
         self._varying = varying
         self._ignored: set[Path] = set()
         self.set_weights(weights)
@@ -33,7 +33,7 @@ class Baseline:
 
     def walk(self) -> Walk:
         """Finds the places as they are at this moment."""
-        return Walk(self._roots, self._reads, self._ignored)
+        return Walk(self._roots, self.reads, self._ignored)
 
     def accept(self, walk: Walk, inputs: Mapping[str, Tensor]) -> None:
         """Takes this state as the one to compare with. `inputs` are the graph's tensors other than the weights."""
@@ -69,10 +69,14 @@ class Baseline:
     def type_before(self, path: Path) -> type | None:
         return self._summaries[path][0] if path in self._summaries else None
 
+    def is_settled(self) -> bool:
+        """Tells whether every place is compared by its summary."""
+        return not self._varying and not self._ignored
+
     def ignore(self, paths: Iterable[Path], reads: Reads) -> None:
         """Stops comparing these places. `reads` are those of the runs which showed that they do not matter."""
         self._ignored.update(paths)
-        self._reads = reads
+        self.reads = reads
         self._summaries = self._summarize(self.walk())
 
     def _is_unbound_tensor(self, place: Place) -> bool:

@@ -53,6 +53,7 @@ class Reads:
         self.scanned: set[int] = set()  # the ids of the code that is no library's
         self.read_whole: set[type] = set()  # the types of the objects whose `vars` were taken
         self.takes_id_of_tensor = False
+        self.looks_up_modes = False  # whether some code may take a module's `training` out of its `vars`
         self._using_dict: set[int] = set()  # the ids of the code that mentions `__dict__`
         self._settled: set[int] = set()  # the ids of the code whose calls have nothing more to tell
         self._listeners: list[Listener] = []
@@ -152,6 +153,8 @@ class Reads:
             attributes.update(part for string in strings for part in string.split("."))
         if "__dict__" in names:
             self._using_dict.add(id(code))
+        if "training" in strings and names & {"__dict__", "vars"}:
+            self.looks_up_modes = True
         if names & {"environ", "getenv"}:
             self.environment.update(filter(str.isidentifier, strings))
         if "id" in names:
