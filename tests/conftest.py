@@ -11,21 +11,9 @@ import torch
 
 from ort_trainer import _native
 from ort_trainer._base import cache_folder, progress
-from tests import STORE_VARIABLE, stored_graphs
 from tests.support import unavailable
 
-# These test the export itself, or that two exports agree. They count as marked `exports`.
-ALWAYS_EXPORTING = {
-    "live",
-    "test_cuda_switches.py",
-    "test_export_traps.py",
-    "test_forward_graph.py",
-    "test_interrupts.py",
-    "test_model_families.py",
-    "test_randomness.py",
-    "test_threads.py",
-}
-_STORE = pytest.StashKey[str]()
+_CACHE = pytest.StashKey[str]()
 
 
 def pytest_addoption(parser):
@@ -39,21 +27,20 @@ def _seed_range(text):
 
 
 def pytest_configure(config):
-    """Makes the folder of the store and the build cache, which lasts for this run. xdist's workers are told of it."""
-    stored_graphs.install()
+    """Makes the folder of the build cache, which lasts for this run. xdist's workers are told of it."""
     progress._PATIENCE = 3600  # or what a test finds on stderr would depend on the machine's speed
     if hasattr(config, "workerinput"):
-        config.stash[_STORE] = config.workerinput["graphs"]
+        config.stash[_CACHE] = config.workerinput["cache"]
     else:
-        folder = tempfile.TemporaryDirectory(prefix="ort-trainer-graphs-")
+        folder = tempfile.TemporaryDirectory(prefix="ort-trainer-cache-")
         config.add_cleanup(folder.cleanup)
-        config.stash[_STORE] = folder.name
-    os.environ[cache_folder.VARIABLE] = os.path.join(config.stash[_STORE], "build-cache")
+        config.stash[_CACHE] = folder.name
+    os.environ[cache_folder.VARIABLE] = config.stash[_CACHE]
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
-    node.workerinput["graphs"] = node.config.stash[_STORE]
+    node.workerinput["cache"] = node.config.stash[_CACHE]
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -66,11 +53,10 @@ def pytest_xdist_make_scheduler(config, log):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Opens the store to a test, and to its fixtures of every scope."""
+    """Turns the build cache off for a test that must build by itself, and for its fixtures of every scope."""
     with pytest.MonkeyPatch.context() as patch:
-        if ALWAYS_EXPORTING.isdisjoint(item.path.parts[-2:]) and not item.get_closest_marker("exports"):
-            patch.setenv(STORE_VARIABLE, item.config.stash[_STORE])
-        if "monkeypatch" in item.fixturenames:  # it may patch the compiler, which no key of the cache would show
+        # A test that patches may patch the compiler, which no key of the cache would show.
+        if item.get_closest_marker("exports") or "monkeypatch" in item.fixturenames:
             patch.setenv(cache_folder.VARIABLE, "0")
         return (yield)
 

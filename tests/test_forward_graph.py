@@ -14,7 +14,7 @@ from ort_trainer import ORTTrainer
 from ort_trainer._compile.step import compile_step
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.target import Recompute, Target
-from ort_trainer._torch.capture import export
+from ort_trainer._torch import frontend
 from tests.support import Lambda, assert_identical
 
 Scores = collections.namedtuple("Scores", ["loss", "logits", "rows", "unit"])
@@ -38,7 +38,7 @@ def train(wrap, export_graph):
     torch.manual_seed(0)
     model = returning(wrap)
     trainer = ORTTrainer(model, optim_config=torch.optim.AdamW(model.parameters()), options={"utils": {"seed": 1}})
-    with mock.patch.object(export, "_export_most_general", side_effect=export_graph) as exports:
+    with mock.patch.object(frontend, "capture", side_effect=export_graph) as exports:
         results = [trainer.train_step(torch.randn(rows, 4)) for rows in (5, 9, 5)]
     exports.assert_called_once()
     return results, trainer.state_dict()
@@ -52,10 +52,10 @@ class Run:
     graph: ForwardGraph = None
 
     def __post_init__(self):
-        export_graph = export._export_most_general
+        export_graph = frontend.capture
 
-        def keep_graph(*arguments):
-            self.graph = export_graph(*arguments)
+        def keep_graph(*arguments, **options):
+            self.graph = export_graph(*arguments, **options)
             return self.graph
 
         self.results, self.state = train(self.wrap, keep_graph)
@@ -74,7 +74,7 @@ def run(request):
 
 def test_a_restored_graph_has_the_same_fields_and_bytes(run):
     restored = ForwardGraph.from_bytes(run.graph.to_bytes())
-    assert dataclasses.replace(restored, model=run.graph.model) == run.graph
+    assert dataclasses.replace(restored, source=run.graph.source) == run.graph
     assert restored.written
     assert restored.to_bytes() == run.graph.to_bytes()
 
@@ -86,7 +86,7 @@ def test_a_restored_graph_admits_the_same_sizes(run):
 
 
 def test_a_restored_graph_trains_to_the_same_bits(run):
-    results, state = train(run.wrap, lambda *_: ForwardGraph.from_bytes(run.graph.to_bytes()))
+    results, state = train(run.wrap, lambda *_, **__: ForwardGraph.from_bytes(run.graph.to_bytes()))
     assert list(map(type, results)) == list(map(type, run.results))
     assert_identical(results, run.results)
     assert_identical(state, run.state)

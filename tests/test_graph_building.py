@@ -44,7 +44,7 @@ def recurrent_model():
 @pytest.mark.parametrize("target", [Target(), Target(cuda=True), Target(recompute=Recompute(gelu=True))])
 def test_a_forward_graph_always_compiles_to_the_same_bytes(target):
     forward = recurrent_model()
-    clone = dataclasses.replace(forward, model=forward.model.clone())
+    clone = dataclasses.replace(forward, source=forward.model.clone())
     copies = [forward, forward, clone, ForwardGraph.from_bytes(forward.to_bytes()), recurrent_model()]
     first, *others = (ir.to_proto(compile_step(copy, target).model) for copy in copies)
     assert {proto.SerializeToString() for proto in others} == {first.SerializeToString()}

@@ -9,7 +9,7 @@ import sympy
 from torch.utils._sympy import functions
 
 from ort_trainer._graph import sizes
-from ort_trainer._torch.capture.guards import _term as term_of
+from ort_trainer._torch.tracing.guards import _term as term_of
 
 SYMBOLS = sympy.symbols("s0:3", integer=True, positive=True)
 

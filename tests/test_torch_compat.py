@@ -11,7 +11,6 @@ import onnxscript
 import pytest
 import torch
 from torch import nn
-from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
@@ -19,6 +18,8 @@ from ort_trainer._torch import compat
 from tests.support import Lambda
 
 aten = torch.ops.aten
+
+_USED_THERE_ALONE = ("FunctionMeta", "Replacement", "DimDynamic", "SLoc", "FakeTensorMode")
 
 
 def offered_names():
@@ -29,7 +30,7 @@ def offered_names():
     names += [node.name for node in body if isinstance(node, ast.FunctionDef)]
     names += [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
     names += [node.targets[0].id for node in body if isinstance(node, ast.Assign)]
-    return [name for name in names if not name.startswith("_") and name not in ("FunctionMeta", "Replacement")]
+    return [name for name in names if not name.startswith("_") and name not in _USED_THERE_ALONE]
 
 
 def test_every_name_is_tried_here():
@@ -60,34 +61,6 @@ class Operators(compat.TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.seen.append(operator)
         return operator(*args, **(kwargs or {}))
-
-
-def export(forward, *inputs):
-    shapes = (tuple({0: Dim.AUTO} for _ in inputs),)
-    return torch.export.export(Lambda(lambda _, *xs: forward(*xs)), inputs, dynamic_shapes=shapes, strict=False)
-
-
-def targets(program):
-    return [node.target for node in program.graph.nodes if node.op == "call_function"]
-
-
-def test_views_have_the_address_of_their_storage():
-    x = torch.ones(3)
-    assert compat.storage_address(x) == compat.storage_address(x[1:]) != compat.storage_address(x.clone())
-    assert compat.storage_address(x) == hash(torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage()))
-
-
-def test_a_mode_that_torch_compile_leaves_alone():
-    class Negating(compat.UncompiledDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            return -operator(*args, **(kwargs or {}))
-
-    graphs, x = [], torch.ones(2)
-    compiled = torch.compile(torch.add, backend=lambda graph, _: graphs.append(graph) or graph)
-    with Negating():
-        y = compiled(x, x)
-    assert (y.tolist(), graphs) == ([-2, -2], [])
-    assert not hasattr(Negating.__torch_dispatch__, "__wrapped__")  # by the function that imports Dynamo
 
 
 def test_trees():
@@ -310,81 +283,107 @@ def test_validation_of_distributions():
         assert compat.distributions_validate() is wanted
 
 
-@pytest.mark.parametrize("oblivious", [False, True])
-def test_an_axis_of_size_one_can_stay_dynamic(oblivious):
-    with compat.size_oblivious(oblivious):
-        program = export(torch.sin, torch.ones(1))
-    assert bool(program.range_constraints) == oblivious
+@pytest.fixture
+def sizes():
+    return compat.ShapeEnvWithoutPlaces(specialize_zero_one=False)
 
 
-def test_pooling_serves_even_and_odd_sizes():
-    def pool(x):
-        return nn.functional.avg_pool2d(x[None], 2)
-
-    with compat.pooling_of_any_size():
-        program = export(pool, torch.ones(8, 4))
-    assert program.module()(torch.ones(9, 4)).shape == (1, 4, 2)
+def guards(sizes):
+    return [guard.expr for guard in sizes.guards]
 
 
-def test_a_quick_export_gives_the_same_program_and_guards():
-    def forward(x):
-        square = (x @ x.T).flatten()
-        return torch.cat([square, x.T.reshape(-1)])[1:] / (x.shape[0] + 1) if x.shape[0] > 2 else x
-
-    def exported():
-        program = export(forward, torch.ones(5, 3)).run_decompositions()
-        values = [node.meta.get("val") for node in program.graph.nodes]
-        layouts = [(value.shape, value.stride()) for value in values if isinstance(value, torch.Tensor)]
-        guards = [guard.expr for guard in values[0].fake_mode.shape_env.guards]
-        return program.graph_module.code, str(layouts), guards, program.range_constraints
-
-    with compat.quick_export():
-        quick = exported()
-    assert quick == exported()
+@pytest.mark.parametrize("example", [1, 5])
+def test_a_size_is_a_symbol_of_at_least_one(sizes, example):
+    size = compat.new_size(sizes, "rows", example)
+    assert isinstance(sizes, compat.ShapeEnv)
+    assert compat.statically_known_true(size >= 1) and not compat.statically_known_true(size >= 2)
+    assert not guards(sizes)
+    assert bool(size % 2 == 1)
+    assert len(guards(sizes)) == 1
 
 
-def test_what_a_trace_knows_of_sizes():
-    def forward(x, y):
-        known.append(compat.statically_known_true(x.shape[0] == y.shape[0]))
-        compat.assume(x.shape[0] == y.shape[0])
-        known.append(compat.statically_known_true(x.shape[0] == y.shape[0]))
-        return x.sum() + y.sum()
-
-    known = []
-    export(forward, torch.ones(3), torch.ones(3))
-    assert known == [False, True]
+def test_what_is_assumed_of_sizes_is_known(sizes):
+    a, b = (compat.new_size(sizes, name, 3) for name in "ab")
+    assert not compat.statically_known_true(a == b)
+    compat.assume(a == b)
+    assert compat.statically_known_true(a == b)
 
 
-def test_a_branch_on_values_stops_the_export():
+def test_questions_about_sizes_come_through_known_modules_with_their_default(sizes):
+    def evaluate(question, hint, *args, **kwargs):
+        names = [frame.frame.f_globals["__name__"] for frame in inspect.stack(0)]
+        between = names[: names.index(__name__, 1)]
+        asked.append((kwargs["fallback_value"], {name for name in between if name.startswith("torch")}))
+        return hint
+
+    asked, size = [], compat.new_size(sizes, "rows", 3)
+    sizes.evaluate_expr = evaluate
+    bool(size == 1)
+    torch.fx.experimental.symbolic_shapes.guard_or_false(size == 1)
+    assert [default for default, _ in asked] == [None, False]
+    assert all(modules <= set(compat.SYMBOLIC_NUMBER_MODULES) for _, modules in asked)
+
+
+def test_a_branch_on_values_raises(sizes):
     with pytest.raises(compat.GuardOnDataDependentSymNode):
-        export(lambda x: x if x.sum() > 0 else -x, torch.ones(3))
+        bool(sizes.create_unbacked_symint() > 0)
 
 
-def test_passes_of_the_exporter():
-    program = export(lambda x, n: x.float() + n, torch.ones(3, dtype=torch.float16), torch.ones(3, dtype=torch.int64))
-    program = program.run_decompositions({})
-    assert aten._assert_tensor_metadata.default in targets(program)
-    compat.remove_assertion_nodes(program.graph_module)
-    assert aten._assert_tensor_metadata.default not in targets(program)
-    assert torch.ops.prims.convert_element_type.default not in targets(program)
-    compat.insert_type_promotion_nodes(program.graph_module)
-    assert torch.ops.prims.convert_element_type.default in targets(program)
+def test_pooling_serves_even_and_odd_sizes(sizes):
+    size = compat.new_size(sizes, "rows", 8)
+    with compat.pooling_of_any_size(), compat.fake_mode(sizes), compat.enable_python_dispatcher():
+        pooled = nn.functional.avg_pool2d(torch.empty(1, size, 4), 2)
+    symbol = size.node.expr
+    assert pooled.shape[1].node.expr.subs(symbol, 9) == 4
+    assert all(guard.subs(symbol, 9) for guard in guards(sizes))
 
 
-def test_a_translation_of_our_own_replaces_a_decomposition():
-    def translate(x):
-        result = compat.SymbolicTensor(onnxscript.opset18)
-        compat.add_translated_node(ir.node("Softsign", [x], outputs=[result], version=18))
-        return result
+def test_a_tensor_of_symbols_fixes_none(sizes):
+    size = compat.new_size(sizes, "rows", 8)
+    with compat.fake_mode(sizes):
+        assert compat.tensor_of_symbols([size, 2]).shape == (2,)
+    assert not guards(sizes)
 
-    operator, registry = aten.hardswish.default, compat.ONNXRegistry()
-    assert operator in compat.create_onnx_friendly_decomposition_table(set())
-    entry = compat.OnnxDecompMeta(translate, operator, None, is_custom=True, skip_signature_inference=True)
-    registry.functions[operator.name()] = [entry]
-    translated = compat.get_onnx_implemented_overloads(registry)
-    assert operator not in compat.create_onnx_friendly_decomposition_table(set(translated))
-    model = compat.to_onnx_program(export(operator, torch.ones(3)), registry=registry).model
-    assert [node.op_type for node in model.graph] == ["Softsign"]
+
+def test_a_tensor_without_memory_has_symbolic_sizes(sizes):
+    class Bare(torch.Tensor):
+        __torch_function__ = compat.no_torch_function
+        __torch_dispatch__ = classmethod(lambda *_: None)
+
+    size = compat.new_size(sizes, "rows", 8)
+    tensor = compat.tensor_without_memory(Bare, (size, 3), (3, 1), torch.float64, True)
+    assert (tensor.shape[0].node.expr, tensor.dtype, tensor.requires_grad) == (size.node.expr, torch.float64, True)
+    assert not guards(sizes)
+
+
+def test_operators_can_arrive_whole_or_not_at_all():
+    x = torch.ones(1, 1, requires_grad=True)
+    with compat.whole_operators(), Operators() as operators, Functions() as functions:
+        nn.functional.linear(x, x)
+        with compat.plain_tensors():
+            x.sin()
+    assert (operators.seen, functions.seen) == ([aten.linear.default], ["linear"])
+
+
+def test_an_export_is_announced():
+    with compat.announced_export():
+        assert torch.compiler.is_compiling() and torch.compiler.is_exporting()
+    assert not torch.compiler.is_compiling()
+
+
+def test_the_parts_of_the_onnx_exporter():
+    exporter = compat.onnx_exporter()
+    x = exporter.Value(onnxscript.opset18, type=ir.TensorType(exporter.onnx_dtype(torch.float32)))
+    (translate,) = [
+        entry.onnx_function for entry in exporter.own_translations() if entry.fx_target is aten.gelu.default
+    ]
+    with onnxscript.evaluator.default_as(exporter.Recorder(onnxscript.opset18, {})):
+        translate(x)
+        assert [node.op_type for node in onnxscript.evaluator.default().nodes] == ["Gelu"]
+    operands = torch.ones(2, dtype=torch.int64), torch.ones(2)
+    promoted = exporter.promotion_rule(aten.mul).preview_type_promotion(operands, {})
+    assert promoted.args_dtypes == {0: torch.float32, 1: torch.float32}
+    assert exporter.overload_for(aten.mul, operands, {}) is aten.mul.Tensor
 
 
 def test_custom_functions_are_redirected_and_given_back():

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import onnx
@@ -17,6 +17,18 @@ _UNUSED = "ort_trainer.unused_output."  # starts the names that a serialized mod
 
 
 @dataclass(frozen=True)
+class DeferredModel:
+    """A model that is made when it is first read, which a step from the build cache never does."""
+
+    make: Callable[[], ir.Model]
+    digest: str  # two of these share it only if they make the same model
+
+    @functools.cached_property
+    def model(self) -> ir.Model:
+        return self.make()
+
+
+@dataclass(frozen=True)
 class ForwardGraph:
     """One forward pass and its loss, in one mode. It holds no weights, and no reference to the user's model.
 
@@ -24,7 +36,7 @@ class ForwardGraph:
     tensor that the forward pass changes. Nobody changes the model: a stage that rewrites it works on a clone.
     """
 
-    model: ir.Model
+    source: ir.Model | DeferredModel
     guards: ShapeGuards
     output_count: int
     written: tuple[str, ...] = ()  # the state that the forward pass changes
@@ -38,12 +50,19 @@ class ForwardGraph:
     probe: ProbeGuards | None = None  # judges batches, in the place of `guards.admit`
     named_outputs: Mapping[str, int] = field(default_factory=dict)  # the position of the output for each name
 
+    @property
+    def model(self) -> ir.Model:
+        return self.source.model if isinstance(self.source, DeferredModel) else self.source
+
     @functools.cached_property
     def digest(self) -> str:
         """Covers all that compiling reads of the graph, so it is the graph's key in the build cache."""
         fields = self.loss_index, sorted(self.trainable), sorted(self.parameters), sorted(self.guards.dims)
         digest = hashlib.sha256(repr(fields).encode())
-        digest.update(ir.to_proto(self.model).SerializeToString(deterministic=True))
+        if isinstance(self.source, DeferredModel):
+            digest.update(self.source.digest.encode())
+        else:
+            digest.update(ir.to_proto(self.source).SerializeToString(deterministic=True))
         return digest.hexdigest()
 
     def to_bytes(self) -> bytes:
@@ -82,7 +101,7 @@ class ForwardGraph:
             if str(value.name).startswith(_UNUSED):
                 value.name = ""
         return cls(
-            model=model,
+            source=model,
             guards=ShapeGuards.from_json(description["guards"]),
             output_count=description["output_count"],
             written=tuple(description["written"]),

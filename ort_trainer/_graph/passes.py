@@ -17,6 +17,11 @@ Rewrite = Callable[[Builder, ir.Node], Replacement]
 
 
 def simplify(model: ir.Model) -> None:
+    fold_constants(model)
+    deduplicate(model)
+
+
+def fold_constants(model: ir.Model) -> None:
     """Inlines functions, folds constants and fills in types. Weights must be graph inputs, or they are baked in."""
     import onnxscript.optimizer  # slow to import, and a build from the cache has no use for it
 
@@ -26,7 +31,6 @@ def simplify(model: ir.Model) -> None:
         onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_unless_dropout)
         common.RemoveUnusedNodesPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    deduplicate(model)
 
 
 def _unless_dropout(node: ir.Node) -> bool | None:

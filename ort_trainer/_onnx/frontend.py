@@ -231,7 +231,7 @@ class FileCapture:
         if loss_index is not None:
             named_outputs["loss"] = loss_index
         return ForwardGraph(
-            model=model,
+            source=model,
             guards=shape_guards(model.graph, self._probe_guards),
             output_count=count,
             written=tuple(ports.by_name(model.graph, ports.Role.NEXT)),

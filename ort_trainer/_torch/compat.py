@@ -10,7 +10,6 @@ import functools
 import inspect
 import threading
 import types
-import typing
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter, floordiv
 from typing import Any
@@ -24,25 +23,25 @@ from ort_trainer._torch.releases import INSTALL_TESTED
 try:
     from torch._C import DisableTorchFunction as function_modes_off
     from torch._C import _construct_storage_from_data_pointer as storage_at_address
+    from torch._C import _disabled_torch_function_impl as no_torch_function
     from torch._C import _DisableTorchDispatch as dispatch_modes_off
     from torch._C import _storage_address as storage_address  # type: ignore[attr-defined]
     from torch._C._nn import cross_entropy_loss, huber_loss, leaky_relu, nll_loss_nd, smooth_l1_loss
     from torch._decomp import decomposition_table
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._ops import HigherOrderOperator
+    from torch._refs import tensor as tensor_of_symbols
+    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.autograd.function import FunctionMeta, _is_setup_context_defined, _SingleLevelFunction
-    from torch.fx.experimental import _config
-    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
-    from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
-    from torch.onnx._internal.exporter import _core
-    from torch.onnx._internal.exporter._core import _exported_program_to_onnx_program as to_onnx_program
-    from torch.onnx._internal.exporter._decomp import (
-        create_onnx_friendly_decomposition_table,
-        get_onnx_implemented_overloads,
+    from torch.fx.experimental.symbolic_shapes import (
+        DimDynamic,
+        GuardOnDataDependentSymNode,
+        ShapeEnv,
+        SLoc,
+        statically_known_true,
     )
-    from torch.onnx._internal.exporter._fx_passes import insert_type_promotion_nodes, remove_assertion_nodes
-    from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegistry
-    from torch.onnx._internal.exporter._tensors import SymbolicTensor
-    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
 except ImportError as error:
     raise ImportError(f"ort_trainer cannot work with PyTorch {torch.__version__}: {error}. {INSTALL_TESTED}") from error
@@ -117,8 +116,13 @@ def member_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
-# The export
+# The trace
 
+_CPU = torch.device("cpu")
+SYMBOLIC_NUMBER_MODULES = (
+    "torch",
+    *(f"torch.fx.experimental.{name}" for name in ("sym_node", "symbolic_shapes", "recording")),
+)
 CAUSAL_MASK_DETECTOR = "torch.nn.modules.transformer._detect_is_causal_mask"
 
 
@@ -131,67 +135,81 @@ def distributions_validate() -> bool:
     return torch.distributions.Distribution._validate_args
 
 
-def size_oblivious(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """Keeps the export, if enabled, from fixing the axes whose example has size 1."""
-    return _config.patch(backed_size_oblivious=enabled)  # type: ignore[attr-defined]
-
-
 def pooling_of_any_size() -> contextlib.AbstractContextManager[Any]:
     """Keeps PyTorch 2.11 from branching on a remainder as it counts windows, which would rule out odd sizes."""
     return mock.patch("torch._meta_registrations.div_rtn", floordiv)
 
 
 @contextlib.contextmanager
-def quick_export() -> Iterator[None]:
-    """Spares one export work that it would repeat or that we discard. A release that lacks a name is only slower."""
-    from torch._export import utils
-    from torch.fx.experimental.sym_node import SymNode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    with contextlib.ExitStack() as stack:
-
-        def replace(owner: Any, name: str, change: Callable[[Any], Any]) -> None:
-            if hasattr(owner, name):
-                stack.enter_context(mock.patch.object(owner, name, change(getattr(owner, name))))
-
-        replace(torch.fx.config, "do_not_emit_stack_traces", lambda _: True)
-        # It lists all composite operators, once for each namespace.
-        replace(utils, "_materialize_cpp_cia_ops", functools.cache)
-        # Each of some ten thousand registrations evaluates an annotation, which only typing's Callable remembers.
-        replace(torch._ops, "Callable", lambda _: typing.Callable)
-        if not hasattr(ShapeEnv, "_get_symop_cache"):  # PyTorch 2.16 remembers these itself
-            for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "sym_max"):
-                replace(SymNode, name, _remembering)
+def plain_tensors() -> Iterator[None]:
+    """Turns all modes off."""
+    with function_modes_off(), _disable_current_modes():
         yield
 
 
-def _remembering(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Memoizes arithmetic on symbolic sizes. Each fake tensor computes the same few strides again.
-
-    These operations only build an expression. Guards arise when one is evaluated, which is never memoized here. Nor
-    can a result go stale: a node applies the latest equalities among symbols whenever its expression is read.
-    """
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    results: dict[Any, dict[str, Any]] = {}
-
-    def remembered(left: Any, right: Any) -> Any:
-        if type(left.hint) not in (int, bool) or type(right.hint) not in (int, bool) or get_proxy_mode():
-            return operation(left, right)  # a size that depends on data, or arithmetic that the graph records
-        key = left.shape_env, left.shape_env._version_counter, left._expr, right._expr, left.pytype, right.pytype
-        if key not in results:
-            results[key] = vars(operation(left, right))
-        node = object.__new__(type(left))  # the tracer tells equal sizes apart by their identity
-        vars(node).update(results[key])
-        return node
-
-    return remembered
+def whole_operators() -> contextlib.AbstractContextManager[Any]:
+    """Turns autograd's dispatch off. A dispatch mode then gets `linear`, not the operators that PyTorch makes of it."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
-def add_translated_node(node: Any) -> None:
-    """Adds an ONNX node to those of the translation that is running."""
-    assert _core.current_tracer is not None
-    _core.current_tracer.nodes.append(node)
+def announced_export() -> contextlib.AbstractContextManager[Any]:
+    """Has `torch.compiler.is_compiling` and `is_exporting` say yes. Libraries then do not branch on data."""
+    return mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
+
+
+def tensor_without_memory(kind: type, shape: Any, strides: Any, dtype: torch.dtype, requires_grad: bool) -> Any:
+    return Tensor._make_wrapper_subclass(
+        kind, shape, strides, 0, dtype=dtype, device=_CPU, requires_grad=requires_grad, storage_size=0
+    )
+
+
+class ShapeEnvWithoutPlaces(ShapeEnv):
+    """Does not note where each guard comes from, for which PyTorch would import all of torch.export."""
+
+    def _get_stack_summary(self, *_: Any, **__: Any) -> tuple[SLoc, str]:
+        return SLoc(None, None), ""
+
+
+def fake_mode(sizes: ShapeEnv | None) -> FakeTensorMode:
+    mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+    mode.cache_enabled = False  # no call comes twice
+    return mode
+
+
+def new_size(sizes: ShapeEnv, name: str, example: int) -> Any:
+    """Returns a new symbol for a size of at least 1."""
+    from torch._dynamo.source import ConstantSource
+    from torch.utils._sympy.numbers import int_oo
+
+    source = ConstantSource(name)
+    symbol = sizes.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    sizes.constrain_symbol_range(symbol, 1, int_oo)
+    return sizes.create_symintnode(symbol, hint=example, source=source)
+
+
+# The translation
+
+
+@functools.cache
+def onnx_exporter() -> types.SimpleNamespace:
+    """Imports the parts of PyTorch's ONNX exporter that translate one operator. A cached build needs none of them."""
+    from torch.onnx._internal.exporter._building import OpRecorder
+    from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
+    from torch.onnx._internal.exporter._tensors import SymbolicTensor
+    from torch.onnx._internal.exporter._torchlib._torchlib_registry import get_torchlib_ops
+    from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable, find_compatible_op_overload
+
+    return types.SimpleNamespace(
+        Recorder=OpRecorder,
+        Value=SymbolicTensor,
+        onnx_dtype=torch_dtype_to_onnx_dtype,
+        own_translations=get_torchlib_ops,
+        promotion_rule=TypePromotionTable().get_rule,
+        overload_for=find_compatible_op_overload,
+    )
+
+
+# Function modes
 
 
 def redispatch_function(function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:

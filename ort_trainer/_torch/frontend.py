@@ -128,7 +128,7 @@ class ModuleFrontend:
         functional = replace(self._functional(call, training), python=PythonState([*varying]))
         with plain_autograd(), self.weights.on_host():
             run = self._observe(functional, inputs, check)
-            return run, capture(run.functional, inputs)
+            return run, capture(run.functional, inputs, is_compiled=self.cache.has)
 
     @contextlib.contextmanager
     def running_pytorch(self) -> Iterator[None]:

@@ -129,8 +129,9 @@ def _copy_for(graph: ir.Graph, forward: Sequence[ir.Node], backward: Sequence[ir
         made: set[ir.Value] = set()
         for node in ancestors:
             inputs = [copies.get(value, value) for value in node.inputs]
-            if inputs and made.isdisjoint(inputs):
-                inputs[0] = _after(op, inputs[0], front)
+            variable = [index for index, value in enumerate(inputs) if value is not None and not value.is_initializer()]
+            if variable and made.isdisjoint(inputs):
+                inputs[variable[0]] = _after(op, inputs[variable[0]], front)
             copy = _copied(node, inputs)
             reader.prepend(copy)
             made.update(copy.outputs)
@@ -169,7 +170,7 @@ def _after(op: Builder, value: ir.Value | None, event: ir.Value) -> ir.Value | N
 
     Order alone would not hold a copy back: while a GPU waits for a transfer, the runtime runs any node that is ready.
     """
-    if value is None or value.is_initializer() or not isinstance(value.type, ir.TensorType):
+    if value is None or not isinstance(value.type, ir.TensorType):
         return value
     shape = op.Add(op.Shape(value), op.Mul(op.Size(event), 0))
     return op.typed_as(op.Reshape(value, shape, allowzero=1), value)

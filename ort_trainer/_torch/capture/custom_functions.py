@@ -1,9 +1,9 @@
-"""Traces the backward of each `torch.autograd.Function` beside its forward. The export alone would drop it."""
+"""Traces the backward of each `torch.autograd.Function` beside its forward. The trace alone would drop it."""
 
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +12,6 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ort_trainer._torch.compat import redirect_custom_functions, setup_context_of, statically_known_true
 from ort_trainer._torch.operators import markers
-
-_sites = itertools.count()
 
 
 class _Context:
@@ -43,10 +41,12 @@ class _Context:
 
 
 def traced_backward_passes(report: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    sites = itertools.count()
+
     def apply(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if function is CheckpointFunction:  # recomputing changes no gradient
             return args[0](*args[2:])
-        return _trace(function, *_by_position(function, args, kwargs), report)
+        return _trace(function, *_by_position(function, args, kwargs), report, sites)
 
     return redirect_custom_functions(apply)
 
@@ -73,10 +73,12 @@ def _backward(function: Any, context: _Context, incoming: list[Tensor | None]) -
     return backward(context, *incoming)
 
 
-def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], report: Callable[[str], None]) -> Any:
+def _trace(
+    function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], report: Callable[[str], None], sites: Iterator[int]
+) -> Any:
     """Runs the Function's forward, then its backward on markers for the incoming gradients, and ties the two."""
     context = _Context(args, report)
-    detached = tuple(markers.cut(a) if need else a for a, need in zip(args, context.needs_input_grad, strict=True))
+    detached = tuple(a.detach().clone() if need else a for a, need in zip(args, context.needs_input_grad, strict=True))
     with torch.no_grad():
         if setup_context := setup_context_of(function):
             returned = function.forward(*detached, **kwargs)
@@ -97,7 +99,8 @@ def _trace(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], repo
         return returned  # `checkpoint` in PyTorch 2.11 uses such a Function, whose backward raises
     incoming = [torch.zeros_like(result) if isinstance(result, Tensor) else None for result in results]
     for index in differentiable:
-        incoming[index] = markers.cotangent(results[index], next(_sites))
+        results[index] = results[index].clone()  # the backward may edit what it has saved
+        incoming[index] = markers.cotangent(results[index], next(sites))
     with torch.no_grad():
         outgoing = _backward(function, context, incoming)
     outgoing = outgoing if isinstance(outgoing, tuple | list) else (outgoing,)

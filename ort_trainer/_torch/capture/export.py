@@ -1,64 +1,79 @@
 """Exports a functional model to a forward graph."""
 
+import contextlib
 import functools
+import hashlib
+import logging
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
 
+from ort_trainer._base import progress
 from ort_trainer._base.errors import ORTTrainerError, UnsupportedModelError
-from ort_trainer._base.nesting import Layout
-from ort_trainer._graph import passes, produced_by
-from ort_trainer._graph.builder import Builder
-from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph import passes
+from ort_trainer._graph.forward import DeferredModel, ForwardGraph
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._torch.capture.custom_functions import traced_backward_passes
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
-from ort_trainer._torch.capture.guards import LIBRARY_FOLDERS, read_guards
-from ort_trainer._torch.capture.python_trace import global_hooks, traced_forward, traced_state
+from ort_trainer._torch.capture.module_state import ModuleState
+from ort_trainer._torch.capture.python_trace import traced_forward, traced_state
 from ort_trainer._torch.capture.semantics import TrainingSemantics, traceable_momentum
 from ort_trainer._torch.compat import GuardOnDataDependentSymNode
-from ort_trainer._torch.operators import decompositions, translations
-from ort_trainer._torch.operators.exporter import Translator, exporting
+from ort_trainer._torch.operators.stock import OTHER_OPERATIONS
+from ort_trainer._torch.tracing.guards import read_guards
+from ort_trainer._torch.tracing.running import tracing
+from ort_trainer._torch.tracing.symbols import LIBRARY_FOLDERS
+from ort_trainer._torch.tracing.trace import Trace, finish
+from ort_trainer._torch.tracing.tracer import Tracer
+from ort_trainer._torch.tracing.values import Origin
 
 
 class _FreeSizes(NamedTuple):
     """Says which sizes of a batch may change without another export."""
 
     axes: slice
-    if_one: bool  # also those that are 1 in the example
+    least: int  # a size that is less in the example stays fixed
+
+    def of(self, example: Tensor) -> list[int]:
+        return [axis for axis in range(example.dim())[self.axes] if example.shape[axis] >= self.least]
 
 
 # From the most general graph to the least.
 _ATTEMPTS = (
-    _FreeSizes(axes=slice(None), if_one=True),
-    _FreeSizes(axes=slice(None), if_one=False),
-    _FreeSizes(axes=slice(1), if_one=False),
-    _FreeSizes(axes=slice(0), if_one=False),
+    _FreeSizes(axes=slice(None), least=1),
+    _FreeSizes(axes=slice(None), least=2),
+    _FreeSizes(axes=slice(1), least=2),
+    _FreeSizes(axes=slice(0), least=2),
 )
 
 
-def capture(functional: FunctionalModel, inputs: Sequence[Tensor], *, batch_statistics: bool = True) -> ForwardGraph:
+def capture(
+    functional: FunctionalModel,
+    inputs: Sequence[Tensor],
+    *,
+    batch_statistics: bool = True,
+    is_compiled: Callable[[str], bool] = lambda digest: False,
+) -> ForwardGraph:
     """Exports the model for as many shapes as it allows. Raises UnsupportedModelError if it allows none.
 
-    With `batch_statistics` off, normalization layers use their running statistics even in training mode.
+    With `batch_statistics` off, normalization layers use their running statistics even in training mode. A graph whose
+    digest `is_compiled` is not translated until someone reads its model.
     """
     _keep_autograd_usable_after_a_fork()
-    return _export_most_general(functional, inputs, batch_statistics)
-
-
-def _export_most_general(functional: FunctionalModel, inputs: Sequence[Tensor], batch_statistics: bool) -> ForwardGraph:
     failures = []
-    for free in _ATTEMPTS:
+    for free_axes in dict.fromkeys(tuple(tuple(free.of(tensor)) for tensor in inputs) for free in _ATTEMPTS):
         semantics = TrainingSemantics(functional.module_state, batch_statistics=batch_statistics)
         try:
-            with plain_autograd(), traced_state(functional) as hooks, exporting(size_one_is_dynamic=free.if_one):
-                return _export(_FlatModel(functional, semantics, hooks), inputs, free.axes)
+            with progress.stage("tracing"), _silenced(), plain_autograd(), traced_state(functional):
+                graph = _trace(functional, semantics, inputs, free_axes)
+            if not is_compiled(graph.digest):
+                _ = graph.model  # now, since fewer free sizes may help where a translation fails
+            return graph
         except ORTTrainerError:
             raise
         except Exception as error:
@@ -81,116 +96,78 @@ def _keep_autograd_usable_after_a_fork() -> None:
             torch.zeros((), requires_grad=True).backward()
 
 
-@dataclass
-class _Returned:
-    """Describes what the traced forward returned."""
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """The eager run has given the model's own warnings, and those of the translations are of no use to a user."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
 
-    layout: Layout = None
-    loss_index: int | None = None
-    python_outputs: frozenset[int] = frozenset()
 
-
-class _FlatModel(nn.Module):
-    """Maps (state, inputs) to (outputs, writable state). The export sees none of the user's modules."""
-
-    def __init__(
-        self, functional: FunctionalModel, semantics: TrainingSemantics, hooks: Sequence[Mapping[Any, Any]]
-    ) -> None:
-        super().__init__()
-        self.functional = functional
-        self.semantics = semantics
-        self.global_hooks = functools.partial(global_hooks, hooks)
-        self.writable = [name for name in functional.state if functional.may_write(name)]
-        self.returned = _Returned()  # an object apart, since the export undoes assignments to the module itself
-
-    def forward(self, state: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        functional = self.functional
-        named_state = dict(zip(functional.state, state, strict=True))
+def _trace(
+    functional: FunctionalModel,
+    semantics: TrainingSemantics,
+    examples: Sequence[Tensor],
+    free_axes: Sequence[Sequence[int]],
+) -> ForwardGraph:
+    tracer = Tracer(functools.partial(_running_origin, functional.module_state))
+    state = {name: tracer.add_input(tensor) for name, tensor in functional.detached_state().items()}
+    inputs = list(map(tracer.add_input, examples, free_axes))
+    with tracing(tracer):
         with (
-            self.semantics,
-            self.global_hooks(),
-            traced_forward(functional, named_state),
-            traced_backward_passes(self.semantics.report),
+            semantics,
+            traced_forward(functional, state),
+            traced_backward_passes(semantics.report),
             traceable_momentum(functional.module_state),
         ):
-            result = functional.run(named_state, inputs)
-        passes.refuse(self.semantics.problems)
-        self.returned.layout = result.layout
-        self.returned.loss_index = result.loss_index
-        self.returned.python_outputs = frozenset(
-            index for index, output in enumerate(result.outputs) if not isinstance(output, Tensor)
-        )
-        outputs = [output if isinstance(output, Tensor) else torch.full((), output) for output in result.outputs]
-        outputs += [result.state[name] for name in self.writable]
-        return [tensor.clone() for tensor in outputs]
-
-
-@functools.cache
-def _translator() -> Translator:
-    return Translator(translations.TRANSLATIONS, decompositions.DECOMPOSITIONS, decompositions.PREFER_DECOMPOSITION)
-
-
-def _export(flat: _FlatModel, inputs: Sequence[Tensor], free_axes: slice) -> ForwardGraph:
-    functional = flat.functional
-    program = _trace(flat, inputs, free_axes)
-    _refuse_baked_state(functional, program)
-    program = _translator().decompose(program)
-    model = _translator().translate(program)
-    _name_inputs(model, list(functional.state), len(inputs))
-    passes.simplify(model)
-    output_count = len(model.graph.outputs) - len(flat.writable)
-    written = _name_outputs(model, output_count, flat.writable)
+            result = functional.run(state, inputs)
+        tensors = [output if isinstance(output, Tensor) else torch.full((), output) for output in result.outputs]
+    passes.refuse(semantics.problems)
+    _refuse_baked_state(functional, tracer.tensors_from_outside())
+    outputs = {Port(Role.OUTPUT, index): tracer.value_of(tensor) for index, tensor in enumerate(tensors)}
+    after = {name: tracer.value_of(result.state[name]) for name in state if functional.may_write(name)}
+    written = [name for name, value in after.items() if value is not tracer.value_of(state[name])]
     _refuse_written_attributes(functional, written)
+    outputs |= {Port(Role.NEXT, name): after[name] for name in written}
+    ports = [Port(Role.STATE, name) for name in state] + [Port(Role.BATCH, index) for index in range(len(inputs))]
+    trace = finish(tracer.recorder, list(outputs.values()))
+    batch_types = [value.type for value in trace.inputs[len(state) :]]
     numbers = functional.python.numbers
     return ForwardGraph(
-        model=model,
-        guards=read_guards(program, [tensor.shape for tensor in inputs]),
-        output_count=output_count,
+        source=_deferred_model(trace, [port.name for port in ports], [port.name for port in outputs]),
+        guards=read_guards(tracer.recorder.symbols, batch_types, trace.dims),
+        output_count=len(tensors),
         written=tuple(written),
-        loss_index=flat.returned.loss_index,
+        loss_index=result.loss_index,
         trainable=functional.trainable,
         parameters=frozenset(functional.module_state.parameters),
-        layout=flat.returned.layout,
-        python_outputs=flat.returned.python_outputs,
+        layout=result.layout,
+        python_outputs=frozenset(
+            index for index, output in enumerate(result.outputs) if not isinstance(output, Tensor)
+        ),
         varying_numbers=next((name for name, tensor in functional.state.items() if tensor is numbers), None),
     )
 
 
-def _trace(flat: _FlatModel, inputs: Sequence[Tensor], free_axes: slice) -> ExportedProgram:
-    state = list(flat.functional.detached_state().values())
-    examples = [tensor.clone() for tensor in inputs]
-    state_dims = [None] * len(state)
-    batch_dims = [dict.fromkeys(range(tensor.dim())[free_axes], Dim.AUTO) for tensor in examples]
-    return torch.export.export(flat, (state, examples), dynamic_shapes=(state_dims, batch_dims), strict=False)
+def _running_origin(module_state: ModuleState) -> Origin:
+    module = module_state.running_module()
+    return Origin(module_state.label(module), module_state.is_in_loss_fn(module))
 
 
-def _name_inputs(model: ir.Model, state_names: list[str], batch_length: int) -> None:
-    ports = [Port(Role.STATE, name) for name in state_names]
-    ports += [Port(Role.BATCH, index) for index in range(batch_length)]
-    for value, port in zip(model.graph.inputs, ports, strict=True):
-        value.name = port.name
+def _deferred_model(trace: Trace, input_names: list[str], output_names: list[str]) -> DeferredModel:
+    def translate() -> ir.Model:
+        from ort_trainer._torch.translation import assembly  # it imports onnxscript, which is slow
 
+        with progress.stage("translating"), _silenced():
+            return assembly.translate(trace, input_names, output_names)
 
-def _name_outputs(model: ir.Model, output_count: int, writable: list[str]) -> list[str]:
-    """Drops the outputs of the state that stays as it is, and returns the names of the rest."""
-    op = Builder(model.graph)
-    values = list(model.graph.outputs)
-    model.graph.outputs.clear()
-    for index, value in enumerate(values[:output_count]):
-        op.output(Port(Role.OUTPUT, index).name, value)
-    written = []
-    for name, value in zip(writable, values[output_count:], strict=True):
-        if _original_of(value).name != Port(Role.STATE, name).name:
-            op.output(Port(Role.NEXT, name).name, value)
-            written.append(name)
-    passes.prune(model)
-    return written
-
-
-def _original_of(value: ir.Value) -> ir.Value:
-    while copy := produced_by(value, "Identity"):
-        value = cast(ir.Value, copy.inputs[0])
-    return value
+    return DeferredModel(
+        translate, hashlib.sha256(repr((trace.digest(), input_names, output_names)).encode()).hexdigest()
+    )
 
 
 def _refuse_written_attributes(functional: FunctionalModel, written: list[str]) -> None:
@@ -205,10 +182,9 @@ def _refuse_written_attributes(functional: FunctionalModel, written: list[str]) 
     )
 
 
-def _refuse_baked_state(functional: FunctionalModel, program: ExportedProgram) -> None:
+def _refuse_baked_state(functional: FunctionalModel, constants: Iterable[Tensor]) -> None:
     """Refuses constants that share memory with the state. The graph would keep their present values for ever."""
     names = {tensor.untyped_storage().data_ptr(): name for name, tensor in functional.state.items() if tensor.numel()}
-    constants = [constant for constant in program.constants.values() if isinstance(constant, Tensor)]
     addresses = [constant.untyped_storage().data_ptr() for constant in constants]
     passes.refuse(
         f"the forward uses a view of {names[address]!r} that was made earlier. Make it in the forward."
@@ -218,7 +194,7 @@ def _refuse_baked_state(functional: FunctionalModel, program: ExportedProgram) -
 
 
 def _explain(functional: FunctionalModel, error: BaseException) -> str:
-    """Returns the message for a failed export, with the innermost module and line of the user's code."""
+    """Returns the message for a failed trace, with the innermost module and line of the user's code."""
     place = "the model"
     line = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
@@ -233,5 +209,5 @@ def _explain(functional: FunctionalModel, error: BaseException) -> str:
         while error.__cause__ is not None:
             error = error.__cause__
         summary = str(error).strip().partition("\n")[0]
-        reason = f"{type(error).__name__}: {summary}\nWrite that part so that torch.export can capture it."
+        reason = f"{type(error).__name__}: {summary}\n{OTHER_OPERATIONS}"
     return f"This model cannot be trained here:\n  - {place}{line}: {reason}"

@@ -1,41 +1,24 @@
 """Prepares the Python state for a trace, and puts it back afterwards."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.capture.number_inputs import NumberInputs
-from ort_trainer._torch.compat import GLOBAL_FORWARD_HOOKS
 from ort_trainer._torch.watch.blanks import Blank, BlankRun
 from ort_trainer._torch.watch.numbers import NumberProxy, Tape
 from ort_trainer._torch.watch.proxies import functions_accepting_proxies
 from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.walk import Walk
 
-_Tables = Sequence[Mapping[Any, Any]]
-
 
 @contextlib.contextmanager
-def global_hooks(tables: _Tables = ({}, {})) -> Iterator[_Tables]:
-    """Sets PyTorch's global forward hooks, by default to none. Yields those from before."""
-    before = [dict(hooks) for hooks in GLOBAL_FORWARD_HOOKS]
-    with contextlib.ExitStack() as stack:
-        for hooks, contents in zip(GLOBAL_FORWARD_HOOKS, tables, strict=True):
-            stack.enter_context(mock.patch.dict(hooks, contents, clear=True))
-        yield before
-
-
-@contextlib.contextmanager
-def traced_state(functional: FunctionalModel) -> Iterator[_Tables]:
-    """Surrounds an export. Numbers that vary get proxies, or else the idle hooks are left out.
-
-    Yields the global hooks, which are off meanwhile: they are not for the modules that the export makes.
-    """
+def traced_state(functional: FunctionalModel) -> Iterator[None]:
+    """Surrounds a trace. Numbers that vary get proxies, or else the idle hooks are left out."""
     python = functional.python
     with Undo(functional.roots(), python.reads) as undo:
         if python.numbers is None:
@@ -45,13 +28,13 @@ def traced_state(functional: FunctionalModel) -> Iterator[_Tables]:
             python.tape = Tape([place.value for place in places], python.numbers)
             for index, place in enumerate(places):
                 place.write(NumberProxy(python.tape, index))
-        with functional.in_mode(), global_hooks() as hooks:  # in this order, since `train()` may read a number
-            yield hooks
+        with functional.in_mode():  # last, since `train()` may read a number
+            yield
 
 
 @contextlib.contextmanager
 def traced_forward(functional: FunctionalModel, state: Mapping[str, Tensor]) -> Iterator[None]:
-    """Surrounds the forward inside an export, so that the proxies in it work."""
+    """Surrounds the forward inside a trace, so that the proxies in it work."""
     python = functional.python
     with contextlib.ExitStack() as stack:
         if python.tape is not None or python.records:

@@ -1,20 +1,18 @@
-"""Rewrites calls while the model is traced, wherever torch.export would lose what they mean for training."""
+"""Rewrites calls while the model is traced, wherever their operators would lose what they mean for training."""
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import traceback
 from torch.overrides import TorchFunctionMode
 
-from ort_trainer._graph import ORIGIN
-from ort_trainer._graph.marks import Mark
 from ort_trainer._torch import compat
 from ort_trainer._torch.capture.module_state import ModuleState
-from ort_trainer._torch.compat import redispatch_function, statically_known_true, tree_leaves, tree_map_only
+from ort_trainer._torch.compat import redispatch_function, statically_known_true
 from ort_trainer._torch.operators import losses, markers, recurrent
 
 _NESTED_BACKWARD = "it differentiates inside the forward, which is not built. Train that part in PyTorch"
@@ -23,23 +21,15 @@ _REFUSED: dict[Any, str] = {
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
     Tensor.register_hook: "its gradient hook would never run. Use a torch.autograd.Function instead",
 }
-_READ_AS_NUMBERS = (Tensor.item, Tensor.tolist)
+_DETACHING = {Tensor.detach_, Tensor.data.__set__}  # type: ignore[attr-defined]
 
 
 def is_python_functional(function: Any) -> bool:
     return inspect.isfunction(function) and function.__module__ == "torch.nn.functional"
 
 
-def _requires_grad(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _cut_gradients(nest: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: markers.cut(tensor) if tensor.requires_grad else tensor, nest)
-
-
 class TrainingSemantics(TorchFunctionMode):
-    """Marks each place where a tensor loses its gradient, and keeps dropout and batch statistics."""
+    """Keeps dropout, batch statistics and recurrent layers, and reports what cannot train."""
 
     def __init__(self, module_state: ModuleState, *, batch_statistics: bool = True) -> None:
         super().__init__()
@@ -53,42 +43,20 @@ class TrainingSemantics(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_python_functional(function) and function not in _REWRITES:
-            with self:  # look inside: gumbel_softmax detaches, and attention drops out
+            with self:  # look inside: attention drops out
                 return redispatch_function(function, types, args, kwargs)
         if function in _REFUSED:
             self.report(_REFUSED[function])
-        module = self._module_state.running_module()
-        in_loss_fn = self._module_state.is_in_loss_fn(module)
-        with traceback.annotate({ORIGIN: self._module_state.label(module), Mark.IN_LOSS_FN.value: in_loss_fn}):
-            if function in (torch.batch_norm, torch.instance_norm) and not self._batch_statistics:
-                has_running_statistics = args[3] is not None
-                args = (*args[:5], args[5] and not has_running_statistics, *args[6:])
-            return self._call_keeping_cuts(_REWRITES.get(function, function), args, kwargs)
-
-    def _call_keeping_cuts(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        name = getattr(function, "__name__", "")
-        if not any(map(_requires_grad, operands)) or getattr(function, "namespace", "") == "ort_trainer":
-            return function(*args, **kwargs)
-        if function is Tensor.detach_ or function is _set_data:
-            if _requires_grad(args[0]):
-                self.report("it detaches or replaces a tensor in place. Write x = x.detach() instead")
-            return function(args[0], *_cut_gradients(args[1:]))
-        if function in _READ_AS_NUMBERS or (not torch.is_grad_enabled() and name != "__get__"):
-            args, kwargs = _cut_gradients((args, kwargs))
-            return function(*args, **kwargs)
-
-        def cut_if_lost(result: Tensor) -> Tensor:
-            keeps = result.requires_grad and torch.is_grad_enabled()
-            is_new = not any(result is operand for operand in operands)
-            return markers.cut(result) if is_new and result.is_floating_point() and not keeps else result
-
-        result = function(*args, **kwargs)
-        return result if isinstance(result, torch.Size) else tree_map_only(Tensor, cut_if_lost, result)
+        if function in _DETACHING and args[0].requires_grad:
+            self.report("it detaches or replaces a tensor in place. Write x = x.detach() instead")
+        if function in (torch.batch_norm, torch.instance_norm) and not self._batch_statistics:
+            has_running_statistics = args[3] is not None
+            args = (*args[:5], args[5] and not has_running_statistics, *args[6:])
+        return _REWRITES.get(function, function)(*args, **kwargs)
 
 
 def _set_data(x: Tensor, data: Tensor) -> None:
-    x.detach().copy_(data)
+    x.detach().copy_(data.detach())
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
@@ -132,26 +100,20 @@ def _update_running_statistics(
     if isinstance(momentum, _CumulativeAverage):
         momentum = 1 / momentum.module.num_batches_tracked
     samples = torch.scalar_tensor(count, dtype=variance.dtype)
-    running_mean.copy_(running_mean + momentum * (markers.cut(mean) - running_mean))
-    running_var.copy_(running_var + momentum * (markers.cut(variance) * (samples / (samples - 1)) - running_var))
-
-
-def _in_batch_norm_layout(x: Tensor) -> Tensor:
-    """Gives `x` the strides that PyTorch gives a batch norm's result, which a later `view` may rely on."""
-    has_channels_last = x.dim() > 3 and statically_known_true(x.stride(1) == 1)
-    return x if has_channels_last else x.contiguous()
+    running_mean.copy_(running_mean + momentum * (mean.detach() - running_mean))
+    running_var.copy_(running_var + momentum * (variance.detach() * (samples / (samples - 1)) - running_var))
 
 
 def _batch_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> Tensor:
     running_mean, running_var, training, momentum, epsilon = rest[:5]
     scale = x.new_ones(x.shape[1]) if scale is None else scale
     bias = x.new_zeros(x.shape[1]) if bias is None else bias
-    x = _in_batch_norm_layout(x)
     if not training:
         return markers.frozen_batch_norm(x, scale, bias, running_mean, running_var, epsilon)
     y, mean, variance = markers.batch_norm(x, scale, bias, epsilon)
     if running_mean is not None:
-        _update_running_statistics(running_mean, running_var, mean, variance, x.numel() // x.shape[1], momentum)
+        count = math.prod(x.shape[2:], start=x.shape[0])
+        _update_running_statistics(running_mean, running_var, mean, variance, count, momentum)
     return y
 
 
@@ -177,17 +139,6 @@ def _max_pool1d(
     return torch.max_pool1d_with_indices(input, kernel_size, stride, padding, dilation, ceil_mode)[0]
 
 
-def _squeeze(input: Tensor, dim: Any = None, *more: int, axis: Any = None) -> Tensor:
-    # Comparing the sizes here guards them. The export would assume that a dynamic size is never 1.
-    dim = axis if dim is None else dim
-    dims = [dim, *more] if isinstance(dim, int) else dim
-    candidates = range(input.dim()) if dims is None else dims
-    for index in sorted({index % input.dim() for index in candidates if input.dim()}, reverse=True):
-        if input.shape[index] == 1:
-            input = input.squeeze(index)
-    return input
-
-
 _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
@@ -200,6 +151,4 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.batch_norm: _batch_norm,
     torch.instance_norm: _instance_norm,
     torch.max_pool1d: _max_pool1d,
-    torch.squeeze: _squeeze,
-    Tensor.squeeze: _squeeze,
 }

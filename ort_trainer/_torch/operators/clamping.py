@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ort_trainer._torch.operators.exporter import constant, op, stock_translation, without_gradient
+from ort_trainer._torch.operators.emitting import constant, op, without_gradient
 from ort_trainer._torch.operators.promotion import as_tensor
+from ort_trainer._torch.operators.stock import stock_translation
 from ort_trainer._torch.releases import installed_release
 
 aten = torch.ops.aten

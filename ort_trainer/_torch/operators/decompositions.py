@@ -121,6 +121,11 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid.default: lambda x: -aten.softplus(-x),
 }
 
+# For each sampler that writes into its first argument, what it writes.
+IN_PLACE_DRAWS: dict[Any, Callable[..., Any]] = {
+    operator: functools.partial(sample, _marked_draw) for operator, sample in randomness.IN_PLACE_SAMPLERS.items()
+}
+
 # For these, PyTorch's own decomposition is used instead of the stock translation.
 PREFER_DECOMPOSITION = (
     aten.chunk.default,  # ONNX cuts uneven chunks differently
@@ -142,6 +147,10 @@ PREFER_DECOMPOSITION = (
     aten.native_group_norm.default,
     aten.special_erfcx.default,  # has none, and so is refused: the translation overflows
     *(overload for op in (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d) for overload in (op.default, op.Sequence)),
+    # These are other names, whose translations would miss the casts of the usual ones.
+    *(overload for op in (aten.divide, aten.multiply, aten.subtract) for overload in (op.Tensor, op.Scalar)),
+    *(op.Tensor for op in (aten.greater, aten.greater_equal, aten.less, aten.less_equal)),
+    *(op.default for op in (aten.concat, aten.concatenate, aten.special_erf)),
     aten.im2col.default,
     aten.col2im.default,
 )

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ort_trainer._torch.operators.exporter import constant, op, without_gradient
+from ort_trainer._torch.operators.emitting import constant, op, without_gradient
 
 aten = torch.ops.aten
 _INT64 = ir.DataType.INT64

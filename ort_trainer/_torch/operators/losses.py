@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ort_trainer._torch.compat import assume, cross_entropy_loss, nll_loss_nd
+from ort_trainer._torch.compat import assume
 from ort_trainer._torch.operators import markers
 
 aten = torch.ops.aten
@@ -59,9 +59,9 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    if logits.dim() == 2 and target.dtype == torch.int64 and weight is None and not label_smoothing:
+    if logits.dim() == 2 and not target.is_floating_point() and weight is None and not label_smoothing:
         assume(logits.shape[0] == target.shape[0])
-        return markers.cross_entropy(logits, target, reduction, ignore_index)
+        return markers.cross_entropy(logits, target.long(), reduction, ignore_index)
     axis = min(1, logits.dim() - 1)
     scores = logits.log_softmax(axis)
     if not target.is_floating_point():
@@ -106,7 +106,7 @@ def _gaussian_negative_log_likelihood(
     var = var if isinstance(var, Tensor) else torch.full_like(input, var)
     var = var.unsqueeze(-1) if var.dim() < input.dim() else var
     # PyTorch raises for a negative variance, which here makes the step non-finite. Its bound leaves the slope alone.
-    var = (var - markers.cut(var)) * torch.where(var < 0, math.nan, 1.0) + markers.cut(var.clamp(min=eps))
+    var = (var - var.detach()) * torch.where(var < 0, math.nan, 1.0) + var.clamp(min=eps).detach()
     losses = (var.log() + (input - target) ** 2 / var + full * math.log(math.tau)) / 2
     return reduced(losses, ("none", "mean", "sum").index(reduction))
 
@@ -137,20 +137,8 @@ def _smooth_absolute_error(x: Tensor, target: Tensor, reduction: int = _MEAN, be
     return _huber(x, target, reduction, beta) / beta if beta else reduced((x - target).abs(), reduction)
 
 
-def _with_long_labels(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Makes the loss take uint8 labels. PyTorch's kernels do, but what traces them does not."""
-
-    def call(scores: Tensor, target: Tensor, *rest: Any, **options: Any) -> Tensor:
-        return loss(scores, target.long() if target.dtype == torch.uint8 else target, *rest, **options)
-
-    return call
-
-
 # For the trace, by the function that the model calls.
-REWRITES: dict[Any, Callable[..., Any]] = {
-    torch.nn.functional.gaussian_nll_loss: _gaussian_negative_log_likelihood,
-    **{loss: _with_long_labels(loss) for loss in (cross_entropy_loss, nll_loss_nd)},
-}
+REWRITES: dict[Any, Callable[..., Any]] = {torch.nn.functional.gaussian_nll_loss: _gaussian_negative_log_likelihood}
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.cross_entropy_loss.default: _cross_entropy,

@@ -1,4 +1,4 @@
-"""PyTorch operators of our own, which carry training semantics through torch.export unharmed.
+"""PyTorch operators of our own, which carry training semantics from the trace into the graph.
 
 They are traced and translated, never trained with. Their bodies only have to give the right shapes.
 """
@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-_library = torch.library.Library("ort_trainer", "DEF")
+NAMESPACE = "ort_trainer"
+
+_library = torch.library.Library(NAMESPACE, "DEF")
 
 
 def _define(schema: str, body: Callable[..., Any], *, random: bool = False) -> Any:
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.nondeterministic_seeded,) if random else ())
     _library.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ort_trainer::{name}", body, lib=_library)
+    torch.library.register_fake(f"{NAMESPACE}::{name}", body, lib=_library)
     return getattr(torch.ops.ort_trainer, name).default
 
 
@@ -70,9 +72,3 @@ attach = _define(
     "attach(Tensor[] results, Tensor[] cotangents, Tensor[] arguments, Tensor[] gradients) -> Tensor[]",
     lambda results, *_: [result.clone() for result in results],
 )
-
-
-def cut(x: torch.Tensor) -> torch.Tensor:
-    """Returns `x.detach()`, in a form that the export keeps."""
-    result: torch.Tensor = stop(x.detach())
-    return result

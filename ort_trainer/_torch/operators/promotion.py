@@ -5,41 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 aten = torch.ops.aten
 
-# Their translations take fractions as float64.
-_EXACT_READERS = (aten.scalar_tensor.default, aten.arange.default, aten.arange.start, aten.arange.start_step)
 # A higher power of any integer but 0, 1 and -1 has overflowed many times over.
 _EXPONENT_BITS = 16
-
-
-def widen_fractions(module: fx.GraphModule) -> None:
-    """Makes Python's floats float64 until they meet a tensor. The exporter would take them for float32."""
-    for node in list(module.graph.nodes):
-        if not isinstance(node.meta.get("val"), float | torch.SymFloat):
-            continue
-        node.meta["val"] = torch.empty((), dtype=torch.float64)
-        for reader in list(node.users):
-            if is_tensor_operator(reader.target) and reader.target not in _EXACT_READERS:
-                _narrow(node, reader)
-    module.recompile()
-
-
-def is_tensor_operator(target: Any) -> bool:
-    """Tells whether a traced call is PyTorch's. The others are Python's, on sizes and on numbers read from tensors."""
-    return hasattr(target, "overloadpacket")
-
-
-def _narrow(fraction: fx.Node, reader: fx.Node) -> None:
-    values = [node.meta.get("val") for node in (reader, *reader.all_input_nodes) if node is not fraction]
-    types = (value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point())
-    dtype = next(types, torch.float64)
-    with reader.graph.inserting_before(reader):
-        narrowed = reader.graph.call_function(aten.scalar_tensor.default, (fraction,), {"dtype": dtype})
-    narrowed.meta.update(reader.meta, val=torch.empty((), dtype=dtype))
-    reader.replace_input_with(fraction, narrowed)
 
 
 def as_tensor(x: Any, dtype: torch.dtype) -> Tensor:

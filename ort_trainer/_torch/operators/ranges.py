@@ -7,8 +7,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ort_trainer._torch.operators.exporter import constant, op, stock_translation
+from ort_trainer._torch.operators.emitting import constant, op
 from ort_trainer._torch.operators.sizes import as_type, is_fraction
+from ort_trainer._torch.operators.stock import stock_translation
 
 aten = torch.ops.aten
 _INT64, _DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ort_trainer._torch.operators.exporter import constant, op, without_gradient
+from ort_trainer._torch.operators.emitting import constant, op, without_gradient
 
 aten = torch.ops.aten
 

@@ -1,18 +1,16 @@
 """Python's arithmetic on sizes as ONNX nodes: division rounds down, and fractions are float64."""
 
-import math
-import operator
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
-import torch
 
 from ort_trainer._graph import is_floating
 from ort_trainer._torch.operators import division
-from ort_trainer._torch.operators.exporter import constant, op
+from ort_trainer._torch.operators.emitting import constant, op
 
-_INT64, _DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE
+_BOOL, _INT64, _DOUBLE = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.DOUBLE
 
 
 def is_fraction(x: Any) -> bool:
@@ -26,11 +24,11 @@ def as_type(x: Any, dtype: ir.DataType) -> Any:
     return x if x.dtype == dtype else op.Cast(x, to=dtype)
 
 
-def _binary(of_integers: Callable[..., Any], of_fractions: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    def translate(a: Any, b: Any) -> Any:
-        if is_fraction(a) or is_fraction(b):
-            return (of_fractions or of_integers)(as_type(a, _DOUBLE), as_type(b, _DOUBLE))
-        return of_integers(as_type(a, _INT64), as_type(b, _INT64))
+def _arithmetic(of_integers: Callable[..., Any], of_fractions: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def translate(*numbers: Any) -> Any:
+        if any(map(is_fraction, numbers)):
+            return functools.reduce(of_fractions or of_integers, (as_type(x, _DOUBLE) for x in numbers))
+        return functools.reduce(of_integers, (as_type(x, _INT64) for x in numbers))
 
     return translate
 
@@ -44,45 +42,57 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return op.Div(op.Sub(a, op.Mod(a, b)), b)
 
 
-def _to_integer(rounding: Callable[..., Any]) -> Callable[..., Any]:
+def _divide(a: Any, b: Any) -> Any:
+    return op.Div(as_type(a, _DOUBLE), as_type(b, _DOUBLE))
+
+
+def _of_fraction(op_type: str) -> Callable[..., Any]:
+    return lambda x: getattr(op, op_type)(as_type(x, _DOUBLE))
+
+
+def _rounding(function: Callable[..., Any]) -> Callable[..., Any]:
     def translate(x: Any, digits: int | None = None) -> Any:
         if digits is not None:
             raise NotImplementedError("round() to a number of digits is not built for numbers that change")
-        return op.Cast(rounding(x) if is_fraction(x) else x, to=_INT64)
+        return function(x) if is_fraction(x) else x
 
     return translate
 
 
-def _item(x: Any) -> Any:
-    number = op.Reshape(x, constant([], _INT64))
-    if x.dtype == ir.DataType.BOOL:
-        return number
-    return op.Cast(number, to=_DOUBLE if is_fraction(x) else _INT64)
+def _logical(op_type: str) -> Callable[..., Any]:
+    return lambda *conditions: functools.reduce(getattr(op, op_type), (as_type(x, _BOOL) for x in conditions))
 
 
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    dtype = _DOUBLE if is_fraction(a) or is_fraction(b) else _INT64
+    return op.Where(condition, as_type(a, dtype), as_type(b, dtype))
+
+
+def _function(op_type: str) -> Callable[..., Any]:
+    return _arithmetic(lambda a, b: getattr(op, op_type)(a, b))
+
+
+_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+
+# By the function's name in `_graph/sizes.py`. The caller casts each result to its type.
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    operator.add: _binary(op.Add),
-    operator.sub: _binary(op.Sub),
-    operator.mul: _binary(op.Mul),
-    operator.pow: _binary(op.Pow),
-    operator.mod: _binary(_modulo, division.float_remainder),
-    operator.floordiv: _binary(_floor_divide, division.float_floor),
-    operator.truediv: lambda a, b: op.Div(as_type(a, _DOUBLE), as_type(b, _DOUBLE)),
-    operator.lshift: _binary(lambda a, bits: op.Mul(a, op.Pow(constant(2, _INT64), bits))),
-    operator.rshift: _binary(lambda a, bits: _floor_divide(a, op.Pow(constant(2, _INT64), bits))),
-    operator.eq: _binary(op.Equal),
-    operator.ne: _binary(lambda a, b: op.Not(op.Equal(a, b))),
-    operator.lt: _binary(op.Less),
-    operator.le: _binary(op.LessOrEqual),
-    operator.gt: _binary(op.Greater),
-    operator.ge: _binary(op.GreaterOrEqual),
-    math.ceil: _to_integer(op.Ceil),
-    math.floor: _to_integer(op.Floor),
-    math.trunc: _to_integer(op.Identity),
-    round: _to_integer(op.Round),
-    torch.sym_max: _binary(op.Max),
-    torch.sym_min: _binary(op.Min),
-    torch.sym_float: lambda x: op.Cast(x, to=_DOUBLE),
-    torch.sym_sqrt: lambda x: op.Sqrt(as_type(x, _DOUBLE)),
-    torch.ops.aten._local_scalar_dense.default: _item,
+    "size": lambda x, axis: op.Squeeze(op.Shape(x, start=axis, end=axis + 1)),
+    "item": lambda x: op.Reshape(x, constant([], _INT64)),
+    **{name: _function(name.title()) for name in ("add", "mul", "pow", "min", "max")},
+    **{name: _function(op_type) for name, op_type in _COMPARISONS.items()},
+    **{f"bitwise_{name}": _function(f"Bitwise{name.title()}") for name in ("and", "or", "xor")},
+    **{name: _of_fraction(name.title()) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
+    **{name: _logical(name.title()) for name in ("and", "or")},
+    "ne": _arithmetic(lambda a, b: op.Not(op.Equal(a, b))),
+    "not": lambda x: op.Not(x),
+    "abs": lambda x: op.Abs(x),
+    "mod": _arithmetic(_modulo, division.float_remainder),
+    "floordiv": _arithmetic(_floor_divide, division.float_floor),
+    "truediv": _divide,
+    "ceil": _rounding(_of_fraction("Ceil")),
+    "floor": _rounding(_of_fraction("Floor")),
+    "round": _rounding(_of_fraction("Round")),
+    "trunc": lambda x: as_type(x, _INT64),
+    "float": lambda x: x,
+    "where": _where,
 }

@@ -1,6 +1,5 @@
 """From PyTorch operators to ONNX nodes, for our markers and wherever the stock translation will not do."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 
 from ort_trainer._graph import DOMAIN
 from ort_trainer._torch.operators import clamping, division, markers, ranges, reductions, sizes
-from ort_trainer._torch.operators.exporter import constant, emit, op, stock_translation
+from ort_trainer._torch.operators.emitting import constant, emit, op
+from ort_trainer._torch.operators.stock import stock_translation
 
 aten = torch.ops.aten
 
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
-_dropout_sites = itertools.count()
 
 
 def _size(x: Any, axis: int) -> Any:
@@ -73,12 +72,11 @@ def _unread_if_beta_is_zero(operator: Any) -> Callable[..., Any]:
 def _dropout(x: Any, ratio: float) -> Any:
     ratio_value = op.Constant(value=ir.tensor(ratio, dtype=_FLOAT))
     training = op.Constant(value=ir.tensor(True, dtype=_BOOL))
-    # The seed is never used. It keeps two sites with the same input from being merged.
-    return emit("", "Dropout", [x, ratio_value, training], {"seed": next(_dropout_sites)})[0]
+    return emit("", "Dropout", [x, ratio_value, training])[0]
 
 
 def _dropout_bits(x: Any, position: int) -> Any:
-    return emit(DOMAIN, "DropoutBits", [x], {"position": position, "seed": next(_dropout_sites)})[0]
+    return emit(DOMAIN, "DropoutBits", [x], {"position": position})[0]
 
 
 def _split(x: Any, lengths: Sequence[Any], dim: int = 0) -> Any:

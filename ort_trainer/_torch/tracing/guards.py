@@ -1,20 +1,16 @@
-"""Reads from an exported program the input shapes for which it is right."""
+"""Reads from a trace the input shapes for which it is right."""
 
-import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
 
 from ort_trainer._graph.guards import ShapeGuards
 from ort_trainer._graph.size_checks import is_computable
 from ort_trainer._graph.sizes import FUNCTIONS, Formula, Term
-from ort_trainer._torch.compat import tree_leaves
-
-LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+from ort_trainer._torch.tracing.symbols import Symbols, example_of
+from ort_trainer._torch.tracing.values import TensorType
 
 # The classes of SymPy and PyTorch whose function is not their name in lower case.
 _FUNCTION_NAMES = {
@@ -47,41 +43,37 @@ class _UnknownFunctionError(Exception):
     """A size is computed with a function that `_graph/sizes.py` lacks."""
 
 
-def read_guards(program: ExportedProgram, example: Sequence[Sequence[int]]) -> ShapeGuards:
-    """Returns the guards of a program whose last inputs are a batch of the `example` shapes."""
-    placeholders = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"]
-    batch = placeholders[len(placeholders) - len(example) :]
-    shapes = [[_expression(dim) for dim in tensor.shape] for tensor in batch]
+def read_guards(symbols: Symbols, batch: Sequence[TensorType], types: Iterable[TensorType]) -> ShapeGuards:
+    """Returns the guards of a trace that has taken this batch, and has tensors of these types."""
+    shapes = [[_expression(dim) for dim in kind.shape] for kind in batch]
+    example = tuple(tuple(map(example_of, kind.shape)) for kind in batch)
     example_sizes = {
         dim: size
         for dims, sizes in zip(shapes, example, strict=True)
         for dim, size in zip(dims, sizes, strict=True)
         if dim.is_Symbol
     }
-    symbolic = _symbolic_dims(program)
     branches: list[Term] = []
     precautions: list[Term] = []
-    if symbolic:
-        environment = symbolic[0].node.shape_env
-        asked = {environment.replace(guard.expr) for guard in environment.guards if _is_from_model(guard)}
-        for condition in _conditions(environment, list(example_sizes)):
-            is_branch = condition in asked or (not _concerns_layout(condition) and _is_computable(condition))
-            (branches if is_branch else precautions).append(_condition_term(condition, example_sizes))
-    known = [dim.node for dim in symbolic if dim.node.expr.free_symbols <= example_sizes.keys()]
+    asked = set(map(symbols.replace, symbols.asked_by_model))
+    for condition in _conditions(symbols, list(example_sizes)):
+        is_branch = condition in asked or (not _concerns_layout(condition) and _is_computable(condition))
+        (branches if is_branch else precautions).append(_condition_term(condition, example_sizes))
+    dims = dict.fromkeys(_expression(dim) for kind in types for dim in kind.shape)
+    known = [dim for dim in dims if not dim.is_Integer and dim.free_symbols <= example_sizes.keys()]
     return ShapeGuards(
         shapes=tuple(tuple(map(_term, dims)) for dims in shapes),
-        example=tuple(map(tuple, example)),
+        example=example,
         branches=tuple(branches),
         precautions=tuple(precautions),
-        dims={str(dim): term for dim in known if (term := _term_or_none(dim.expr)) is not None},
+        dims={str(dim): term for dim in known if (term := _term_or_none(dim)) is not None},
     )
 
 
-def _symbolic_dims(program: ExportedProgram) -> list[Any]:
-    """Returns each symbolic size of the program's tensors once."""
-    values = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
-    dims: list[Any] = [dim for value in values if isinstance(value, torch.Tensor) for dim in value.shape]
-    return list({dim.node.expr: dim for dim in dims if isinstance(dim, torch.SymInt)}.values())
+def function_name(expression: sympy.Basic) -> str:
+    """Returns the name that the expression's outermost function has in `_graph/sizes.py`, if it is there."""
+    kind = type(expression).__name__
+    return _FUNCTION_NAMES.get(kind, kind.removeprefix("OpaqueUnaryFn_").removeprefix("BitwiseFn_").lower())
 
 
 def _conditions(environment: Any, symbols: list[sympy.Symbol]) -> list[sympy.Basic]:
@@ -99,13 +91,6 @@ def _conditions(environment: Any, symbols: list[sympy.Symbol]) -> list[sympy.Bas
         for condition in dict.fromkeys(conditions)
         if condition is not sympy.true and all(s in environment.backed_var_to_val for s in condition.free_symbols)
     ]
-
-
-def _is_from_model(guard: Any) -> bool:
-    """Tells whether the model's code made the guard. PyTorch's mostly concern strides, which ONNX does not have."""
-    place = guard.sloc.framework_loc
-    file = getattr(place, "filename", str(place))
-    return getattr(place, "name", "") == "_squeeze" or not file.startswith(LIBRARY_FOLDERS)
 
 
 def _concerns_layout(condition: sympy.Basic) -> bool:
@@ -157,10 +142,9 @@ def _term(expression: Any) -> Term:
         return float(expression)
     if isinstance(expression, sympy.Piecewise):
         return _piecewise(expression.args)
-    kind = type(expression).__name__
-    function = _FUNCTION_NAMES.get(kind, kind.removeprefix("OpaqueUnaryFn_").removeprefix("BitwiseFn_").lower())
+    function = function_name(expression)
     if function not in FUNCTIONS:
-        raise _UnknownFunctionError(f"a size is computed with {kind}")
+        raise _UnknownFunctionError(f"a size is computed with {function}")
     return Formula(function, tuple(map(_term, expression.args)))
 
 

@@ -1,0 +1,138 @@
+"""Mends the calls that would lose a symbol, or look at strides, before any operator is reached."""
+
+import builtins
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ort_trainer._torch import compat
+from ort_trainer._torch.tracing.layouts import Layouts
+from ort_trainer._torch.tracing.tensor import TracedTensor
+from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, leaves
+
+aten = torch.ops.aten
+
+
+class PythonCalls(TorchFunctionMode):
+    def __init__(self, layouts: Layouts) -> None:
+        super().__init__()
+        self._layouts = layouts
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.is_contiguous and isinstance(args[0], TracedTensor):
+            args = self._layouts.example(args[0].alias), *args[1:]
+        return _REWRITES.get(function, function)(*args, **(kwargs or {}))
+
+
+def _tensor(data: Any, **options: Any) -> Tensor:
+    has_symbols = any(isinstance(leaf, SYMBOLIC_NUMBERS) for leaf in leaves(data))
+    return (compat.tensor_of_symbols if has_symbols else torch.tensor)(data, **options)
+
+
+def _as_number(index: Any) -> Any:
+    """Reads an index that is a tensor of one integer. PyTorch would ask for the integer's value."""
+    if isinstance(index, slice):
+        return slice(*map(_as_number, (index.start, index.stop, index.step)))
+    is_scalar = isinstance(index, Tensor) and index.dim() == 0
+    return index.item() if is_scalar and index.dtype not in (torch.bool, torch.uint8) else index
+
+
+def _is_symbolic(index: Any) -> bool:
+    parts = (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)
+    return any(isinstance(part, torch.SymInt) for part in parts)
+
+
+def _is_basic(index: Any) -> bool:
+    return index is None or index is Ellipsis or type(index) in (int, slice, torch.SymInt)
+
+
+def _getitem(x: Tensor, index: Any) -> Tensor:
+    indices = list(map(_as_number, index if isinstance(index, tuple) else (index,)))
+    if not any(map(_is_symbolic, indices)) or not all(map(_is_basic, indices)):
+        return x[index]
+    skipped = x.dim() - sum(part is not None and part is not Ellipsis for part in indices)
+    axis = 0
+    for part in indices:
+        if part is None:
+            x = x.unsqueeze(axis)
+        elif isinstance(part, slice):
+            x = aten.slice.Tensor(x, axis, part.start, part.stop, 1 if part.step is None else part.step)
+        elif part is not Ellipsis:
+            x = x.select(axis, part)
+            continue
+        axis += skipped if part is Ellipsis else 1
+    return x
+
+
+def _as_list(x: Tensor) -> Any:
+    if isinstance(x, TracedTensor):
+        return x.tolist()
+    with compat.plain_tensors():
+        return x.tolist()
+
+
+def _as_array(x: Tensor, **options: Any) -> Any:
+    contents = (x.alias.value and x.alias.value.constant) if isinstance(x, TracedTensor) else x
+    if contents is None:
+        raise NotImplementedError("the forward computes with the result of .numpy()")
+    with compat.plain_tensors():
+        return contents.clone().numpy(**options)
+
+
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    Tensor.tolist: _as_list,
+    Tensor.numpy: _as_array,
+    Tensor.__array__: lambda x, dtype=None: np.asarray(_as_array(x), dtype),
+    torch.tensor: _tensor,
+    Tensor.__getitem__: _getitem,
+    Tensor.contiguous: aten.contiguous.default,  # PyTorch would believe that the tensor is contiguous already
+}
+
+
+def _extreme(original: Any, of_tensors: Any, of_sizes: Any, bound: str) -> Callable[..., Any]:
+    def of_two(a: Any, b: Any) -> Any:
+        if isinstance(b, Tensor) and not isinstance(a, Tensor):
+            a, b = b, a
+        if isinstance(a, TracedTensor) and isinstance(b, Tensor | int | float):
+            return of_tensors(a, b) if isinstance(b, Tensor) else a.clamp(**{bound: b})
+        is_size = torch.SymInt in (type(a), type(b)) and {type(a), type(b)} <= {
+            torch.SymInt,
+            torch.SymFloat,
+            int,
+            float,
+        }
+        return of_sizes(a, b) if is_size else original(a, b)
+
+    def extreme(*args: Any, **options: Any) -> Any:
+        if options:
+            return original(*args, **options)
+        items = list(args[0]) if len(args) == 1 else args
+        return original(items) if _TRACED.isdisjoint(map(type, items)) else functools.reduce(of_two, items)
+
+    return extreme
+
+
+_TRACED = frozenset((TracedTensor, torch.SymInt))
+
+
+@contextlib.contextmanager
+def symbolic_builtins() -> Iterator[None]:
+    """Keeps `max`, `min` and `math.pow` from asking for the values of sizes and tensors."""
+    largest = _extreme(max, torch.maximum, torch.sym_max, "min")
+    least = _extreme(min, torch.minimum, torch.sym_min, "max")
+    power = math.pow
+
+    def symbolic_power(base: Any, exponent: Any) -> Any:
+        is_traced = any(isinstance(x, (TracedTensor, *SYMBOLIC_NUMBERS)) for x in (base, exponent))
+        return base**exponent if is_traced else power(base, exponent)
+
+    with mock.patch.multiple(builtins, max=largest, min=least), mock.patch.object(math, "pow", symbolic_power):
+        yield

@@ -1,0 +1,40 @@
+"""Sets PyTorch up for a trace."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ort_trainer._torch import compat
+from ort_trainer._torch.tracing.python_calls import PythonCalls, symbolic_builtins
+from ort_trainer._torch.tracing.tracer import Tracer
+
+
+@contextlib.contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    """Hands every operator to the tracer."""
+    validate = compat.distributions_validate()
+    try:
+        torch.distributions.Distribution.set_default_validate_args(False)  # validation branches on data
+        with (
+            compat.announced_export(),
+            compat.pooling_of_any_size(),
+            # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
+            torch.backends.mkldnn.flags(enabled=False),
+            torch.backends.nnpack.flags(enabled=False),
+            mock.patch(compat.CAUSAL_MASK_DETECTOR, _is_declared_causal),
+            symbolic_builtins(),
+            compat.whole_operators(),
+            tracer,
+            PythonCalls(tracer.layouts),
+        ):
+            yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validate)
+
+
+def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """Replaces PyTorch's look at the values of a transformer's mask, which only chooses a faster kernel."""
+    return is_causal is True

@@ -1,0 +1,150 @@
+"""The sizes of a trace as symbols, and the conditions on them under which the trace is right."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from ort_trainer._torch import compat
+from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, Size
+
+LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+
+_Result = TypeVar("_Result")
+
+
+class Symbols(compat.ShapeEnvWithoutPlaces):
+    """PyTorch's reasoning about sizes, except that it does not rule out size 1 where that changes nothing.
+
+    PyTorch asks whether a size is 1 all the time, to choose strides or a shortcut. A graph has no strides, and the
+    general way gives the same values. So such a question is answered with no, and leaves no guard.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(specialize_zero_one=False, duck_shape=False)
+        self.asked_by_model: list[sympy.Basic] = []  # the guards that are branches in the user's code
+        self._is_inferring = False
+        self._may_pretend = False  # that a size is not 1, although it is in the example
+        self._has_pretended = False
+        self._is_strict = False
+
+    def new_size(self, name: str, example: int) -> Size:
+        return compat.new_size(self, name, example)
+
+    def generally(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """Calls a function as if no size were 1, or else, if that fails, with true answers."""
+        if self._may_pretend or self._is_strict:
+            return function(*args)
+        self._may_pretend, self._has_pretended = True, False
+        try:
+            return function(*args)
+        except Exception:
+            if not self._has_pretended:
+                raise
+            with self.strictly():
+                return function(*args)
+        finally:
+            self._may_pretend = False
+
+    @contextlib.contextmanager
+    def strictly(self) -> Iterator[None]:
+        """Answers every question truly, and guards the answer."""
+        before, self._is_strict = self._is_strict, True
+        try:
+            yield
+        finally:
+            self._is_strict = before
+
+    @contextlib.contextmanager
+    def inferring(self) -> Iterator[None]:
+        """Surrounds code that only works out the type of a result."""
+        before, self._is_inferring = self._is_inferring, True
+        try:
+            yield
+        finally:
+            self._is_inferring = before
+
+    def evaluate_expr(self, question: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        answer = self._general_answer(question, hint, kwargs.get("fallback_value"))
+        if answer is not None:
+            return answer
+        known = len(self.guards)
+        answer = super().evaluate_expr(question, hint, *args, **kwargs)
+        if len(self.guards) > known and _is_model_asking():
+            self.asked_by_model += [guard.expr for guard in self.guards[known:]]
+        return answer
+
+    def _general_answer(self, question: Any, hint: Any, default: bool | None) -> Any:
+        """PyTorch gives a `default` answer with a question where its code is right for all sizes with that answer."""
+        if self._is_strict or not isinstance(hint, bool) or (default is None and not self._is_inferring):
+            return None
+        tests = {test: test.func in (sympy.Ne, sympy.Ge) for test in question.atoms(sympy.Rel) if _tests_for_one(test)}
+        if self._is_inferring and default is not None:
+            tests |= {
+                test: test.func in (sympy.Ne, sympy.Ge) for test in question.atoms(sympy.Rel) if _tests_for_few(test)
+            }
+        answer = sympy.sympify(question.xreplace(tests))
+        if not tests or answer not in (sympy.true, sympy.false):
+            return None
+        if not self._is_inferring and bool(answer) != default:
+            return None
+        if bool(answer) != hint:
+            if not self._may_pretend:
+                return None
+            self._has_pretended = True
+        return answer
+
+
+def _tests_for_one(test: Any) -> bool:
+    if test.func not in (sympy.Eq, sympy.Ne) or sympy.S.One not in test.args:
+        return False
+    return not any("Mod" in type(part).__name__ for part in sympy.preorder_traversal(test))
+
+
+def _tests_for_few(test: Any) -> bool:
+    """Tells whether it asks if a tensor has too few elements for its strides to matter."""
+    return test.rhs == 0 if test.func in (sympy.Eq, sympy.Ne) else test.func in (sympy.Lt, sympy.Ge) and test.rhs == 2
+
+
+def _is_model_asking() -> bool:
+    """Tells whether the innermost code, apart from that of symbolic numbers, is the user's, or a squeeze."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__", "") in (*compat.SYMBOLIC_NUMBER_MODULES, __name__):
+        frame = frame.f_back
+    return frame.f_code.co_name == "_squeeze" or not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS)
+
+
+def expression_of(number: Any) -> Any:
+    """Returns a symbolic number's formula, with all that is known by now applied. A plain number stays as it is."""
+    if not isinstance(number, SYMBOLIC_NUMBERS):
+        return number
+    expression = number.node.expr
+    return int(expression) if expression.is_Integer and isinstance(number, torch.SymInt) else expression
+
+
+def example_of(number: Any) -> Any:
+    """Returns the number's value for the example batch, or None if it depends on data."""
+    return number.node.hint if isinstance(number, SYMBOLIC_NUMBERS) else number
+
+
+def is_same(a: Size, b: Size) -> bool:
+    """Tells whether two sizes have the same formula. It leaves no guard."""
+    return a is b or bool(expression_of(a) == expression_of(b))
+
+
+def require_same(a: Size, b: Size) -> None:
+    if not is_same(a, b):
+        compat.assume(a == b, lambda: f"the sizes {example_of(a)} and {example_of(b)} must be equal")
+
+
+def is_one(size: Size) -> bool:
+    """Asks where the answer matters, and so guards it."""
+    if isinstance(size, int):
+        return size == 1
+    with size.node.shape_env.strictly():
+        return bool(size == 1)
