@@ -1,6 +1,7 @@
 """How often a build runs the batch, in PyTorch and in the runtime, and that the runs it saves were not needed."""
 
 import collections
+import contextlib
 import copy
 import subprocess
 import sys
@@ -12,14 +13,20 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ort_trainer import ExportMismatchError, ORTTrainer, optim
+from ort_trainer import ExportMismatchError, ORTTrainer, UnsupportedModelError, optim
 from ort_trainer._compile.autodiff.rules import RULES
 from ort_trainer._engine.programs import Programs
 from ort_trainer._engine.trial import Trial
 from ort_trainer._runtime.program import Program
 from ort_trainer._torch import check, frontend
 from ort_trainer._torch.capture.functional_model import FunctionalModel
+from ort_trainer._torch.capture.rng import PinnedRandomness
 from tests.support import ROOT, Lambda, assert_identical, classification_batches, mlp
+
+
+def as_library_code(function):
+    """Keeps the watch from taking the function for a part of the model, and undoing its counts."""
+    return types.FunctionType(function.__code__, {"__name__": "types", "torch": torch}, closure=function.__closure__)
 
 
 @pytest.fixture
@@ -34,14 +41,11 @@ def runs(monkeypatch):
             counts.update([name])
             return function(*args, **kwargs)
 
-        # As a library's code, or the watch would take the counting for a part of the model.
-        monkeypatch.setattr(
-            owner, method, types.FunctionType(counted.__code__, {"__name__": "types"}, closure=counted.__closure__)
-        )
+        monkeypatch.setattr(owner, method, as_library_code(counted))
 
-    def uncounted_capture(*args, capture=frontend.capture):
+    def uncounted_capture(*args, capture=frontend.capture, **kwargs):
         before = counts["forward"]
-        graph = capture(*args)
+        graph = capture(*args, **kwargs)
         counts["forward"] = before
         return graph
 
@@ -147,8 +151,85 @@ import sys, torch
 from ort_trainer import ORTTrainer, optim
 from ort_trainer._torch import frontend
 
-frontend.capture = lambda *_: sys.exit(10 + ("torch._dynamo" in sys.modules))
+frontend.capture = lambda *_, **__: sys.exit(10 + ("torch._dynamo" in sys.modules))
 ORTTrainer(torch.nn.Linear(2, 2), None, optim.SGDConfig(), "mse").train_step(torch.ones(3, 2), torch.ones(3, 2))
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 10, result.stderr
+
+
+def wide(function):
+    """Its activations are large, and its first call stores a text, so that a build calls it twice."""
+
+    def forward(m, x):
+        m.kind = "stored"
+        return m.last(function(m, m.first(x).relu_()))
+
+    return Lambda(forward, first=nn.Linear(6, 4096), last=nn.Linear(4096, 3), kind=None)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Lists the large products that the eager run really computes."""
+    computed, compute = [], PinnedRandomness._compute
+
+    def listing(self, func, args, kwargs):
+        result = compute(self, func, args, kwargs)
+        if func is torch.ops.aten.addmm.default and result.shape[1] == 4096:
+            computed.append(result.shape)
+        return result
+
+    monkeypatch.setattr(PinnedRandomness, "_compute", as_library_code(listing))
+    return computed
+
+
+def test_the_second_call_leaves_out_the_arithmetic(runs, products):
+    trainer_for(wide(lambda m, y: F.batch_norm(y, None, None, training=True))).train_step(*classification_batches(1))
+    assert (runs["forward"], len(products)) == (2, 1)
+
+
+LOOKS = {
+    "item": lambda y: y.sum().item(),
+    "tolist": lambda y: y[0, :3].tolist(),
+    "text": lambda y: repr(y.detach().mean()),
+    "array": lambda y: y.detach().numpy().max(),
+    "count": lambda y: len(y.nonzero()),
+}
+
+
+@pytest.mark.parametrize("name", LOOKS)
+def test_the_forward_never_sees_the_values_that_were_left_out(name, capsys):
+    def prints(m, y):
+        with contextlib.suppress(BaseException):
+            print(LOOKS[name](y))
+        return y
+
+    model, (batch,) = wide(prints), classification_batches(1)
+    trainer = trainer_for(model)
+    call = trainer._frontend.read(batch, {}, True).call
+    trainer._frontend.functional_for(call, batch, True)
+    model(batch[0])
+    first, *others = capsys.readouterr().out.splitlines()
+    assert others == [first, first]
+
+
+def keeps_an_average(m, y):
+    if not hasattr(m, "average"):
+        m.average = torch.zeros_like(y)
+    return y + m.average.lerp_(y.detach(), 0.1)
+
+
+def keeps_the_last(m, y):
+    last, m.kept = getattr(m, "kept", y), y.detach()
+    return y + last
+
+
+def is_warm_later(m, y):
+    y, m.is_warm = y * 2 if hasattr(m, "is_warm") else y * 3, True
+    return y
+
+
+@pytest.mark.parametrize("function", [keeps_an_average, keeps_the_last, is_warm_later])
+def test_large_carried_state_is_refused(function):
+    with pytest.raises(UnsupportedModelError, match="computes with what its previous call kept"):
+        trainer_for(wide(function)).train_step(*classification_batches(1))

@@ -34,6 +34,9 @@ class Fingerprints(PinnedRandomness):
             tensors = [*result.outputs, *result.state.values(), *(tensor.grad for tensor in state.values())]
             return repr(result.layout), tuple(self._of_tensor(t) if isinstance(t, Tensor) else repr(t) for t in tensors)
 
+    def knows(self, storage: int) -> bool:
+        return storage in self._by_storage
+
     def forget(self, storages: Iterable[int]) -> None:
         for storage in storages:
             self._by_storage.pop(storage, None)
@@ -45,7 +48,7 @@ class Fingerprints(PinnedRandomness):
         with function_modes_off():
             leaves = [self._of_tensor(leaf) if isinstance(leaf, Tensor) else repr(leaf) for leaf in call.leaves]
         fingerprint = hash((call.operator.name, *call.kwargs, *leaves))
-        result = self._compute(call.operator.func, call.args, call.kwargs)
+        result = self._evaluate(call, fingerprint)
         with function_modes_off():
             for index, tensor in enumerate(call.written):
                 self._learn(tensor, hash((fingerprint, "written", index)))
@@ -54,6 +57,9 @@ class Fingerprints(PinnedRandomness):
                 if storage_address(tensor) not in self._by_storage:  # a view changes no storage
                     self._learn(tensor, hash((fingerprint, index)))
         return result
+
+    def _evaluate(self, call: OperatorCall, fingerprint: int) -> Any:
+        return self._compute(call.operator.func, call.args, call.kwargs)
 
     def _learn(self, tensor: Tensor, fingerprint: int) -> None:
         self._by_storage[storage_address(tensor)] = fingerprint

@@ -15,8 +15,8 @@ from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
 from ort_trainer._torch.capture import written_state
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
-from ort_trainer._torch.capture.observer import Observer
 from ort_trainer._torch.capture.reference import Reference, take_reference
+from ort_trainer._torch.capture.rehearsal import RehearsingObserver
 from ort_trainer._torch.capture.rng import Draws, GlobalGenerators, PinnedRandomness
 from ort_trainer._torch.watch.mode_reads import are_modes
 from ort_trainer._torch.watch.places import Variable
@@ -68,7 +68,7 @@ class _ObservedCalls:
         self._usual = usual
         self._check = check
         self._state = functional.detached_state()
-        self.observer = Observer(functional, self._state, inputs)
+        self.observer = RehearsingObserver(functional, self._state, inputs)
         self.fingerprint: Hashable = None
         self.reference: Reference | None = None
 
@@ -98,11 +98,21 @@ class _ObservedCalls:
             if not changes:
                 return written_state.Writes([], observer, reads)
             second_call = Undo(functional.roots(), reads)
-            observer.start_again([*self._state.values(), *self._inputs])
-            result = self._call()
-            if observer.of_result(result, self._state) != first or observer.is_stale((result.outputs, result.state)):
-                written_state.refuse_carried(second_call.changes() or changes)
+            stack.enter_context(second_call.recording())
+            with observer.rehearsing():
+                is_same = self._computes_again(first)
+            if observer.is_broken_off or not is_same:
+                second_call.restore()
+                if not self._computes_again(first):
+                    written_state.refuse_carried(second_call.changes() or changes)
             return written_state.Writes(second_call.changes(), observer, reads, from_batch)
+
+    def _computes_again(self, fingerprint: Hashable) -> bool:
+        observer = self.observer
+        observer.start_again([*self._state.values(), *self._inputs])
+        result = self._call()
+        is_stale = observer.is_stale((result.outputs, result.state))
+        return not is_stale and observer.of_result(result, self._state) == fingerprint
 
     def _keep(self, result: Result, fingerprint: Hashable) -> None:
         """Keeps what spares the ablations and the check a run of their own."""

@@ -20,7 +20,7 @@ _WEIGHTS = object()
 _EARLIER_CALL = object()  # which computed it from the batch or the weights
 _NO_SOURCES: frozenset[Any] = frozenset()
 
-_READS_INTO_PYTHON = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__array__}
+READS_INTO_PYTHON = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__array__}
 _LIFT = torch.ops.aten.lift_fresh.default  # its operand is new, as from torch.tensor
 # These clamp a tensor of their own under no_grad, which their rewrites account for.
 _EXPORTED_WHOLE = (torch.cosine_similarity, torch.nn.functional.gaussian_nll_loss)
@@ -37,7 +37,7 @@ class _CallTracker(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.current = function
-        if function not in _READS_INTO_PYTHON:
+        if function not in READS_INTO_PYTHON:
             return function(*args, **(kwargs or {}))
         self.has_read_data = True
         result = function(*args, **(kwargs or {}))

@@ -45,6 +45,9 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
         return changed
 
     def __exit__(self, *_: object) -> None:
+        self.restore()
+
+    def restore(self) -> None:
         with self._reads.paused():
             for place in list(self._changed_variables()):
                 place.write(place.value)
