@@ -233,3 +233,30 @@ def test_a_global_backward_hook_is_refused():
     with hook, pytest.raises(UnsupportedModelError, match="backward hooks would never run"):
         trainer.train_step(*classification_batches(1)[0])
     trainer.train_step(*classification_batches(1)[0])
+
+
+def test_a_write_is_undone_that_comes_before_any_code_which_reads_it():
+    def scaled(self, y):
+        return y * self.scale + self.shift
+
+    def forward(self, y):
+        self.scale, self.shift = 2.0, y.detach().mean()
+        return scaled(self, y)
+
+    model = net(forward, scale=1.0)
+    ORTTrainer(model, None, optim.SGDConfig(), F.cross_entropy).train_step(*classification_batches(1))
+    assert model.scale == 1.0
+    assert not hasattr(model, "shift")
+
+
+def test_carried_state_is_refused_that_is_written_before_any_code_which_reads_it():
+    def centred(self, y):
+        return y - self.first_mean
+
+    def forward(self, y):
+        if "first_mean" not in dir(self):
+            self.first_mean = y.detach().mean()
+        return centred(self, y)
+
+    with pytest.raises(UnsupportedModelError, match="'first_mean'"):
+        ORTTrainer(net(forward), None, optim.SGDConfig(), F.cross_entropy).train_step(*classification_batches(1))

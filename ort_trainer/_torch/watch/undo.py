@@ -25,6 +25,7 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
         self._postponed: defaultdict[Hashable, list[Place]] = defaultdict(list)
         self._contents: dict[int, tuple[Place, Any]] = {}  # of containers and arrays, by id
         self._variables: dict[int, tuple[Place, Mapping[str, Any], dict[str, Any]]] = {}  # of namespaces, by id
+        self._with_postponed_names: set[int] = set()  # the ids of those places
         # The empty containers among the modules' attributes, which are most of all: each with its owner and name.
         self._empty: list[tuple[Any, Place, str]] = []
         with reads.paused():
@@ -66,6 +67,24 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
         for key in unread:
             self._postponed[key].append(owner)
 
+    def _postpone_unread(self, owner: Place, namespace: Mapping[str, Any]) -> None:
+        if id(owner) not in self._with_postponed_names:
+            self._with_postponed_names.add(id(owner))
+            self._postpone(owner, [type(owner.value), *(namespace.keys() - self._reads.attributes)])
+
+    def _variable(self, owner: Place, namespace: Mapping[str, Any], name: str) -> Variable:
+        """Gives the place its value from the start. The run may have written it before any code that reads it ran."""
+        place = Variable(owner, namespace, name)
+        kept = self._variables.get(_key_of(owner, namespace))
+        if kept is not None and self._is_written_by_run(owner, name):
+            place.value = kept[2].get(name, MISSING)
+        return place
+
+    def _is_written_by_run(self, owner: Place, name: str) -> bool:
+        """Tells whether a change of the variable is the run's. Imports and threads write to classes and modules too."""
+        is_shared = owner.value is None or isinstance(owner.value, type | types.ModuleType)
+        return not is_shared or name in self._reads.assigned
+
     def _follow(self, news: list[Hashable]) -> None:
         owners = {id(owner): owner for key in news for owner in self._postponed.pop(key, ())}
         self._queue.extend(owners.values())
@@ -92,7 +111,7 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
             self._contents[id(value)] = place, dict(value.items()) if isinstance(value, dict) else list(value)
 
     def _keep_variables(self, owner: Place, namespace: Mapping[str, Any]) -> None:
-        key = id(owner.value if isinstance(owner.value, type) else namespace)
+        key = _key_of(owner, namespace)
         if key in self._variables:
             return
         self._variables[key] = owner, namespace, dict(namespace)
@@ -127,12 +146,9 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
         for owner, namespace, before in self._variables.values():
             if _holds_same(namespace, before):
                 continue
-            # Imports and other threads write to classes and Python modules too.
-            is_shared = owner.value is None or isinstance(owner.value, type | types.ModuleType)
             for name in dict.fromkeys([*before, *namespace]):
-                place = self.places.get((*owner.path, name))
-                is_ours = not is_shared or name in self._reads.assigned
-                if place is None and is_ours and namespace.get(name, MISSING) is not before.get(name, MISSING):
+                has_changed = namespace.get(name, MISSING) is not before.get(name, MISSING)
+                if has_changed and (*owner.path, name) not in self.places and self._is_written_by_run(owner, name):
                     place = Variable(owner, namespace, name)
                     place.value = before.get(name, MISSING)
                     yield place
@@ -146,6 +162,10 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
         if not items or len(now) != len(before) or (isinstance(now, dict) and list(now) != list(before)):
             return [container]
         return [item for item in items if item.read() is not item.value]
+
+
+def _key_of(owner: Place, namespace: Mapping[str, Any]) -> int:
+    return id(owner.value if isinstance(owner.value, type) else namespace)  # a class has a new `vars` each time
 
 
 def _holds_same(now: Any, before: Any) -> bool:

@@ -48,6 +48,17 @@ class _TensorAttributes:
 _ATTRIBUTE_BAGS = (types.SimpleNamespace, argparse.Namespace, nn.Module, _TensorAttributes)
 
 
+class _Class:
+    """What a walk asks of a class, for each of its many objects."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind  # which keeps its id from being used again
+        self.is_library = is_library_class(kind)
+        self.is_all_attributes = _is_all_attributes(kind)
+        self.computes_attributes = _computes_attributes(kind)
+        self.slots = _slots_of(kind)
+
+
 @dataclass
 class Roots:
     modules: Mapping[nn.Module, str]  # those of the model and of loss_fn, with their paths
@@ -68,6 +79,7 @@ class Walk:
         self._seen: dict[int, Place] = {}
         self._module_tensors: set[int] = set()  # the ids of their parameters and buffers
         self._queue: deque[Place] = deque()
+        self._classes: dict[int, _Class] = {}  # by id
         for module, path in roots.modules.items():
             self._add_root(module, ("module", path, id(module)), f"module {path!r}" if path else "the model")
             self._add_tensor_attributes(module, path)
@@ -81,6 +93,15 @@ class Walk:
 
     def _postpone(self, owner: Place, unread: Iterable[Hashable]) -> None:
         """Is told the names and code that would lead further from this place, if they were read. See `Undo`."""
+
+    def _postpone_unread(self, owner: Place, namespace: Mapping[str, Any]) -> None:
+        """Is told a namespace, whose other names would lead further if they were read."""
+
+    def _variable(self, owner: Place, namespace: Mapping[str, Any], name: str) -> Variable:
+        return Variable(owner, namespace, name)
+
+    def _class(self, kind: type) -> _Class:
+        return self._classes.get(id(kind)) or self._classes.setdefault(id(kind), _Class(kind))
 
     def _add_root(self, value: Any, key: Hashable, scope: str) -> None:
         self._add(Place(None, value, key, title="the attribute {}", scope=scope))
@@ -157,7 +178,7 @@ class Walk:
             self._open_container(place)
             self._open_attributes(place)
         else:
-            place.summary = kind if _is_all_attributes(kind) else _summary_of_whole(value)
+            place.summary = kind if self._class(kind).is_all_attributes else _summary_of_whole(value)
             self._open_attributes(place)
 
     def _open_container(self, place: Place) -> None:
@@ -209,7 +230,7 @@ class Walk:
                 self._add_class(base)
 
     def _add_class(self, kind: type) -> None:
-        if id(kind) not in self._seen and not is_library_class(kind):
+        if id(kind) not in self._seen and not self._class(kind).is_library:
             self._add_root(kind, ("class", id(kind)), f"class {kind.__name__}")
 
     def _open_attributes(self, place: Place) -> None:
@@ -218,16 +239,16 @@ class Walk:
         self._add_class(kind)
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             self._add_variables(place, value.__dict__)
-        for name in _slots_of(kind):
+        for name in self._class(kind).slots:
             self._add(Slot(place, value, name))
 
     def _add_variables(self, owner: Place, namespace: Mapping[str, Any]) -> None:
         value = owner.value
         names = self._reads.attributes
         self.namespaces.append((owner, namespace))
-        is_read_whole = type(value) in self._reads.read_whole or _computes_attributes(type(value))
-        wanted = [key for key in namespace if is_read_whole or key in names]
-        self._postpone(owner, [type(value), *(namespace.keys() - names)])
+        is_read_whole = type(value) in self._reads.read_whole or self._class(type(value)).computes_attributes
+        wanted = list(namespace if is_read_whole else filter(names.__contains__, namespace))
+        self._postpone_unread(owner, namespace)
         if isinstance(value, types.ModuleType) and is_library(namespace):
             # Only a patch matters here, as of `F.gelu`. The rest is the library's own business.
             wanted = [name for name in wanted if isinstance(namespace[name], _CODE)]
@@ -240,7 +261,7 @@ class Walk:
     def _add_names(self, owner: Place, namespace: Mapping[str, Any], names: list[str]) -> None:
         for name in names:
             if (*owner.path, name) not in self.places:
-                self._add(Variable(owner, namespace, name))
+                self._add(self._variable(owner, namespace, name))
 
 
 def is_argument(path: Path) -> bool:
