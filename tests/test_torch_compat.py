@@ -1,8 +1,10 @@
 """Each private name of PyTorch does what we use it for. On a new release, a failure here names what moved."""
 
 import ast
+import gc
 import inspect
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -61,6 +63,35 @@ class Operators(compat.TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.seen.append(operator)
         return operator(*args, **(kwargs or {}))
+
+
+def test_views_have_the_address_of_their_storage():
+    x = torch.ones(3)
+    assert compat.storage_address(x) == compat.storage_address(x[1:]) != compat.storage_address(x.clone())
+
+
+def test_a_weak_reference_to_a_storage_lasts_as_long_as_its_memory():
+    weight = torch.ones(3, requires_grad=True)
+    hidden = weight.exp()
+    reference, loss = weakref.ref(hidden.untyped_storage()), hidden.sum()
+    del hidden
+    gc.collect()
+    assert reference() is not None  # autograd alone holds it
+    loss.backward()
+    assert reference() is None
+
+
+def test_a_mode_that_torch_compile_leaves_alone():
+    class Negating(compat.UncompiledDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return -operator(*args, **(kwargs or {}))
+
+    graphs, x = [], torch.ones(2)
+    compiled = torch.compile(torch.add, backend=lambda graph, _: graphs.append(graph) or graph)
+    with Negating():
+        y = compiled(x, x)
+    assert (y.tolist(), graphs) == ([-2, -2], [])
+    assert not hasattr(Negating.__torch_dispatch__, "__wrapped__")  # by the function that imports Dynamo
 
 
 def test_trees():

@@ -4,13 +4,14 @@ Equal values would prove too little: a new adapter adds zeros, and so does a ter
 fingerprint is a hash of the operators that led to it, with all their arguments.
 """
 
+import functools
+import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_trainer._torch.capture.functional_model import Result
 from ort_trainer._torch.capture.operator_calls import OperatorCall, tensors_among
@@ -23,8 +24,9 @@ class Fingerprints(PinnedRandomness):
 
     def __init__(self, given: Sequence[Tensor]) -> None:
         super().__init__()
-        self._by_storage: dict[int, int] = {}
-        self._reserved: list[StorageWeakRef] = []  # so that no later storage gets the address of one that is known
+        self._tables: list[dict[int, Any]] = []
+        self._by_storage: dict[int, int] = self._new_table()
+        self._lifelines: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         for index, tensor in enumerate(given):
             self._learn(tensor, index)
 
@@ -44,6 +46,14 @@ class Fingerprints(PinnedRandomness):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._run(OperatorCall(func, args, kwargs or {}))
 
+    def _new_table(self) -> dict[int, Any]:
+        """Returns a dict by the addresses of storages. An entry goes with its storage, as the address is used again.
+
+        Reserving the addresses instead would fragment the heap, and take half as much memory again.
+        """
+        self._tables.append({})
+        return self._tables[-1]
+
     def _run(self, call: OperatorCall) -> Any:
         with function_modes_off():
             leaves = [self._of_tensor(leaf) if isinstance(leaf, Tensor) else repr(leaf) for leaf in call.leaves]
@@ -62,8 +72,11 @@ class Fingerprints(PinnedRandomness):
         return self._compute(call.operator.func, call.args, call.kwargs)
 
     def _learn(self, tensor: Tensor, fingerprint: int) -> None:
-        self._by_storage[storage_address(tensor)] = fingerprint
-        self._reserved.append(StorageWeakRef(tensor.untyped_storage()))
+        storage = storage_address(tensor)
+        self._by_storage[storage] = fingerprint
+        self._lifelines[storage] = weakref.ref(
+            tensor.untyped_storage(), functools.partial(_drop, self._tables, storage)
+        )
 
     def _of_tensor(self, tensor: Tensor) -> Hashable:
         if tensor.layout is not torch.strided or tensor.is_nested:
@@ -72,6 +85,11 @@ class Fingerprints(PinnedRandomness):
             self._learn(tensor, _checksum(tensor))
         geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
         return self._by_storage[storage], geometry, tensor.requires_grad
+
+
+def _drop(tables: list[dict[int, Any]], storage: int, _: object) -> None:
+    for table in tables:
+        table.pop(storage, None)
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -57,14 +57,16 @@ class Observer(Fingerprints):
         self.calls = _CallTracker()
         self._is_forward_only = True
         weights = frozenset[Any]([_WEIGHTS])
-        self._sources = {storage_address(t): weights if t.requires_grad else _NO_SOURCES for t in state.values()}
+        self._sources: dict[int, frozenset[Any]] = self._new_table()
+        self._sources |= {storage_address(t): weights if t.requires_grad else _NO_SOURCES for t in state.values()}
         for tensor, name in zip(inputs, functional.call.names, strict=True):
             self._sources[storage_address(tensor)] = frozenset([name])
-        self._read_only = {storage_address(tensor): name for name, tensor in state.items()}
-        self._carrying_gradient: set[int] = set()
+        self._read_only: dict[int, str] = self._new_table()
+        self._read_only |= {storage_address(tensor): name for name, tensor in state.items()}
+        self._carrying_gradient: dict[int, bool] = self._new_table()
         self._outside: list[weakref.ref[Tensor]] = []
         # Each storage from outside. Once it has been written to, it has a tensor over it and a copy of its old values.
-        self._backups: dict[int, tuple[Tensor, Tensor] | None] = {}
+        self._backups: dict[int, tuple[Tensor, Tensor] | None] = self._new_table()
         self.failure: tuple[str, set[str]] | None = None  # the module and the inputs of the operator that raised
 
     @contextlib.contextmanager
@@ -81,10 +83,11 @@ class Observer(Fingerprints):
     def start_again(self, kept: Iterable[Tensor]) -> None:
         """Puts the tensors from outside back, and marks what the last run computed from the batch or the weights."""
         self.undo_outside_writes()
-        self.forget(self._backups)
+        self.forget(list(self._backups))
         self._sources |= dict.fromkeys(self._backups, _NO_SOURCES)
         for storage in self._sources.keys() - set(map(storage_address, kept)):
-            self._sources[storage] = frozenset([_EARLIER_CALL] if self._sources[storage] else [])
+            if self._sources.get(storage):
+                self._sources[storage] = frozenset([_EARLIER_CALL])
 
     def has_written_outside(self) -> bool:
         return any(self._backups.values())
@@ -98,7 +101,7 @@ class Observer(Fingerprints):
         return _EARLIER_CALL in self._sources_in(nest)
 
     def undo_outside_writes(self) -> None:
-        for whole, old_values in filter(None, self._backups.values()):
+        for whole, old_values in list(filter(None, self._backups.values())):
             whole.data.copy_(old_values)
 
     def _run(self, call: OperatorCall) -> Any:
@@ -140,7 +143,7 @@ class Observer(Fingerprints):
             if storage in self._backups:
                 self._outside.append(weakref.ref(tensor))
             if tensor.requires_grad:
-                self._carrying_gradient.add(storage)
+                self._carrying_gradient[storage] = True
         for tensor in call.written:
             self._inspect_write(tensor)
 

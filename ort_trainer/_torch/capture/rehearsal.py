@@ -38,8 +38,8 @@ class RehearsingObserver(Observer):
         self.is_broken_off = False  # noted here as well, since the model may catch anything
         self._layouts: dict[int, _Layout | list[_Layout]] = {}  # of large results, by their operator's fingerprint
         self._is_rehearsing = False
-        self._made: set[int] = set()  # the storages that the rehearsal has made
-        self._hollow: set[int] = set()  # those among them that it has not filled, or has filled from such
+        # The storages that the rehearsal has made, each with whether it is hollow, or was filled from one that is.
+        self._made: dict[int, bool] = self._new_table()
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -77,9 +77,9 @@ class RehearsingObserver(Observer):
 
     def _rehearse(self, call: OperatorCall, fingerprint: int) -> Any:
         written = set(map(storage_address, call.written))
-        is_hollow = not self._hollow.isdisjoint(map(storage_address, call.operands))
+        is_hollow = any(map(self._made.get, map(storage_address, call.operands)))
         tags = call.operator.func.tags
-        if not written <= self._made or (is_hollow and torch.Tag.dynamic_output_shape in tags):
+        if not written <= self._made.keys() or (is_hollow and torch.Tag.dynamic_output_shape in tags):
             self._break_off()
         if (layouts := self._layouts.get(fingerprint)) is not None:
             result = tuple(map(_hollow, layouts)) if isinstance(layouts, list) else _hollow(layouts)
@@ -92,13 +92,11 @@ class RehearsingObserver(Observer):
         if is_hollow and not results and result is not None:
             self._break_off()
         new = {storage for storage in map(storage_address, results) if not self.knows(storage)}
-        self._made |= new
-        if is_hollow:
-            self._hollow |= new | written
+        self._made |= dict.fromkeys(new | written, is_hollow)
         return result
 
     def _refuse_if_hollow(self, tensor: Tensor) -> None:
-        if tensor.layout is not torch.strided or storage_address(tensor) in self._hollow:
+        if tensor.layout is not torch.strided or self._made.get(storage_address(tensor)):
             self._break_off()
 
     def _break_off(self) -> NoReturn:

@@ -149,9 +149,7 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
             for name in dict.fromkeys([*before, *namespace]):
                 has_changed = namespace.get(name, MISSING) is not before.get(name, MISSING)
                 if has_changed and (*owner.path, name) not in self.places and self._is_written_by_run(owner, name):
-                    place = Variable(owner, namespace, name)
-                    place.value = before.get(name, MISSING)
-                    yield place
+                    yield self._variable(owner, namespace, name)
         for place in list(self.places.values()):
             if isinstance(place, Variable | Slot) and place.read() is not place.value:
                 yield place
