@@ -228,7 +228,6 @@ def test_indexing_and_writing_in_place():
     assert_follows_pytorch(Lambda(forward, linear=nn.Linear(4, 6)), batches)
 
 
-@pytest.mark.exports
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(name):
     """At its full size and with its dropout, through the trainer's own comparison with PyTorch."""

@@ -294,7 +294,7 @@ def _redirect_forward(replacement: Replacement, thread: threading.Thread) -> Ite
 
 @contextlib.contextmanager
 def _unrecorded_grad_mode(enabled: bool) -> Iterator[None]:
-    """Sets the grad mode unseen by the export, which did not see the change that this one undoes."""
+    """Sets the grad mode unseen by function modes, which did not see the change that this one undoes."""
     before = torch.is_grad_enabled()
     with function_modes_off():
         torch.set_grad_enabled(enabled)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from ort_trainer._base import heap, nesting
 from ort_trainer._base.errors import ExportMismatchError, InputError, UnsupportedModelError
@@ -37,7 +37,7 @@ from ort_trainer._torch.weights import ModuleWeights
 
 _logger = logging.getLogger("ort_trainer")
 
-BREAK_POINTS_IN_MODELS.extend([nn.Module.__call__.__code__, fx.Interpreter.run_node.__code__])
+BREAK_POINTS_IN_MODELS.append(nn.Module.__call__.__code__)
 
 # The programs of an earlier structure keep its modules alive.
 _MAX_STRUCTURES = 4

@@ -8,6 +8,8 @@ import onnx_ir as ir
 from ort_trainer._graph import DOMAIN
 from ort_trainer._torch import compat
 
+NO_DTYPE = -1  # what a translation gets for dtype=None
+
 
 class _Opset:
     """Stands for onnxscript's opset 18, so that only a build that translates imports it."""

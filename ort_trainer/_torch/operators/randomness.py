@@ -81,7 +81,7 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     aten.native_dropout.default: _native_dropout,
 }
 
-# These write the sample into their first argument. The export only sees their functional twins.
+# These write the sample into their first argument.
 IN_PLACE_SAMPLERS: dict[Any, Callable[..., Any]] = {
     aten.bernoulli_.float: lambda draw, x, p=0.5, **_: _bernoulli(draw, x, p),
     aten.bernoulli_.Tensor: _bernoulli,

@@ -7,27 +7,26 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ort_trainer._torch.operators.emitting import constant, op
+from ort_trainer._torch.operators.emitting import NO_DTYPE, constant, op
 from ort_trainer._torch.operators.sizes import as_type, is_fraction
 from ort_trainer._torch.operators.stock import stock_translation
 
 aten = torch.ops.aten
 _INT64, _DOUBLE = ir.DataType.INT64, ir.DataType.DOUBLE
-_NO_DTYPE = -1  # the exporter's dtype=None
 
 
-def _arange(start: Any, end: Any, step: Any = 1, dtype: int = _NO_DTYPE, **_: Any) -> Any:
+def _arange(start: Any, end: Any, step: Any = 1, dtype: int = NO_DTYPE, **_: Any) -> Any:
     numbers = (start, end, step)
     if not any(map(is_fraction, numbers)):
         whole = op.Range(*(as_type(x, _INT64) for x in numbers))
-        return whole if dtype in (_NO_DTYPE, _INT64) else op.Cast(whole, to=dtype)
-    if dtype != _NO_DTYPE and ir.DataType(dtype).is_integer():
+        return whole if dtype in (NO_DTYPE, _INT64) else op.Cast(whole, to=dtype)
+    if dtype != NO_DTYPE and ir.DataType(dtype).is_integer():
         return stock_translation(aten.arange.start_step)(start, end, step, dtype=dtype)
     start, end, step = (as_type(x, _DOUBLE) for x in numbers)
     count = op.Ceil(op.Div(op.Sub(end, start), step))
     # The runtime's Range would add up the steps, and their errors with them.
     values = op.Add(start, op.Mul(op.Range(constant(0, _DOUBLE), count, constant(1, _DOUBLE)), step))
-    return op.Cast(values, to=ir.DataType.FLOAT if dtype == _NO_DTYPE else dtype)
+    return op.Cast(values, to=ir.DataType.FLOAT if dtype == NO_DTYPE else dtype)
 
 
 def _linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
@@ -45,8 +44,8 @@ def _linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None
 def _with_exact_number(operator: Any, position: int) -> Callable[..., Any]:
     def translate(*args: Any, **options: Any) -> Any:
         given = list(args)
-        dtype = options.get("dtype", _NO_DTYPE)
-        if dtype == _NO_DTYPE:
+        dtype = options.get("dtype", NO_DTYPE)
+        if dtype == NO_DTYPE:
             dtype = getattr(given[0], "dtype", None)
         if isinstance(given[position], float) and dtype == _DOUBLE:
             given[position] = constant(given[position], _DOUBLE)

@@ -1,4 +1,4 @@
-"""PyTorch's recurrent layers as ONNX's, a layer and direction at a time. The export would unroll them at one length."""
+"""PyTorch's recurrent layers as ONNX's, a layer and direction at a time. A trace would unroll them at one length."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators.emitting import constant, op
+from ort_trainer._torch.operators.emitting import NO_DTYPE, constant, op
 from ort_trainer._torch.tracing.values import Call, Number, Value, leaves, mapped
 
 aten = torch.ops.aten
@@ -17,7 +17,6 @@ _EXACT_READERS = (aten.scalar_tensor.default, aten.arange.default, aten.arange.s
 # Translations take a Python number for one of this type.
 _ASSUMED_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32, complex: torch.complex64}
 _STAND_INS = {torch.bool: True, torch.int64: 1, torch.float64: 1.0}
-_NO_DTYPE = -1
 
 
 def onnx_dtype(dtype: torch.dtype) -> ir.DataType:
@@ -39,7 +38,7 @@ def prepare(call: Call, given: Callable[[Value], ir.Value]) -> tuple[Any, list[A
             return _cast(value, argument, dtypes[key])
         if isinstance(argument, Number) and argument.type.dtype.is_floating_point and target not in _EXACT_READERS:
             return _cast(value, argument, dtypes.get(key) or _first_floating_dtype(call))
-        return _NO_DTYPE if key == "dtype" and argument is None else _plain(value)
+        return NO_DTYPE if key == "dtype" and argument is None else _plain(value)
 
     args = [convert(index, argument) for index, argument in enumerate(call.args)]
     return target, args, {name: convert(name, argument) for name, argument in call.kwargs.items()}

@@ -70,7 +70,7 @@ def _accepting_proxies(function: Callable[..., Any], *, is_builtin: bool = False
         proxy = next((operand for operand in operands if isinstance(operand, Proxy)), None)
         if proxy is not None and not options:
             return proxy._apply(function, operands)
-        # A builtin is looked up late, since the export puts in its own `min` and `max` for sizes.
+        # A builtin is looked up late, since the trace puts in its own `min` and `max` for sizes.
         current = getattr(builtins, function.__name__) if is_builtin else function
         return current(*operands, **options)
 
