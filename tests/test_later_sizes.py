@@ -21,6 +21,7 @@ def test_arithmetic_on_sizes_is_pythons():
         "negative divisor": lambda n: n // -3 + n % -5,
         "share": lambda n: math.ceil(n * 0.15),
         "share rounded down": lambda n: math.floor(n * 0.7),
+        "two factors": lambda n: math.ceil(n * 0.1 * 3),
         "halves": lambda n: round(n / 2),
         "root": lambda n: math.floor(n**0.5),
     }

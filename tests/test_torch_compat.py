@@ -21,7 +21,7 @@ from tests.support import Lambda
 
 aten = torch.ops.aten
 
-_USED_THERE_ALONE = ("FunctionMeta", "Replacement", "DimDynamic", "SLoc", "FakeTensorMode")
+_USED_THERE_ALONE = ("FunctionMeta", "Replacement", "DimDynamic", "SLoc", "SymNode", "FakeTensorMode")
 
 
 def offered_names():
@@ -353,6 +353,13 @@ def test_questions_about_sizes_come_through_known_modules_with_their_default(siz
     torch.fx.experimental.symbolic_shapes.guard_or_false(size == 1)
     assert [default for default, _ in asked] == [None, False]
     assert all(modules <= set(compat.SYMBOLIC_NUMBER_MODULES) for _, modules in asked)
+
+
+def test_fractions_are_computed_in_pythons_order(sizes):
+    size = compat.new_size(sizes, "rows", 3)
+    with compat.fractions_in_order():
+        share = size * 0.1 * 3
+    assert float(share.node.expr.subs(size.node.expr, 10)) == 10 * 0.1 * 3 != 10 * (0.1 * 3)
 
 
 def test_a_branch_on_values_raises(sizes):

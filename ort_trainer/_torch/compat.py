@@ -33,6 +33,7 @@ try:
     from torch._refs import tensor as tensor_of_symbols
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.autograd.function import FunctionMeta, _is_setup_context_defined, _SingleLevelFunction
+    from torch.fx.experimental.sym_node import SymNode
     from torch.fx.experimental.symbolic_shapes import (
         DimDynamic,
         GuardOnDataDependentSymNode,
@@ -168,6 +169,19 @@ class ShapeEnvWithoutPlaces(ShapeEnv):
 
     def _get_stack_summary(self, *_: Any, **__: Any) -> tuple[SLoc, str]:
         return SLoc(None, None), ""
+
+
+def fractions_in_order() -> contextlib.AbstractContextManager[Any]:
+    """Keeps SymPy from turning `n * 0.1 * 3` into `n * 0.30000000000000004`, which rounds differently."""
+
+    def closed(node: Any) -> Any:
+        is_open = node.pytype is float and (node.expr.is_Add or node.expr.is_Mul)
+        return node.float_truediv(node.wrap_float(1.0)) if is_open else node  # SymPy does not look into a quotient
+
+    def in_order(operation: Any) -> Any:
+        return lambda a, b: operation(closed(a), closed(b))
+
+    return mock.patch.multiple(SymNode, **{name: in_order(getattr(SymNode, name)) for name in ("add", "sub", "mul")})
 
 
 def fake_mode(sizes: ShapeEnv | None) -> FakeTensorMode:

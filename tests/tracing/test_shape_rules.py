@@ -16,6 +16,7 @@ from ort_trainer._torch.tracing.tracer import Tracer
 from ort_trainer._torch.tracing.values import Origin
 
 NAMES = (
+    *("constant_pad_nd", "index_select", "new_zeros"),
     *("view", "reshape", "expand", "transpose", "t", "permute", "unsqueeze", "squeeze", "select", "narrow", "cat"),
     *("matmul", "addmm", "mean", "sum", "softmax", "add", "where", "masked_fill", "lerp", "flatten", "__getitem__"),
     *(f"nn.functional.{name}" for name in ("linear", "conv1d", "conv2d", "max_pool2d", "layer_norm", "embedding")),

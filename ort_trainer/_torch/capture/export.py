@@ -25,9 +25,9 @@ from ort_trainer._torch.capture.python_trace import traced_forward, traced_state
 from ort_trainer._torch.capture.semantics import TrainingSemantics, traceable_momentum
 from ort_trainer._torch.compat import GuardOnDataDependentSymNode
 from ort_trainer._torch.operators.stock import OTHER_OPERATIONS
+from ort_trainer._torch.tracing.askers import LIBRARY_FOLDERS
 from ort_trainer._torch.tracing.guards import read_guards
 from ort_trainer._torch.tracing.running import tracing
-from ort_trainer._torch.tracing.symbols import LIBRARY_FOLDERS
 from ort_trainer._torch.tracing.trace import Trace, finish
 from ort_trainer._torch.tracing.tracer import Tracer
 from ort_trainer._torch.tracing.values import Origin

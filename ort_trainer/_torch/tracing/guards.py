@@ -79,6 +79,7 @@ def function_name(expression: sympy.Basic) -> str:
 def _conditions(environment: Any, symbols: list[sympy.Symbol]) -> list[sympy.Basic]:
     checks = [check for group in environment.deferred_runtime_asserts.values() for check in group]
     conditions = [environment.replace(guard.expr) for guard in (*environment.guards, *checks)]
+    conditions += map(environment.replace, environment.long_guards)
     for symbol in symbols:
         bounds = environment.var_to_range[symbol]
         if bounds.lower > 0:

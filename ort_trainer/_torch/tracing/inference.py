@@ -50,8 +50,7 @@ class Inference:
         if operator in shapes.RULES:
             if (shape := shapes.RULES[operator](*args, **kwargs)) is None:
                 return None
-            joined = [x.dtype for x in leaves(args[0])]
-            result = self.type_of(kwargs.get("dtype") or functools.reduce(torch.promote_types, joined), shape)
+            result = self.type_of(shapes.dtype_of(operator, args, kwargs), shape)
             return [result, args[1], args[1]] if operator is markers.batch_norm else result
         if _is_elementwise(operator):
             return self.type_of(_elementwise_dtype(operator, args, kwargs), shapes.elementwise(*args, **kwargs))
@@ -84,7 +83,8 @@ def _key_of(operand: Any) -> Any:
 def _is_elementwise(operator: Any) -> bool:
     schema = compat.schema_of(operator)
     has_one_result = [str(result.type) for result in schema.returns] == ["Tensor"]
-    return operator.namespace == "aten" and torch.Tag.pointwise in operator.tags and has_one_result
+    is_pointwise = torch.Tag.pointwise in operator.tags or operator.overloadpacket is aten.where
+    return operator.namespace == "aten" and is_pointwise and has_one_result
 
 
 def _elementwise_dtype(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype:

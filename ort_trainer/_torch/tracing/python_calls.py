@@ -20,6 +20,8 @@ from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, leaves
 
 aten = torch.ops.aten
 
+_GRADIENT_FUNCTION = object()  # enough for `x.grad_fn is None`
+
 
 class PythonCalls(TorchFunctionMode):
     def __init__(self, layouts: Layouts) -> None:
@@ -72,6 +74,12 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
     return x
 
 
+def _is_leaf(x: Tensor) -> bool:
+    """Answers in the place of autograd, which is off."""
+    value = x.alias.value if isinstance(x, TracedTensor) else None
+    return not x.requires_grad or (value is not None and (value.is_input or not value.is_differentiable))
+
+
 def _as_list(x: Tensor) -> Any:
     if isinstance(x, TracedTensor):
         return x.tolist()
@@ -88,6 +96,8 @@ def _as_array(x: Tensor, **options: Any) -> Any:
 
 
 _REWRITES: dict[Any, Callable[..., Any]] = {
+    Tensor.is_leaf.__get__: _is_leaf,  # type: ignore[attr-defined]
+    Tensor.grad_fn.__get__: lambda x: None if _is_leaf(x) else _GRADIENT_FUNCTION,  # type: ignore[attr-defined,union-attr]
     Tensor.tolist: _as_list,
     Tensor.numpy: _as_array,
     Tensor.__array__: lambda x, dtype=None: np.asarray(_as_array(x), dtype),
@@ -97,19 +107,14 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _extreme(original: Any, of_tensors: Any, of_sizes: Any, bound: str) -> Callable[..., Any]:
+def _extreme(original: Any, of_tensors: Any, of_numbers: Any, bound: str) -> Callable[..., Any]:
     def of_two(a: Any, b: Any) -> Any:
         if isinstance(b, Tensor) and not isinstance(a, Tensor):
             a, b = b, a
         if isinstance(a, TracedTensor) and isinstance(b, Tensor | int | float):
             return of_tensors(a, b) if isinstance(b, Tensor) else a.clamp(**{bound: b})
-        is_size = torch.SymInt in (type(a), type(b)) and {type(a), type(b)} <= {
-            torch.SymInt,
-            torch.SymFloat,
-            int,
-            float,
-        }
-        return of_sizes(a, b) if is_size else original(a, b)
+        are_numbers = {type(a), type(b)} <= {torch.SymInt, torch.SymFloat, int, float}
+        return of_numbers(a, b) if are_numbers else original(a, b)
 
     def extreme(*args: Any, **options: Any) -> Any:
         if options:
@@ -120,7 +125,7 @@ def _extreme(original: Any, of_tensors: Any, of_sizes: Any, bound: str) -> Calla
     return extreme
 
 
-_TRACED = frozenset((TracedTensor, torch.SymInt))
+_TRACED = frozenset((TracedTensor, torch.SymInt, torch.SymFloat))
 
 
 @contextlib.contextmanager

@@ -47,9 +47,10 @@ class Recorder:
         self.origin = Origin("the model", False)  # of the calls that come next
         self._inference = Inference(self.symbols)
         self._stopped: dict[Value, Value] = {}
+        self._items: dict[Value, Any] = {}
 
     def add_input(self, dtype: torch.dtype, shape: Sequence[Size], is_differentiable: bool) -> Value:
-        self.inputs.append(Value(self._inference.type_of(dtype, shape), is_differentiable))
+        self.inputs.append(Value(self._inference.type_of(dtype, shape), is_differentiable, is_input=True))
         return self.inputs[-1]
 
     def constant(self, tensor: Tensor) -> Value:
@@ -100,6 +101,11 @@ class Recorder:
 
     def number_in(self, value: Value) -> Any:
         """Returns the only element as a symbolic number."""
+        if value not in self._items:
+            self._items[value] = self._new_number(value)
+        return self._items[value]
+
+    def _new_number(self, value: Value) -> Any:
         compat.assume(math.prod(value.type.shape) == 1, lambda: "only a tensor of one element has an item")
         dtype = value.type.dtype
         if dtype == torch.bool:

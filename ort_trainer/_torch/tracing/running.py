@@ -20,6 +20,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
         torch.distributions.Distribution.set_default_validate_args(False)  # validation branches on data
         with (
             compat.announced_export(),
+            compat.fractions_in_order(),
             compat.pooling_of_any_size(),
             # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
             torch.backends.mkldnn.flags(enabled=False),

@@ -5,13 +5,14 @@ call to PyTorch. The eager run has shown that the call is valid for the example,
 sizes could break.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ort_trainer._torch.compat import assume
+from ort_trainer._torch.compat import assume, statically_known_true
 from ort_trainer._torch.operators import markers
 from ort_trainer._torch.tracing.symbols import example_of, is_same, require_same
 from ort_trainer._torch.tracing.values import Size, TensorType, leaves
@@ -228,7 +229,50 @@ def _per_channel(x: TensorType, scale: TensorType, *_: Any) -> Shape:
     return x.shape
 
 
-# The result has the dtype of the first operand, unless the call names one.
+def _pad(x: TensorType, pads: Shape, mode: Any = "constant", value: Any = None) -> Shape | None:
+    if isinstance(mode, str) and mode != "constant":
+        return None
+    shape = list(x.shape)
+    for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), start=1):
+        shape[-axis] = shape[-axis] + before + after
+        if not statically_known_true(before >= 0) or not statically_known_true(after >= 0):
+            assume(shape[-axis] >= 0, lambda: "a padding cuts off more than there is")
+    return shape
+
+
+def _arange(end: Any, **_: Any) -> Shape | None:
+    return (end,) if isinstance(end, torch.SymInt) and statically_known_true(end >= 0) else None
+
+
+def _any(x: TensorType, axis: int, keepdim: bool = False) -> Shape | None:
+    return _replaced(x.shape, axis, *[1] * keepdim) if x.shape and x.dtype == torch.bool else None
+
+
+def _index_select(x: TensorType, axis: int, indices: TensorType) -> Shape | None:
+    return _replaced(x.shape, axis, *indices.shape) if x.shape and indices.shape else None
+
+
+def _index(x: TensorType, indices: Sequence[TensorType | None]) -> Shape | None:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return None
+    kept = [size for axis, size in enumerate(x.shape) if axis not in given]
+    are_adjacent = max(given) - min(given) < len(given)
+    place = min(given) if are_adjacent else 0
+    return (*kept[:place], *elementwise(*given.values()), *kept[place:])
+
+
+def dtype_of(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype:
+    """Returns the dtype of the result of an operator that has a rule."""
+    named: torch.dtype | None = kwargs.get("dtype")
+    if named is not None:
+        return named
+    if operator is aten.arange.default:
+        return torch.int64
+    given = [x.dtype for x in leaves(args[0]) if isinstance(x, TensorType)]
+    return functools.reduce(torch.promote_types, given) if given else torch.get_default_dtype()
+
+
 RULES: dict[Any, Callable[..., Shape | None]] = {
     **dict.fromkeys((markers.stop, markers.dropout, markers.dropout_bits, markers.cotangent), _unchanged),
     **dict.fromkeys((markers.uniform_like, markers.normal_like, aten.zeros_like.default), _unchanged),
@@ -241,6 +285,14 @@ RULES: dict[Any, Callable[..., Shape | None]] = {
     **dict.fromkeys((markers.batch_norm, markers.frozen_batch_norm), _per_channel),
     aten.copy.default: lambda x, source, *_: _expand(source, x.shape) if isinstance(source, TensorType) else x.shape,
     markers.cross_entropy: lambda logits, labels, reduction, _: () if reduction else labels.shape,
+    **dict.fromkeys((aten.pad.default, aten.constant_pad_nd.default), _pad),
+    **dict.fromkeys((aten.zeros.default, aten.ones.default), lambda shape, **_: shape),
+    **dict.fromkeys((aten.new_zeros.default, aten.new_ones.default), lambda x, shape, **_: shape),
+    aten.scalar_tensor.default: lambda number, **_: (),
+    aten.arange.default: _arange,
+    aten.any.dim: _any,
+    aten.index.Tensor: _index,
+    aten.index_select.default: _index_select,
     aten.expand.default: _expand,
     aten.permute.default: lambda x, order: [x.shape[axis] for axis in order],
     aten.unsqueeze.default: _unsqueeze,

@@ -1,19 +1,18 @@
 """The sizes of a trace as symbols, and the conditions on them under which the trace is right."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import sympy
 import torch
 
 from ort_trainer._torch import compat
+from ort_trainer._torch.tracing import askers
 from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, Size
 
-LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+# PyTorch tries to prove each guard and to learn from it. On longer formulas that takes seconds, and finds nothing.
+_MAX_REASONED_LENGTH = 14
 
 _Result = TypeVar("_Result")
 
@@ -28,6 +27,7 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
     def __init__(self) -> None:
         super().__init__(specialize_zero_one=False, duck_shape=False)
         self.asked_by_model: list[sympy.Basic] = []  # the guards that are branches in the user's code
+        self.long_guards: list[sympy.Basic] = []  # those that PyTorch does not know of
         self._is_inferring = False
         self._may_pretend = False  # that a size is not 1, although it is in the example
         self._has_pretended = False
@@ -73,11 +73,29 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
         answer = self._general_answer(question, hint, kwargs.get("fallback_value"))
         if answer is not None:
             return answer
-        known = len(self.guards)
-        answer = super().evaluate_expr(question, hint, *args, **kwargs)
-        if len(self.guards) > known and _is_model_asking():
-            self.asked_by_model += [guard.expr for guard in self.guards[known:]]
+        if isinstance(hint, bool) and _is_long(question):
+            answer = sympy.sympify(hint)
+            guards = [question if hint else sympy.Not(question)]
+            self.long_guards += guards
+        else:
+            known = len(self.guards)
+            try:
+                answer = super().evaluate_expr(question, hint, *args, **kwargs)
+            except compat.GuardOnDataDependentSymNode:
+                if (answer := self._asserted_answer(question)) is None:
+                    raise
+            guards = [guard.expr for guard in self.guards[known:]]
+        if guards and askers.is_model_asking():
+            self.asked_by_model += guards
         return answer
+
+    def _asserted_answer(self, question: Any) -> Any:
+        """Lets an `assert` on data pass, as it has in the eager run."""
+        answer = askers.answer_that_passes() if question.is_Relational or question.is_Boolean else None
+        if answer is None:
+            return None
+        self.guard_or_defer_runtime_assert(question if answer else sympy.Not(question), "assert")
+        return sympy.sympify(answer)
 
     def _general_answer(self, question: Any, hint: Any, default: bool | None) -> Any:
         """PyTorch gives a `default` answer with a question where its code is right for all sizes with that answer."""
@@ -100,6 +118,10 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
         return answer
 
 
+def _is_long(formula: sympy.Basic) -> bool:
+    return sum(1 for _ in sympy.preorder_traversal(formula)) > _MAX_REASONED_LENGTH
+
+
 def _tests_for_one(test: Any) -> bool:
     if test.func not in (sympy.Eq, sympy.Ne) or sympy.S.One not in test.args:
         return False
@@ -109,14 +131,6 @@ def _tests_for_one(test: Any) -> bool:
 def _tests_for_few(test: Any) -> bool:
     """Tells whether it asks if a tensor has too few elements for its strides to matter."""
     return test.rhs == 0 if test.func in (sympy.Eq, sympy.Ne) else test.func in (sympy.Lt, sympy.Ge) and test.rhs == 2
-
-
-def _is_model_asking() -> bool:
-    """Tells whether the innermost code, apart from that of symbolic numbers, is the user's, or a squeeze."""
-    frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__", "") in (*compat.SYMBOLIC_NUMBER_MODULES, __name__):
-        frame = frame.f_back
-    return frame.f_code.co_name == "_squeeze" or not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS)
 
 
 def expression_of(number: Any) -> Any:
@@ -138,6 +152,7 @@ def is_same(a: Size, b: Size) -> bool:
 
 
 def require_same(a: Size, b: Size) -> None:
+    """Guards that two sizes are equal. Raises if they differ in the example."""
     if not is_same(a, b):
         compat.assume(a == b, lambda: f"the sizes {example_of(a)} and {example_of(b)} must be equal")
 

@@ -26,6 +26,7 @@ class Value:
     type: TensorType
     is_differentiable: bool = False
     constant: torch.Tensor | None = None
+    is_input: bool = False
 
 
 class Number(Value):
