@@ -49,8 +49,10 @@ def compare(function, leaves):
         if (sizes := guards.admit(shapes)) is not None:
             try:
                 expected = [(result.dtype, list(result.shape)) for result in call(list(map(torch.ones, shapes)))]
-            except IndexError:  # a matter of the indices' values, which the graph checks as it runs
-                continue
+            except (IndexError, RuntimeError) as error:
+                if isinstance(error, IndexError) or "out of DATA bounds" in str(error):
+                    continue  # a matter of the indices' values, which the graph checks as it runs
+                raise
             assert [(result.dtype, [size_for(size, sizes) for size in result.shape]) for result in results] == expected
             count += 1
     return count

@@ -15,15 +15,15 @@ KNOWN_TRANSLATED = frozenset(
     _to_copy.default abs.default add.Tensor addmm.default amax.default argmax.default avg_pool2d.default
     bitwise_and.Tensor bitwise_not.default bitwise_or.Tensor bmm.default cat.default constant_pad_nd.default
     conv1d.default conv2d.default cos.default cumsum.default div.Tensor eq.Scalar eq.Tensor erf.default exp.default
-    expand.default fill.Tensor floor.default ge.Scalar ge.Tensor gelu.default gt.Scalar gt.Tensor index.Tensor index_put.default
-    layer_norm.default le.Scalar le.Tensor leaky_relu.default linalg_vector_norm.default log.default log_softmax.int
-    logical_not.default lt.Scalar lt.Tensor matmul.default max_pool2d.default maximum.default mean.default mean.dim
-    minimum.default mm.default mul.Tensor ne.Scalar ne.Tensor neg.default new_ones.default new_zeros.default
-    ones.default ones_like.default pad.default permute.default pow.Tensor_Scalar pow.Tensor_Tensor reciprocal.default
-    relu.default repeat.default rsqrt.default select.int select_scatter.default sigmoid.default silu.default
-    sin.default slice.Tensor slice_scatter.default softmax.int sqrt.default stack.default sub.Tensor sum.default
-    sum.dim_IntList t.default tanh.default transpose.int tril.default triu.default unsqueeze.default view.default
-    where.ScalarOther where.ScalarSelf where.self zeros.default zeros_like.default
+    expand.default fill.Tensor floor.default ge.Scalar ge.Tensor gelu.default gt.Scalar gt.Tensor index.Tensor
+    index_put.default layer_norm.default le.Scalar le.Tensor leaky_relu.default linalg_vector_norm.default log.default
+    log_softmax.int logical_not.default lt.Scalar lt.Tensor matmul.default max_pool2d.default maximum.default
+    mean.default mean.dim minimum.default mm.default mul.Tensor ne.Scalar ne.Tensor neg.default new_ones.default
+    new_zeros.default ones.default ones_like.default pad.default permute.default pow.Tensor_Scalar pow.Tensor_Tensor
+    reciprocal.default relu.default repeat.default rsqrt.default select.int select_scatter.default sigmoid.default
+    silu.default sin.default slice.Tensor slice_scatter.default softmax.int sqrt.default stack.default sub.Tensor
+    sum.default sum.dim_IntList t.default tanh.default transpose.int tril.default triu.default unsqueeze.default
+    view.default where.ScalarOther where.ScalarSelf where.self zeros.default zeros_like.default
     """.split()  # noqa: SIM905
 )
 KNOWN_UNTRANSLATED = frozenset(

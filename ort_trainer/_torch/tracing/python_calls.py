@@ -88,7 +88,7 @@ def _as_list(x: Tensor) -> Any:
 
 
 def _as_array(x: Tensor, **options: Any) -> Any:
-    contents = (x.alias.value and x.alias.value.constant) if isinstance(x, TracedTensor) else x
+    contents: Tensor | None = getattr(x.alias.value, "constant", None) if isinstance(x, TracedTensor) else x
     if contents is None:
         raise NotImplementedError("the forward computes with the result of .numpy()")
     with compat.plain_tensors():
@@ -97,7 +97,7 @@ def _as_array(x: Tensor, **options: Any) -> Any:
 
 _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.is_leaf.__get__: _is_leaf,  # type: ignore[attr-defined]
-    Tensor.grad_fn.__get__: lambda x: None if _is_leaf(x) else _GRADIENT_FUNCTION,  # type: ignore[attr-defined,union-attr]
+    Tensor.grad_fn.__get__: lambda x: None if _is_leaf(x) else _GRADIENT_FUNCTION,  # type: ignore[union-attr]
     Tensor.tolist: _as_list,
     Tensor.numpy: _as_array,
     Tensor.__array__: lambda x, dtype=None: np.asarray(_as_array(x), dtype),

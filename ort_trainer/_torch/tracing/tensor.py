@@ -93,7 +93,7 @@ class TracedTensor(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.alias.type.shape)}, dtype={self.alias.type.dtype})"
 
 
