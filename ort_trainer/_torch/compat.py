@@ -155,7 +155,10 @@ def whole_operators() -> contextlib.AbstractContextManager[Any]:
 
 def announced_export() -> contextlib.AbstractContextManager[Any]:
     """Has `torch.compiler.is_compiling` and `is_exporting` say yes. Libraries then do not branch on data."""
-    return mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
+    from torch._export.utils import _compiling_state_context
+
+    context: contextlib.AbstractContextManager[Any] = _compiling_state_context()
+    return context
 
 
 def tensor_without_memory(kind: type, shape: Any, strides: Any, dtype: torch.dtype, requires_grad: bool) -> Any:
@@ -168,7 +171,7 @@ class ShapeEnvWithoutPlaces(ShapeEnv):
     """Does not note where each guard comes from, for which PyTorch would import all of torch.export."""
 
     def _get_stack_summary(self, *_: Any, **__: Any) -> tuple[SLoc, str]:
-        return SLoc(None, None), ""
+        return SLoc("the trace", None), ""
 
 
 def fractions_in_order() -> contextlib.AbstractContextManager[Any]:
