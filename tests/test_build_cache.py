@@ -260,6 +260,14 @@ def test_a_step_with_an_array_that_looks_learned_is_not_stored(folder, table, en
     assert len(folder.entries()) == entries
 
 
+def test_a_step_with_a_table_that_the_forward_computes_is_stored(folder):
+    def forward(self, x):
+        return (x @ torch.arange(400.0).sin().view(20, 20) * self.weight).square().mean()
+
+    assert_follows_pytorch(Lambda(forward, weight=torch.ones(20)), [(torch.randn(3, 20),)], tolerance=1e-4)
+    assert len(folder.entries()) == 1
+
+
 @pytest.mark.parametrize(("width", "entries"), [(8, 0), (2, 1)])
 def test_a_file_with_larger_constants_is_not_stored(folder, width, entries):
     quantized = numpy_helper.from_array(np.ones((width, width), np.int8), "quantized")

@@ -3,9 +3,10 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -22,6 +23,7 @@ class DeferredModel:
 
     make: Callable[[], ir.Model]
     digest: str  # two of these share it only if they make the same model
+    copied: Sequence[np.ndarray]  # the arrays and lists that the forward has made constants of
 
     @functools.cached_property
     def model(self) -> ir.Model:

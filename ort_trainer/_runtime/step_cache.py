@@ -14,7 +14,7 @@ from ort_trainer._base import heap, progress
 from ort_trainer._base.cache_folder import CacheFolder
 from ort_trainer._compile.autodiff.registration import has_user_rules
 from ort_trainer._compile.step import compile_step
-from ort_trainer._graph.forward import ForwardGraph
+from ort_trainer._graph.forward import DeferredModel, ForwardGraph
 from ort_trainer._graph.target import Target
 from ort_trainer._runtime.packed import PackedStep
 
@@ -71,25 +71,26 @@ def _group(digest: str) -> str:
 
 def _may_hold_weights(forward: ForwardGraph) -> bool:
     """Weights are inputs of a graph. But a file may hold some as constants, and a module as NumPy arrays."""
+    if isinstance(forward.source, DeferredModel):
+        return any(map(_looks_learned, forward.source.copied))
     model = forward.model
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     attributes = [found for node in model.graph.all_nodes() for found in node.attributes.values()]
     tensors += [found.value for found in attributes if found.type == ir.AttributeType.TENSOR]
-    is_suspect = _looks_learned if forward.probe is None else _may_be_weights_of_a_file
-    return any(map(is_suspect, filter(None, tensors)))
+    return any(map(_may_be_weights_of_a_file, filter(None, tensors)))
 
 
 def _may_be_weights_of_a_file(tensor: ir.TensorProtocol) -> bool:
     return tensor.size > _MAX_FILE_CONSTANT or isinstance(tensor, ir.ExternalTensor)
 
 
-def _looks_learned(tensor: ir.TensorProtocol) -> bool:
-    """Tells weights from the masks and tables of indices that a forward computes."""
-    if tensor.size <= _MAX_DIFFERENT_VALUES:
+def _looks_learned(array: np.ndarray) -> bool:
+    """Tells weights from masks and tables of indices."""
+    if array.size <= _MAX_DIFFERENT_VALUES:
         return False
-    if tensor.dtype.is_floating_point():
-        return len(np.unique(tensor.numpy())) > _MAX_DIFFERENT_VALUES
-    return tensor.dtype.is_integer() and tensor.dtype.bitwidth <= 8  # as quantized weights are
+    if array.dtype.kind in "fc":
+        return len(np.unique(array)) > _MAX_DIFFERENT_VALUES
+    return array.dtype in (np.int8, np.uint8)  # as quantized weights are
 
 
 def _describe_installation() -> str | None:

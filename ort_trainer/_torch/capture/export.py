@@ -138,7 +138,7 @@ def _trace(
     batch_types = [value.type for value in trace.inputs[len(state) :]]
     numbers = functional.python.numbers
     return ForwardGraph(
-        source=_deferred_model(trace, [port.name for port in ports], [port.name for port in outputs]),
+        source=_deferred_model(tracer, trace, ports, list(outputs)),
         guards=read_guards(tracer.recorder.symbols, batch_types, trace.dims),
         output_count=len(tensors),
         written=tuple(written),
@@ -158,16 +158,18 @@ def _running_origin(module_state: ModuleState) -> Origin:
     return Origin(module_state.label(module), module_state.is_in_loss_fn(module))
 
 
-def _deferred_model(trace: Trace, input_names: list[str], output_names: list[str]) -> DeferredModel:
+def _deferred_model(tracer: Tracer, trace: Trace, inputs: list[Port], outputs: list[Port]) -> DeferredModel:
+    names = [port.name for port in inputs], [port.name for port in outputs]
+
     def translate() -> ir.Model:
         from ort_trainer._torch.translation import assembly  # it imports onnxscript, which is slow
 
         with progress.stage("translating"), _silenced():
-            return assembly.translate(trace, input_names, output_names)
+            return assembly.translate(trace, *names)
 
-    return DeferredModel(
-        translate, hashlib.sha256(repr((trace.digest(), input_names, output_names)).encode()).hexdigest()
-    )
+    digest = hashlib.sha256(repr((trace.digest(), names)).encode()).hexdigest()
+    copied = (x.float() if x.is_floating_point() else x for x in tracer.tensors_from_outside())  # NumPy lacks bfloat16
+    return DeferredModel(translate, digest, [tensor.numpy(force=True) for tensor in copied])
 
 
 def _refuse_written_attributes(functional: FunctionalModel, written: list[str]) -> None:

@@ -7,7 +7,7 @@ import torch
 from ort_trainer._torch.tracing import inverses
 from ort_trainer._torch.tracing.layouts import Layouts
 from ort_trainer._torch.tracing.recorder import Recorder
-from ort_trainer._torch.tracing.symbols import example_of, is_one
+from ort_trainer._torch.tracing.symbols import example_of, is_one, require_same
 from ort_trainer._torch.tracing.tensor import Alias, new_tensor
 from ort_trainer._torch.tracing.values import Value
 
@@ -28,6 +28,8 @@ class Memory:
 
     def write(self, target: Alias, value: Value) -> None:
         """Carries the value up to the root. The other aliases are made from that again when they are read."""
+        for size, new_size in zip(target.type.shape, value.type.shape, strict=True):
+            require_same(size, new_size)  # an operand may not broadcast the tensor that is written to
         self._separate_copies(target.root())
         tracked = target.root(within_autograd=True)
         is_unseen = tracked.parent is not None or not torch.is_grad_enabled()

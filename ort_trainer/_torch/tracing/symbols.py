@@ -101,12 +101,10 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
         """PyTorch gives a `default` answer with a question where its code is right for all sizes with that answer."""
         if self._is_strict or not isinstance(hint, bool) or (default is None and not self._is_inferring):
             return None
-        tests = {test: test.func in (sympy.Ne, sympy.Ge) for test in question.atoms(sympy.Rel) if _tests_for_one(test)}
-        if self._is_inferring and default is not None:
-            tests |= {
-                test: test.func in (sympy.Ne, sympy.Ge) for test in question.atoms(sympy.Rel) if _tests_for_few(test)
-            }
-        answer = sympy.sympify(question.xreplace(tests))
+        is_about_strides = self._is_inferring and default is not None
+        comparisons = question.atoms(sympy.Rel)
+        tests = [test for test in comparisons if _tests_for_one(test) or (is_about_strides and _tests_for_few(test))]
+        answer = sympy.sympify(question.xreplace({test: test.func in (sympy.Ne, sympy.Ge) for test in tests}))
         if not tests or answer not in (sympy.true, sympy.false):
             return None
         if not self._is_inferring and bool(answer) != default:

@@ -110,10 +110,8 @@ class Tracer(compat.UncompiledDispatchMode):
         for decomposition in decompositions_of(operator):
             if (results := self._inside(decomposition, *args, **kwargs)) is not NotImplemented:
                 return results
-        is_tracked = torch.is_grad_enabled() and passes_gradient(operator)
-        is_differentiable = is_tracked and any(
-            getattr(x, "requires_grad", False) for x in leaves((args, *kwargs.values()))
-        )
+        is_wanted = any(getattr(x, "requires_grad", False) for x in leaves((args, *kwargs.values())))
+        is_differentiable = is_wanted and torch.is_grad_enabled() and passes_gradient(operator)
         return self.recorder.record(operator, values, named_values, is_differentiable)
 
     def _inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +153,8 @@ class Tracer(compat.UncompiledDispatchMode):
         targets = [args[index] if index < len(args) else kwargs[name] for index, name in twin.written]
         options = {name: given for name, given in kwargs.items() if name not in twin.outs}
         results = self._inside(twin.function, *args, **options)
-        results = results if len(targets) > 1 or len(compat.schema_of(operator).returns) > 1 else [results]
+        count = len(compat.schema_of(operator).returns)
+        results = results if len(targets) > 1 or count > 1 else [results]
         for target, value in zip(leaves(targets), leaves(results[-len(targets) :]), strict=True):
             if value.type.dtype != target.dtype:
                 value = self._inside(Tensor.to, new_tensor(value), target.dtype)
@@ -163,7 +162,6 @@ class Tracer(compat.UncompiledDispatchMode):
                 target.become(new_tensor(value))
             else:
                 self._memory.write(target.alias, value)
-        count = len(compat.schema_of(operator).returns)
         returned = targets if count == len(targets) else mapped(Value, new_tensor, results[:count])
         return None if not count else returned[0] if count == 1 else tuple(returned)
 

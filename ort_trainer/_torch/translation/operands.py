@@ -53,11 +53,8 @@ def _promotion(call: Call) -> tuple[Any, dict[int | str, torch.dtype]]:
     args, kwargs = mapped(Value, _stand_in, (call.args, call.kwargs))
     promoted = rule.preview_type_promotion(tuple(args), kwargs)
     dtypes = {**promoted.args_dtypes, **promoted.kwargs_dtypes}
-    numbers = [
-        key
-        for key, dtype in dtypes.items()
-        if _is_other_number((call.kwargs if isinstance(key, str) else call.args)[key], dtype)
-    ]
+    arguments = {**dict(enumerate(call.args)), **call.kwargs}
+    numbers = [key for key, dtype in dtypes.items() if _is_other_number(arguments[key], dtype)]
     for key in numbers:
         (kwargs if isinstance(key, str) else args)[key] = torch.empty((), dtype=dtypes[key], device="meta")
     return exporter.overload_for(call.target.overloadpacket, tuple(args), kwargs) if numbers else call.target, dtypes
@@ -88,10 +85,8 @@ def _cast(value: Any, argument: Any, dtype: torch.dtype) -> Any:
     if dtype.is_complex:
         return _as_complex(value, argument, dtype)
     if not isinstance(argument, Value):
-        return constant(
-            torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None).to(dtype).item(),
-            onnx_dtype(dtype),
-        )
+        exact = torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None, device="cpu")
+        return constant(exact.to(dtype).item(), onnx_dtype(dtype))
     cast = op.Cast(value, to=onnx_dtype(dtype))
     cast.dtype = onnx_dtype(dtype)
     cast.shape = value.shape
