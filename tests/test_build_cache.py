@@ -385,3 +385,11 @@ def test_a_new_process_hits_until_the_model_is_edited(folder, tmp_path):
     assert hits_in_a_new_process(path, MODEL.replace("y + 1", "y - 1")) == [True, False]
     assert hits_in_a_new_process(path, MODEL.replace("2.0", "3.0")) == [False, False]
     assert hits_in_a_new_process(path, MODEL.replace("tanh", "sin")) == [False, False]
+
+
+def test_a_hit_loads_no_translations(folder, tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(MODEL)
+    command = [sys.executable, "-c", f"{SCRIPT}print('onnxscript' in sys.modules)", path]
+    outputs = [subprocess.check_output(command, cwd=ROOT, text=True) for _ in range(2)]
+    assert [output.split()[-1] for output in outputs] == ["True", "False"]

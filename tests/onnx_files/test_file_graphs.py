@@ -42,7 +42,7 @@ class Restored:
 
     def __init__(self, model, loss_fn, batch):
         self.frontend = sgd(model, loss_fn)._frontend
-        self.capture = next(self.frontend.captures(self.read(batch), True, None))
+        self.capture = next(self.frontend.captures(self.read(batch), True, None, None))
         self.graph = ForwardGraph.from_bytes(self.capture.graph.to_bytes())
 
     def read(self, batch):

@@ -27,7 +27,7 @@ KNOWN_TRANSLATED = frozenset(
     """.split()  # noqa: SIM905
 )
 KNOWN_UNTRANSLATED = frozenset(
-    ("__and__.Tensor", "__or__.Tensor", "min.other", "max.other", "rsub.Scalar", "square.default")
+    ("__and__.Tensor", "__or__.Tensor", "min.other", "max.other", "rsub.Scalar", "lstm_cell.default", "square.default")
 )
 
 

@@ -234,9 +234,9 @@ def _pad(x: TensorType, pads: Shape, mode: Any = "constant", value: Any = None) 
         return None
     shape = list(x.shape)
     for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), start=1):
+        if cuts := [torch.sym_min(pad, 0) for pad in (before, after) if not statically_known_true(pad >= 0)]:
+            assume(shape[-axis] + sum(cuts) >= 0, lambda: "a padding cuts off more than there is")
         shape[-axis] = shape[-axis] + before + after
-        if not statically_known_true(before >= 0) or not statically_known_true(after >= 0):
-            assume(shape[-axis] >= 0, lambda: "a padding cuts off more than there is")
     return shape
 
 
