@@ -15,9 +15,12 @@ class _Opset:
     """Stands for onnxscript's opset 18, so that only a build that translates imports it."""
 
     def __getattr__(self, op_type: str) -> Any:
-        import onnxscript
+        def add_node(*inputs: Any, **attributes: Any) -> Any:
+            import onnxscript
 
-        return lambda *inputs, **attributes: getattr(onnxscript.opset18, op_type)(*inputs, **attributes)
+            return getattr(onnxscript.opset18, op_type)(*inputs, **attributes)
+
+        return add_node
 
 
 op: Any = _Opset()
