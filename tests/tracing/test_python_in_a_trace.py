@@ -40,7 +40,15 @@ def test_questions_and_indices():
     def count(x):
         return (x[0] > -100).sum()
 
+    def written(x):
+        y = x + 0
+        y[:, x.shape[1] - 1] = x[:, 0]
+        y[0, x[0].argmax()] = 1.0
+        y[..., : count(x) - 2] = 0.5
+        return y
+
     functions = {
+        "writes at symbols": written,
         "leaf": lambda x: x * x.is_leaf + x * 2 * x.detach().is_leaf + x * 4 * (x.grad_fn is None),
         "constant": lambda x: x * int(torch.tensor(3) * 2) * float(torch.ones(2).numpy().sum()),
         "list": lambda x: x * x.detach()[0, :2].tolist()[1],

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_trainer._torch.tracing.symbols import is_same
 from ort_trainer._torch.tracing.tensor import View
 
 aten = torch.ops.aten
@@ -33,11 +34,7 @@ def _piece(base: Tensor, new: Tensor, position: int, lengths: Sequence[Any], axi
 
 
 def _slice(base: Tensor, new: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
-    return (
-        new
-        if start in (None, 0) and step == 1 and end in (None, 2**63 - 1)
-        else base.slice_scatter(new, axis, start, end, step)
-    )
+    return new if is_same(new.shape[axis], base.shape[axis]) else base.slice_scatter(new, axis, start, end, step)
 
 
 def _reshaped(base: Tensor, new: Tensor, *_: Any) -> Tensor:

@@ -56,10 +56,25 @@ def _is_basic(index: Any) -> bool:
     return index is None or index is Ellipsis or type(index) in (int, slice, torch.SymInt)
 
 
-def _getitem(x: Tensor, index: Any) -> Tensor:
+def _symbolic_indices(index: Any) -> list[Any] | None:
+    """Returns the index for each axis, if they make a view and one of them is a symbol."""
     indices = list(map(_as_number, index if isinstance(index, tuple) else (index,)))
-    if not any(map(_is_symbolic, indices)) or not all(map(_is_basic, indices)):
-        return x[index]
+    return indices if any(map(_is_symbolic, indices)) and all(map(_is_basic, indices)) else None
+
+
+def _getitem(x: Tensor, index: Any) -> Tensor:
+    indices = _symbolic_indices(index)
+    return x[index] if indices is None else _view(x, indices)
+
+
+def _setitem(x: Tensor, index: Any, value: Any) -> None:
+    if (indices := _symbolic_indices(index)) is None:
+        x[index] = value
+    else:
+        _view(x, indices)[...] = value
+
+
+def _view(x: Tensor, indices: list[Any]) -> Tensor:
     skipped = x.dim() - sum(part is not None and part is not Ellipsis for part in indices)
     axis = 0
     for part in indices:
@@ -103,6 +118,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.__array__: lambda x, dtype=None: np.asarray(_as_array(x), dtype),
     torch.tensor: _tensor,
     Tensor.__getitem__: _getitem,
+    Tensor.__setitem__: _setitem,
     Tensor.contiguous: aten.contiguous.default,  # PyTorch would believe that the tensor is contiguous already
 }
 
