@@ -53,7 +53,7 @@ def _promotion(call: Call) -> tuple[Any, dict[int | str, torch.dtype]]:
     args, kwargs = mapped(Value, _stand_in, (call.args, call.kwargs))
     promoted = rule.preview_type_promotion(tuple(args), kwargs)
     dtypes = {**promoted.args_dtypes, **promoted.kwargs_dtypes}
-    arguments = {**dict(enumerate(call.args)), **call.kwargs}
+    arguments: dict[Any, Any] = {**dict(enumerate(call.args)), **call.kwargs}
     numbers = [key for key, dtype in dtypes.items() if _is_other_number(arguments[key], dtype)]
     for key in numbers:
         (kwargs if isinstance(key, str) else args)[key] = torch.empty((), dtype=dtypes[key], device="meta")
