@@ -41,6 +41,12 @@ def _linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None
     return torch.where(index < torch.sym_max(steps // 2, 1), rising, falling).to(dtype)
 
 
+def _eye(rows: Any, columns: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    # PyTorch's decomposition compares the narrowest integers that fit, which older runtimes cannot.
+    is_diagonal = torch.arange(rows).unsqueeze(1) == torch.arange(rows if columns is None else columns)
+    return is_diagonal.to(dtype or torch.get_default_dtype())
+
+
 def _with_exact_number(operator: Any, position: int) -> Callable[..., Any]:
     def translate(*args: Any, **options: Any) -> Any:
         given = list(args)
@@ -64,7 +70,11 @@ _FILLS = {
     aten.masked_fill.Scalar: 2,
 }
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.linspace.default: _linspace}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.linspace.default: _linspace,
+    aten.eye.default: _eye,
+    aten.eye.m: _eye,
+}
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.arange.default: lambda end, **options: _arange(0, end, **options),
