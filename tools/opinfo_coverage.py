@@ -78,13 +78,16 @@ def is_usable(sample: Sample) -> bool:
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
-    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= TOLERANCE * max(theirs.norm().item(), 1))
+    if ours.shape != theirs.shape:
+        return False
+    return bool((ours.cpu() - theirs).norm() <= TOLERANCE * max(theirs.norm().item(), 1))
 
 
-def judge(model: Samples) -> tuple[str, str]:
+def judge(model: Samples, device: str) -> tuple[str, str]:
     outputs, gradients = reference(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.5)  # its first buffers are the gradients
-    trainer = ORTTrainer(model, optim_config=optimizer, options={"debug": {"check_model_export": False}})
+    options = {"device": {"id": device}, "debug": {"check_model_export": False}}
+    trainer = ORTTrainer(model, optim_config=optimizer, options=options)
     try:
         results = trainer.train_step(torch.ones(()))
     except ORTTrainerError as error:
@@ -104,19 +107,23 @@ def judge(model: Samples) -> tuple[str, str]:
     return ("right", "") if all(map(agree, found, gradients)) else ("wrong", "gradients")
 
 
-def judge_safely(samples: list[Sample]) -> tuple[str, str]:
+def judge_safely(samples: list[Sample], device: str) -> tuple[str, str]:
+    model = Samples(samples)
     try:
-        return judge(Samples(samples))
+        return judge(model, device)
     except Exception as error:  # anything but a clear refusal is our fault
         return "wrong", f"raised {error!r}"[:240]
+    finally:
+        model.cpu()  # for the next reference
 
 
 def entry_name(entry: Any) -> str:
     return ".".join(filter(None, (entry.name, entry.variant_test_name)))
 
 
-def judge_entry(job: tuple[int, int]) -> tuple[str, str, str] | None:
-    entry, limit = database.op_db[job[0]], job[1]
+def judge_entry(job: tuple[int, int, str]) -> tuple[str, str, str] | None:
+    position, limit, device = job
+    entry = database.op_db[position]
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
@@ -127,9 +134,9 @@ def judge_entry(job: tuple[int, int]) -> tuple[str, str, str] | None:
         return None
     if len(samples) > limit:
         samples = [samples[index] for index in torch.linspace(len(samples) - 1, 0, limit).long()]
-    verdicts = [judge_safely(samples)]
+    verdicts = [judge_safely(samples, device)]
     if verdicts[0][0] != "right" and len(samples) > 1:
-        verdicts = [judge_safely([sample]) for sample in samples]
+        verdicts = [judge_safely([sample], device) for sample in samples]
     return entry_name(entry), *min(verdicts, key=lambda verdict: VERDICTS.index(verdict[0]))
 
 
@@ -140,8 +147,8 @@ def selected(pattern: str) -> Iterator[int]:
             yield index
 
 
-def judge_entries(pattern: str, samples: int, processes: int) -> Iterator[tuple[str, str, str] | None]:
-    jobs = [(index, samples) for index in selected(pattern)]
+def judge_entries(pattern: str, samples: int, processes: int, device: str) -> Iterator[tuple[str, str, str] | None]:
+    jobs = [(index, samples, device) for index in selected(pattern)]
     if processes == 1:
         yield from map(judge_entry, jobs)
         return
@@ -153,9 +160,10 @@ def judge_entries(pattern: str, samples: int, processes: int) -> Iterator[tuple[
 @click.argument("pattern", default="")
 @click.option("--samples", type=click.IntRange(min=1), default=8, show_default=True, help="At most, evenly spread.")
 @click.option("--jobs", type=click.IntRange(min=1), default=os.cpu_count() or 1, help="Processes.")
-def main(pattern: str, samples: int, jobs: int) -> None:
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+def main(pattern: str, samples: int, jobs: int, device: str) -> None:
     counts: collections.Counter[str] = collections.Counter()
-    for name, verdict, reason in filter(None, judge_entries(pattern, samples, jobs)):
+    for name, verdict, reason in filter(None, judge_entries(pattern, samples, jobs, device)):
         counts[verdict] += 1
         click.echo(f"{name}: {verdict}{reason and f' ({reason})'}")
     exported = counts.total() - counts["not exported"]
