@@ -1,6 +1,7 @@
 """Each private name of PyTorch does what we use it for. On a new release, a failure here names what moved."""
 
 import ast
+import copy
 import gc
 import inspect
 import warnings
@@ -222,6 +223,15 @@ def test_tables_of_global_hooks():
 def test_a_running_module_is_on_the_stack():
     module = Lambda(lambda _: [f.frame.f_locals["self"] for f in inspect.stack(0) if f.function == compat.MODULE_CALL])
     assert module() == [module]
+
+
+def test_calls_of_a_module_are_redirected_but_not_those_of_its_copy():
+    module = nn.Identity()
+    with compat.redirected_calls(module, lambda x: x + 1):
+        with compat.redirected_calls(module, None):
+            assert module(1) == 1
+        assert (module(1), module.forward(1), copy.deepcopy(module)(1)) == (2, 1, 1)
+    assert vars(module) == vars(nn.Identity())
 
 
 def test_keys_of_a_state_dict():

@@ -100,6 +100,24 @@ EXTRA_STATE_KEY = "_extra_state"  # in a state_dict
 LOADER_ITERATOR = "_iterator"  # where a DataLoader keeps its persistent workers
 
 
+@contextlib.contextmanager
+def redirected_calls(module: nn.Module, function: Callable[..., Any] | None) -> Iterator[None]:
+    """Sends calls of the module to the function, or with None to its own hooks and forward.
+
+    `Module.compile` works the same way. The forward and its signature stay, and copies of the module are plain.
+    """
+    attributes = vars(module)
+    earlier = attributes.pop("_compiled_call_impl", None)
+    if function is not None:
+        attributes["_compiled_call_impl"] = function
+    try:
+        yield
+    finally:
+        attributes.pop("_compiled_call_impl", None)
+        if earlier is not None:
+            attributes["_compiled_call_impl"] = earlier
+
+
 # Optimizers and schedulers
 
 
