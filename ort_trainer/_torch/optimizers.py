@@ -29,6 +29,26 @@ from ort_trainer.optim.config import AdamConfig, LambConfig, SGDConfig
 
 _params = operator.itemgetter("params")
 
+# Those of Accelerate, Lightning and Fabric leave the arithmetic to the optimizer inside, which other wrappers may not.
+_WRAPPER_STEPS = ("AcceleratedOptimizer.step", "LightningOptimizer.step", "_FabricOptimizer.step")
+
+
+def optimizer_layers(given: Any) -> list[Any]:
+    """Returns the wrappers around an optimizer from the outside in, and last the optimizer itself."""
+    layers = [given]
+    while _is_wrapper(layers[-1]):
+        layers.append(layers[-1].optimizer)
+    return layers
+
+
+def _is_wrapper(optimizer: Any) -> bool:
+    """Goes by the name of the step function, so that no library has to be imported."""
+    return isinstance(optimizer, torch.optim.Optimizer) and _step_of(optimizer).__qualname__ in _WRAPPER_STEPS
+
+
+def _step_of(optimizer: torch.optim.Optimizer) -> Any:
+    return inspect.unwrap(type(optimizer).step)
+
 
 def wrap_optimizer(given: Any) -> Optimizer:
     if isinstance(given, SGDConfig | AdamConfig | LambConfig):
@@ -62,14 +82,16 @@ _ALGORITHMS: dict[str, Callable[[Group], Algorithm]] = {
 
 
 class TorchOptimizer(Optimizer):
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, given: torch.optim.Optimizer) -> None:
+        self._layers = optimizer_layers(given)
+        optimizer = self._layers[-1]
         if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
             raise ConfigError(
                 "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and set the option "
                 "distributed.deepspeed_zero_optimization.stage to 1."
             )
         # Going by the step function admits subclasses that keep it, and no others.
-        step = inspect.unwrap(type(optimizer).step)
+        step = _step_of(optimizer)
         kind = next((kind for kind in _ALGORITHMS if inspect.unwrap(getattr(torch.optim, kind).step) is step), None)
         if kind is None:
             raise ConfigError(
@@ -163,7 +185,8 @@ class TorchOptimizer(Optimizer):
         return not (contents.changed() or storage.moved())
 
     def mark_stepped(self) -> None:
-        mark_stepped(self._optimizer)
+        for layer in self._layers:  # a scheduler may have been made from any of them
+            mark_stepped(layer)
 
     def _state_on_device(self, weight: Tensor) -> dict[str, Tensor]:
         """Returns the tensors of a weight's state, after moving them. A counter may stay on the host."""

@@ -15,6 +15,7 @@ from ort_trainer._engine.optimizer import Groups
 from ort_trainer._engine.schedule import Schedule
 from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._torch.compat import mark_stepped, member_schedulers
+from ort_trainer._torch.optimizers import optimizer_layers
 
 # The keys of `param_groups` that hold a rate, and those that cyclic schedulers move along with it.
 _RATES = ("lr", "initial_lr")
@@ -30,7 +31,7 @@ def schedule_for(info: TrainStepInfo, settings: CurrentSettings) -> Schedule:
 
 class TorchSchedule(Schedule):
     def __init__(self, info: TrainStepInfo, settings: CurrentSettings) -> None:
-        self._optimizer = info.optimizer_config
+        self._optimizer = optimizer_layers(info.optimizer_config)[-1]
         super().__init__(info, settings)
 
     def follows_updates(self) -> bool:
@@ -94,7 +95,7 @@ class TorchSchedule(Schedule):
         return isinstance(self.scheduler, LRScheduler)
 
     def _can_step(self, scheduler: Any) -> bool:
-        return scheduler.optimizer is self._optimizer
+        return optimizer_layers(scheduler.optimizer)[-1] is self._optimizer
 
     def _steps_each(self, interval: str) -> bool:
         """Tells whether the trainer steps a torch scheduler at this interval."""
@@ -110,7 +111,8 @@ class TorchSchedule(Schedule):
         shared = {id(group["params"]): group["params"] for group in original.param_groups}
         self._optimizer = copy.copy(original)
         self._optimizer.param_groups = copy.deepcopy(original.param_groups, shared)
-        self.scheduler = copy.deepcopy(self.scheduler, {id(original): self._optimizer})
+        layers = optimizer_layers(getattr(self.scheduler, "optimizer", original))
+        self.scheduler = copy.deepcopy(self.scheduler, dict.fromkeys(map(id, layers), self._optimizer))
 
     def _rates(self, groups: Groups, view: TrainStepInfo) -> list[float]:
         rates = []
