@@ -1,4 +1,4 @@
-"""The shapes of the commonest operators' results. PyTorch's own rules take a hundred times as long on symbols.
+"""The shapes of the commonest operators' results. PyTorch's own rules are slow on symbols.
 
 A rule takes the operator's arguments, with each tensor's type in its place. It returns a shape, or None to leave the
 call to PyTorch. The eager run has shown that the call is valid for the example, so a rule only has to guard what other

@@ -115,7 +115,7 @@ def _translate(trace: Trace, call: Call, model: ir.Model) -> Template:
         is_complex = any(isinstance(x, Value) and x.type.dtype.is_complex for x in call.operands())
         translation = TRANSLATIONS.get(target) or stock_translation(target, is_complex=is_complex)
         results = _as_list(translation(*args, **kwargs), call)
-        outputs = [_as_output(trace, *pair, call) for pair in zip(results, call.results, strict=False)]
+        outputs = [_as_output(trace, *pair) for pair in zip(results, call.results, strict=False)]
     model.graph.inputs.extend(template.inputs)
     model.graph.extend(recorder.nodes)
     model.graph.outputs.extend(outputs)
@@ -130,7 +130,7 @@ def _as_list(results: Any, call: Call) -> Sequence[Any]:
     return [op.SequenceAt(results, index) for index in range(len(call.results))] if returns_list else [results]
 
 
-def _as_output(trace: Trace, result: Any, traced: Value, call: Call) -> ir.Value:
+def _as_output(trace: Trace, result: Any, traced: Value) -> ir.Value:
     """Gives a result the type that the trace has for it."""
     kind, shape = onnx_type(trace, traced)
     # PyTorch's `any` and `all` keep uint8.
