@@ -120,3 +120,19 @@ def test_other_distributions():
 def test_the_stream_is_the_one_that_released_checkpoints_were_trained_on():
     keys = site_keys((5, 300, 0), [4, 4]).tolist()
     assert [draw("bits", key, 3).tolist() for key in keys] == [[62775, 2504, 41840], [43354, 15543, 17613]]
+
+
+@pytest.mark.exports
+def test_bounds_that_follow_the_batch_need_one_build(caplog):
+    def uniform(m, x):
+        bound = 1 / torch.sqrt(torch.tensor(x.size(0)))  # as in NEFTune
+        return x * torch.zeros_like(x).uniform_(-bound, bound)
+
+    trainer = sampler(uniform, lambda m, x: x * torch.zeros_like(x).normal_(x.detach().mean(), x.size(0) / 100))
+    with caplog.at_level("INFO", logger="ort_trainer"):
+        for rows in (100, 400):
+            _, small, wide = trainer.train_step(torch.ones(rows, 200))
+            assert small.abs().max() <= rows**-0.5
+            assert_rate(small < -0.5 * rows**-0.5, 0.25)
+            assert_rate(wide < 1 + rows / 100, 0.8413)
+    assert sum(message.startswith("Building") for message in caplog.messages) == 1

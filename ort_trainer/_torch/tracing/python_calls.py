@@ -110,6 +110,24 @@ def _as_array(x: Tensor, **options: Any) -> Any:
         return contents.clone().numpy(**options)
 
 
+def _are_computed(*numbers: Any) -> bool:
+    return any(isinstance(number, (TracedTensor, *SYMBOLIC_NUMBERS)) for number in numbers)
+
+
+def _uniform(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
+    """Takes bounds that the forward computes, as NEFTune does from a length. PyTorch would ask for their values."""
+    if len(bounds) != 2 or not _are_computed(*bounds):
+        return x.uniform_(*bounds, **options)
+    low, high = bounds
+    return x.uniform_(**options).mul_(high - low).add_(low)
+
+
+def _normal(x: Tensor, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Tensor:
+    if not _are_computed(mean, std):
+        return x.normal_(mean, std, **options)
+    return x.normal_(**options).mul_(std).add_(mean)
+
+
 _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.is_leaf.__get__: _is_leaf,  # type: ignore[attr-defined]
     Tensor.grad_fn.__get__: lambda x: None if _is_leaf(x) else _GRADIENT_FUNCTION,  # type: ignore[union-attr]
@@ -119,6 +137,8 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.tensor: _tensor,
     Tensor.__getitem__: _getitem,
     Tensor.__setitem__: _setitem,
+    Tensor.uniform_: _uniform,
+    Tensor.normal_: _normal,
     Tensor.contiguous: aten.contiguous.default,  # PyTorch would believe that the tensor is contiguous already
 }
 
