@@ -28,6 +28,7 @@ from ort_trainer._engine.step_values import fetched, warn_of_item_count
 from ort_trainer._engine.train_state import TrainState
 from ort_trainer._fit.config import FitConfig
 from ort_trainer._fit.fitter import Fitter
+from ort_trainer._fit.monitor import Monitor
 from ort_trainer._onnx.file import OnnxFile
 from ort_trainer._onnx.source import FileSource
 from ort_trainer._runtime.step_cache import StepCache
@@ -99,6 +100,7 @@ class ORTTrainer:
         self._exports = Exports(source, self._programs, self._state, settings.must_check_export)
         fingerprint = trained.fingerprint if isinstance(trained, OnnxFile) else None
         framework = TorchFramework(self._weights, optim_config, loss, self._options)
+        self._scoring = framework.scoring
         self._fitter = Fitter(self._state, framework, fingerprint)
         self._last_call: object = None
         self._has_warned_of_mean = False
@@ -181,7 +183,9 @@ class ORTTrainer:
         batch = self._frontend.read(args, kwargs, training=False)
         self._weights.refresh()
         graph, outcome = self._programs.run(batch, False, self._state.evaluation_conditions())
-        return self._frontend.results(graph, outcome.outputs)
+        results = self._frontend.results(graph, outcome.outputs)
+        self._scoring.note_step(batch, graph, results)
+        return results
 
     def fit(
         self,
@@ -198,6 +202,13 @@ class ORTTrainer:
         on_step: Callable[[TrainStepInfo, float], object] | None = None,
         progress: bool = True,
         tensorboard: bool | Path = False,
+        metrics: Mapping[str, Any] | None = None,
+        monitor: str = "eval_loss",
+        mode: str = "min",
+        patience: int | None = None,
+        restore_best: bool = False,
+        on_eval: Callable[[dict[str, Any]], object] | None = None,
+        state: Mapping[str, Any] | None = None,
     ) -> list[dict[str, Any]]:
         """Trains on the loader's batches, and returns the history: a dict for each update. Steps count updates.
 
@@ -207,7 +218,7 @@ class ORTTrainer:
             loader: A DataLoader or another iterable of batches, each as `train_step` takes one.
             epochs: Passes to make, counted over all resumes.
             max_steps: The step to stop at. With both, the first one reached ends the run.
-            eval_loader: Batches with labels, whose mean loss decides the best checkpoint.
+            eval_loader: Batches with labels, for the mean loss and the metrics.
             eval_every: Steps between evaluations; by default an epoch. There is always one at the end.
             checkpoint_dir: The run's folder, for checkpoints and `metrics.jsonl`.
             checkpoint_every: Steps between saves; by default ten minutes. The end and each new best are saved too.
@@ -216,6 +227,14 @@ class ORTTrainer:
             on_step: Called with `train_step_info` and the loss after each micro-batch.
             progress: Whether to show progress on stderr, that of builds too.
             tensorboard: A folder for TensorBoard's events, or True for one inside `checkpoint_dir`.
+            metrics: By name, functions of (output, label) or objects with `update`, `compute` and `reset`, as those of
+                torchmetrics. The history gets `eval_<name>`.
+            monitor: The figure of an evaluation that decides which weights are the best.
+            mode: "min" if a lower figure is better, and "max" if a higher one is.
+            patience: The run stops after this many evaluations in a row without a new best, counted over all resumes.
+            restore_best: Whether the model ends with the best weights, and not the last.
+            on_eval: Called with the history's row after each evaluation, before the save.
+            state: By name, objects with `state_dict` and `load_state_dict` that are saved and restored with the run.
         """
         config = FitConfig(
             loader=loader,
@@ -230,6 +249,12 @@ class ORTTrainer:
             on_step=on_step,
             progress=progress,
             tensorboard=tensorboard,
+            metrics=metrics,
+            monitor=Monitor(monitor, mode),
+            patience=patience,
+            restore_best=restore_best,
+            on_eval=on_eval,
+            state=state,
         )
         return self._fitter.fit(self, config)
 

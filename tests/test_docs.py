@@ -60,12 +60,17 @@ def test_the_training_guide():
 
 
 def test_the_fit_guide():
-    first, further_calls = examples(GUIDES / "fit.md")
+    first, metrics, early_stop, state, further_calls = examples(GUIDES / "fit.md")
     names = run(first)
     assert names["history"][-1]["eval_loss"] < 0.2
     assert list(map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())) == names["history"]
-    exec(further_calls, names)
-    assert names["trainer"].train_step_info.step == 8 * len(names["loader"])
+    exec(metrics, names)
+    assert names["history"][-1]["eval_accuracy"] > 0.9
+    exec(early_stop, names)
+    assert names["history"][-1]["epoch"] < 49
+    exec(state + further_calls, names)
+    assert names["average"].n_averaged > 0
+    assert names["trainer"].train_step_info.step == 63 * len(names["loader"])
 
 
 def test_the_optimizers_guide():

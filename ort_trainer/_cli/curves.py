@@ -11,22 +11,32 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ort_trainer._base.atomic import atomic_write
 from ort_trainer._base.errors import ConfigError
+from ort_trainer._cli.text import printable
 from ort_trainer._fit.metrics import Row
 
 _MEANS = 100  # about as many as a smoothed curve has
+_MAX_METRICS = 24
 _FEW_POINTS = 40  # which each get a marker
 _WIDE_RANGE = 100  # a ratio, beyond which an axis is logarithmic
 
 
 def draw(rows: list[Row], title: str) -> Figure:
-    figure = Figure(figsize=(11, 7), layout="constrained")
+    metrics = list(dict.fromkeys(key for row in rows for key in row if key.startswith("eval_") and key != "eval_loss"))
+    metrics = [key for key in metrics if len(_series(rows, key)[0])][:_MAX_METRICS]
+    height = 2 + math.ceil(len(metrics) / 2)
+    figure = Figure(figsize=(11, 3.5 * height), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    loss, evaluation, rate, throughput = figure.subplots(2, 2, sharex=True).flat
+    loss, evaluation, *others, rate, throughput = figure.subplots(height, 2, sharex=True).flat
+    if len(others) > len(metrics):
+        others.pop().remove()
+    for axes, key in zip(others, metrics, strict=True):
+        _draw_line(axes, *_series(rows, key), "C1")
     _draw_loss(loss, *_series(rows, "loss"))
     _draw_evaluation(evaluation, *_series(rows, "eval_loss"))
     _draw_line(rate, *_series(rows, "lr"), "C2")
     _draw_noisy(throughput, *_series(rows, "samples_per_second"), "C4")
-    titles = ("Training loss", "Evaluation loss", "Learning rate", "Samples per second")
+    names = [f"Evaluation {printable(key.removeprefix('eval_'))}" for key in metrics]
+    titles = ("Training loss", "Evaluation loss", *names, "Learning rate", "Samples per second")
     for axes, name in zip(figure.axes, titles, strict=True):
         _style(axes, name)
     for axes in (rate, throughput):
@@ -79,7 +89,7 @@ def _draw_evaluation(axes: Axes, steps: np.ndarray, values: np.ndarray) -> None:
     _choose_scale(axes, values)
     if len(steps):
         best = values.argmin()
-        label = f"best: {values[best]:.4g} at step {steps[best]:,.0f}"
+        label = f"lowest: {values[best]:.4g} at step {steps[best]:,.0f}"
         axes.plot(steps[best], values[best], "*", color="C3", markersize=12, label=label)
 
 
@@ -89,7 +99,7 @@ def _choose_scale(axes: Axes, values: np.ndarray) -> None:
 
 
 def _style(axes: Axes, title: str) -> None:
-    axes.set_title(title, loc="left")
+    axes.set_title(title, loc="left", parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

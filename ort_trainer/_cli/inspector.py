@@ -21,7 +21,7 @@ def inspect(path: Path, as_json: bool, tensors: bool) -> None:
     Shows the step counters, optimizer, learning rate, parameter counts and sizes.
     The tensors are not checked for damage: `verify` does that.
     """
-    from ort_trainer.checkpoint._summary import summarize, summarize_folder
+    from ort_trainer.checkpoint._summary import best_path, summarize, summarize_folder
 
     if not path.is_dir():
         summary = summarize(path, tensors=tensors)
@@ -32,8 +32,7 @@ def inspect(path: Path, as_json: bool, tensors: bool) -> None:
     summaries = summarize_folder(path)
     if not summaries:
         raise click.ClickException(printable(f"{path} holds no checkpoints."))
-    losses = {summary["path"]: summary["eval_loss"] for summary in summaries if summary.get("eval_loss") is not None}
-    best = min(losses, key=losses.__getitem__, default=None)
+    best = best_path(summaries)
     listing = {"checkpoints": summaries, "best": best}
     click.echo(json.dumps(listing, indent=2) if as_json else render_folder(summaries, best))
 

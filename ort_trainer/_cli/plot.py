@@ -18,7 +18,7 @@ from ort_trainer._cli.text import printable
     help="The picture; its suffix gives the format, such as .png, .svg or .pdf.  [default: DIR/metrics.png]",
 )
 def plot(folder: Path, output: Path | None) -> None:
-    """Draw a run's loss, evaluation loss, learning rate and throughput.
+    """Draw a run's loss, evaluation loss, learning rate, throughput and metrics.
 
     DIR is the checkpoint_dir of fit, or the metrics.jsonl in it. The run may still be going.
     """

@@ -18,14 +18,15 @@ def render_summary(summary: dict[str, Any]) -> str:
 def render_folder(summaries: list[dict[str, Any]], best: str | None) -> str:
     readable = [summary for summary in summaries if "error" not in summary]
     optional = [key for key in ("epoch", "eval_loss") if any(summary[key] is not None for summary in readable)]
-    keys = ["step", "optimization_step", "lr", *optional]
+    monitored = [summary["monitor"] for summary in readable if summary["monitor"] in summary["figures"]]
+    keys = list(dict.fromkeys(["step", "optimization_step", "lr", *optional, *monitored]))
     rows = [[*_folder_row(summary, keys), "best" if summary["path"] == best else ""] for summary in readable]
     lines = [table([["checkpoint", *keys, "size", ""], *rows], right_aligned=range(1, len(keys) + 2))] if rows else []
     return "\n".join(lines + [printable(summary["error"]) for summary in summaries if "error" in summary])
 
 
 def _folder_row(summary: dict[str, Any], keys: list[str]) -> list[str]:
-    figures = summary | (summary["train_step_info"] or {})
+    figures = summary["figures"] | summary | (summary["train_step_info"] or {})
     return [Path(summary["path"]).name, *(_number(figures.get(key)) for key in keys), size(summary["file_bytes"])]
 
 
@@ -45,6 +46,7 @@ def _run_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "position in data", f"epochs finished {summary['epoch']}, batches of the next {summary['batch']}"
     if summary["eval_loss"] is not None:
         yield "evaluation loss", _number(summary["eval_loss"])
+    yield from ((key, _number(value)) for key, value in summary["figures"].items() if key != "eval_loss")
     yield "optimizer", str(summary["optimizer"] or "not saved")
     if summary["lr"] is not None:
         yield "learning rate", _number(summary["lr"])

@@ -76,6 +76,15 @@ def restore(state: TrainState, saved: Any, strict: bool, parts: Parts, dialect: 
     _logger.info("Restored %s. Reset %s.", ", ".join(plan.restored) or "nothing", ", ".join(resets) or "nothing")
 
 
+def restore_weights(state: TrainState, saved: Mapping[str, Any], dialect: Dialect) -> None:
+    """Loads the weights and buffers of one of our state dicts, and leaves all else as it is."""
+    plan = _Plan(state, saved, False, dialect.as_array)
+    plan.add_weights(all_buffers=True)
+    for action in plan.actions:
+        action()
+    state.note_load()
+
+
 def _without_prefixes(flat: Mapping[str, Any], keys: Mapping[str, str], prefixes: Sequence[str]) -> Mapping[str, Any]:
     while flat and keys.keys().isdisjoint(flat):
         prefix = next((prefix for prefix in prefixes if all(str(key).startswith(prefix) for key in flat)), None)

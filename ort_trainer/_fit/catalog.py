@@ -1,17 +1,19 @@
 """Names the checkpoints of a run's folder, and finds them again. A name alone makes no file fit's own."""
 
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ort_trainer._base.errors import CheckpointError
+from ort_trainer._fit.monitor import Figures, Monitor
 from ort_trainer.checkpoint._read import open_file
 from ort_trainer.checkpoint._schema import State
-from ort_trainer.checkpoint._shards import rank_tag
+from ort_trainer.checkpoint._shards import is_shard, rank_tag
 from ort_trainer.checkpoint._summary import loop_summary
 
 _NAME = re.compile(
@@ -30,7 +32,8 @@ class Checkpoint:
     parts: tuple[Path, ...]  # those that exist, by rank
     ranks: int
     counters: Counters
-    eval_loss: float | None = None
+    figures: Figures = field(default_factory=dict)  # the finite ones, if these very weights have been evaluated
+    monitor: Monitor = field(default_factory=Monitor)  # the run's, when this was saved
     is_ours: bool = True  # if not, the run may go on from it, but never counts or deletes it
 
     @property
@@ -41,14 +44,24 @@ class Checkpoint:
     def step(self) -> int:
         return self.counters[1]
 
+    def own_part(self, rank: int) -> Path:
+        return self.parts[rank % self.ranks]
+
+    def paths_for(self, rank: int) -> tuple[Path, ...]:
+        """Returns the files that this rank has to load."""
+        with open_file(self.own_part(rank), verify=False) as file:
+            return self.parts if is_shard(file.state) else (self.own_part(rank),)
+
     def as_message(self) -> list[Any]:
         """Returns its description for another rank, which may know the folder by another path."""
-        return [[part.name for part in self.parts], self.ranks, *self.counters, self.eval_loss, self.is_ours]
+        names = [part.name for part in self.parts]
+        return [names, self.ranks, *self.counters, self.figures, self.monitor, self.is_ours]
 
     @classmethod
     def from_message(cls, folder: Path, message: list[Any]) -> "Checkpoint":
-        names, ranks, batches, updates, eval_loss, is_ours = message
-        return cls(tuple(folder / name for name in names), ranks, (batches, updates), eval_loss, is_ours)
+        names, ranks, batches, updates, figures, monitor, is_ours = message
+        parts = tuple(folder / name for name in names)
+        return cls(parts, ranks, (batches, updates), figures, Monitor(*monitor), is_ours)
 
 
 def free_names(folder: Path, counters: Counters, ranks: int) -> list[str]:
@@ -109,8 +122,12 @@ def _describe(folder: Path, names: list[re.Match[str]], ranks: int) -> Checkpoin
     parts = tuple(folder / name.string for name in names)
     try:
         with open_file(parts[0], verify=False) as file:
-            eval_loss = loop_summary(file.state)["eval_loss"]
-            return Checkpoint(parts, ranks, stored_counters(file.state), eval_loss, _was_saved_by_fit(file.state))
+            state = file.state
+            summary = loop_summary(state)
+            monitor = Monitor(summary["monitor"], summary["mode"])
+            return Checkpoint(
+                parts, ranks, stored_counters(state), summary["figures"], monitor, _was_saved_by_fit(state)
+            )
     except CheckpointError:
         updates = int(names[0]["updates"])
         batches = int(names[0]["batches"] or updates)
@@ -128,7 +145,11 @@ def stored_loop(state: State) -> dict[str, Any]:
     return loop if isinstance(loop, dict) else {}
 
 
-def best_of(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    """Returns the one with the lowest evaluation loss; of equals, the first."""
-    evaluated = [one for one in checkpoints if one.eval_loss is not None and one.is_complete]
-    return min(evaluated, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
+def best_of(checkpoints: Iterable[Checkpoint], monitor: Monitor | None = None) -> Checkpoint | None:
+    """Returns the best by `monitor`, or by that of the last one; of equals, the first."""
+    complete = [one for one in checkpoints if one.is_complete]
+    if not complete:
+        return None
+    cost = (monitor or complete[-1].monitor).cost
+    best = min(complete, key=lambda one: cost(one.figures))
+    return best if math.isfinite(cost(best.figures)) else None

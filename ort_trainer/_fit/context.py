@@ -1,15 +1,17 @@
 """What the parts of one call of `fit` share, and what that call leaves for the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ort_trainer._engine.ranks import Ranks
 from ort_trainer._engine.train_state import TrainState
+from ort_trainer._fit.best import WeightsCopy
 from ort_trainer._fit.catalog import Checkpoint, Counters
 from ort_trainer._fit.changes import Changes
 from ort_trainer._fit.config import FitConfig
 from ort_trainer._fit.protocols import Framework, Trainer
 from ort_trainer._fit.resumable_loader import ResumableLoader
 from ort_trainer._fit.signals import StopSignals
+from ort_trainer._fit.user_state import UserState
 
 
 @dataclass
@@ -22,6 +24,8 @@ class FitCache:
     loader: ResumableLoader | None = None
     newest: Checkpoint | None = None  # of the folder, if the trainer has grown from it and so need not load it
     was_cut_short: bool = False
+    user_state: UserState = field(default_factory=UserState)
+    best: WeightsCopy | None = None  # for `restore_best` without a folder
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from ort_trainer._base.progress import bar_size
 from ort_trainer._fit.metrics import Row
+from ort_trainer._fit.monitor import Figures
 
 _SECONDS_BETWEEN_LINES = 30.0
 _SECONDS_BETWEEN_DRAWS = 0.1
@@ -38,6 +39,10 @@ class Display:
                 sys.stderr.flush()
             except OSError:  # Ctrl-C has also ended the `tee` that we write to, and the save must still happen
                 self._shows = False
+
+    def show_evaluation(self, step: int, figures: Figures) -> None:
+        words = [f"{key.removeprefix('eval_')} {value:.4g}" for key, value in figures.items()]
+        self.say(f"step {step}  eval {'  '.join(words)}")
 
     def show_update(self, row: Row, samples: float, seconds: float) -> None:
         if not self._shows:

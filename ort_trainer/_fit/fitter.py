@@ -64,6 +64,7 @@ def _prepare(context: FitContext, stack: ExitStack) -> tuple[Loop, bool]:
         stack.enter_context(folder.opened(config.resume))
         newest, is_past_goal = resuming.resume(context, folder, display)
 
+    context.ranks.run_on_all(lambda: resuming.restore_user_state(context, is_past_goal))
     with turn():
         context.cache.changes.begin_call()
         tracker = Tracker(context, resuming.position_loader(context), newest)
@@ -71,6 +72,8 @@ def _prepare(context: FitContext, stack: ExitStack) -> tuple[Loop, bool]:
 
     metrics = stack.enter_context(closing(Metrics()))
     context.ranks.run_on_all(lambda: _open_outputs(context, metrics))
+    if not is_past_goal:
+        tracker.follow_monitor(metrics.rows)
     saver = Saver(context, tracker, metrics, folder, newest)
     return Loop(context, tracker, saver, metrics, display), is_past_goal
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from ort_trainer._base.validation import warn
 from ort_trainer._engine.ranks import Ranks
 from ort_trainer._fit import catalog, metrics
 from ort_trainer._fit.catalog import Checkpoint, Counters
+from ort_trainer._fit.monitor import Figures, Monitor, finite
 from ort_trainer.checkpoint._read import open_file
 from ort_trainer.checkpoint._summary import loop_summary
 
@@ -104,19 +104,15 @@ class RunFolder:
             with _warning_on_failure(f"rename {path}"):
                 _set_aside(path)
 
-    def is_new_best(self, eval_loss: float) -> bool:
-        if not math.isfinite(eval_loss):
-            return False
-        best = catalog.best_of(self._checkpoints)
-        return best is None or best.eval_loss is None or eval_loss < best.eval_loss
+    def best(self, monitor: Monitor) -> Checkpoint | None:
+        return catalog.best_of(self._checkpoints, monitor)
 
-    def add(self, counters: Counters, eval_loss: float | None, write: Callable[[Path], None]) -> Checkpoint:
+    def add(self, counters: Counters, figures: Figures, monitor: Monitor, write: Callable[[Path], None]) -> Checkpoint:
         """Has every rank write its part, and only then deletes what is no longer kept."""
         names = self._ranks.run_on_first(lambda: catalog.free_names(self.path, counters, self._ranks.size))
         parts = tuple(self.path / name for name in names)
         self._ranks.run_on_all(lambda: write(parts[self._ranks.rank]))
-        is_known = eval_loss is not None and math.isfinite(eval_loss)
-        new = Checkpoint(parts, len(parts), counters, eval_loss if is_known else None)
+        new = Checkpoint(parts, len(parts), counters, finite(figures), monitor)
         self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.parts != parts] + [new]
         self._prune()
         return new

@@ -11,7 +11,7 @@ from ort_trainer._base.validation import warn
 from ort_trainer._fit.catalog import Counters
 from ort_trainer._fit.context import FitContext
 from ort_trainer._fit.display import Display
-from ort_trainer._fit.evaluation import evaluate
+from ort_trainer._fit.evaluator import Evaluator
 from ort_trainer._fit.metrics import Metrics, Row, Throughput
 from ort_trainer._fit.resumable_loader import END
 from ort_trainer._fit.saver import Saver
@@ -30,6 +30,7 @@ class Loop:
         self._saver = saver
         self._metrics = metrics
         self._display = display
+        self._evaluator = Evaluator(context, tracker, saver, metrics, display)
         self._epoch_length = _shortest_length(context, tracker.loader.length())
         self._throughput = Throughput()
         self._skipped_updates = 0  # in a row
@@ -38,6 +39,7 @@ class Loop:
         """Returns the history. A run that `is_past_goal` is left for a later call of the script to go on with."""
         context = self._context
         first_counters = context.counters
+        has_ended = False
         try:
             self._announce(is_past_goal)
             if not is_past_goal:
@@ -51,14 +53,18 @@ class Loop:
             raise
         else:
             context.cache.was_cut_short = False
+            has_ended = True
         finally:
             # A bad setting has raised already, or will at the next step.
             with turn(), contextlib.suppress(ORTTrainerError):
                 context.cache.changes.note(self._tracker.position)
         # A resumed script with several calls passes the earlier ones. What it does between those is out of date, so
         # the next call has to load the checkpoint again.
-        is_passed = context.config.is_passed_at(self._tracker.position)
+        is_passed = self._tracker.is_past_goal()
         context.cache.newest = None if is_passed else self._saver.newest
+        if has_ended:
+            self._display.close()
+            self._evaluator.conclude()
         return self._metrics.rows
 
     def _train(self) -> None:
@@ -81,7 +87,7 @@ class Loop:
         """Does each if it is due. Returns whether the run has reached its goal."""
         if self._tracker.owes_evaluation:
             with self._throughput.paused():
-                self._evaluate()
+                self._evaluator.evaluate()
         is_at_goal = self._tracker.is_at_goal()
         if self._saver.is_due or is_at_goal:
             with self._throughput.paused():
@@ -121,7 +127,7 @@ class Loop:
         with tracker.changing():
             tracker.loader.advance(batch)
             tracker.losses = [*tracker.losses, loss]
-            tracker.eval_loss = None
+            tracker.figures = {}
             self._throughput.samples += context.framework.count_samples(batch)
             if context.step > step_before:
                 self._end_update()
@@ -196,21 +202,8 @@ class Loop:
     def _ask_for_evaluation(self, is_due: bool) -> None:
         """Owes an evaluation if one is due or the run is at its goal, unless these weights have had one."""
         tracker = self._tracker
-        if self._context.config.eval_loader is not None and tracker.eval_loss is None:
+        if self._context.config.eval_loader is not None and not tracker.figures:
             tracker.owes_evaluation |= is_due or tracker.is_at_goal()
-
-    def _evaluate(self) -> None:
-        tracker = self._tracker
-        step = self._context.step
-        loss = evaluate(self._context, tracker.loader.generators)
-        with tracker.changing():
-            tracker.eval_loss = loss
-            tracker.owes_evaluation = False
-        if step:
-            self._metrics.record(step, {"eval_loss": loss})
-        self._display.say(f"step {step}  eval loss {loss:.4g}")
-        if self._saver.folder is not None and self._saver.folder.is_new_best(loss):
-            self._saver.is_due = True
 
     def _end_early(self) -> None:
         self._saver.save()
@@ -224,7 +217,8 @@ class Loop:
         context = self._context
         folder = self._saver.folder
         context.ranks.abandon(error)
-        declines = context.counters == first_counters or self._tracker.status is SaveStatus.UNSAVABLE
+        is_unchanged = context.counters == first_counters and not self._evaluator.has_evaluated
+        declines = is_unchanged or self._tracker.status is SaveStatus.UNSAVABLE
         try:
             if folder is not None and not any(context.ranks.maxima(declines)):
                 self._saver.save()
@@ -239,7 +233,8 @@ class Loop:
         step = self._context.step
         is_finished = tracker.is_at_goal() and not tracker.owes_evaluation and not self._seems_at_end_of_epoch()
         if is_past_goal or is_finished:
-            self._display.say(f"Nothing to do at step {step}: epochs and max_steps count from the start of the run.")
+            limits = "epochs, max_steps and patience" if self._context.config.patience else "epochs and max_steps"
+            self._display.say(f"Nothing to do at step {step}: {limits} count from the start of the run.")
         else:
             tracker.loader.warn_if_inexact(is_saved=self._saver.folder is not None)
             self._display.start(step, self._last_step())

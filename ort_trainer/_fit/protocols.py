@@ -1,14 +1,17 @@
 """What the loop asks of the trainer, and of the framework that the user's loaders and tensors belong to."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
 from ort_trainer._base.model_desc import ModelDesc
+from ort_trainer._engine.train_state import TrainState
 
 GeneratorStates = dict[str, Any]  # by the generator's name
 SettingKey = tuple[str, Any, str]  # the kind of owner, which one, and the setting's name
 SettingTable = dict[SettingKey, Any]
+Pair = tuple[Any, Any]  # the output and the label of one batch
 
 
 class Trainer(Protocol):
@@ -90,7 +93,35 @@ class Board(Protocol):
     def close(self) -> None: ...
 
 
+class Scoring(Protocol):
+    """Runs the user's metrics. A `key` is the metric's in the history, for messages."""
+
+    def recording(self) -> AbstractContextManager[None]:
+        """Surrounds an evaluation step, and the call of `recorded_pair` after it."""
+
+    def recorded_pair(self, trainer: Trainer) -> Pair: ...
+
+    def apply(self, key: str, function: Callable[[Any, Any], Any], pair: Pair) -> float:
+        """Returns the function's result, or the mean of its results."""
+
+    def update(self, metric: Any, pair: Pair) -> None: ...
+
+    def as_number(self, key: str, value: Any) -> float:
+        """Raises ConfigError unless the value is one number."""
+
+    def merges_ranks(self, metric: Any) -> bool:
+        """Tells whether the object's `compute` takes in what it has seen on the other ranks."""
+
+    def on_host(self, pair: Pair) -> Pair: ...
+
+    def gather(self, pairs: list[Pair]) -> list[list[Pair]]:
+        """Returns each rank's pairs. All ranks must be known to be making this call."""
+
+
 class Framework(Protocol):
+    @property
+    def scoring(self) -> Scoring: ...
+
     @property
     def settings(self) -> Settings: ...
 
@@ -111,6 +142,11 @@ class Framework(Protocol):
 
     def loss_in(self, results: Any, trainer: Trainer) -> float:
         """Returns what training takes for the loss among a step's results. Raises ConfigError if they have none."""
+
+    def open_checkpoint(self, paths: Sequence[Path]) -> AbstractContextManager[Any]: ...
+
+    def load_weights(self, state: TrainState, saved: Any) -> None:
+        """Loads the weights and buffers of a state dict, and leaves all else as it is."""
 
     def open_board(self, folder: Path, first_step: int) -> Board:
         """Returns a writer that hides what an earlier run logged from `first_step` on."""

@@ -18,7 +18,6 @@ from ort_trainer._fit.starting_model import check_starting_model, note_starting_
 from ort_trainer._fit.tracker import LoopState
 from ort_trainer.checkpoint._read import open_file
 from ort_trainer.checkpoint._schema import State
-from ort_trainer.checkpoint._shards import is_shard
 from ort_trainer.checkpoint._summary import loop_summary
 
 
@@ -46,12 +45,13 @@ def resume(context: FitContext, folder: RunFolder, display: Display) -> tuple[Ch
 def _load(context: FitContext, checkpoint: Checkpoint) -> bool:
     """Loads this rank's part, with the settings that the run had changed. Returns whether it is past the goal."""
     config = context.config
-    own = checkpoint.parts[context.ranks.rank % checkpoint.ranks]
+    own = checkpoint.own_part(context.ranks.rank)
+    paths = checkpoint.paths_for(context.ranks.rank)
     with open_file(own, verify=False) as file:
-        paths = checkpoint.parts if is_shard(file.state) else (own,)
-        is_past_goal = config.is_passed_at(_stored_position(file.state))
+        stops = stored_loop(file.state).get("stops", ())
+        is_past_goal = config.is_passed_at(_stored_position(file.state), stops)
         changes = stored_loop(file.state).get("changes", ())
-    wanted = [change for change in changes if not config.is_passed_at(change["end"])]
+    wanted = [change for change in changes if not config.is_passed_at(change["end"], stops)]
     if context.step > checkpoint.step:
         warn(
             f"The trainer was at step {context.step}, and goes back to {own}. To keep its state, choose another folder."
@@ -83,6 +83,17 @@ def _stored_position(state: State) -> RunPosition:
     accumulated = state.get("resume", {}).get("accumulated", 0)
     loop = loop_summary(state)
     return (step, accumulated), (loop["epoch"] or 0, loop["batch"] or 0)
+
+
+def restore_user_state(context: FitContext, is_past_goal: bool) -> None:
+    """Gives the objects of the argument `state` what the trainer has loaded for them, if it has loaded anything."""
+    is_loaded = not context.continues_last_call()
+    stored = context.state.loop if isinstance(context.state.loop, dict) else {}
+    if is_loaded:
+        context.cache.best = None
+        context.cache.user_state.note_load(stored.get("user_state", {}))
+    expects_states = is_loaded and bool(stored) and not is_past_goal
+    context.cache.user_state.adopt(context.config.state or {}, expects_states=expects_states)
 
 
 def position_loader(context: FitContext) -> ResumableLoader:

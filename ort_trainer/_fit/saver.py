@@ -42,7 +42,7 @@ class Saver:
             self._context.ranks.poll()  # raises if another rank has failed
             tracker.status = SaveStatus.UNSAVABLE
             self._metrics.sync()
-            self.newest = self.folder.add(self._context.counters, tracker.eval_loss, self._write)
+            self.newest = self.folder.add(self._context.counters, tracker.figures, tracker.monitor, self._write)
             tracker.status = SaveStatus.SAVED
         self.is_due = False
         self._saved_at = time.monotonic()

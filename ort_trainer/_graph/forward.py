@@ -46,6 +46,7 @@ class ForwardGraph:
     trainable: frozenset[str] = frozenset()  # the state that should get gradients
     parameters: frozenset[str] = frozenset()  # the state that is weights, trainable or not
     layout: nesting.Layout = None  # nests the outputs as the model returns them
+    model_layout: nesting.Layout = None  # the model's own, where `layout` is a flat list with the loss. Not serialized
     python_outputs: frozenset[int] = frozenset()  # the outputs that the model returns as Python numbers
     varying_numbers: str | None = None  # the state tensor that holds the Python numbers which change between steps
     # Only a graph that was made from an ONNX file has these.

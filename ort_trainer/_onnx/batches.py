@@ -100,7 +100,7 @@ class BatchReader:
 
     def _may_be_label(self, key: str, kwargs: Mapping[str, Any], positional: Mapping[str, Any]) -> bool:
         missing = [name for name in self._order if name not in kwargs and name not in positional]
-        return missing == [self._label] or (key == "label" and self._label in missing)
+        return missing == [self._label] or (key in ("label", "labels") and self._label in missing)
 
     def _learn(self, label: tuple[Layout, ...]) -> Call:
         if label and self._has_named_loss and label[0] is not None:

@@ -96,6 +96,7 @@ class BatchReader:
         # The latest form of a training batch, which settles whether one for evaluation has a label.
         self._training_count: int | None = None  # of arguments, label included
         self._training_inputs: Layout = None  # without the label
+        self._labels_is_input = False  # whether it had `labels` for the model, besides another label for loss_fn
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
         if not kwargs and set(map(type, args)) == _ONLY_TENSORS and all(map(is_bindable, args)):
@@ -131,6 +132,7 @@ class BatchReader:
         if training:
             self._training_count = len(arguments.args) + len(arguments.kwargs) + len(arguments.label)
             self._training_inputs = _layout_of((arguments.args, arguments.kwargs))
+            self._labels_is_input = any(arguments.kwargs.get("labels", one) is not one for one in arguments.label)
         self._forms[training, layout] = self._form_of(arguments, training)
         return self._forms[training, layout]
 
@@ -174,6 +176,8 @@ class BatchReader:
             arguments = self._by_description(self._desc, args, kwargs)
         elif self._has_loss_fn:
             arguments = self._split_label(args, kwargs, training)
+            if not arguments.label and kwargs.get("labels") is not None and (training or not self._labels_is_input):
+                arguments = self._split_labels(args, kwargs)
         else:
             arguments = _Arguments(args, kwargs, ())
         if problem := self._binding_error(arguments.args, arguments.kwargs):
@@ -206,10 +210,17 @@ class BatchReader:
             return _Arguments(args, kwargs, ())
         return _Arguments(args[:-1], kwargs, args[-1:])
 
+    def _split_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        """Takes the keyword `labels` for the label. A forward that names it gets it too, as it may shape the output."""
+        needs_them = "labels" in self._signature.parameters and not _uses_labels_for_own_loss_only(self._model)
+        inputs = {key: value for key, value in kwargs.items() if key != "labels" or needs_them}
+        return _Arguments(args, inputs, (kwargs["labels"],))
+
     def _by_description(self, desc: ModelDesc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         names = [entry.name for entry in desc.inputs]
-        if self._has_loss_fn and "label" in kwargs and "label" not in names:
-            kwargs = {names[-1] if key == "label" else key: value for key, value in kwargs.items()}
+        alias = next((key for key in ("label", "labels") if key in kwargs and key not in names), None)
+        if self._has_loss_fn and alias and (alias == "label" or names[-1] not in kwargs):
+            kwargs = {names[-1] if key == alias else key: value for key, value in kwargs.items()}
         if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
             raise InputError(
                 f"model_desc lists the inputs {names}, but got {len(args)} and the keywords {list(kwargs)}."
@@ -232,6 +243,13 @@ class BatchReader:
             positional = [p.name for p in self._signature.parameters.values() if p.kind in kinds]
         positional += [f"input_{index}" for index in range(len(positional), len(arguments.args))]
         return [*positional[: len(arguments.args)], *arguments.kwargs, *(self._label_name for _ in arguments.label)]
+
+
+def _uses_labels_for_own_loss_only(model: nn.Module) -> bool:
+    """Tells whether it is one of Hugging Face's models, except those that make their decoder's input of the labels."""
+    library = str(getattr(model.forward, "__module__", "")).partition(".")[0]
+    is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return library in ("transformers", "peft") and not is_encoder_decoder
 
 
 def _is_same(a: Any, b: Any) -> bool:

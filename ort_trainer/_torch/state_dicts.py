@@ -24,3 +24,9 @@ def load_state_dict(state: TrainState, saved: Any, strict: bool, parts: restorin
     """Does `restoring.restore`, for a state dict that may hold tensors."""
     with torch.inference_mode(False), torch.no_grad():  # the modules' and the scheduler's own code runs in it
         restoring.restore(state, saved, strict, parts, _DIALECT)
+
+
+def load_weights(state: TrainState, saved: Any) -> None:
+    """Does `restoring.restore_weights`, for a state dict that may hold tensors."""
+    with torch.inference_mode(False), torch.no_grad():
+        restoring.restore_weights(state, saved, _DIALECT)

@@ -98,19 +98,43 @@ def _describe(file: CheckpointFile) -> Summary:
 
 
 def loop_summary(state: State) -> Summary:
-    """Returns where `fit` stood in its data, and the evaluation loss if that is of these very weights."""
+    """Returns where `fit` stood in its data, what it monitors, and its evaluation if that is of these very weights."""
     loop = state.get("resume", {}).get("loop")
     if not isinstance(loop, dict) or not isinstance(place := loop.get("place"), dict):
-        return dict.fromkeys(("epoch", "batch", "eval_loss"))
-    loss = loop.get("eval_loss")
+        return dict.fromkeys(("epoch", "batch", "eval_loss")) | {"figures": {}, **_monitor(None)}
+    stored = {"eval_loss": loop.get("eval_loss")}
+    if isinstance(loop.get("figures"), dict):
+        stored |= {key: value for key, value in loop["figures"].items() if type(key) is str}
     evaluated_at = loop.get("counters")
     saved_at = [state.get("train_step_info", {}).get(key) for key in ("step", "optimization_step")]
     is_current = isinstance(evaluated_at, tuple) and list(map(_plain, evaluated_at)) == saved_at
+    figures = {
+        key: value for key, value in stored.items() if is_current and type(value) is float and math.isfinite(value)
+    }
     return {
         "epoch": _plain(place.get("epoch")),
         "batch": _plain(place.get("batch")),
-        "eval_loss": loss if is_current and type(loss) is float and math.isfinite(loss) else None,
+        "eval_loss": figures.get("eval_loss"),
+        "figures": figures,
+        **_monitor(loop.get("standing")),
     }
+
+
+def _monitor(standing: object) -> Summary:
+    if isinstance(standing, dict) and type(standing.get("monitor")) is str:
+        return {"monitor": standing["monitor"], "mode": "max" if _plain(standing.get("mode")) == "max" else "min"}
+    return {"monitor": "eval_loss", "mode": "min"}
+
+
+def best_path(summaries: list[Summary]) -> str | None:
+    """Returns the best of a folder's checkpoints, by what the run monitored when it saved the last."""
+    evaluated = [summary for summary in summaries if summary.get("figures")]
+    if not evaluated:
+        return None
+    name = evaluated[-1]["monitor"]
+    values = {summary["path"]: summary["figures"][name] for summary in evaluated if name in summary["figures"]}
+    choose = max if evaluated[-1]["mode"] == "max" else min
+    return choose(values, key=values.__getitem__, default=None)
 
 
 def _split_weights(state: State) -> tuple[list[AnyArray], list[AnyArray]]:

@@ -106,3 +106,45 @@ def test_the_manuals_example_runs_under_torchrun(tmp_path):
     first, second = map(checkpoint.load, sorted((tmp_path / "run").glob("*.ckpt")))
     assert second["trainer_options"]["world_rank"] == 1
     assert_identical(first["model"], second["model"])
+
+
+class Median:
+    """No mean of the ranks' results gives this."""
+
+    def reset(self):
+        self.values = []
+
+    def update(self, output, label):
+        self.values.append(output[:, 0])
+
+    def compute(self):
+        return torch.cat(self.values).median()
+
+
+def with_metrics(rank, size, folder):
+    import torchmetrics
+
+    model = torch.nn.Linear(6, 3)
+    trainer = trainer_for(model, torch.optim.AdamW(model.parameters(), 1.0), stage=1)
+    batches = joined_batches(3)
+    metrics = {
+        "hits": lambda output, label: output.argmax(1) == label,
+        "f1": torchmetrics.F1Score("multiclass", num_classes=3, average="macro"),
+        "median": Median(),
+    }
+    settings = {"metrics": metrics, "patience": 2, "restore_best": True, "checkpoint_dir": folder, "progress": False}
+    history = trainer.fit(batches[rank : rank + 1], epochs=50, eval_loader=batches[rank::size], **settings)
+    best = min(history, key=lambda row: row["eval_loss"])
+    assert len(history) == best["step"] + 2
+    logits = torch.cat([trainer.eval_step(x) for x, _ in batches])
+    y = torch.cat([y for _, y in batches])
+    expected = {
+        "eval_hits": (logits.argmax(1) == y).float().mean(),
+        "eval_f1": torchmetrics.functional.f1_score(logits, y, "multiclass", num_classes=3, average="macro"),
+        "eval_median": logits[:, 0].median(),
+    }
+    assert [best[key] for key in expected] == pytest.approx(list(map(float, expected.values())))
+
+
+def test_metrics_cover_the_batches_of_all_ranks_and_all_stop_with_the_best_weights(tmp_path):
+    assert run_ranks(2, with_metrics, tmp_path) == [None, None]

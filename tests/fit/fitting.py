@@ -82,3 +82,55 @@ def interrupt_after(micro_batch, then=None):
             raise KeyboardInterrupt
 
     return on_step
+
+
+class Scripted:
+    """A metric whose value is given for each step, so that a test decides where the best is."""
+
+    def __init__(self, trainer, values):
+        self._info = trainer.train_step_info
+        self._values = values
+
+    def __call__(self, output, label):
+        return self._values.get(self._info.optimization_step, 0.0)
+
+
+class Average:
+    """A moving average of the weights, and the steps of the evaluations."""
+
+    def __init__(self, trainer):
+        self._weights = trainer.optim_config.param_groups[0]["params"]
+        self.state = {"weights": [torch.zeros_like(weight) for weight in self._weights], "evaluations": []}
+
+    def on_step(self, info, loss):
+        for average, weight in zip(self.state["weights"], self._weights, strict=True):
+            average.lerp_(weight.detach(), 0.1)
+
+    def on_eval(self, row):
+        self.state["evaluations"].append(row["step"])
+        torch.rand(1)
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def early_stopping(trainer, average):
+    """Arguments for a run that is best at step 4, equals that at step 8, and stops at step 10."""
+    return {
+        "epochs": 9,
+        "eval_every": 2,
+        "eval_loader": BATCHES,
+        "metrics": {"score": Scripted(trainer, {2: 0.5, 4: 0.75, 6: float("nan"), 8: 0.75})},
+        "monitor": "eval_score",
+        "mode": "max",
+        "patience": 3,
+        "restore_best": True,
+        "keep": 1,
+        "on_step": average.on_step,
+        "on_eval": average.on_eval,
+        "state": {"average": average},
+        "progress": False,
+    }

@@ -2,11 +2,12 @@
 
 import gc
 import os
+import pickle
 import signal
 import time
 
 from ort_trainer._fit import folder as run_folder
-from tests.fit.fitting import BATCHES, restart, shuffled
+from tests.fit.fitting import BATCHES, Average, early_stopping, restart, shuffled, untimed
 
 SETTINGS = {"epochs": 3, "checkpoint_every": 2, "keep": 2, "progress": False}
 
@@ -68,6 +69,21 @@ def train_with_a_handler(folder, pipe):
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, lambda *_: pipe.send(sorted(os.listdir(folder))))
     restart().fit(BATCHES, epochs=1, checkpoint_dir=folder, on_step=on_step, progress=False)
+
+
+def stop_early(folder, pipe, number=None, at=None, seed=0):
+    """Sends itself the signal `number` in the evaluation of step `at`."""
+    os.setpgid(0, 0)
+    trainer = restart(seed=seed)
+    average = Average(trainer)
+
+    def on_eval(row):
+        average.on_eval(row)
+        if row["step"] == at:
+            signal.raise_signal(number)
+
+    history = trainer.fit(shuffled(), checkpoint_dir=folder, **early_stopping(trainer, average) | {"on_eval": on_eval})
+    pipe.send_bytes(pickle.dumps([untimed(history), trainer.state_dict()["model"], average.state]))
 
 
 if os.environ.get("FIT_TESTS_PRELOAD"):

@@ -179,3 +179,13 @@ def test_handlers_are_put_back():
     before = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     restart().fit(BATCHES, epochs=1)
     assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == before
+
+
+def test_a_run_that_stops_early_ends_alike_after_signals_and_when_started_again(start, tmp_path):
+    expected = start(tmp_path / "unbroken", scripts.stop_early).word()
+    assert expected[0][-1]["step"] == 10
+    folder = tmp_path / "broken"
+    assert start(folder, scripts.stop_early, number=signal.SIGTERM, at=6).status() == 143
+    assert start(folder, scripts.stop_early, number=signal.SIGKILL, at=10, seed=1).status() == -signal.SIGKILL
+    for seed in (2, 3):
+        assert_identical(start(folder, scripts.stop_early, seed=seed).word(), expected)

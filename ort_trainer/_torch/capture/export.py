@@ -146,6 +146,7 @@ def _trace(
         trainable=functional.trainable,
         parameters=frozenset(functional.module_state.parameters),
         layout=result.layout,
+        model_layout=result.model_layout,
         python_outputs=frozenset(
             index for index, output in enumerate(result.outputs) if not isinstance(output, Tensor)
         ),

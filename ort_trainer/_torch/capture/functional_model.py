@@ -51,6 +51,7 @@ class Result:
     layout: Layout  # of what the step returns
     loss_index: int | None
     state: dict[str, Tensor]  # after the forward
+    model_layout: Layout = None  # of what the model returns, where a step returns a flat list instead
 
 
 @dataclass
@@ -155,8 +156,8 @@ class FunctionalModel:
             index = self.desc.loss_index
             if not _is_loss(marked := outputs[index]):
                 raise ConfigError(f"The is_loss output of model_desc must be a scalar, not {_describe(marked)}.")
-        layout = None if len(outputs) == 1 else nesting.Container(list, None, (None,) * len(outputs))
-        return Result(outputs, layout, index, state)
+        flat = None if len(outputs) == 1 else nesting.Container(list, None, (None,) * len(outputs))
+        return Result(outputs, flat, index, state, model_layout=layout)
 
     @staticmethod
     def _find_loss(returned: Any, outputs: list[Tensor]) -> int:
