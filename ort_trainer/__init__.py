@@ -19,6 +19,7 @@ from ort_trainer._base.step_info import TrainStepInfo
 if TYPE_CHECKING:
     from ort_trainer import amp, checkpoint, optim
     from ort_trainer._compile.autodiff.registration import register_gradient
+    from ort_trainer._module import ORTModule
     from ort_trainer._trainer import ORTTrainer
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "DeviceError",
     "ExportMismatchError",
     "InputError",
+    "ORTModule",
     "ORTTrainer",
     "ORTTrainerError",
     "ORTTrainerOptions",
@@ -40,6 +42,7 @@ __all__ = [
 
 # Imported on first use, so that the commands which need no PyTorch start at once.
 _HOMES = {
+    "ORTModule": "_module",
     "ORTTrainer": "_trainer",
     "register_gradient": "_compile.autodiff.registration",
 }

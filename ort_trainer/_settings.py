@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ort_trainer._base.cache_folder import CacheFolder, find_folder
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.options import ORTTrainerOptions
-from ort_trainer._engine.programs import BuildSettings
+from ort_trainer._engine.finder import BuildSettings
 from ort_trainer._engine.ranks import Ranks
 from ort_trainer._engine.settings import StepSettings
 from ort_trainer._graph import OPSET

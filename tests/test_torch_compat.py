@@ -234,6 +234,24 @@ def test_calls_of_a_module_are_redirected_but_not_those_of_its_copy():
     assert vars(module) == vars(nn.Identity())
 
 
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_backward_pass_tells_of_itself(retain_graph):
+    seen = []
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append((compat.is_in_backward(), compat.backward_keeps_graph())))
+    x.exp().backward(retain_graph=retain_graph)
+    assert seen == [(True, retain_graph)]
+    assert not compat.is_in_backward()
+
+
+def test_a_module_over_another_converts_and_loads_it():
+    inner = nn.BatchNorm1d(2)
+    parent = nn.Sequential(compat.ModuleOverAnother(inner)).double()
+    parent.load_state_dict({f"0.{key}": value + 1 for key, value in inner.state_dict().items()})
+    assert inner.weight.dtype is torch.float64
+    assert inner.running_var.tolist() == [2, 2]
+
+
 def test_keys_of_a_state_dict():
     class WithExtraState(nn.Module):
         def get_extra_state(self):

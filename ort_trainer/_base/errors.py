@@ -47,6 +47,10 @@ class UnknownWeightError(ConfigError, RuntimeError):
     """An argument names a weight that the model does not have."""
 
 
+class BackwardError(ORTTrainerError, RuntimeError):
+    """The backward pass of an ORTModule cannot give the right gradients. PyTorch raises RuntimeError for the like."""
+
+
 class NotCopyableError(ConfigError, TypeError):
     """A trainer cannot be copied or pickled."""
 

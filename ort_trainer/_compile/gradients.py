@@ -1,12 +1,14 @@
 """Extends a forward graph by its backward pass, and by the statuses that tell whether a step may be applied."""
 
+import functools
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from ort_trainer._compile.autodiff import differentiate
+from ort_trainer._compile.autodiff import differentiate, pull_back
 from ort_trainer._graph import add_input, is_floating, ports
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.ports import Port, Role
 
 SQUARED_NORM = Port(Role.STATUS, "squared_norm").name  # of all gradients together
@@ -19,6 +21,39 @@ _SCALAR = ir.val("", ir.DataType.FLOAT, [])
 def trainable_inputs(graph: ir.Graph, trainable: Collection[str]) -> dict[ir.Value, str]:
     """Returns the inputs of these weights, each with its name."""
     return {value: name for name, value in ports.by_name(graph, Role.STATE).items() if name in trainable}
+
+
+def gradient_ports(graph: ir.Graph, forward: ForwardGraph) -> dict[ir.Value, Port]:
+    """Returns the inputs that should get gradients, each with the port for its gradient."""
+    found = {value: Port(Role.GRADIENT, name) for value, name in trainable_inputs(graph, forward.trainable).items()}
+    if forward.split is not None:
+        batch = ports.by_position(graph, Role.BATCH)
+        found |= {batch[index]: Port(Role.INPUT_GRADIENT, index) for index in forward.split.inputs}
+    return found
+
+
+def seeded_outputs(graph: ir.Graph, forward: ForwardGraph) -> dict[int, ir.Value]:
+    """Returns the outputs from which the backward pass starts, by their positions."""
+    if forward.split is not None:
+        outputs = ports.by_position(graph, Role.OUTPUT)
+        return {index: outputs[index] for index in forward.split.seeded}
+    return {} if forward.loss_index is None else {forward.loss_index: graph.outputs[forward.loss_index]}
+
+
+def add_pullback(graph: ir.Graph, forward: ForwardGraph) -> None:
+    """Adds a COTANGENT input for each seeded output, and an output for each gradient that these lead to."""
+
+    def add_cotangent(index: int, output: ir.Value, op: Builder) -> ir.Value:
+        assert output.dtype is not None
+        return add_input(graph, Port(Role.COTANGENT, index).name, output.dtype, op.dims(output))
+
+    seeded = seeded_outputs(graph, forward)
+    seeds = {output: functools.partial(add_cotangent, index, output) for index, output in seeded.items()}
+    wanted = gradient_ports(graph, forward)
+    gradients = pull_back(graph, seeds, list(wanted))
+    op = Builder(graph)
+    for source, gradient in gradients.items():
+        op.output(wanted[source].name, gradient)
 
 
 def add_gradients(graph: ir.Graph, loss_index: int, trainable: Collection[str], *, scaled: bool = False) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff import differentiated_values
+from ort_trainer._compile.cut import cut_off_backward
 from ort_trainer._compile.fusions import fuse
-from ort_trainer._compile.gradients import add_gradients, trainable_inputs
+from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
 from ort_trainer._compile.lowering import lower
 from ort_trainer._compile.lowering.attention import expand_attention
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS, guard_indices
@@ -27,7 +28,7 @@ class StepGraph:
     """A graph that reads the state and changes none of it.
 
     It has the forward graph's outputs. For training, it also has a GRADIENT for each weight that the loss depends on,
-    and the statuses.
+    and the statuses. A split step has no statuses of the gradients, and has its backward pass in a graph of its own.
     """
 
     model: ir.Model
@@ -35,6 +36,7 @@ class StepGraph:
     index_origins: list[str] = field(default_factory=list)  # where in the model each count of INDEX_FAULTS is from
     multiplies_masks: bool = False  # see `Target.exact_masks`
     nothing_to_recompute: list[str] = field(default_factory=list)  # parts that the target names, and the model lacks
+    backward: ir.Model | None = None  # of a split step that has any gradient
 
     @property
     def trained(self) -> list[str]:
@@ -89,16 +91,17 @@ def _expand(step: StepGraph, request: _Request) -> None:
     """Writes attention in standard operators wherever it gets no kernel, since only a kernel has its gradient whole."""
     graph = step.model.graph
     differentiated = set()
-    if (loss_index := request.forward.loss_index) is not None:
-        weights = trainable_inputs(graph, request.forward.trainable)
-        differentiated = differentiated_values(graph, graph.outputs[loss_index], weights)
+    if seeded := seeded_outputs(graph, request.forward):
+        differentiated = differentiated_values(graph, seeded.values(), gradient_ports(graph, request.forward))
     expand_attention(step.model, request.target, differentiated)
 
 
 def _differentiate(step: StepGraph, request: _Request) -> None:
     """Adds the backward pass, unless the graph is for evaluation."""
     forward = request.forward
-    if forward.loss_index is not None:
+    if forward.split is not None:
+        add_pullback(step.model.graph, forward)
+    elif forward.loss_index is not None:
         add_gradients(step.model.graph, forward.loss_index, forward.trainable, scaled=request.target.half is not None)
 
 
@@ -109,9 +112,19 @@ def _lower(step: StepGraph, request: _Request) -> None:
 
 def _recompute(step: StepGraph, request: _Request) -> None:
     """Has the backward pass compute activations again. No pass that merges equal nodes may follow."""
-    if request.target.recompute and step.trained:
+    if request.target.recompute and _has_gradients(step):
         results = [str(value.name) for value in request.forward.model.graph.outputs]
         step.nothing_to_recompute = recompute(step.model, request.target.recompute, [*results, INDEX_FAULTS])
+
+
+def _cut(step: StepGraph, request: _Request) -> None:
+    """Moves the backward pass of a split step into its own graph."""
+    if request.forward.split is not None and _has_gradients(step):
+        step.backward = cut_off_backward(step.model)
+
+
+def _has_gradients(step: StepGraph) -> bool:
+    return any(ports.has_role(value, *ports.GRADIENT_ROLES) for value in step.model.graph.outputs)
 
 
 def _drop_unused_inputs(step: StepGraph, request: _Request) -> None:
@@ -128,5 +141,6 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "differentiate": _differentiate,
     "lower": _lower,
     "recompute": _recompute,
+    "cut": _cut,
     "drop_unused_inputs": _drop_unused_inputs,
 }

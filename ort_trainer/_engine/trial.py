@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Conditions, NoiseShapes, Outcome, Program
+from ort_trainer._runtime.split_program import SplitProgram
 
 PINNED = Conditions(stream=None)
 
@@ -13,10 +15,15 @@ class Trial:
     """Where the step itself can be checked, it keeps that outcome, and the batch need not run a second time."""
 
     def __init__(
-        self, program: Program, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions = PINNED
+        self,
+        program: Program | SplitProgram,
+        batch: Sequence[TensorRef],
+        noise_shapes: NoiseShapes,
+        conditions: Conditions = PINNED,
     ) -> None:
         """`conditions` are the step's, or PINNED if it rounds or scales, and so cannot be checked."""
         self.outcome: Outcome | None = None  # of the step, if that was the latest run
+        self.graph: ForwardGraph = program.forward
         self._program = program
         self._batch = batch
         self._noise_shapes = noise_shapes

@@ -252,7 +252,7 @@ class Builder:
             if name is None:
                 name = self.names.dimension()
                 value.shape = shape = ir.Shape([*shape.dims[:axis], name, *shape.dims[axis + 1 :]])
-            if not _is_dropout_bits(value):
+            if not _may_be_absent(value):
                 self._dim_sources[name] = (value, axis)
 
     def _as_value(self, given: Any, siblings: Sequence[Any]) -> ir.Value | None:
@@ -281,9 +281,9 @@ def _with_dims(value: ir.Value, dims: Iterable[Dim]) -> ir.Value:
     return value
 
 
-def _is_dropout_bits(value: ir.Value) -> bool:
-    """Tells whether it is noise that need not exist at run time, where a kernel draws it itself."""
-    return value.dtype == ir.DataType.UINT16 and has_role(value, Role.NOISE)
+def _may_be_absent(value: ir.Value) -> bool:
+    """Tells whether it is noise that a kernel may draw itself, or an input that the forward pass does not have yet."""
+    return has_role(value, Role.COTANGENT) or (value.dtype == ir.DataType.UINT16 and has_role(value, Role.NOISE))
 
 
 def _shape_constant(value: ir.Value) -> np.ndarray | None:

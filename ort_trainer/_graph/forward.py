@@ -31,6 +31,19 @@ class DeferredModel:
 
 
 @dataclass(frozen=True)
+class Split:
+    """Asks for the two passes as graphs of their own, for a caller that supplies the gradients of the outputs.
+
+    If the forward pass edits the batch's tensor i in place, its new value is the output `output_count + i`.
+    """
+
+    seeded: tuple[int, ...]  # the outputs that get gradients
+    differentiable: tuple[int, ...]  # those that could
+    inputs: tuple[int, ...]  # the tensors of the batch that should get gradients
+    edited_inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class ForwardGraph:
     """One forward pass and its loss, in one mode. It holds no weights, and no reference to the user's model.
 
@@ -49,6 +62,7 @@ class ForwardGraph:
     model_layout: nesting.Layout = None  # the model's own, where `layout` is a flat list with the loss. Not serialized
     python_outputs: frozenset[int] = frozenset()  # the outputs that the model returns as Python numbers
     varying_numbers: str | None = None  # the state tensor that holds the Python numbers which change between steps
+    split: Split | None = None  # in the place of a loss
     # Only a graph that was made from an ONNX file has these.
     probe: ProbeGuards | None = None  # judges batches, in the place of `guards.admit`
     named_outputs: Mapping[str, int] = field(default_factory=dict)  # the position of the output for each name
@@ -60,7 +74,7 @@ class ForwardGraph:
     @functools.cached_property
     def digest(self) -> str:
         """Covers all that compiling reads of the graph, so it is the graph's key in the build cache."""
-        fields = self.loss_index, sorted(self.trainable), sorted(self.parameters), sorted(self.guards.dims)
+        fields = self.loss_index, sorted(self.trainable), sorted(self.parameters), sorted(self.guards.dims), self.split
         digest = hashlib.sha256(repr(fields).encode())
         if isinstance(self.source, DeferredModel):
             digest.update(self.source.digest.encode())
@@ -83,6 +97,7 @@ class ForwardGraph:
             "layout": nesting.to_json(self.layout),
             "python_outputs": sorted(self.python_outputs),
             "varying_numbers": self.varying_numbers,
+            "split": None if self.split is None else vars(self.split),
             "probe": None if self.probe is None else self.probe.to_json(),
             "named_outputs": self.named_outputs,
         }
@@ -100,6 +115,7 @@ class ForwardGraph:
         """Restores what `to_bytes` gave. It imports and runs nothing that the bytes name."""
         model = ir.from_proto(onnx.load_from_string(serialized))
         description = json.loads(model.metadata_props.pop(_DESCRIPTION))
+        split = description.get("split")
         for value in _node_outputs(model):
             if str(value.name).startswith(_UNUSED):
                 value.name = ""
@@ -114,6 +130,7 @@ class ForwardGraph:
             layout=nesting.from_json(description["layout"]),
             python_outputs=frozenset(description["python_outputs"]),
             varying_numbers=description["varying_numbers"],
+            split=None if split is None else Split(**{name: tuple(items) for name, items in split.items()}),
             probe=None if description["probe"] is None else ProbeGuards.from_json(description["probe"]),
             named_outputs=description["named_outputs"],
         )

@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ort_trainer._graph.noise import MASK_LEVELS, Distribution
+from ort_trainer._graph.noise import MASK_LEVELS, Distribution, NoiseSite
 
 _BLOCK = 1 << 15  # words that stay in cache from one pass to the next
 
@@ -26,6 +27,19 @@ def site_keys(stream: tuple[int, ...] | None, counts: Sequence[int]) -> np.ndarr
     seed, step, *rest = stream
     moved = np.array([step * KEY_STRIDES[0] & 0xFFFFFFFF, step * KEY_STRIDES[1] & 0xFFFFFFFF], "<u4")
     keys: np.ndarray = (_first_keys((seed, *rest), len(counts)) + moved).view("<u8")[:, 0]
+    return keys
+
+
+def keys_for_run(
+    sites: Sequence[NoiseSite], shapes: Sequence[Sequence[int]], stream: tuple[int, ...] | None, numbers: np.ndarray
+) -> np.ndarray:
+    """Returns each site's key. A ratio among the varying `numbers` takes none at 0 or 1: a fixed one has no site."""
+    drawing = [
+        index for index, site in enumerate(sites) if site.ratio_position is None or 0 < numbers[site.ratio_position] < 1
+    ]
+    keys = np.zeros(len(sites), np.uint64)
+    if drawing:
+        keys[drawing] = site_keys(stream, [math.prod(shapes[index]) for index in drawing])
     return keys
 
 
@@ -49,6 +63,11 @@ def draw(distribution: Distribution, key: int, count: int, *, pinned: bool = Fal
 
 def pinned_noise(distribution: Distribution, count: int) -> np.ndarray:
     return draw(distribution, int(site_keys(None, [count])[0]), count, pinned=True)
+
+
+def trial_cotangent(index: int, shape: Sequence[int]) -> np.ndarray:
+    """Returns the gradient that a check gives to an output. Equal elements would hide errors, as behind a softmax."""
+    return np.asarray(draw("uniform", index + 1 << 32, math.prod(shape)) * 2 - np.float32(0.9)).reshape(tuple(shape))
 
 
 def _words(key: int, count: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -58,28 +59,35 @@ class PackedStep:
     index_origins: list[str]
     multiplies_masks: bool
     nothing_to_recompute: list[str]
+    backward: PackedModel | None = None
 
     @classmethod
     def of(cls, step: StepGraph, target: Target) -> "PackedStep":
         model = PackedModel.of(step.model, target)
-        return cls(model, step.noise, step.index_origins, step.multiplies_masks, step.nothing_to_recompute)
+        backward = None if step.backward is None else PackedModel.of(step.backward, target)
+        return cls(model, step.noise, step.index_origins, step.multiplies_masks, step.nothing_to_recompute, backward)
 
     def to_bytes(self) -> bytes:
-        """Returns a line of JSON, followed by the ONNX model."""
-        description = vars(self) | {
-            "model": {name: value for name, value in vars(self.model).items() if name != "serialized"},
+        """Returns a line of JSON, followed by the ONNX models."""
+        models = [self.model] if self.backward is None else [self.model, self.backward]
+        description = {name: value for name, value in vars(self).items() if name not in ("model", "backward")} | {
+            "models": [vars(model) | {"serialized": len(model.serialized)} for model in models],
             "noise": [vars(site) | {"dims": list(map(_dim_to_json, site.dims))} for site in self.noise],
         }
-        return json.dumps(description).encode() + b"\n" + self.model.serialized
+        return json.dumps(description).encode() + b"\n" + b"".join(model.serialized for model in models)
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "PackedStep":
         line, _, serialized = stored.partition(b"\n")
         description = json.loads(line)
-        model = description.pop("model")
-        types = {name: ir.DataType(number) for name, number in model.pop("types").items()}
+        models: dict[str, Any] = {}
+        for name, fields in zip(("model", "backward"), description.pop("models"), strict=False):
+            types = {port: ir.DataType(number) for port, number in fields.pop("types").items()}
+            length = fields.pop("serialized")
+            models[name] = PackedModel(serialized[:length], types, **fields)
+            serialized = serialized[length:]
         noise = [NoiseSite(**site | {"dims": ir.Shape(site["dims"]).dims}) for site in description.pop("noise")]
-        return cls(model=PackedModel(serialized, types, **model), noise=noise, **description)
+        return cls(noise=noise, **models, **description)
 
 
 def _dim_to_json(dim: int | ir.SymbolicDim) -> int | str:

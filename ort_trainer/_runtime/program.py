@@ -21,9 +21,9 @@ from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm
-from ort_trainer._runtime.noise import site_keys
-from ort_trainer._runtime.packed import PackedStep
-from ort_trainer._runtime.session import HostResult
+from ort_trainer._runtime.noise import keys_for_run, site_keys
+from ort_trainer._runtime.packed import PackedModel, PackedStep
+from ort_trainer._runtime.session import HostResult, Session
 from ort_trainer._runtime.step_cache import StepCache
 
 NoiseShapes = list[tuple[int, ...]]
@@ -129,6 +129,19 @@ class Program:
         return bound
 
 
+def load(model: PackedModel, device: Device) -> Session:
+    """Opens a session for a user's model. Raises UnsupportedModelError if the runtime refuses it."""
+    try:
+        with progress.stage("opening the session"):
+            return device.open_packed(model)
+    except (DeviceError, Warning):
+        raise
+    except Exception as error:
+        raise UnsupportedModelError(
+            f"ONNX Runtime cannot load this model: {error}\nIts kernels cover float32 best: keep to that type."
+        ) from error
+
+
 class _BoundStep:
     """A session of one step graph, with memory for all its ports."""
 
@@ -140,15 +153,7 @@ class _BoundStep:
         buffers: Mapping[str, TensorRef],
         varying_numbers: str | None,
     ) -> None:
-        try:
-            with progress.stage("opening the session"):
-                self._session = device.open_packed(step.model)
-        except (DeviceError, Warning):
-            raise
-        except Exception as error:
-            raise UnsupportedModelError(
-                f"ONNX Runtime cannot load this model: {error}\nIts kernels cover float32 best: keep to that type."
-            ) from error
+        self._session = load(step.model, device)
         self._step = step
         self._device = device
         self._gradients = gradients
@@ -222,24 +227,15 @@ class _BoundStep:
         sites = self._step.noise
         if not self._has_varying_ratio:
             self._keys[:] = site_keys(stream, list(map(math.prod, shapes)))
-        elif drawing := self._drawing_sites():
-            self._keys[drawing] = site_keys(stream, [math.prod(shapes[index]) for index in drawing])
+        else:
+            assert self._varying_numbers is not None
+            self._keys[:] = keys_for_run(sites, shapes, stream, self._state[self._varying_numbers].numpy())
         draws = []
         for index in self._drawn_outside:
             key = int(self._keys[index])
             draws.append(self._device.draw(sites[index].distribution, key, shapes[index], pinned=stream is None))
             self._session.feed(sites[index].name, draws[-1])
         return draws
-
-    def _drawing_sites(self) -> list[int]:
-        """Returns the sites that take a key. A varying ratio takes none at 0 or 1, where a fixed one has no site."""
-        assert self._varying_numbers is not None
-        numbers = self._state[self._varying_numbers].numpy()
-        return [
-            index
-            for index, site in enumerate(self._step.noise)
-            if site.ratio_position is None or 0 < numbers[site.ratio_position] < 1
-        ]
 
     def _outputs(self) -> list[TensorRef]:
         if self._step.index_origins and self._index_faults.any():

@@ -35,7 +35,7 @@ class Session:
     def __init__(self, types: Mapping[str, ir.DataType], session: ort.InferenceSession) -> None:
         self._session = session
         self._binding = session.io_binding()
-        self._types = {name: dtype.numpy().type for name, dtype in types.items()}
+        self._types = {name: _element_type(dtype) for name, dtype in types.items()}
         self._bound: dict[str, TensorRef] = {}
         self._copies: dict[str, tuple[TensorRef, int]] = {}  # of small inputs, each with its size in bytes
 
@@ -79,6 +79,22 @@ class Session:
         values = self._binding.get_outputs_as_ortvaluevector()
         return [HostResult(values[index].numpy()) for index in range(count)]
 
+    def borrowed_outputs(self, start: int, stop: int) -> list[TensorRef]:
+        """Returns these outputs of the last run where they are. Each `owner` keeps its part of the runtime's memory."""
+        values = self._binding.get_outputs_as_ortvaluevector()
+        return [self._borrowed(values[index]) for index in range(start, stop)]
+
+    def _borrowed(self, value: Any) -> TensorRef:
+        dtype = ir.DataType(value.element_type())
+        if dtype.numpy().isbuiltin == 1:
+            return HostResult(value.numpy())
+        return TensorRef(value.data_ptr(), tuple(value.shape()), dtype, HOST, value)
+
     def _placed(self, name: str, tensor: TensorRef) -> tuple[str, int, type, Sequence[int], int]:
         """Returns the arguments with which the runtime binds a tensor."""
         return HOST, 0, self._types[name], tensor.shape, tensor.address or NOWHERE
+
+
+def _element_type(dtype: ir.DataType) -> Any:
+    """Returns what the runtime takes for a type. Only newer runtimes can bind one that NumPy lacks, by its number."""
+    return dtype.numpy().type if dtype.numpy().isbuiltin == 1 else int(dtype)

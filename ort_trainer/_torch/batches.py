@@ -102,18 +102,22 @@ class BatchReader:
         if not kwargs and set(map(type, args)) == _ONLY_TENSORS and all(map(is_bindable, args)):
             form = self._forms.get((training, len(args))) or self._learn(len(args), training)
             return form.call, [args[index] for index in form.order]
-        parts = _SplitBatch(self._is_in_optimizer)
-        layout = parts.split(args, kwargs)
-        call, order, names = self._forms.get((training, layout)) or self._learn(layout, training)
-        tensors = [parts.tensors[index] for index in order]
+        call, tensors = self.split(args, kwargs, training)
         for index, tensor in enumerate(tensors):
             if type(tensor) is not Tensor or not is_bindable(tensor):
                 tensors[index] = bindable(tensor, call.names[index], training, self._device)
+        return call, tensors
+
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Any]]:
+        """Returns the tensors and arrays as the user has given them."""
+        parts = _SplitBatch(self._is_in_optimizer)
+        layout = parts.split(args, kwargs)
+        call, order, names = self._forms.get((training, layout)) or self._learn(layout, training)
         for name, index in names:
             # An equal value leaves the old one in its place, so that the watch sees no change.
             if name not in call.arguments or not _is_same(call.arguments[name], parts.others[index]):
                 call.arguments[name] = parts.others[index]
-        return call, tensors
+        return call, [parts.tensors[index] for index in order]
 
     def _learn(self, layout: Any, training: bool) -> _Form:
         """Works out the form of a new layout. An int is that many positional tensors."""
@@ -250,6 +254,17 @@ def _uses_labels_for_own_loss_only(model: nn.Module) -> bool:
     library = str(getattr(model.forward, "__module__", "")).partition(".")[0]
     is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     return library in ("transformers", "peft") and not is_encoder_decoder
+
+
+class CallReader(BatchReader):
+    """Reads the arguments of the model's own call, which need no sorting out."""
+
+    def __init__(self, model: nn.Module, device: str) -> None:
+        super().__init__(model, None, None, device, lambda tensor: False)
+
+    def _unpack(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> _Arguments:
+        self._signature.bind(*args, **kwargs)  # raises TypeError, as the call would
+        return _Arguments(args, kwargs, ())
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -45,7 +45,7 @@ class BuildWarnings:
     def of_cut_gradients(self, functional: FunctionalModel) -> None:
         """Warns of tensors that the forward reads, and that were computed with gradients before the step."""
         computed = {id(tensor) for tensor in functional.state.values() if tensor.grad_fn is not None}
-        if not computed or not functional.training:
+        if not computed or not functional.training or functional.caller is not None:
             return
         places = Walk(functional.roots(), functional.python.reads).places.values()
         described = [repr(name) for name in functional.module_state.tensors if id(functional.state[name]) in computed]

@@ -65,6 +65,15 @@ def is_flat_parameter(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_flat_param")
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    """Tells whether the running backward pass has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 class UncompiledDispatchMode(TorchDispatchMode):
     """A mode whose code `torch.compile` leaves alone. PyTorch's own way to do that takes a second to import Dynamo."""
 
@@ -116,6 +125,24 @@ def redirected_calls(module: nn.Module, function: Callable[..., Any] | None) -> 
         attributes.pop("_compiled_call_impl", None)
         if earlier is not None:
             attributes["_compiled_call_impl"] = earlier
+
+
+class ModuleOverAnother(nn.Module):
+    """Has the very tables of tensors and children that `module` has. So their names stay, under any parent."""
+
+    module: nn.Module
+
+    def __init__(self, module: nn.Module) -> None:
+        shared = (*TENSOR_AND_MODULE_TABLES, "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+        vars(self).update(vars(nn.Module()), module=module, **{name: vars(module)[name] for name in shared})
+        del vars(self)["training"]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.module._apply(*args, **kwargs)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.module._load_from_state_dict(*args, **kwargs)
 
 
 # Optimizers and schedulers

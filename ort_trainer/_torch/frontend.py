@@ -76,9 +76,7 @@ class ModuleFrontend:
 
     def situation(self, training: bool) -> Facts:
         weights = self.weights
-        if weights.tensors is not self._tensors:
-            self._follow_structure()
-        common = ("the modules", self.structure), ("the default dtype", torch.get_default_dtype())
+        common = self._common_facts()
         if not training:
             return *common, ("the mode of loss_fn", weights.module_state.loss_modes())
         keeps_eval_mode = "the option keep_eval_mode", weights.settings().keep_eval_mode
@@ -136,6 +134,11 @@ class ModuleFrontend:
         with self.weights.on_host(), self.weights.sparing_memory():
             yield
 
+    def _common_facts(self) -> Facts:
+        if self.weights.tensors is not self._tensors:
+            self._follow_structure()
+        return ("the modules", self.structure), ("the default dtype", torch.get_default_dtype())
+
     def _functional(self, call: Call, training: bool) -> FunctionalModel:
         weights = self.weights
         weights.check_kinds()
@@ -182,6 +185,11 @@ class ModuleCapture:
     @property
     def state(self) -> Mapping[str, TensorRef]:
         return self._watch.refs
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """The user's own tensors, of which `state` has the memory."""
+        return self._watch.functional.state
 
     def adopt(self, batch: Batch) -> None:
         frontend = self._frontend
@@ -260,6 +268,8 @@ class ModuleCapture:
         kept, self._reference = self._reference, None
         reference = kept[1] if kept is not None and kept[0] is batch else None  # its step may have been interrupted
         functional = self._watch.functional
+        if functional.caller is not None and trial.graph.split is not None:
+            functional = replace(functional, caller=functional.caller._replace(seeded=trial.graph.split.seeded))
         return check_against_pytorch(
             functional, self.graph, cpu_tensors(batch), trial, self._frontend.device, reference
         )

@@ -54,6 +54,17 @@ def as_tensor(ref: TensorRef) -> Tensor:
     return as_bytes(ref).view(dtype).view(ref.shape)
 
 
+def as_owning_tensor(ref: TensorRef) -> Tensor:
+    """Returns a tensor over the same memory, which it keeps alive on any device."""
+    if type(ref) is HostResult:
+        return torch.from_numpy(ref.owner)
+    if ref.device == HOST or isinstance(ref.owner, Tensor) or not ref.size:
+        return as_tensor(ref)
+    interface = {"version": 2, "data": (ref.address, False), "shape": (ref.nbytes,), "typestr": "|u1"}
+    memory = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface, owner=ref), device=ref.device)
+    return memory.view(to_torch_dtype(ref.dtype)).view(ref.shape)
+
+
 def as_bytes(ref: TensorRef) -> Tensor:
     """Returns a vector of bytes over the memory of a tensor that is not empty."""
     owner = ref.owner

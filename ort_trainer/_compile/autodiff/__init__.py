@@ -12,7 +12,7 @@ from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers
     recurrent,
     reductions,
 )
-from ort_trainer._compile.autodiff.driver import differentiate, differentiated_values
+from ort_trainer._compile.autodiff.driver import differentiate, differentiated_values, pull_back
 from ort_trainer._compile.autodiff.rules import RULES
 
-__all__ = ["RULES", "differentiate", "differentiated_values"]
+__all__ = ["RULES", "differentiate", "differentiated_values", "pull_back"]

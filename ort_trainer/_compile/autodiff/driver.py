@@ -1,6 +1,6 @@
 """Walks a graph backwards, applying rules, undoing broadcasts and adding up contributions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -26,13 +26,23 @@ def differentiate(
 
     The gradients are of the loss times the scalar `seed`. New nodes inherit the metadata of the node they undo.
     """
+
+    def start(op: Builder) -> ir.Value:
+        return op.expand(op.constant(1, loss.dtype) if seed is None else op.cast(seed, loss.dtype), op.dims(loss))
+
+    return pull_back(graph, {loss: start}, weights)
+
+
+def pull_back(
+    graph: ir.Graph, seeds: Mapping[ir.Value, Callable[[Builder], ir.Value]], weights: Sequence[ir.Value]
+) -> dict[ir.Value, ir.Value]:
+    """Does what `differentiate` does for any results. Each comes with a function that adds its gradient."""
     active = _depending_on(graph, weights)
-    if loss not in active:
+    if active.isdisjoint(seeds):
         return {}
     forward = list(graph)
     op = Builder(graph, avoid=_custom_backward_nodes(graph))
-    start = op.constant(1, loss.dtype) if seed is None else op.cast(seed, loss.dtype)
-    grads = {loss: op.expand(start, op.dims(loss))}
+    grads = {result: add_seed(op) for result, add_seed in seeds.items() if result in active}
     problems = []
     for node in reversed(forward):
         if not any(output in grads for output in node.outputs):
@@ -56,10 +66,10 @@ def differentiate(
     return {weight: grads[weight] for weight in weights if weight in grads}
 
 
-def differentiated_values(graph: ir.Graph, loss: ir.Value, weights: Iterable[ir.Value]) -> set[ir.Value]:
-    """Returns the values on the paths from the weights to the loss, which `differentiate` gives gradients."""
+def differentiated_values(graph: ir.Graph, results: Iterable[ir.Value], weights: Iterable[ir.Value]) -> set[ir.Value]:
+    """Returns the values on the paths from the weights to the results, which `pull_back` gives gradients."""
     active = _depending_on(graph, weights)
-    return dataflow.upstream([loss], only=active.__contains__) & active
+    return dataflow.upstream(results, only=active.__contains__) & active
 
 
 def _apply_rule(

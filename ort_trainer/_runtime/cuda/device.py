@@ -151,6 +151,9 @@ class CudaSession(Session):
         device.wait()  # the runtime is about to reuse that memory
         return copies
 
+    def _borrowed(self, value: Any) -> TensorRef:
+        return _ref_to(value, self._device.name)
+
     def _placed(self, name: str, tensor: TensorRef) -> tuple[str, int, type, Sequence[int], int]:
         kind, index = (HOST, 0) if tensor.device == HOST else ("cuda", self._device.settings.index)
         return kind, index, self._types[name], tensor.shape, tensor.address or NOWHERE

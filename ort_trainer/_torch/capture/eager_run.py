@@ -47,7 +47,7 @@ def observe(
     functional: FunctionalModel, inputs: Sequence[Tensor], usual: Mapping[str, str], check: Conditions | None
 ) -> EagerRun:
     """Does what `run_eagerly` does. The same run gives the reference for a `check` under those conditions."""
-    if functional.training:
+    if functional.has_backward:
         hooked = functional.module_state.backward_hooks()
         refuse(f"{module}: its backward hooks would never run. Remove them." for module in hooked)
     python = PythonState(functional.python.varying, functional.roots())
@@ -79,6 +79,9 @@ def observe(
     free_names = (name for index in count() if (name := f"outside.{index}") not in functional.state)
     outside = dict(zip(free_names, seen.outside, strict=False))
     functional = replace(functional, state=functional.state | outside)
+    if functional.caller is not None and functional.has_backward:  # whose autograd leads on from any tensor
+        functional.trainable |= {name for name, tensor in outside.items() if tensor.requires_grad}
+        python.requires_grad_read |= {name: tensor.requires_grad for name, tensor in outside.items()}
     if seen.reference is not None:  # then the forward has left them as they are
         seen.reference.values |= named_values(functional, [], None, outside)
     return EagerRun(functional, seen.reference, new_ablation)

@@ -33,7 +33,8 @@ class Fingerprints(PinnedRandomness):
     def of_result(self, result: Result, state: Mapping[str, Tensor]) -> Hashable:
         """Returns the fingerprint of a run's results, and of the gradients in the `state` that it was given."""
         with function_modes_off():
-            tensors = [*result.outputs, *result.state.values(), *(tensor.grad for tensor in state.values())]
+            leaves = [*state.values(), *result.input_leaves.values()]
+            tensors = [*result.outputs, *result.inputs, *result.state.values(), *(leaf.grad for leaf in leaves)]
             return repr(result.layout), tuple(self._of_tensor(t) if isinstance(t, Tensor) else repr(t) for t in tensors)
 
     def knows(self, storage: int) -> bool:

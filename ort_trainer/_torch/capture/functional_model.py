@@ -14,6 +14,7 @@ from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Constant, Layout, Opaque
 from ort_trainer._engine.frontend import Call
+from ort_trainer._torch.capture.caller import Caller
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
 from ort_trainer._torch.watch.mode_reads import ModeReads
@@ -52,6 +53,10 @@ class Result:
     loss_index: int | None
     state: dict[str, Tensor]  # after the forward
     model_layout: Layout = None  # of what the model returns, where a step returns a flat list instead
+    # Only a run for a `Caller` has these.
+    seeded: tuple[int, ...] = ()  # the results that get gradients, among the outputs and then the `inputs`
+    inputs: Sequence[Tensor] = ()  # after the forward, which may have edited them
+    input_leaves: Mapping[int, Tensor] = field(default_factory=dict)  # those that get gradients, by position
 
 
 @dataclass
@@ -69,6 +74,11 @@ class FunctionalModel:
     # The modules keep their own parameters, and only operators get substitutes. See `substitution.may_tell_apart`.
     keeps_parameters: bool = False
     python: PythonState = field(default_factory=PythonState)
+    caller: Caller | None = None  # if the loss is not ours to compute. Then `training` is set, whatever the mode
+
+    @property
+    def has_backward(self) -> bool:
+        return self.training and (self.caller is None or self.caller.is_grad_enabled)
 
     def roots(self) -> Roots:
         return Roots(self.module_state.modules, self.loss_fn, self.call.arguments)
@@ -96,38 +106,52 @@ class FunctionalModel:
         """Runs the model and the loss on these tensors, and changes the values of none of them."""
         state = self._with_writable_copied(state)
         substitution = Substitution(self.state, state, self.python.requires_grad_read)
+        leaves = {} if self.caller is None else self.caller.leaves(inputs)
+        inputs = [leaves.get(index, tensor).clone() for index, tensor in enumerate(inputs)]
         args, kwargs, *label = nesting.join(
             self.call.layout,
-            (tensor.clone() for tensor in inputs),
+            iter(inputs),
             lambda name: _private_copy(self.call.arguments[name], substitution.substitutes),
         )
         own = self._kept_parameters()
         with self.module_state.replaced_by(state | own) as read_back, lent_attributes(self.state, state):
-            with substitution, self.python.mode_reads.recording():
+            with self._for_caller(), substitution, self.python.mode_reads.recording():
                 returned = self.model(*args, **kwargs)
                 loss = self._apply_loss_fn(returned, *label) if label else None
             after = read_back()
             after |= {name: state[name] for name, parameter in own.items() if after[name] is parameter}
             result = self._collect(returned, loss, after)
+        if self.caller is not None:
+            result.seeded = self.caller.choose_seeded(returned, result.outputs)
+            result.inputs = inputs
+            result.input_leaves = leaves
         if backward:
             self.run_backward(state, result)
         return result
 
     def run_backward(self, state: Mapping[str, Tensor], result: Result) -> None:
         """Sets the gradients in the `state` that has led to this result."""
-        if result.loss_index is None or not result.outputs[result.loss_index].requires_grad:
+        seeded = result.seeded if result.loss_index is None else (result.loss_index,)
+        results = [*result.outputs, *result.inputs]
+        roots = {index: results[index] for index in seeded if results[index].requires_grad}
+        if not roots:
             return
+        cotangents = None if self.caller is None else list(map(self.caller.cotangent, roots, roots.values()))
         # Activation checkpointing runs the modules again, on the substitutes, and may write to them again.
         in_modules = result.state
         result.state = self._with_writable_copied(in_modules)
         own = self._kept_parameters()
-        leaves = [state[name] for name in self.trainable] if own else None  # the user's get no `.grad`
+        leaves = [*(state[name] for name in self.trainable), *result.input_leaves.values()]
         with (
             self.module_state.replaced_by(in_modules | own),
             lent_attributes(self.state, in_modules),
             self.python.mode_reads.recording(),
         ):
-            result.outputs[result.loss_index].backward(inputs=leaves)
+            # The user's own parameters get no `.grad`.
+            torch.autograd.backward(list(roots.values()), cotangents, inputs=leaves if own else None)
+
+    def _for_caller(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.has_backward or self.caller is None else torch.no_grad()
 
     def _kept_parameters(self) -> dict[str, Tensor]:
         return {name: self.state[name] for name in self.module_state.parameters} if self.keeps_parameters else {}
@@ -146,7 +170,7 @@ class FunctionalModel:
         outputs: list[Any] = []
         layout = nesting.split(returned, outputs, _sort_output)
         if loss is None and (self.desc is None or self.loss_fn is not None):
-            index = self._find_loss(returned, outputs) if self.training else None
+            index = self._find_loss(returned, outputs) if self.training and self.caller is None else None
             return Result(outputs, layout, index, state)
         index = 0
         if loss is not None:

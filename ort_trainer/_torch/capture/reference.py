@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ort_trainer._runtime.split_program import input_label
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result
 from ort_trainer._torch.capture.rng import Draws
 
@@ -26,7 +27,10 @@ def take_reference(functional: FunctionalModel, state: Mapping[str, Tensor], res
     gradients = {name: tensor.grad.to_dense() for name, tensor in state.items() if tensor.grad is not None}
     for name in gradients:
         state[name].grad = None
-    return Reference(named_values(functional, result.outputs, result.loss_index, result.state), gradients, draws)
+    leaves = result.input_leaves
+    gradients |= {input_label(index): leaf.grad.to_dense() for index, leaf in leaves.items() if leaf.grad is not None}
+    values = named_values(functional, [*result.outputs, *result.inputs], result.loss_index, result.state)
+    return Reference(values, gradients, draws)
 
 
 def named_values(

@@ -10,7 +10,7 @@ from ort_trainer._graph import add_input, attribute, dataflow, operands
 from ort_trainer._graph.builder import Builder, Replacement
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.passes import Rewrite
-from ort_trainer._graph.ports import Role, has_role, port_of
+from ort_trainer._graph.ports import GRADIENT_ROLES, Role, has_role, port_of
 from ort_trainer._native.table import KERNELS, MULTI_TENSOR_KERNELS, Attribute
 
 FLOAT = ir.DataType.FLOAT
@@ -131,5 +131,5 @@ def draws_of(op: Builder, bits: ir.Value, threshold: int, kept_scale: float) -> 
 
 def forward_nodes(graph: ir.Graph) -> set[ir.Node]:
     """Returns the nodes that the model's own results need."""
-    results = [value for value in graph.outputs if not has_role(value, Role.GRADIENT, Role.STATUS)]
+    results = [value for value in graph.outputs if not has_role(value, *GRADIENT_ROLES, Role.STATUS)]
     return dataflow.producers(dataflow.upstream(results, subgraphs=False))

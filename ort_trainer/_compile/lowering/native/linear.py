@@ -11,6 +11,7 @@ from ort_trainer._compile.views import unreshaped, view_of
 from ort_trainer._graph import attribute, constant_of, operands
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
+from ort_trainer._graph.ports import Role, has_role
 
 
 class ColumnSums(NamedTuple):
@@ -25,7 +26,7 @@ def rules(graph: ir.Graph) -> dict[str, Rewrite]:
         for node in backward
         if node.op_type == "Gemm"
         for index, value in enumerate(operands(node, 2))
-        if unreshaped(value).producer() in backward
+        if unreshaped(value).producer() in backward or has_role(unreshaped(value), Role.COTANGENT)
     }
     return {"Gemm": functools.partial(_gemm, gradient_operands), "MatMul": _matmul, "ReduceSum": _leading_sum}
 

@@ -1,0 +1,36 @@
+"""What a capture has to know of a caller that computes the loss and starts the backward pass itself."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ort_trainer._runtime.noise import trial_cotangent
+
+
+class Caller(NamedTuple):
+    is_grad_enabled: bool
+    differentiated: tuple[int, ...]  # the inputs that require gradients, by position
+    weights: tuple[int, ...]  # the inputs that are parameters, whose sizes stay fixed
+    seeded: tuple[int, ...] | None = None  # the results that get gradients, once that is known
+
+    def leaves(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Returns a tensor that requires a gradient for each `differentiated` input."""
+        given = {index: inputs[index] for index in self.differentiated}
+        return {index: x if x.requires_grad else x.detach().requires_grad_() for index, x in given.items()}
+
+    def choose_seeded(self, returned: Any, outputs: Sequence[Any]) -> tuple[int, ...]:
+        """Guesses, unless it is known: the output that is called "loss", or else the scalars, or else all."""
+        if self.seeded is not None:
+            return self.seeded
+        candidates = {index: x for index, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad}
+        loss = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", None)
+        named = [index for index, output in candidates.items() if output is loss]
+        scalars = [index for index, output in candidates.items() if output.dim() == 0]
+        return tuple(named[:1] or scalars or candidates)
+
+    @staticmethod
+    def cotangent(index: int, result: Tensor) -> Tensor:
+        """Returns the gradient that the check's run of a graph gives to this result, too."""
+        return torch.from_numpy(trial_cotangent(index, result.shape)).to(result.dtype)

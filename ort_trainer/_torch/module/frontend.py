@@ -1,0 +1,131 @@
+"""The frontend for a module that its user calls, and the programs that are built from it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ort_trainer._base.errors import InputError
+from ort_trainer._engine.finder import Entry, Found, ProgramFinder
+from ort_trainer._engine.frontend import Batch, Call, Capture, Facts, Verdict
+from ort_trainer._engine.optimizer import ConfigOptimizer
+from ort_trainer._engine.settings import CurrentSettings
+from ort_trainer._engine.trial import Trial
+from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._runtime.device import Device
+from ort_trainer._runtime.program import Conditions, Outcome
+from ort_trainer._runtime.split_program import Noise, SplitProgram
+from ort_trainer._runtime.step_cache import StepCache
+from ort_trainer._torch.batches import CallReader
+from ort_trainer._torch.capture.caller import Caller
+from ort_trainer._torch.capture.functional_model import FunctionalModel
+from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend
+from ort_trainer._torch.tensors import as_ref, bindable, is_bindable
+from ort_trainer._torch.weights import ModuleWeights
+from ort_trainer.optim.config import SGDConfig
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class CallFrontend(ModuleFrontend):
+    """Captures the module in its own mode and the caller's grad mode. `situation` is that of the last call."""
+
+    def __init__(self, module: nn.Module, device: Device, settings: CurrentSettings, cache: StepCache) -> None:
+        lists_all = ConfigOptimizer(SGDConfig())  # the real optimizer is the caller's, and may hold any parameter
+        super().__init__(module, None, None, ModuleWeights(module, None, lists_all, device, settings), device, cache)
+        self._reader = CallReader(module, device.name)
+        self._caller = Caller(False, (), ())
+        self._choice: object = None  # what `_trainable` was derived from
+        self._trainable: frozenset[str] = frozenset()
+
+    def read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_grad_enabled: bool) -> tuple[Batch, list]:
+        """Returns the batch, and its tensors as the user has given them."""
+        call, given = self._reader.split(args, kwargs, True)
+        differentiated = [i for i, x in enumerate(given) if is_grad_enabled and getattr(x, "requires_grad", False)]
+        weights = [index for index, x in enumerate(given) if type(x) is not Tensor and isinstance(x, nn.Parameter)]
+        self._caller = Caller(is_grad_enabled, tuple(differentiated), tuple(weights))
+        self.weights.refresh()
+        try:
+            return Batch(call, list(map(self._bindable, given, call.names))), given
+        except TypeError as error:
+            raise InputError(f"ONNX has no tensors of an input's dtype. {error}") from None
+
+    def situation(self, training: bool) -> Facts:
+        return (
+            *self._common_facts(),
+            ("the weights that require gradients", self._trainable_now()),
+            ("the inputs that require gradients", self._caller),
+        )
+
+    def _bindable(self, value: Any, name: str) -> TensorRef:
+        if type(value) is Tensor and self.device.name == "cpu" and is_bindable(detached := value.detach()):
+            return as_ref(detached)
+        return as_ref(bindable(value, name, False, self.device.name))
+
+    def _trainable_now(self) -> frozenset[str]:
+        """A buffer that requires a gradient gets one too, as in PyTorch."""
+        if not self._caller.is_grad_enabled:
+            return frozenset()
+        weights = self.weights
+        wanted = list(map(_requires_grad, weights.tensors.values()))
+        if (choice := (wanted, weights.trainable, weights.generation)) != self._choice:
+            buffers = [name for name, tensor in weights.tensors.items() if name not in weights.parameters]
+            self._trainable = weights.trainable.union(name for name in buffers if weights.tensors[name].requires_grad)
+            self._choice = choice
+        return self._trainable
+
+    def _functional(self, call: Call, training: bool) -> FunctionalModel:
+        functional = super()._functional(call, True)
+        return replace(functional, trainable=self._trainable_now(), keep_eval_mode=True, caller=self._caller)
+
+
+class ForwardRun(NamedTuple):
+    """A forward pass that has run, and changed nothing yet."""
+
+    program: SplitProgram
+    state: Mapping[str, Tensor]  # the user's own tensors
+    inputs: Mapping[str, TensorRef]  # by the names of their ports, as are the results
+    results: Mapping[str, TensorRef]
+    noise: Noise
+
+
+class SplitPrograms(ProgramFinder[SplitProgram, ForwardRun]):
+    """The conditions of a run are only those of its check. The run itself draws from PyTorch's generator."""
+
+    def _new_program(self, capture: Capture, training: bool) -> SplitProgram:
+        return SplitProgram(capture.graph, capture.state, self._device, self._cache)
+
+    def _needs_check(self, entry: Entry[SplitProgram]) -> bool:
+        passes = entry.program.expected
+        passes.is_checked = passes.is_checked or not self._settings().check
+        return not passes.is_checked
+
+    def _check(self, entry: Entry[SplitProgram], batch: Batch, trial: Trial) -> Verdict:
+        verdict = super()._check(entry, batch, trial)
+        entry.program.expected.is_checked = entry.is_checked
+        trial.outcome = None  # frees its gradients
+        return verdict
+
+    def _run(
+        self, found: Found[SplitProgram], batch: Batch, conditions: Conditions, checked: Outcome | None
+    ) -> ForwardRun:
+        entry, noise_shapes = found
+        program = entry.program
+        assert isinstance(entry.capture, ModuleCapture)
+        noise = program.noise(noise_shapes, _next_stream(self._device) if noise_shapes else None)
+        inputs = program.inputs(batch.tensors)
+        return ForwardRun(program, entry.capture.tensors, inputs, program.expected.run_forward(inputs, noise), noise)
+
+
+def _next_stream(device: Device) -> tuple[int, ...]:
+    """Moves on the generator that PyTorch would draw from, so that its state decides all noise."""
+    place = torch.device(device.name)
+    if place.type == "cpu":
+        return int(torch.randint(2**63 - 1, (), device=place)), 0
+    generator = torch.cuda.default_generators[place.index]
+    offset = generator.get_offset()  # a draw would have to wait for the GPU
+    generator.set_offset(offset + 4)
+    return generator.initial_seed(), 0, offset
