@@ -61,7 +61,9 @@ def compile_step(
 def _mark_products(step: StepGraph, request: _Request) -> None:
     """Chooses the products that mixed precision may round. Their gradients inherit the mark."""
     if request.target.half is not None:
-        mark_products(step.model.graph, request.forward.parameters)
+        split = request.forward.split
+        learned_inputs = () if split is None else split.weights + split.inputs
+        mark_products(step.model.graph, request.forward.parameters, learned_inputs)
 
 
 def _guard_indices(step: StepGraph, request: _Request) -> None:

@@ -41,6 +41,7 @@ class Split:
     differentiable: tuple[int, ...]  # those that could
     inputs: tuple[int, ...]  # the tensors of the batch that should get gradients
     edited_inputs: tuple[int, ...]
+    weights: tuple[int, ...] = ()  # the tensors of the batch that are parameters
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,16 @@ _GRADIENTS = frozenset({"ConvInputGrad", "ConvWeightGrad"})
 _FLOAT = ir.DataType.FLOAT
 
 
-def mark_products(graph: ir.Graph, parameters: Collection[str]) -> None:
+def mark_products(graph: ir.Graph, parameters: Collection[str], learned_inputs: Collection[int] = ()) -> None:
     """Marks the products of a forward graph that may round, given the names of the state that is parameters.
+
+    `learned_inputs` are the positions in the batch of parameters, and of what has been computed from some.
 
     Those that no parameter leads to compute such things as rotary angles, which 16 bits would ruin. Those with a
     fixed matrix stand for pooling and other reductions. Neither kind is marked, nor are those of the loss function.
     """
     weights = [value for name, value in ports.by_name(graph, Role.STATE).items() if name in parameters]
+    weights += [value for index, value in ports.by_position(graph, Role.BATCH).items() if index in learned_inputs]
     learned = dataflow.downstream(graph, weights, only=is_floating, subgraphs=False)
     varying = dataflow.downstream(graph, graph.inputs, stop_at=traits.SIZE_READERS, subgraphs=False)
     for node in graph:

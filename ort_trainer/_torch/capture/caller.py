@@ -9,11 +9,19 @@ from torch import Tensor
 from ort_trainer._runtime.noise import trial_cotangent
 
 
+class Declared(NamedTuple):
+    """What a compiler knows of a call's tensors, by position, and would otherwise be guessed."""
+
+    weights: tuple[int, ...]
+    free_axes: tuple[tuple[int, ...], ...]
+
+
 class Caller(NamedTuple):
     is_grad_enabled: bool
     differentiated: tuple[int, ...]  # the inputs that require gradients, by position
     weights: tuple[int, ...]  # the inputs that are parameters, whose sizes stay fixed
     seeded: tuple[int, ...] | None = None  # the results that get gradients, once that is known
+    free_axes: tuple[tuple[int, ...], ...] | None = None  # for each input, the axes that vary, if those are known
 
     def leaves(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns a tensor that requires a gradient for each `differentiated` input."""

@@ -39,8 +39,9 @@ class _FreeSizes(NamedTuple):
     axes: slice
     least: int  # a size that is less in the example stays fixed
 
-    def of(self, example: Tensor) -> list[int]:
-        return [axis for axis in range(example.dim())[self.axes] if example.shape[axis] >= self.least]
+    def among(self, example: Tensor, varying: Sequence[int]) -> tuple[int, ...]:
+        axes = range(example.dim())[self.axes]
+        return tuple(axis for axis in varying if axis in axes and example.shape[axis] >= self.least)
 
 
 # From the most general graph to the least.
@@ -66,8 +67,8 @@ def capture(
     """
     _keep_autograd_usable_after_a_fork()
     failures = []
-    fixed = () if functional.caller is None else functional.caller.weights
-    attempts = (tuple(() if i in fixed else tuple(free.of(x)) for i, x in enumerate(inputs)) for free in _ATTEMPTS)
+    varying = _varying_axes(functional, inputs)
+    attempts = (tuple(map(free.among, inputs, varying)) for free in _ATTEMPTS)
     for free_axes in dict.fromkeys(attempts):
         semantics = TrainingSemantics(functional.module_state, batch_statistics=batch_statistics)
         try:
@@ -84,6 +85,14 @@ def capture(
             if isinstance(error, GuardOnDataDependentSymNode):  # fixed sizes would not help
                 break
     raise UnsupportedModelError(_explain(functional, failures[-1])) from failures[-1]
+
+
+def _varying_axes(functional: FunctionalModel, inputs: Sequence[Tensor]) -> Sequence[Sequence[int]]:
+    caller = functional.caller
+    if caller is not None and caller.free_axes is not None:
+        return caller.free_axes
+    fixed = () if caller is None else caller.weights
+    return [() if index in fixed else range(example.dim()) for index, example in enumerate(inputs)]
 
 
 @functools.cache
@@ -144,6 +153,7 @@ def _trace(
             differentiable=tuple(int(port.key) for port, value in outputs.items() if value.is_differentiable),
             inputs=tuple(index for index in leaves if tracer.value_of(inputs[index]) in reached),
             edited_inputs=tuple(edited),
+            weights=functional.caller.weights,
         )
     after = {name: tracer.value_of(result.state[name]) for name in state if functional.may_write(name)}
     written = [name for name, value in after.items() if value is not tracer.value_of(state[name])]

@@ -20,7 +20,7 @@ from ort_trainer._runtime.program import Conditions, Outcome
 from ort_trainer._runtime.split_program import Noise, SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.batches import CallReader
-from ort_trainer._torch.capture.caller import Caller
+from ort_trainer._torch.capture.caller import Caller, Declared
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend
 from ort_trainer._torch.tensors import as_ref, bindable, is_bindable
@@ -41,12 +41,17 @@ class CallFrontend(ModuleFrontend):
         self._choice: object = None  # what `_trainable` was derived from
         self._trainable: frozenset[str] = frozenset()
 
-    def read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_grad_enabled: bool) -> tuple[Batch, list]:
+    def read_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_grad_enabled: bool, declared: Declared | None
+    ) -> tuple[Batch, list]:
         """Returns the batch, and its tensors as the user has given them."""
         call, given = self._reader.split(args, kwargs, True)
         differentiated = [i for i, x in enumerate(given) if is_grad_enabled and getattr(x, "requires_grad", False)]
-        weights = [index for index, x in enumerate(given) if type(x) is not Tensor and isinstance(x, nn.Parameter)]
-        self._caller = Caller(is_grad_enabled, tuple(differentiated), tuple(weights))
+        if declared is None:
+            weights = [index for index, x in enumerate(given) if type(x) is not Tensor and isinstance(x, nn.Parameter)]
+            self._caller = Caller(is_grad_enabled, tuple(differentiated), tuple(weights))
+        else:
+            self._caller = Caller(is_grad_enabled, tuple(differentiated), declared.weights, None, declared.free_axes)
         self.weights.refresh()
         try:
             return Batch(call, list(map(self._bindable, given, call.names))), given

@@ -17,6 +17,7 @@ from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.program import Conditions
 from ort_trainer._runtime.split_program import Passes, SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
+from ort_trainer._torch.capture.caller import Declared
 from ort_trainer._torch.compat import copy_all, is_in_backward
 from ort_trainer._torch.module.frontend import CallFrontend, ForwardRun, SplitPrograms
 from ort_trainer._torch.module.link import OpenCall, ORTModuleFunction
@@ -43,11 +44,11 @@ class Runner:
         self._next_expected: dict[SplitProgram, tuple[int, ...]] = {}
 
     @undisturbed
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], declared: Declared | None = None) -> Any:
         if self._next_expected:
             self._change_expectations()
         is_grad_enabled = torch.is_grad_enabled()
-        batch, given = self._frontend.read_call(args, kwargs, is_grad_enabled)
+        batch, given = self._frontend.read_call(args, kwargs, is_grad_enabled, declared)
         # The runs of a build must not save tensors through the caller's hooks, such as those of `checkpoint`.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             run = self._programs.run(batch, is_grad_enabled, _FOR_CHECKS)
