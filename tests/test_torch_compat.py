@@ -41,6 +41,37 @@ def test_every_name_is_tried_here():
     assert [name for name in offered_names() if f"compat.{name}" not in source] == []
 
 
+def operations_in_the_graph_of(function, *args):
+    nodes = []
+    torch.compile(function, backend=lambda module, _: nodes.extend(module.graph.nodes) or module)(*args)
+    return [node for node in nodes if node.op == "call_function"]
+
+
+def test_the_operations_in_dynamos_graphs():
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 2)
+
+    def function(x):
+        torch._assert_async(x.sum() > 0)
+        with torch.no_grad(), torch.autocast("cpu"), torch.autocast("cpu", enabled=False):
+            y = torch.vmap(torch.sin)(x.data)
+        return Twice.apply(x) + y
+
+    nodes = operations_in_the_graph_of(function, torch.ones(2, requires_grad=True))
+    targets = {node.target for node in nodes}
+    names = {target.__name__ for target in targets}
+    assert {compat.set_grad_mode, compat.enter_autocast, compat.exit_autocast, compat.data_of} <= targets
+    assert (
+        compat.CUSTOM_FUNCTION in names and names & set(compat.ASSERTIONS) and names & set(compat.FUNCTION_TRANSFORMS)
+    )
+    entries = [node.args for node in nodes if node.target is compat.enter_autocast]
+    assert list(map(compat.enables_autocast, entries)) == [True, False]
+    assert compat.is_plain_example(nodes[-1].meta["example_value"])
+    assert not compat.is_plain_example(torch.ones(2).to_sparse())
+    assert list(map(compat.namespace_of, (aten.add, aten.add.Tensor, torch.add))) == ["aten", "aten", None]
+
+
 class Functions(TorchFunctionMode):
     """Lists calls, and looks inside those of torch.nn.functional."""
 

@@ -365,3 +365,38 @@ def _unrecorded_grad_mode(enabled: bool) -> Iterator[None]:
     finally:
         with function_modes_off():
             torch.set_grad_enabled(before)
+
+
+# Dynamo's graphs
+
+set_grad_mode = torch._C._set_grad_enabled
+enter_autocast = torch.amp.autocast_mode._enter_autocast
+exit_autocast = torch.amp.autocast_mode._exit_autocast
+data_of = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+CUSTOM_FUNCTION = "autograd_function_apply"
+ASSERTIONS = ("_assert", "_assert_async", "_assert_scalar", "_check", "_check_is_size", "sym_constrain_range_for_size")
+FUNCTION_TRANSFORMS = (
+    "_vmap_increment_nesting",
+    "_grad_increment_nesting",
+    "_jvp_increment_nesting",
+    "_enter_dual_level",
+)
+
+
+def enables_autocast(arguments: tuple[Any, ...]) -> bool:
+    """Takes those of `enter_autocast`: the device, and optionally the type and the switch."""
+    return len(arguments) < 3 or bool(arguments[2])
+
+
+def namespace_of(function: Any) -> str | None:
+    """Returns the library of a registered operator, and None for any other function."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return str(function._qualified_op_name.partition("::")[0])
+    return function.namespace if isinstance(function, torch._ops.OpOverload | HigherOrderOperator) else None
+
+
+def is_plain_example(example: Tensor) -> bool:
+    """Tells whether a tensor, or the one that a fake tensor stands for, is dense and of no subclass."""
+    is_dense = example.layout is torch.strided and not example.is_nested and not example.is_quantized
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(example)
+    return is_dense and not is_wrapped and type(example) in (Tensor, nn.Parameter, torch._subclasses.FakeTensor)

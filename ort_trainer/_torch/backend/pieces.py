@@ -1,0 +1,135 @@
+"""Runs a stretch of a graph in the runtime, and hands its results on as PyTorch would have made them."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ort_trainer._base.errors import ExportMismatchError, InputError, UnsupportedModelError
+from ort_trainer._torch import compat
+from ort_trainer._torch.backend.graph import Environment, tensors_among
+from ort_trainer._torch.backend.piece_module import Piece, in_memory_order, in_own_order
+from ort_trainer._torch.backend.stretches import Stretch
+from ort_trainer._torch.backend.values import HALVES, TensorValue, Value
+from ort_trainer._torch.capture.caller import Declared
+from ort_trainer._torch.module.runner import Runner
+
+# Makes the runner of a module on a device, with products in the 16-bit type if one is given.
+NewRunner = Callable[[nn.Module, torch.device, torch.dtype | None], Runner]
+
+_MAX_LENGTH = 1 << 24  # of the vector that stands for an integer
+
+
+class PieceFailure(Exception):
+    """A piece has not run, and has changed nothing."""
+
+    def __init__(self, error: Exception, blamed: dict[Hashable, str]) -> None:
+        super().__init__(str(error))
+        self.blamed = blamed  # kinds of operation, each with the reason. It is empty if the error names none
+        self.may_be_the_batch = isinstance(error, InputError)
+
+
+class _Programs:
+    """Those of all equal stretches, in one state of PyTorch."""
+
+    def __init__(self, module: Piece, runner: Runner, needs_grad: bool) -> None:
+        self.module = module
+        self.runner = runner
+        self.needs_grad = needs_grad  # whether any of its operations runs with gradients
+
+
+class Pieces:
+    """Keeps the programs for as long as a graph uses them. The layers of a model share theirs."""
+
+    def __init__(self, new_runner: NewRunner) -> None:
+        self._new_runner = new_runner
+        self._programs = weakref.WeakValueDictionary[Hashable, _Programs]()
+
+    def programs_for(
+        self, stretch: Stretch, device: torch.device, is_grad_enabled: bool, half: torch.dtype | None
+    ) -> _Programs:
+        key = stretch.key(), device, is_grad_enabled, half
+        if (programs := self._programs.get(key)) is None:
+            module = Piece(stretch, is_grad_enabled, widens=half is not None)
+            runner = self._new_runner(module, device, half)
+            programs = self._programs[key] = _Programs(module, runner, _needs_grad(stretch, is_grad_enabled))
+        return programs
+
+
+class PieceCall:
+    def __init__(self, stretch: Stretch, device: torch.device, pieces: Pieces) -> None:
+        self._stretch = stretch
+        self._device = device
+        self._pieces = pieces
+        self._tensors = tensors_among(stretch.inputs)
+        self._numbers = stretch.inputs[len(self._tensors) :]
+        self._permuted = [(index, value) for index, value in enumerate(self._tensors) if value.order]
+        self._narrow = [index for index, value in enumerate(self._tensors) if value.dtype in HALVES]
+        self._by_state: dict[tuple[bool, torch.dtype | None], _Programs] = {}
+        self._declared: dict[int, Declared] = {}  # by the number of vectors that stand for integers
+
+    def run(self, values: Environment) -> None:
+        """Raises PieceFailure."""
+        kind = self._device.type
+        half = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        state = torch.is_grad_enabled(), half
+        if state not in self._by_state:
+            self._by_state[state] = self._pieces.programs_for(self._stretch, self._device, *state)
+        programs = self._by_state[state]
+        with torch.set_grad_enabled(programs.needs_grad):
+            tensors = list(map(values.__getitem__, self._tensors))
+            for index, permuted in self._permuted:
+                tensors[index] = in_memory_order(permuted, tensors[index])
+            numbers = [self._passed(values[value]) for value in self._numbers]
+            if half is None:
+                results = self._call(programs, tensors, numbers)
+            else:
+                results = self._call_widened(programs, tensors, numbers)
+            for value, result in zip(self._stretch.outputs, results, strict=True):
+                values[value] = in_own_order(value, result)
+        for operation in self._stretch.afterwards:
+            operation.run(values)
+
+    def _call(self, programs: _Programs, tensors: list[Tensor], numbers: list[Any]) -> Any:
+        lengths = sum(isinstance(number, Tensor) for number in numbers)
+        if lengths not in self._declared:
+            weights = tuple(index for index, value in enumerate(self._tensors) if value.is_parameter)
+            free_axes = [value.free_axes(x.dim()) for value, x in zip(self._tensors, tensors, strict=True)]
+            self._declared[lengths] = Declared(weights, (*free_axes, *[(0,)] * lengths))
+        try:
+            return programs.runner((*tensors, *numbers), {}, self._declared[lengths])
+        except (UnsupportedModelError, ExportMismatchError, InputError) as error:
+            raise PieceFailure(error, programs.module.kinds_named_in(str(error))) from error
+
+    def _call_widened(self, programs: _Programs, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:
+        """Under autocast, only the runtime's products have 16 bits. Its inputs and results are float32."""
+        wide = list(tensors)
+        with torch.inference_mode(False), torch.set_grad_enabled(programs.needs_grad):  # or writes are not counted
+            for index in self._narrow:
+                wide[index] = tensors[index].float()
+        with torch.autocast(self._device.type, enabled=False):
+            results = self._call(programs, wide, numbers)
+        for index in self._narrow:
+            if compat.write_count(wide[index]):
+                tensors[index].copy_(wide[index])
+        return list(map(_narrowed, self._stretch.outputs, results))
+
+    def _passed(self, number: Any) -> Any:
+        if type(number) is int and 0 < number <= _MAX_LENGTH:
+            return torch.zeros(number, dtype=torch.uint8, device=self._device)
+        return number
+
+
+def _narrowed(value: Value, result: Any) -> Any:
+    return result.to(value.dtype) if isinstance(value, TensorValue) else result
+
+
+def _needs_grad(stretch: Stretch, is_enabled: bool) -> bool:
+    for operation in stretch.inside:
+        if operation.function is compat.set_grad_mode:
+            is_enabled = operation.args[0]
+        elif is_enabled:
+            return True
+    return False

@@ -1,0 +1,138 @@
+"""Sorts a graph's operations by where they can run, as far as that shows without a build."""
+
+import enum
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ort_trainer._torch import compat
+from ort_trainer._torch.backend.graph import REDEFINING, Graph, Operation, tensors_among
+from ort_trainer._torch.backend.values import HALVES, NumberValue, TensorValue, Value
+
+
+class Role(enum.Enum):
+    COMPUTES = enum.auto()  # in a piece, unless that is refused
+    # These lie within a piece's stretch. They run inside it if it needs them, and after it if anything else does.
+    FREE = enum.auto()  # a view, or arithmetic on numbers
+    GRAD_MODE = enum.auto()
+    ASSERTS = enum.auto()
+    # These run outside. They compute nothing of the model, so they get no warning.
+    UNWRAPS = enum.auto()  # takes a Python float out of the tensor that Dynamo passes it in, before all else
+    SEPARATES = enum.auto()  # changes PyTorch's state, draws from its generator, or copies between devices
+    IDLE = enum.auto()  # and this does not run at all
+
+
+CONVERSIONS = frozenset({"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"})
+# With PyTorch's own draws, a seed gives the same latents, time steps and dropped layers as without us.
+_SAMPLERS = {
+    torch.rand,
+    torch.randn,
+    torch.randint,
+    torch.randperm,
+    torch.rand_like,
+    torch.randn_like,
+    torch.randint_like,
+}
+_BUILT_IN_NAMESPACES = ("aten", "prims", "higher_order")
+
+
+def roles_of(graph: Graph) -> dict[Operation, Role]:
+    """Call it in the state in which the graph starts."""
+    ignores_autocast = not uses_autocast(graph)
+    inputs = set(graph.inputs)
+    return {operation: _role(operation, inputs, ignores_autocast) for operation in graph.operations}
+
+
+def _role(operation: Operation, inputs: set[Value], ignores_autocast: bool) -> Role:
+    function = operation.function
+    operands = tensors_among(operation.operands)
+    results = tensors_among(operation.results)
+    if function is compat.set_grad_mode:
+        return Role.GRAD_MODE
+    if function in (compat.enter_autocast, compat.exit_autocast):
+        return Role.IDLE if ignores_autocast else Role.SEPARATES
+    if operation.name in compat.ASSERTIONS:
+        return Role.ASSERTS
+    if function in _SAMPLERS or operation.name in REDEFINING or _is_transfer(operation):
+        return Role.SEPARATES
+    if _unwraps_float(operation, inputs):
+        return Role.UNWRAPS
+    if _may_edit(operation) or isinstance(function, compat.HigherOrderOperator) or _is_foreign(operation):
+        return Role.COMPUTES
+    if results:
+        shared = {operand.memory for operand in operands} - {None}
+        is_view = all(result.memory in shared for result in results)
+        return Role.FREE if is_view or function is torch.scalar_tensor else Role.COMPUTES
+    if operation.returned is None or any(type(result) is Value for result in operation.results):
+        return Role.SEPARATES
+    reads_data = operands and any(isinstance(x, NumberValue) and x.depends_on_data for x in operation.results)
+    return Role.COMPUTES if reads_data and operation.name in ("item", "tolist") else Role.FREE
+
+
+def _may_edit(operation: Operation) -> bool:
+    """Tells whether it may be there for a write to one of its operands, since it gives nothing new."""
+    if operation.results or not any(tensor.is_written for tensor in tensors_among(operation.operands)):
+        return False
+    return operation.returned is not None or operation.name.endswith(("_", "setitem"))
+
+
+def device_of(operation: Operation) -> torch.device:
+    tensors = tensors_among(operation.results + operation.operands)
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def uses_autocast(graph: Graph) -> bool:
+    entries = (operation for operation in graph.operations if operation.function is compat.enter_autocast)
+    is_on = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return is_on or any(compat.enables_autocast(entry.args) for entry in entries)
+
+
+def reason_against_all(graph: Graph) -> str | None:
+    """Says why no part of the graph can run in the runtime, if that is so."""
+    if any(operation.name in compat.FUNCTION_TRANSFORMS for operation in graph.operations):
+        return "the graph has a transform of torch.func, such as vmap or grad"
+    weights = [value for value in tensors_among(graph.inputs) if value.is_parameter and value.dtype in HALVES]
+    if weights:
+        return f"the weights are {weights[0].dtype}, and only float32 trains in ONNX Runtime"
+    return None
+
+
+def reason_against(operation: Operation) -> str | None:
+    """Says why an operation that computes cannot run in the runtime, if that shows without a build."""
+    return next(_reasons_against(operation), None)
+
+
+def is_portable(value: Value) -> bool:
+    """Tells whether a value can pass into the runtime and out of it."""
+    return isinstance(value, NumberValue) or (isinstance(value, TensorValue) and not value.dtype.is_complex)
+
+
+def _reasons_against(operation: Operation) -> Iterator[str]:
+    values = operation.operands + operation.results
+    if _is_foreign(operation):
+        yield "it is a custom operator"
+    if isinstance(operation.function, compat.HigherOrderOperator) and operation.name != compat.CUSTOM_FUNCTION:
+        yield "this higher-order operator is not built"
+    if any(type(value) is Value for value in values):
+        yield "it takes or gives an object that is neither a tensor nor a number"
+    for tensor in tensors_among(values):
+        if not tensor.is_plain:
+            yield "it works on a sparse or nested tensor, or on a subclass"
+        if tensor.device.type not in ("cpu", "cuda"):
+            yield f"it runs on {tensor.device}"
+
+
+def _is_foreign(operation: Operation) -> bool:
+    """Tells whether it is an operator of another library, which may well have side effects."""
+    return compat.namespace_of(operation.function) not in (None, *_BUILT_IN_NAMESPACES)
+
+
+def _is_transfer(operation: Operation) -> bool:
+    tensors: Sequence[TensorValue] = tensors_among(operation.operands[:1] + operation.results)
+    return operation.name in CONVERSIONS and len({tensor.device for tensor in tensors}) > 1
+
+
+def _unwraps_float(operation: Operation, inputs: set[Value]) -> bool:
+    if operation.name != "item" or not inputs.issuperset(operation.operands):
+        return False
+    return all(isinstance(result, NumberValue) and not result.depends_on_data for result in operation.results)
