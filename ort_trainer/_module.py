@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ort_trainer._base.options import ORTTrainerOptions
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._settings import Settings
-from ort_trainer._torch import devices
-from ort_trainer._torch.module.runner import Runner
+from ort_trainer._torch.module.runners import Runners
 from ort_trainer._torch.module.wrapper import Wrapper
 
 if TYPE_CHECKING:
@@ -24,26 +23,22 @@ class ORTModule(Wrapper):
 
     Args:
         module: The module, which is captured at the first call.
-        options: `ORTTrainerOptions`, or the same nested dict.
+        options: `ORTTrainerOptions`, or the same nested dict. Those about updates are refused: they are the loop's.
     """
 
-    _ort_runner: Runner | None
+    _ort_options: ORTTrainerOptions
 
     def __init__(self, module: nn.Module, options: ORTTrainerOptions | Mapping[str, Any] | None = None) -> None:
         super().__init__(module)
         vars(self)["_ort_options"] = options if isinstance(options, ORTTrainerOptions) else ORTTrainerOptions(options)
+        self._start(self._runners_for)
 
-    def _start(self) -> None:
-        super()._start()
-        vars(self)["_ort_runner"] = None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start(self._runners_for)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_ort_runner": None}
-
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._ort_runner is None:
-            settings = Settings(self._ort_options)
-            device = devices.choose_device(self.module, settings.for_device())
-            cache = StepCache(settings.cache_folder)
-            self._ort_runner = Runner(self.module, device, settings.for_step, settings.for_build, cache)
-        return self._ort_runner(args, kwargs)
+    def _runners_for(self, module: nn.Module) -> Runners:
+        settings = Settings(self._ort_options)
+        settings.refuse_those_of_updates()
+        cache = StepCache(settings.cache_folder)
+        return Runners(module, settings.for_device, settings.for_step, settings.for_build, cache)

@@ -83,6 +83,25 @@ class Settings:
             session_options=options.session_options,
         )
 
+    def refuse_those_of_updates(self) -> None:
+        """Raises for an option that only a trainer acts on, where the loop is the user's."""
+        options = self._options
+        scaler = options.mixed_precision.loss_scaler
+        ways_out = {
+            "batch.gradient_accumulation_steps": (options.batch.gradient_accumulation_steps != 1, "Step less often"),
+            "utils.max_grad_norm": (options.utils.max_grad_norm, "Call torch.nn.utils.clip_grad_norm_"),
+            "utils.seed": (options.utils.seed is not None, "Call torch.manual_seed"),
+            "lr_scheduler": (options.lr_scheduler, "Step the scheduler"),
+            "mixed_precision.loss_scaler": (scaler and not scaler._is_default, "Use torch.amp.GradScaler"),
+            "distributed.deepspeed_zero_optimization.stage": (
+                options.distributed.deepspeed_zero_optimization.stage,
+                "Use PyTorch's ZeroRedundancyOptimizer",
+            ),
+        }
+        for name, (is_set, way_out) in ways_out.items():
+            if is_set:
+                raise ConfigError(f"The option {name!r} is for ORTTrainer. {way_out} in your own loop instead.")
+
     def must_check_export(self) -> bool:
         return must_check_export(self._options.debug.check_model_export)
 

@@ -23,11 +23,14 @@ class Trial:
     ) -> None:
         """`conditions` are the step's, or PINNED if it rounds or scales, and so cannot be checked."""
         self.outcome: Outcome | None = None  # of the step, if that was the latest run
-        self.graph: ForwardGraph = program.forward
         self._program = program
         self._batch = batch
         self._noise_shapes = noise_shapes
         self._conditions = conditions
+
+    @property
+    def graph(self) -> ForwardGraph:
+        return self._program.forward
 
     def can_run_step(self, stream: tuple[int, ...] | None = None, mask_sizes: Sequence[int] = ()) -> bool:
         """Tells whether the step can be checked, and draws just these dropout masks from this stream, or nothing."""

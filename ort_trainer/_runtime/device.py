@@ -79,6 +79,9 @@ class Device(abc.ABC):
         """Returns a function that tells the framework which owns these tensors that their values have changed."""
         return lambda: None
 
+    def clear_cores(self, seconds: float) -> None:  # noqa: B027 (only a framework has threads of its own)
+        """Stops the framework's idle threads from spinning, if that pays before a run of about this length."""
+
     def _session_options(self) -> ort.SessionOptions:
         options = session_options(threads=self.target.threads)
         if self._user_options is not None:

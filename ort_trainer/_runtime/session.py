@@ -36,6 +36,7 @@ class Session:
         self._session = session
         self._binding = session.io_binding()
         self._types = {name: _element_type(dtype) for name, dtype in types.items()}
+        self._has_types_of_numpy = not any(isinstance(kind, int) for kind in self._types.values())
         self._bound: dict[str, TensorRef] = {}
         self._copies: dict[str, tuple[TensorRef, int]] = {}  # of small inputs, each with its size in bytes
 
@@ -85,10 +86,9 @@ class Session:
         return [self._borrowed(values[index]) for index in range(start, stop)]
 
     def _borrowed(self, value: Any) -> TensorRef:
-        dtype = ir.DataType(value.element_type())
-        if dtype.numpy().isbuiltin == 1:
+        if self._has_types_of_numpy:
             return HostResult(value.numpy())
-        return TensorRef(value.data_ptr(), tuple(value.shape()), dtype, HOST, value)
+        return TensorRef(value.data_ptr(), tuple(value.shape()), ir.DataType(value.element_type()), HOST, value)
 
     def _placed(self, name: str, tensor: TensorRef) -> tuple[str, int, type, Sequence[int], int]:
         """Returns the arguments with which the runtime binds a tensor."""

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,14 +55,16 @@ class SplitProgram:
         self._forward = forward
         self._cache = cache
         self._passes: dict[tuple[int, ...], Passes] = {}
-        self.expected = self.passes_for(self.split.seeded)
+        self.expected = self.on_trial = self.passes_for(self.split.seeded)
+        self.used: set[Passes] = set()  # by backward passes
         for part in self.step.nothing_to_recompute:
             warn(f"The option graph_transformer asks to recompute {part}, but the model has none.")
+        self._batch_names = [Port(Role.BATCH, index).name for index in range(len(forward.guards.shapes))]
         self.bind_state(state)
 
     @property
     def forward(self) -> ForwardGraph:
-        return self.expected.graph
+        return self.on_trial.graph
 
     @property
     def step(self) -> PackedStep:
@@ -73,6 +76,10 @@ class SplitProgram:
             graph = dataclasses.replace(self._forward, split=dataclasses.replace(self.split, seeded=seeded))
             self._passes[seeded] = self._compile(graph, self.device)
         return self._passes[seeded]
+
+    def unchecked(self) -> list["Passes"]:
+        """Returns the passes that have run or are about to, and that no check has passed yet."""
+        return [passes for passes in (self.expected, *self.used) if not passes.is_checked]
 
     def bind_state(self, state: Mapping[str, TensorRef]) -> None:
         self.state = state
@@ -90,7 +97,7 @@ class SplitProgram:
         return [self._forward.guards.shape_of(site.dims, sizes) for site in self.step.noise]
 
     def inputs(self, batch: Sequence[TensorRef]) -> dict[str, TensorRef]:
-        return self._state_inputs | {Port(Role.BATCH, index).name: tensor for index, tensor in enumerate(batch)}
+        return self._state_inputs | dict(zip(self._batch_names, batch, strict=True))
 
     def noise(self, shapes: NoiseShapes, stream: tuple[int, ...] | None) -> Noise:
         varying = self._forward.varying_numbers
@@ -98,8 +105,8 @@ class SplitProgram:
         return Noise(keys_for_run(self.step.noise, shapes, stream, numbers), shapes, stream is None)
 
     def run(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
-        """Runs both expected passes for a check, which gives each seeded output its `trial_cotangent`."""
-        passes = self.expected
+        """Runs both passes of `on_trial` for a check, which gives each seeded output its `trial_cotangent`."""
+        passes = self.on_trial
         if conditions.stream is None and (plain := self.device.in_float32()) is not self.device:
             passes = self._compile(passes.graph, plain)  # rounding would hide a wrong export
         noise = self.noise(noise_shapes, conditions.stream)
@@ -113,9 +120,9 @@ class SplitProgram:
             values = trial_cotangent(index, cotangent.shape).astype(cotangent.dtype.numpy())
             self.device.copy([cotangent], [TensorRef.of_array(values)])
             tensors[Port(Role.COTANGENT, index).name] = cotangent
-        found = passes.run_backward(tensors, noise, tensors)
+        found = passes.run_backward(tensors, noise, tensors.__getitem__)
         labels = {Port(Role.STATE, name).name: name for name in self.state}
-        labels |= {Port(Role.BATCH, index).name: input_label(index) for index in range(len(batch))}
+        labels |= {name: input_label(index) for index, name in enumerate(self._batch_names)}
         buffers = {name: tensors[Port(Role.NEXT, name).name] for name in self._forward.written}
         gradients = {labels[source]: gradient for source, gradient in found.items()}
         return Outcome(outputs, gradients, math.nan, buffers, True, self.state)
@@ -137,14 +144,18 @@ class Passes:
         self.seeded = graph.split.seeded
         self.is_checked = False
         self._device = device
-        self.reads: list[str] = []  # what the backward pass needs of the forward's inputs and results
+        reads = []
         self._sources: dict[str, str] = {}  # for each gradient, the input that it belongs to
         if (backward := step.backward) is not None:
             own = {NOISE_KEYS, *backward.names(Role.COTANGENT).values(), *backward.names(Role.NOISE).values()}
-            self.reads = [name for name in backward.inputs if name not in own]
+            reads = [name for name in backward.inputs if name not in own]
             for role, source in ((Role.GRADIENT, Role.STATE), (Role.INPUT_GRADIENT, Role.BATCH)):
                 self._sources |= {name: Port(source, key).name for key, name in backward.names(role).items()}
-        self.lent = set(step.model.names(Role.OUTPUT).values()).intersection(self.reads)  # the caller has these too
+        results = set(step.model.outputs)
+        # What the backward pass needs: results of the forward pass, those that the caller has too, and its inputs.
+        self.saved = [name for name in reads if name in results]
+        self.lent = set(step.model.names(Role.OUTPUT).values()).intersection(reads)
+        self.read_again = [name for name in reads if name not in results]
         self._forward: _Pass | None = None
         self._backward: _Pass | None = None
 
@@ -160,15 +171,15 @@ class Passes:
         """Returns the outputs, the new values of the state and the saved activations. Raises RunError."""
         return self.open().run(inputs, noise, {})
 
-    def run_backward(self, tensors: Tensors, noise: Noise, sources: Tensors) -> dict[str, TensorRef]:
-        """Takes the `reads` and the cotangents. Returns the gradients, under the names of their `sources`."""
+    def run_backward(self, tensors: Tensors, noise: Noise, like: Callable[[str], TensorRef]) -> dict[str, TensorRef]:
+        """Returns each gradient under the name of its input, for which `like` gives a tensor of that shape and type."""
         if self.step.backward is None:
             return {}
         # On the CPU, the runtime's arena has them, since memory from the system would cost a fault for each page.
         placed = self._sources if self._device.target.cuda else {}
         if self._backward is None:
             self._backward = _Pass(self.step, self.step.backward, self._device, placed)
-        into = {name: self._device.empty(sources[key].shape, sources[key].dtype) for name, key in placed.items()}
+        into = {name: self._device.empty((x := like(source)).shape, x.dtype) for name, source in placed.items()}
         gradients = self._backward.run(tensors, noise, into)
         return {source: gradients[name] for name, source in self._sources.items()}
 
@@ -183,6 +194,7 @@ class _Pass:
         self._device = device
         self._drawn_outside = model.numbered(Role.NOISE)  # kernels draw for the other sites
         self._inputs = [name for name in model.inputs if name not in (NOISE_KEYS, *self._drawn_outside.values())]
+        self._seconds = 0.0  # of the last run
         self._places: dict[str, tuple] = {}  # where each input was bound last
         saved = [name for name in model.names(Role.SAVED).values() if name not in self._inputs]
         others = {INDEX_FAULTS, *saved, *placed}
@@ -206,7 +218,10 @@ class _Pass:
             session.bind_output(name, tensor)
             session.release(name)
         try:
+            self._device.clear_cores(self._seconds)
+            start = time.perf_counter()
             session.run()
+            self._seconds = time.perf_counter() - start
             if self._index_faults.any():
                 raise IndexError(f"an index is out of range in {self._step.index_origins[self._index_faults.argmax()]}")
             results = session.requested_outputs(len(self._owned))

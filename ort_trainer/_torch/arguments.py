@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.validation import suggestion
 from ort_trainer._onnx.file import OnnxFile
-from ort_trainer._torch.compat import COMPILED_MODULE, own_modules
+from ort_trainer._torch.compat import COMPILED_MODULE, ModuleOverAnother, own_modules
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": F.cross_entropy,
@@ -36,7 +36,7 @@ def unwrap_model(model: Any, loss_fn: Any) -> nn.Module | OnnxFile:
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             _check_process_group(model)
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel | ModuleOverAnother):
             model = model.module
         elif isinstance(compiled := own_modules(model).get(COMPILED_MODULE), nn.Module):
             model = compiled

@@ -74,15 +74,23 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Has `torch.compile` leave alone the function, and all that it calls, where compiled code happens to run it."""
+    if UncompiledDispatchMode._should_skip_dynamo():
+        return torch.compiler.disable(function)
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 class UncompiledDispatchMode(TorchDispatchMode):
     """A mode whose code `torch.compile` leaves alone. PyTorch's own way to do that takes a second to import Dynamo."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if not cls._should_skip_dynamo():
-            frames = torch._C._dynamo.eval_frame
-            strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-            frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, strategy)
+            uncompiled(cls.__torch_dispatch__)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -133,9 +141,13 @@ class ModuleOverAnother(nn.Module):
     module: nn.Module
 
     def __init__(self, module: nn.Module) -> None:
-        shared = (*TENSOR_AND_MODULE_TABLES, "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
-        vars(self).update(vars(nn.Module()), module=module, **{name: vars(module)[name] for name in shared})
+        ModuleOverAnother.__setstate__(self, vars(nn.Module()) | {"module": module})
         del vars(self)["training"]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        of_state_dicts = [name for name in vars(nn.Module()) if "state_dict" in name]  # their hooks
+        shared = (*TENSOR_AND_MODULE_TABLES, "_non_persistent_buffers_set", *of_state_dicts)
+        super().__setstate__(state | {name: vars(state["module"])[name] for name in shared})
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.module._apply(*args, **kwargs)

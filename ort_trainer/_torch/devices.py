@@ -1,10 +1,12 @@
 """Chooses the device, threads, kernels and precision that sessions run with."""
 
+import ctypes
 import functools
 import itertools
 import logging
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +24,9 @@ from ort_trainer._torch.cuda import TorchCudaDevice, cuda_settings, require_cuda
 from ort_trainer._torch.tensors import TorchMemory
 
 _logger = logging.getLogger("ort_trainer")
+
+_SECONDS_TO_RESTART_A_THREAD = 2e-4
+_SOFT_PAUSE = 1  # omp_pause_soft
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,18 @@ class DeviceSettings:
 
 class TorchCpuDevice(TorchMemory, CpuDevice):
     """The CPU, with PyTorch's memory."""
+
+    def clear_cores(self, seconds: float) -> None:
+        # After each of PyTorch's operators, its threads spin for up to 10 ms. It starts new ones when it needs them.
+        threads = torch.get_num_threads()
+        if threads > 1 and seconds > threads * _SECONDS_TO_RESTART_A_THREAD and (pause := _openmp_pause()):
+            pause(_SOFT_PAUSE)
+
+
+@functools.cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    """Returns OpenMP 5's function that ends a pool of threads. On Linux, PyTorch loads its library for all to see."""
+    return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
 
 
 def choose_device(model: nn.Module | None, settings: DeviceSettings) -> Device:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ from ort_trainer._torch.watch.proxies import Proxy
 from ort_trainer._torch.watch.reads import Reads
 from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.walk import Roots
+
+_running = threading.local()
 
 
 @dataclass
@@ -115,7 +118,7 @@ class FunctionalModel:
         )
         own = self._kept_parameters()
         with self.module_state.replaced_by(state | own) as read_back, lent_attributes(self.state, state):
-            with self._for_caller(), substitution, self.python.mode_reads.recording():
+            with _running_a_model(), self._for_caller(), substitution, self.python.mode_reads.recording():
                 returned = self.model(*args, **kwargs)
                 loss = self._apply_loss_fn(returned, *label) if label else None
             after = read_back()
@@ -143,6 +146,7 @@ class FunctionalModel:
         own = self._kept_parameters()
         leaves = [*(state[name] for name in self.trainable), *result.input_leaves.values()]
         with (
+            _running_a_model(),
             self.module_state.replaced_by(in_modules | own),
             lent_attributes(self.state, in_modules),
             self.python.mode_reads.recording(),
@@ -206,6 +210,21 @@ def plain_autograd() -> Iterator[None]:
     """Undoes the caller's no_grad, inference_mode and autocast."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         yield
+
+
+def is_running_a_model() -> bool:
+    """Tells whether this thread is inside a model that a build runs."""
+    return getattr(_running, "is_inside", False)
+
+
+@contextlib.contextmanager
+def _running_a_model() -> Iterator[None]:
+    before = is_running_a_model()
+    try:
+        _running.is_inside = True
+        yield
+    finally:
+        _running.is_inside = before
 
 
 def _private_copy(argument: Any, substitutes: Mapping[int, Tensor]) -> Any:

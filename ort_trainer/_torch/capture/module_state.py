@@ -139,6 +139,9 @@ class ModuleState:
     def _add_tree(self, root: nn.Module, prefix: str, *, saved: bool) -> None:
         for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
             self.modules.setdefault(module, path)
+            if isinstance(module, compat.ModuleOverAnother):  # an ORTModule, which is captured as its original
+                module = module.module
+                self.modules.setdefault(module, path)
             if isinstance(module, torch.jit.ScriptModule):
                 what = f"The module {path!r}" if path else "The model"
                 raise UnsupportedModelError(
@@ -154,7 +157,7 @@ class ModuleState:
                     full_name = f"{path}.{key}" if path else key
                     if nn.parameter.is_lazy(tensor):
                         raise UnsupportedModelError(
-                            f"{full_name!r} has no shape yet. Call the model once before creating the trainer."
+                            f"{full_name!r} has no shape yet. Call the model once in PyTorch first."
                         )
                     name = self.names.setdefault(id(tensor), full_name)
                     self.tensors[name] = tensor

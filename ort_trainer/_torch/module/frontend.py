@@ -54,7 +54,7 @@ class CallFrontend(ModuleFrontend):
             self._caller = Caller(is_grad_enabled, tuple(differentiated), declared.weights, None, declared.free_axes)
         self.weights.refresh()
         try:
-            return Batch(call, list(map(self._bindable, given, call.names))), given
+            return Batch(call, list(map(self._bindable, self._widened(given), call.names))), given
         except TypeError as error:
             raise InputError(f"ONNX has no tensors of an input's dtype. {error}") from None
 
@@ -64,6 +64,14 @@ class CallFrontend(ModuleFrontend):
             ("the weights that require gradients", self._trainable_now()),
             ("the inputs that require gradients", self._caller),
         )
+
+    def _widened(self, given: list[Any]) -> list[Any]:
+        """Under autocast, earlier layers hand on 16-bit tensors that would not fit our float32 weights."""
+        place = torch.device(self.device.name).type
+        if not torch.is_autocast_enabled(place):
+            return given
+        half = torch.get_autocast_dtype(place)
+        return [x.detach().float() if isinstance(x, Tensor) and x.dtype is half else x for x in given]
 
     def _bindable(self, value: Any, name: str) -> TensorRef:
         if type(value) is Tensor and self.device.name == "cpu" and is_bindable(detached := value.detach()):
@@ -91,9 +99,8 @@ class ForwardRun(NamedTuple):
     """A forward pass that has run, and changed nothing yet."""
 
     program: SplitProgram
-    state: Mapping[str, Tensor]  # the user's own tensors
-    inputs: Mapping[str, TensorRef]  # by the names of their ports, as are the results
-    results: Mapping[str, TensorRef]
+    capture: ModuleCapture
+    results: Mapping[str, TensorRef]  # by the names of their ports
     noise: Noise
 
 
@@ -104,15 +111,20 @@ class SplitPrograms(ProgramFinder[SplitProgram, ForwardRun]):
         return SplitProgram(capture.graph, capture.state, self._device, self._cache)
 
     def _needs_check(self, entry: Entry[SplitProgram]) -> bool:
-        passes = entry.program.expected
-        passes.is_checked = passes.is_checked or not self._settings().check
-        return not passes.is_checked
+        return bool(entry.program.unchecked()) and self._settings().check
 
     def _check(self, entry: Entry[SplitProgram], batch: Batch, trial: Trial) -> Verdict:
-        verdict = super()._check(entry, batch, trial)
-        entry.program.expected.is_checked = entry.is_checked
-        trial.outcome = None  # frees its gradients
-        return verdict
+        program = entry.program
+        for passes in dict.fromkeys(program.unchecked()):
+            program.on_trial = passes
+            verdict = super()._check(entry, batch, trial)
+            trial.outcome = None  # frees its gradients
+            if verdict is not Verdict.AGREES:
+                return verdict
+            passes.is_checked = True
+            if passes is not program.expected:
+                passes.release()  # of which calls run only the backward pass
+        return Verdict.AGREES
 
     def _run(
         self, found: Found[SplitProgram], batch: Batch, conditions: Conditions, checked: Outcome | None
@@ -121,8 +133,8 @@ class SplitPrograms(ProgramFinder[SplitProgram, ForwardRun]):
         program = entry.program
         assert isinstance(entry.capture, ModuleCapture)
         noise = program.noise(noise_shapes, _next_stream(self._device) if noise_shapes else None)
-        inputs = program.inputs(batch.tensors)
-        return ForwardRun(program, entry.capture.tensors, inputs, program.expected.run_forward(inputs, noise), noise)
+        results = program.expected.run_forward(program.inputs(batch.tensors), noise)
+        return ForwardRun(program, entry.capture, results, noise)
 
 
 def _next_stream(device: Device) -> tuple[int, ...]:

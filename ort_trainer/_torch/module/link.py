@@ -1,6 +1,6 @@
 """Links a forward pass that has run to autograd, which later asks for its backward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from ort_trainer._base.errors import BackwardError
 from ort_trainer._base.turns import in_turn
-from ort_trainer._graph.ports import Port, Role
+from ort_trainer._graph import ports
+from ort_trainer._graph.ports import Role
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import RunError
-from ort_trainer._runtime.split_program import Noise, Passes, SplitProgram
-from ort_trainer._torch.compat import backward_keeps_graph, write_count
+from ort_trainer._runtime.split_program import Noise, SplitProgram
+from ort_trainer._torch.compat import backward_keeps_graph, uncompiled, write_count
+from ort_trainer._torch.module.expectations import Expectations
+from ort_trainer._torch.module.ports import CallPorts
 from ort_trainer._torch.tensors import as_owning_tensor, as_ref
-
-# Is told of a backward pass that was not the expected one, and whether the forward pass had to run again for it.
-Surprise = Callable[[SplitProgram, Passes, bool], None]
 
 
 class OpenCall:
@@ -28,95 +28,94 @@ class OpenCall:
     def __init__(
         self,
         program: SplitProgram,
+        call_ports: CallPorts,
         noise: Noise,
         inputs: Mapping[str, Tensor],
-        results: dict[str, Tensor],
-        sources: Sequence[str],
-        on_surprise: Surprise,
+        results: Mapping[str, Tensor],
+        expectations: Expectations,
     ) -> None:
-        """Tensors are named after their ports. `sources` are the inputs that may get gradients."""
+        """The tensors are named after their ports."""
+        if any(map(Tensor.is_inference, inputs.values())):  # these count no writes
+            inputs = {name: tensor.clone() if tensor.is_inference() else tensor for name, tensor in inputs.items()}
         self._program = program
-        self._passes = program.expected
+        self._ports = call_ports
         self._noise = noise
         self._inputs = inputs
         self._input_writes = list(map(write_count, inputs.values()))
-        self._results = results  # until autograd has them
-        self._sources = sources
-        self._on_surprise = on_surprise
-        self._outputs = [Port(Role.OUTPUT, index).name for index in program.split.differentiable]
-        self._lent: list[Tensor] = []  # the outputs that the backward pass reads. The user may edit them
-        self._lent_writes: list[int] = []
-        self._saved_names: list[str] = []
-        self.is_open = True
+        self._expectations = expectations
+        passes = program.expected
+        self._saved_names = passes.saved
+        self._lent = [results[name].detach() for name in passes.lent]
+        self._lent_writes = list(map(write_count, self._lent))
+        self._outputs = tuple(results[name] for name in call_ports.differentiable)
+        # `.data` counts its writes apart, or autograd would raise for an edit of an output.
+        self._saved = [results[name].data if name in passes.lent else results[name] for name in passes.saved]
+        expectations.open_calls.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self in self._expectations.open_calls
 
     def hand_over(self) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-        """Returns the differentiable outputs, and the tensors for autograd to keep."""
-        results, self._results = self._results, {}
-        self._saved_names = [name for name in self._passes.reads if name in results]
-        lent = self._passes.lent
-        self._lent = [results[name].detach() for name in lent]
-        # `.data` counts its writes apart, or autograd would raise for an edit.
-        saved = [results[name].data if name in lent else results[name] for name in self._saved_names]
-        self._lent_writes = list(map(write_count, self._lent))
-        return tuple(results[name] for name in self._outputs), saved
+        """Returns the differentiable outputs and the tensors to save, which are autograd's from now on."""
+        handed = self._outputs, self._saved
+        del self._outputs, self._saved
+        return handed
 
     @in_turn
     def backward(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Returns a gradient for each source."""
         program = self._program
         given = {i: x for i, x in zip(program.split.differentiable, cotangents, strict=True) if x is not None}
         if not given:
-            return [None] * len(self._sources)
+            return [None] * len(self._ports.sources)
         passes = program.passes_for(tuple(given))
         tensors = dict(zip(self._saved_names, map(_readable, saved), strict=True))
-        missing = [name for name in passes.reads if name not in tensors]
-        lacks_activations = not all(map(self._inputs.__contains__, missing))
-        if passes is not program.expected:
-            self._on_surprise(program, passes, lacks_activations)
+        lacks_activations = not all(map(tensors.__contains__, passes.saved))
+        program.used.add(passes)
+        if lacks_activations:
+            self._expectations.note_lack(program, passes)
         try:
             if lacks_activations or list(map(write_count, self._lent)) != self._lent_writes:
-                tensors = self._unedited(passes.step.model.inputs)
+                tensors = self._unedited([*passes.step.model.inputs, *passes.read_again])
                 tensors |= passes.run_forward(tensors, self._noise)
             else:
-                tensors |= self._unedited(missing)
-            tensors |= {Port(Role.COTANGENT, index).name: _readable(x) for index, x in given.items()}
-            gradients = passes.run_backward(tensors, self._noise, self._inputs_for_shapes())
+                tensors |= self._unedited(passes.read_again)
+            tensors |= {self._ports.cotangents[index]: _readable(x) for index, x in given.items()}
+            gradients = passes.run_backward(tensors, self._noise, lambda name: as_ref(self._inputs[name]))
         except RunError as error:
             raise BackwardError(f"ONNX Runtime failed in the backward pass: {error}") from error
-        return [as_owning_tensor(gradients[name]) if name in gradients else None for name in self._sources]
+        return [as_owning_tensor(gradients[name]) if name in gradients else None for name in self._ports.sources]
 
     def close(self) -> None:
-        self.is_open = False
+        self._expectations.open_calls.discard(self)
         self._inputs = {}
         self._lent = []
-
-    def _inputs_for_shapes(self) -> dict[str, TensorRef]:
-        is_needed = self._program.device.target.cuda
-        return {name: as_ref(self._inputs[name]) for name in self._sources if is_needed}
 
     def _unedited(self, names: Sequence[str]) -> dict[str, TensorRef]:
         """Returns those of the forward's inputs that have these names. Raises if one is not as the forward saw it."""
         inputs = self._inputs
-        wanted = [name for name in names if name in inputs]
         if (writes := list(map(write_count, inputs.values()))) != self._input_writes:
             counts = zip(inputs, writes, self._input_writes, strict=True)
-            if edited := [name for name, now, before in counts if now != before and name in wanted]:
+            if edited := [name for name, now, before in counts if now != before and name in names]:
                 raise BackwardError(
-                    f"{_describe(edited[0])}, which is needed for gradient computation, has been modified by an "
-                    "inplace operation since the forward pass. Call backward() before the optimizer's step or the "
-                    "edit, or edit a clone."
+                    f"{_describe(edited[0])} is needed for gradient computation, but has been modified by an inplace "
+                    "operation since the forward pass. Call backward() before the optimizer's step or the edit, or "
+                    "edit a clone."
                 )
-        return {name: _readable(inputs[name]) for name in wanted}
+        return {name: _readable(inputs[name]) for name in names if name in inputs}
 
 
 def _describe(name: str) -> str:
-    role, _, key = name.partition("/")
-    return f"The module's tensor {key!r}" if role == Role.STATE.value else f"Tensor {key} of the module's inputs"
+    for key in ports.with_role([name], Role.STATE):
+        return f"The module's tensor {key!r}"
+    return "An input of the module"
 
 
 def _readable(tensor: Tensor) -> TensorRef:
-    if tensor.layout is not torch.strided:
-        tensor = tensor.to_dense()
-    return as_ref(tensor.resolve_neg().contiguous())
+    if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_neg():
+        tensor = tensor.to_dense().resolve_neg().contiguous()
+    return as_ref(tensor)
 
 
 class ORTModuleFunction(torch.autograd.Function):
@@ -131,19 +130,19 @@ class ORTModuleFunction(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise BackwardError(
-                "ORTModule has no second derivatives, so create_graph=True cannot pass through it. For a gradient "
-                "penalty or the like, call the original module, which is `model.module`, for that term."
+                "ONNX Runtime computes no second derivatives here, so create_graph=True cannot pass through this "
+                "module. For a gradient penalty or the like, compute that term with the original, `model.module`."
             )
-        saved = ctx.saved_tensors
         if not ctx.call.is_open:
             raise BackwardError(
                 "Trying to backward through the graph a second time, but its saved activations have been freed. "
                 "Pass retain_graph=True to the first backward pass."
             )
-        gradients = ctx.call.backward(saved, cotangents)
+        gradients = ctx.call.backward(ctx.saved_tensors, cotangents)
         if not backward_keeps_graph():
             ctx.call.close()
         return None, *gradients
