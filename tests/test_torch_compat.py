@@ -275,6 +275,16 @@ def test_a_backward_pass_tells_of_itself(retain_graph):
     assert not compat.is_in_backward()
 
 
+def test_an_uncompiled_function_is_left_alone():
+    graphs = []
+    hook = compat.uncompiled(lambda grad: grad.cos())
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(hook)
+    loss = x * 2
+    torch.compile(lambda: loss.backward(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert (x.grad, graphs) == (torch.tensor(2.0).cos(), [])
+
+
 def test_a_module_over_another_converts_and_loads_it():
     inner = nn.BatchNorm1d(2)
     parent = nn.Sequential(compat.ModuleOverAnother(inner)).double()
