@@ -50,6 +50,7 @@ class Entry(Generic[P]):
     program: P
     situation: Situation
     is_checked: bool
+    has_run: bool = False
 
 
 Found = tuple[Entry[P], NoiseShapes]
@@ -99,6 +100,9 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
                 found = self._find(Situation(batch.call, training, of_model, kinds), batch, conditions, build)
                 self._remember(key, found)
                 outcome = self._run_found(found, batch, conditions, build.close)
+            if outcome is not None and not found[0].has_run:
+                found[0].has_run = True
+                found[0].capture.keep_first_writes()
         return self.run(batch, training, conditions) if outcome is None else outcome
 
     def _run_found(

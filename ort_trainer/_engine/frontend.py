@@ -53,6 +53,9 @@ class Capture(Protocol):
     def adopt(self, batch: Batch) -> None:
         """Starts watching the model. It is called once, when the graph has compiled."""
 
+    def keep_first_writes(self) -> None:
+        """Stores in the model what its first call would have. It is called once, after the graph's first run."""
+
     def sizes_for(self, batch: Batch) -> Sizes | None:
         """Returns the values of the graph's size symbols, or None if the graph is not right for this batch."""
 

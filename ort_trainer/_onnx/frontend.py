@@ -167,6 +167,9 @@ class FileCapture:
         if self.loss is not None:
             self.loss.adopt(self._frontend.loss_batch(batch, self._specialized, self._specialized.examples))
 
+    def keep_first_writes(self) -> None:
+        """A file has no Python state."""
+
     def sizes_for(self, batch: Batch) -> Sizes | None:
         feeds = self._frontend.feeds(batch)
         shapes = [tensor.shape for tensor in batch.tensors]

@@ -205,6 +205,9 @@ class ModuleCapture:
         frontend.usual_inputs |= dict(zip(batch.call.names, map(describe, inputs), strict=True))
         self._watch.start()
 
+    def keep_first_writes(self) -> None:
+        self._watch.fill()
+
     def sizes_for(self, batch: Batch) -> Sizes | None:
         return self.graph.guards.admit([tensor.shape for tensor in batch.tensors])
 

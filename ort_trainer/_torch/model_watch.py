@@ -47,6 +47,14 @@ class ModelWatch:
         self._accept(self._baseline.walk())
         self._modes = ModeWatch(self.functional)
 
+    def fill(self) -> None:
+        """Stores the texts and flags that the forward's first call stores. The graph is right with them too."""
+        if filled := self.functional.python.filled:
+            places = self._baseline.walk().places
+            if filled.keys() <= places.keys():
+                for path, value in filled.items():
+                    places[path].write(value)
+
     def set_weights(self, weights: Mapping[str, Tensor], module_state: ModuleState) -> None:
         """Takes other tensors for the weights, under the same names."""
         self.weights = weights

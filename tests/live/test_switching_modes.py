@@ -258,9 +258,9 @@ def test_evaluating_a_classifier_between_steps():
     trainer = ORTTrainer(model, None, optim.SGDConfig())
     with counted_builds() as builds:
         trainer.train_step(**batch)
+        assert model.config.problem_type == "single_label_classification"  # which save_pretrained writes
         with torch.no_grad():
             model.eval()(**batch)
-        assert model.config.problem_type is not None
         model.train()
         trainer.train_step(**batch)
     assert len(builds) == 1
