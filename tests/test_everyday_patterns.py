@@ -1,9 +1,11 @@
 """Ordinary PyTorch code that the stock export refuses."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.live.twin import counted_builds
 from tests.support import Lambda, assert_follows_pytorch, mlp
 
 
@@ -46,3 +48,25 @@ def test_uint8_labels():
 
     batches = [(torch.randn(4, 6), torch.tensor([0, 1, 156, 199], dtype=torch.uint8)) for _ in range(2)]
     assert_follows_pytorch(mlp(classes=200), batches, loss_fn)
+
+
+def test_choosing_between_booleans():
+    def forward(self, x):
+        y = self.net(x)
+        high, wide = y > 0, y.abs() > 0.2
+        masks = [high.masked_fill(wide, 0), high.masked_fill(wide[:1], True), torch.where(wide, high, ~high)]
+        return sum((y * mask).sin().sum() * weight for weight, mask in enumerate(masks, 1))
+
+    assert_follows_pytorch(Lambda(forward, net=mlp()), [(torch.randn(rows, 6),) for rows in (5, 3)])
+
+
+@pytest.mark.exports
+def test_a_loop_over_chunks_builds_once_for_each_number_of_them():
+    def forward(self, x):
+        starts = range(0, x.shape[0], 4)
+        assert isinstance(starts, range)
+        return sum(self.net(x[start : min(start + 4, x.shape[0])]).logsumexp(0).sum() for start in starts)
+
+    with counted_builds() as builds:
+        assert_follows_pytorch(Lambda(forward, net=mlp()), [(torch.randn(rows, 6),) for rows in (7, 6, 8, 11, 10, 3)])
+    assert len(builds) == 3

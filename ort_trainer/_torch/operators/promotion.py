@@ -71,7 +71,21 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return torch.stack([x.to(dtype) for x in tensors], dim)
 
 
+def _where(condition: Tensor, if_true: Any, if_false: Any) -> Any:
+    """The runtime has no Where that chooses between booleans."""
+    if torch.result_type(if_true, if_false) != torch.bool:
+        return NotImplemented
+    return (condition & as_tensor(if_true, torch.bool)) | (~condition & as_tensor(if_false, torch.bool))
+
+
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
+    return _where(mask, as_tensor(value, torch.bool), x) if x.dtype == torch.bool else NotImplemented
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.masked_fill.Scalar: _masked_fill,
+    aten.masked_fill.Tensor: _masked_fill,
+    aten.where.self: _where,
     aten.pow.Scalar: _power,
     aten.pow.Tensor_Tensor: _power,
     aten.pow.Tensor_Scalar: _power_of_tensor,

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.tracing.layouts import Layouts
+from ort_trainer._torch.tracing.symbols import example_of
 from ort_trainer._torch.tracing.tensor import TracedTensor
 from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, leaves
 
@@ -164,9 +165,36 @@ def _extreme(original: Any, of_tensors: Any, of_numbers: Any, bound: str) -> Cal
 _TRACED = frozenset((TracedTensor, torch.SymInt, torch.SymFloat))
 
 
+_RANGE = range
+
+
+class _RangeType(type):
+    """Makes the real ranges, and passes for their class."""
+
+    def __call__(cls, *args: Any) -> Any:
+        is_in_chunks = len(args) == 3 and tuple(map(type, args)) == (int, torch.SymInt, int) and args[2] > 1
+        return _chunk_starts(*args) if is_in_chunks else _RANGE(*args)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, _RANGE)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, _RANGE)
+
+
+def _chunk_starts(start: int, stop: Any, step: int) -> Any:
+    """Fixes the number of chunks, where `range` would fix the size that they cover."""
+    if (example := example_of(stop)) is None or example <= start:
+        return _RANGE(start, stop, step)
+    starts = _RANGE(start, example, step)
+    are_as_many = bool(stop > starts[-1]) and bool(stop <= starts[-1] + step)  # asking leaves the guards
+    assert are_as_many
+    return starts
+
+
 @contextlib.contextmanager
 def symbolic_builtins() -> Iterator[None]:
-    """Keeps `max`, `min` and `math.pow` from asking for the values of sizes and tensors."""
+    """Keeps `max`, `min`, `range` and `math.pow` from asking for the values of sizes and tensors."""
     largest = _extreme(max, torch.maximum, torch.sym_max, "min")
     least = _extreme(min, torch.minimum, torch.sym_min, "max")
     power = math.pow
@@ -175,5 +203,8 @@ def symbolic_builtins() -> Iterator[None]:
         is_traced = any(isinstance(x, (TracedTensor, *SYMBOLIC_NUMBERS)) for x in (base, exponent))
         return base**exponent if is_traced else power(base, exponent)
 
-    with mock.patch.multiple(builtins, max=largest, min=least), mock.patch.object(math, "pow", symbolic_power):
+    with (
+        mock.patch.multiple(builtins, max=largest, min=least, range=_RangeType("range", (), {})),
+        mock.patch.object(math, "pow", symbolic_power),
+    ):
         yield
