@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,20 @@ def read_labelled(path: Path) -> list[tuple[str, str]]:
     if not pairs:
         raise DataError(f"{path} has no rows.")
     return pairs
+
+
+def find_labels(train_rows: list[tuple[str, str]], dev_rows: list[tuple[str, str]]) -> list[str]:
+    """Returns the classes in order. Raises DataError if the labels cannot be right."""
+    counts = Counter(label for _, label in train_rows)
+    # A label that occurs once is rather a typing error, a header or a sentence in the wrong column.
+    if doubtful := [label for _, label in train_rows + dev_rows if counts[label] < 2]:
+        raise DataError(
+            f"The label {doubtful[0]!r} is on {counts[doubtful[0]]} of the training rows, and needs two or more. "
+            "Rows are a sentence and then a label, unless a header names the columns `sentence` and `label`."
+        )
+    if len(counts) < 2:
+        raise DataError("All training rows have the same label.")
+    return sorted(counts)
 
 
 def _plain_label(label: str) -> str:

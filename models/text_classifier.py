@@ -11,7 +11,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import json
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from models.labelled_text import DataError, read_labelled
+from models.labelled_text import DataError, find_labels, read_labelled
 from ort_trainer import ORTTrainer, ORTTrainerError
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -81,20 +80,6 @@ def main(
         expected = batch.pop("labels").numpy()
         right += int((predict(batch).argmax(1) == expected).sum())
     click.echo(f"Accuracy on {dev}: {right / len(dev_rows):.1%} ({right} of {len(dev_rows)})")
-
-
-def find_labels(train_rows: list[tuple[str, str]], dev_rows: list[tuple[str, str]]) -> list[str]:
-    """Returns the classes in order. Raises DataError if the labels cannot be right."""
-    counts = Counter(label for _, label in train_rows)
-    # A label that occurs once is rather a typing error, a header or a sentence in the wrong column.
-    if doubtful := [label for _, label in train_rows + dev_rows if counts[label] < 2]:
-        raise DataError(
-            f"The label {doubtful[0]!r} is on {counts[doubtful[0]]} of the training rows, and needs two or more. "
-            "Rows are a sentence and then a label, unless a header names the columns `sentence` and `label`."
-        )
-    if len(counts) < 2:
-        raise DataError("All training rows have the same label.")
-    return sorted(counts)
 
 
 def train_and_export(model: Any, optimizer: Any, scheduler: Any, loader: Any, epochs: int, folder: Path) -> Predict:

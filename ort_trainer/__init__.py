@@ -57,7 +57,7 @@ sys.modules["ort_trainer._convert.errors"] = sys.modules[ORTTrainerError.__modul
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in __all__ or name == "huggingface":  # which needs an extra, so `import *` leaves it out
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

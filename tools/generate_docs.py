@@ -18,7 +18,12 @@ from ort_trainer._compile.autodiff.rules import derivative
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = ROOT / "docs" / "reference"
 NOTICE = "<!-- Written by tools/generate_docs.py. Edit the source, and run that again. -->"
-SUBMODULES = {"optim": "Optimizer configs and schedules", "amp": "Loss scalers", "checkpoint": "Checkpoint files"}
+SUBMODULES = {
+    "huggingface": "Trainers for Hugging Face",
+    "optim": "Optimizer configs and schedules",
+    "amp": "Loss scalers",
+    "checkpoint": "Checkpoint files",
+}
 
 
 def pages() -> dict[Path, str]:

@@ -1,0 +1,13 @@
+"""The trainers of `transformers`, with the model in ONNX Runtime. They need the extra `huggingface`."""
+
+import importlib.util
+
+for _library in ("transformers", "accelerate"):
+    if importlib.util.find_spec(_library) is None:
+        raise ModuleNotFoundError(
+            f"ort_trainer.huggingface needs {_library}. Run `pip install 'ort-trainer[huggingface]'`.", name=_library
+        )
+
+from ort_trainer.huggingface._trainers import Seq2SeqTrainer, Trainer  # noqa: E402
+
+__all__ = ["Seq2SeqTrainer", "Trainer"]

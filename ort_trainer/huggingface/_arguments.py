@@ -1,0 +1,126 @@
+"""Turns a run's arguments into our options, and refuses those that cannot be honoured."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import AutocastKwargs, DistributedType, DynamoBackend
+from torch import nn
+from transformers import PreTrainedModel
+
+from ort_trainer._base.errors import ConfigError
+from ort_trainer._base.validation import warn
+
+BACKEND = "onnxrt"
+
+_USE_TORCHRUN = "For several devices, launch with torchrun, which keeps the whole model on each."
+_IN_FLOAT32 = "Leave it out, and evaluate in float32."
+# The arguments that must be off, each with its way out.
+_REFUSED = {
+    "deepspeed": _USE_TORCHRUN,
+    "fsdp": _USE_TORCHRUN,
+    "parallelism_config": _USE_TORCHRUN,
+    "use_liger_kernel": "Leave it out: ONNX Runtime has kernels of its own.",
+    "bf16_full_eval": _IN_FLOAT32,
+    "fp16_full_eval": _IN_FLOAT32,
+}
+_LAYOUTS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+_HALF_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+def check_arguments(args: Any) -> None:
+    for name, way_out in _REFUSED.items():
+        if getattr(args, name, None):
+            raise _refusal(f"the argument {name}", way_out)
+    if "underflow_overflow" in args.debug:
+        raise _refusal("debug='underflow_overflow'", "It looks at each layer's values, so it needs PyTorch.")
+    if args.n_gpu > 1:
+        raise _refusal(f"{args.n_gpu} GPUs in one process", "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one.")
+
+
+def check_accelerator(accelerator: Accelerator) -> None:
+    """Looks at the accelerator too, since `accelerate launch` configures it without the arguments."""
+    if accelerator.distributed_type not in _LAYOUTS:
+        raise _refusal(f"Accelerate's {accelerator.distributed_type.value}", _USE_TORCHRUN)
+    if accelerator.device.type not in ("cpu", "cuda"):
+        raise _refusal(f"the device {accelerator.device}", "Pass use_cpu=True.")
+    if accelerator.mixed_precision not in ("no", *_HALF_TYPES):
+        raise _refusal(f"{accelerator.mixed_precision} precision", "Use bf16.")
+    if (backend := compile_backend(accelerator)) not in (None, BACKEND):
+        way_out = f"Leave torch_compile out, or pass torch_compile_backend='{BACKEND}'."
+        raise _refusal(f"the torch.compile backend {backend!r}", way_out)
+
+
+def check_model(model: nn.Module, *, training: bool) -> None:
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise _refusal("a quantized model", "Load it without a quantization_config.")
+    if len({weight.device for weight in model.parameters()}) > 1:
+        raise _refusal("a model that is spread over several devices", "Load it without a device_map.")
+    for name, weight in model.named_parameters():
+        if training and weight.requires_grad and weight.dtype != torch.float32:
+            way_out = "Load the model with dtype=torch.float32, or call model.float()."
+            raise _refusal(f"training {name!r} in {weight.dtype}", way_out)
+
+
+def settle_config(model: nn.Module, args: Any) -> None:
+    """Writes to the model's config what its first save would. After a build, that change would cost another."""
+    if isinstance(model, PreTrainedModel) and args.save_strategy != "no":
+        model.config.dtype = str(model.dtype).removeprefix("torch.")
+        model.config.architectures = [type(model).__name__]
+
+
+def compile_backend(accelerator: Accelerator) -> str | None:
+    name: str = accelerator.state.dynamo_plugin.backend.value.lower()
+    return None if name == "no" else name
+
+
+def take_over_precision(accelerator: Accelerator) -> None:
+    """Turns Accelerate's autocast off, and says what happens instead. Its scaling of the loss for fp16 stays."""
+    if not accelerator.native_amp:
+        return
+    accelerator.autocast_handler = AutocastKwargs(enabled=False)
+    name = accelerator.mixed_precision
+    if _half_type(accelerator) is None:
+        warn(
+            f"{name}=True has no effect on the CPU, where ONNX Runtime is fastest in float32. The results are those "
+            f"of {name}=False. Pass that to be rid of this warning."
+        )
+    else:
+        warn(
+            f"With {name}=True, ONNX Runtime computes the model's matrix products and convolutions in 16 bits, and "
+            "all else runs in float32. So the results differ from those of PyTorch's autocast by rounding."
+        )
+
+
+def prepare_plainly(accelerator: Accelerator, prepare_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keeps Accelerate from compiling the model and from putting autocast around it. Our options cover both."""
+    with (
+        mock.patch.object(accelerator, "native_amp", False),
+        mock.patch.object(accelerator.state.dynamo_plugin, "backend", DynamoBackend.NO),
+    ):
+        return prepare_model(*args, **kwargs)
+
+
+def model_options(model: nn.Module, args: Any, accelerator: Accelerator) -> dict[str, Any]:
+    """Returns the options that the fused step and ORTModule share."""
+    # The attribute is on the layers of a model that checkpoints, whether the arguments or the user turned that on.
+    checkpoints = any(vars(module).get("gradient_checkpointing") for module in model.modules())
+    options: dict[str, Any] = {
+        "graph_transformer": {"transformer_layer_recompute": checkpoints},
+        "debug": {"deterministic_compute": bool(args.full_determinism)},
+    }
+    if (dtype := _half_type(accelerator)) is not None:
+        options["mixed_precision"] = {"enabled": True, "dtype": dtype}
+    return options
+
+
+def _half_type(accelerator: Accelerator) -> str | None:
+    """The CPU could only emulate one, which is slower than float32."""
+    is_wanted = accelerator.native_amp and accelerator.device.type == "cuda"
+    return _HALF_TYPES[accelerator.mixed_precision] if is_wanted else None
+
+
+def _refusal(what: str, way_out: str) -> ConfigError:
+    return ConfigError(f"ort_trainer.huggingface does not support {what}. {way_out}")
