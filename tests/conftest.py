@@ -11,6 +11,8 @@ import torch
 
 from ort_trainer import _native
 from ort_trainer._base import cache_folder, progress
+from ort_trainer._torch import devices
+from tests.cuda.behind_host import GpuBehindHost
 from tests.support import unavailable
 
 _CACHE = pytest.StashKey[str]()
@@ -18,6 +20,7 @@ _CACHE = pytest.StashKey[str]()
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", metavar="LIBRARY", help="Another build of the native kernels, for tests/native.")
+    parser.addoption("--gpu-kernels", action="store_true", help="Trainers for the CPU compute on the GPU.")
     parser.addoption("--seeds", type=_seed_range, metavar="FIRST[-LAST]", help="For tests/test_random_graphs.py.")
 
 
@@ -71,6 +74,14 @@ def frozen_heap():
 
 def pytest_unconfigure():
     gc.unfreeze()  # or libraries report leaks at the exit
+
+
+@pytest.fixture(autouse=True, scope="session")
+def gpu_kernels(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--gpu-kernels"):
+            patch.setattr(devices, "choose_device", lambda model, settings: GpuBehindHost(settings))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -21,9 +21,9 @@ DIED = "died"
 _PATIENCE = 240  # seconds, after which the ranks count as hung
 
 
-def run_ranks(size, job, *arguments, join=True):
+def run_ranks(size, job, *arguments, join=True, gpu=False):
     """Each rank's `job(rank, size, *arguments)`, or DIED. Every rank has a seed of its own."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if gpu else "forkserver")  # forked ranks see no GPU
     context.set_forkserver_preload(["tests.distributed.warm"])
     with tempfile.TemporaryDirectory() as folder:
         store, processes, pipes = f"file://{folder}/store" if join else None, [], []
