@@ -51,6 +51,10 @@ class BackwardError(ORTTrainerError, RuntimeError):
     """The backward pass of an ORTModule cannot give the right gradients. PyTorch raises RuntimeError for the like."""
 
 
+class NotReturnedError(ORTTrainerError, AttributeError):
+    """The user has asked something of an object that an ORTModule could not return."""
+
+
 class NotCopyableError(ConfigError, TypeError):
     """A trainer cannot be copied or pickled."""
 

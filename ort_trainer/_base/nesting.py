@@ -55,10 +55,16 @@ def children_of(value: Any) -> tuple[tuple[Hashable, ...] | None, Iterable[Any]]
     return None
 
 
-def split(value: Any, leaves: list[Any], sort_leaf: Callable[[Any], Constant | Named | None]) -> Layout:
-    """Returns the value's layout, and appends to `leaves` whatever `sort_leaf` returns None for."""
-    if (contents := children_of(value)) is not None:
-        return Container(type(value), contents[0], tuple([split(child, leaves, sort_leaf) for child in contents[1]]))
+def split(
+    value: Any, leaves: list[Any], sort_leaf: Callable[[Any], Constant | Named | None], opened: tuple[type, ...] = ()
+) -> Layout:
+    """Returns the value's layout, and appends to `leaves` whatever `sort_leaf` returns None for.
+
+    An instance of an `opened` class counts as a container of its attributes.
+    """
+    if (contents := children_of(vars(value) if isinstance(value, opened) else value)) is not None:
+        children = tuple([split(child, leaves, sort_leaf, opened) for child in contents[1]])
+        return Container(type(value), contents[0], children)
     if (layout := sort_leaf(value)) is None:
         leaves.append(value)
     return layout

@@ -83,6 +83,10 @@ class ForwardGraph:
             digest.update(ir.to_proto(self.source).SerializeToString(deterministic=True))
         return digest.hexdigest()
 
+    def among_tensors(self, index: int) -> int:
+        """Returns an output's position if the `python_outputs` are left out, as a run in PyTorch leaves them."""
+        return index - sum(number < index for number in self.python_outputs)
+
     def to_bytes(self) -> bytes:
         """Serializes the graph as an ONNX model, with the other fields as JSON in its metadata.
 

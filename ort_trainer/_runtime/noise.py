@@ -65,9 +65,9 @@ def pinned_noise(distribution: Distribution, count: int) -> np.ndarray:
     return draw(distribution, int(site_keys(None, [count])[0]), count, pinned=True)
 
 
-def trial_cotangent(index: int, shape: Sequence[int]) -> np.ndarray:
+def trial_cotangent(rank: int, shape: Sequence[int]) -> np.ndarray:
     """Returns the gradient that a check gives to an output. Equal elements would hide errors, as behind a softmax."""
-    return np.asarray(draw("uniform", index + 1 << 32, math.prod(shape)) * 2 - np.float32(0.9)).reshape(tuple(shape))
+    return np.asarray(draw("uniform", rank + 1 << 32, math.prod(shape)) * 2 - np.float32(0.9)).reshape(tuple(shape))
 
 
 def _words(key: int, count: int) -> np.ndarray:

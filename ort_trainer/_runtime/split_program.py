@@ -115,9 +115,9 @@ class SplitProgram:
         count = self._forward.output_count
         outputs = [tensors[Port(Role.OUTPUT, index).name] for index in range(count)]
         outputs += [tensors.get(Port(Role.OUTPUT, count + index).name, given) for index, given in enumerate(batch)]
-        for index in passes.seeded:
+        for rank, index in enumerate(passes.seeded):
             cotangent = self.device.empty(outputs[index].shape, outputs[index].dtype)
-            values = trial_cotangent(index, cotangent.shape).astype(cotangent.dtype.numpy())
+            values = trial_cotangent(rank, cotangent.shape).astype(cotangent.dtype.numpy())
             self.device.copy([cotangent], [TensorRef.of_array(values)])
             tensors[Port(Role.COTANGENT, index).name] = cotangent
         found = passes.run_backward(tensors, noise, tensors.__getitem__)

@@ -19,9 +19,10 @@ class BuildWarnings:
         """Warns of lists and hooks in which the forward keeps values for the user."""
         if records := [name for name in functional.python.records if name not in self._named_records]:
             self._named_records.update(records)
+            run = "step" if functional.caller is None else "call"
             warn(
-                f"Steps do not run the model's Python, so {listed(records)} will record nothing from them. "
-                "To see a value in each step, return it from the forward or keep it in a buffer."
+                f"{run.title()}s do not run the model's Python, so {listed(records)} will record nothing from them. "
+                f"To see a value in each {run}, return it from the forward or keep it in a buffer."
             )
 
     def needs_mode_test(self, functional: FunctionalModel) -> bool:
@@ -44,6 +45,11 @@ class BuildWarnings:
 
     def of_cut_gradients(self, functional: FunctionalModel) -> None:
         """Warns of tensors that the forward reads, and that were computed with gradients before the step."""
+        if cut := functional.python.cut_buffers:
+            warn(
+                f"The forward puts a value with a gradient into {listed(map(repr, cut))}, but a loss gets none from "
+                "there. Store value.detach(), or return the value, or keep it in an attribute that is no buffer."
+            )
         computed = {id(tensor) for tensor in functional.state.values() if tensor.grad_fn is not None}
         if not computed or not functional.training or functional.caller is not None:
             return

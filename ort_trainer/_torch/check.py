@@ -105,7 +105,8 @@ def _differences(
         return None
     outcome = run()
     state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
-    values = named_values(functional, list(map(as_tensor, outcome.outputs)), graph.loss_index, state)
+    outputs = [as_tensor(output) for index, output in enumerate(outcome.outputs) if index not in graph.python_outputs]
+    values = named_values(functional, outputs, graph.loss_index and graph.among_tensors(graph.loss_index), state)
     ours = Results(values, {name: as_tensor(gradient).cpu() for name, gradient in outcome.gradients.items()})
     mismatches = list(_mismatches(ours, theirs, norms))
     for nudge in (_NUDGE, -_NUDGE):

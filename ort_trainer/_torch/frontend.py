@@ -191,6 +191,12 @@ class ModuleCapture:
         """The user's own tensors, of which `state` has the memory."""
         return self._watch.functional.state
 
+    def store(self, values: Sequence[Any]) -> None:
+        """Puts what the forward has stored where it belongs."""
+        for (store, place), value in zip(self._watch.store_places.items(), values, strict=True):
+            assert place is not None
+            store.apply(place, value)
+
     def adopt(self, batch: Batch) -> None:
         frontend = self._frontend
         functional = self._watch.functional
@@ -272,7 +278,8 @@ class ModuleCapture:
         reference = kept[1] if kept is not None and kept[0] is batch else None  # its step may have been interrupted
         functional = self._watch.functional
         if functional.caller is not None and trial.graph.split is not None:
-            functional = replace(functional, caller=functional.caller._replace(seeded=trial.graph.split.seeded))
+            seeded = tuple(map(self.graph.among_tensors, trial.graph.split.seeded))
+            functional = replace(functional, caller=functional.caller._replace(seeded=seeded))
         return check_against_pytorch(
             functional, self.graph, cpu_tensors(batch), trial, self._frontend.device, reference
         )

@@ -43,7 +43,9 @@ class ModelWatch:
         """Takes the Python state of this moment as the one that the graph is right for."""
         python = self.functional.python
         self._requires_grad_read = dict(python.requires_grad_read)
-        self._baseline = Baseline(self.functional.roots(), python.reads, self.weights, python.varying)
+        self._baseline = Baseline(
+            self.functional.roots(), python.reads, self.weights, python.varying, python.overwritten
+        )
         self._accept(self._baseline.walk())
         self._modes = ModeWatch(self.functional)
 
@@ -179,6 +181,7 @@ class ModelWatch:
         inputs = {name: tensor for name, tensor in self.functional.state.items() if name not in self.weights}
         self._baseline.accept(walk, inputs)
         self._has_new_weights = False
+        self.store_places = {store: store.locate(walk) for store in self.functional.python.stores}
 
     def _can_be_blanked(self, place: Place) -> bool:
         value = place.value

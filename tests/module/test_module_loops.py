@@ -9,13 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.cuda.stand_in import StandIn
-from tests.module.twins import TwoHeads, assert_same_as_pytorch, sgd, update
+from tests.module.twins import TwoHeads, assert_same_as_pytorch, sgd, tiny_llama, update
 from tests.support import classification_batches, mlp
-
-
-def tiny_llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=30, **sizes))
 
 
 def dcgan(wrap):

@@ -36,6 +36,13 @@ def sgd(*models):
     return torch.optim.SGD([weight for model in models for weight in model.parameters()], lr=0.05, momentum=0.5)
 
 
+def tiny_llama():
+    import transformers  # which the ranks' processes are spared
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=30, **sizes))
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

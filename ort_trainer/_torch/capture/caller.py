@@ -22,6 +22,7 @@ class Caller(NamedTuple):
     weights: tuple[int, ...]  # the inputs that are parameters, whose sizes stay fixed
     seeded: tuple[int, ...] | None = None  # the results that get gradients, once that is known
     free_axes: tuple[tuple[int, ...], ...] | None = None  # for each input, the axes that vary, if those are known
+    repeats_stores: bool = True  # see stores.py
 
     def leaves(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns a tensor that requires a gradient for each `differentiated` input."""
@@ -39,6 +40,6 @@ class Caller(NamedTuple):
         return tuple(named[:1] or scalars or candidates)
 
     @staticmethod
-    def cotangent(index: int, result: Tensor) -> Tensor:
-        """Returns the gradient that the check's run of a graph gives to this result, too."""
-        return torch.from_numpy(trial_cotangent(index, result.shape)).to(result.dtype)
+    def cotangent(rank: int, result: Tensor) -> Tensor:
+        """Returns the gradient that the check's run of a graph gives to the seeded result of this rank, too."""
+        return torch.from_numpy(trial_cotangent(rank, result.shape)).to(result.dtype)

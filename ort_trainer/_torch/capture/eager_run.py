@@ -14,7 +14,7 @@ from torch import Tensor
 from ort_trainer._base.errors import InputError
 from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
-from ort_trainer._torch.capture import written_state
+from ort_trainer._torch.capture import store_search, written_state
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState
 from ort_trainer._torch.capture.observed_calls import observe_calls
@@ -68,8 +68,20 @@ def observe(
         del seen  # its gradients
         return observe(replace(functional, keeps_parameters=True), inputs, usual, check)
     written_state.refuse_if_carried(seen.writes, ablation, walk)
+    stores, python.overwritten = store_search.unread(list(seen.writes.stores), ablation, walk)
+    if functional.caller is None:
+        python.records = written_state.records(seen.writes, ablation, walk)
+    else:
+        python.records = written_state.unrepeated(seen.writes, stores)
+    if stores:  # from now on, they are among the results of every run
+        python.stores = stores
+        python.reads = ablation.reads
+        ablation = Ablation(functional, inputs)
+        seen.reference = None
     hooks = written_state.idle_hooks(ablation, walk)
-    python.records = [*written_state.records(seen.writes, ablation, walk), *map(written_state.describe_hook, hooks)]
+    python.records += map(written_state.describe_hook, hooks)
+    if python.edits_arguments:
+        python.records.append("the lists and dicts among the arguments")
     python.idle_hooks = [hook.path for hook in hooks]
     python.reads = ablation.reads
     python.varying = [path for path in python.varying if path in walk.places and is_number(walk.places[path].value)]

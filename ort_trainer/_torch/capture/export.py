@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from ort_trainer._base import progress
 from ort_trainer._base.errors import ORTTrainerError, UnsupportedModelError
 from ort_trainer._graph import passes
-from ort_trainer._graph.forward import DeferredModel, ForwardGraph, Split
+from ort_trainer._graph.forward import DeferredModel, ForwardGraph
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._torch.capture.custom_functions import traced_backward_passes
-from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
+from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.capture.python_trace import traced_forward, traced_state
 from ort_trainer._torch.capture.semantics import TrainingSemantics, traceable_momentum
+from ort_trainer._torch.capture.splitting import split_for_caller
 from ort_trainer._torch.compat import GuardOnDataDependentSymNode
 from ort_trainer._torch.operators.stock import OTHER_OPERATIONS
 from ort_trainer._torch.tracing.askers import LIBRARY_FOLDERS
@@ -30,7 +31,7 @@ from ort_trainer._torch.tracing.guards import read_guards
 from ort_trainer._torch.tracing.running import tracing
 from ort_trainer._torch.tracing.trace import Trace, finish
 from ort_trainer._torch.tracing.tracer import Tracer
-from ort_trainer._torch.tracing.values import Origin, Value
+from ort_trainer._torch.tracing.values import Origin
 
 
 class _FreeSizes(NamedTuple):
@@ -141,20 +142,10 @@ def _trace(
     passes.refuse(semantics.problems)
     _refuse_baked_state(functional, tracer.tensors_from_outside())
     outputs = {Port(Role.OUTPUT, index): tracer.value_of(tensor) for index, tensor in enumerate(tensors)}
-    edited = _edited_inputs(tracer, inputs, result)
-    outputs |= {Port(Role.OUTPUT, len(tensors) + index): value for index, value in edited.items()}
     trainable = functional.trainable
     split = None
     if functional.caller is not None:
-        reached = _differentiated(tracer, outputs.values())
-        trainable = frozenset(name for name in trainable if tracer.value_of(state[name]) in reached)
-        split = Split(
-            seeded=result.seeded,
-            differentiable=tuple(int(port.key) for port, value in outputs.items() if value.is_differentiable),
-            inputs=tuple(index for index in leaves if tracer.value_of(inputs[index]) in reached),
-            edited_inputs=tuple(edited),
-            weights=functional.caller.weights,
-        )
+        split, trainable = split_for_caller(functional, tracer, state, inputs, result, outputs)
     after = {name: tracer.value_of(result.state[name]) for name in state if functional.may_write(name)}
     written = [name for name, value in after.items() if value is not tracer.value_of(state[name])]
     _refuse_written_attributes(functional, written)
@@ -179,21 +170,6 @@ def _trace(
         ),
         varying_numbers=next((name for name, tensor in functional.state.items() if tensor is numbers), None),
     )
-
-
-def _edited_inputs(tracer: Tracer, given: Sequence[Tensor], result: Result) -> dict[int, Value]:
-    """Returns the new values of the inputs that the forward has written to, for a caller that will see them."""
-    after = {index: tracer.value_of(tensor) for index, tensor in enumerate(result.inputs)}
-    return {index: value for index, value in after.items() if value is not tracer.value_of(given[index])}
-
-
-def _differentiated(tracer: Tracer, results: Iterable[Value]) -> set[Value]:
-    """Returns the values that gradients of these results reach."""
-    reached = {value for value in results if value.is_differentiable}
-    for call in reversed(tracer.recorder.calls):
-        if not reached.isdisjoint(call.results):
-            reached.update(x for x in call.operands() if isinstance(x, Value) and x.is_differentiable)
-    return reached
 
 
 def _running_origin(module_state: ModuleState) -> Origin:

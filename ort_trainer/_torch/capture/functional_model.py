@@ -15,8 +15,10 @@ from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Constant, Layout, Opaque
 from ort_trainer._engine.frontend import Call
+from ort_trainer._torch.capture import returned_objects
 from ort_trainer._torch.capture.caller import Caller
 from ort_trainer._torch.capture.module_state import ModuleState
+from ort_trainer._torch.capture.stores import Collector, Store
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
 from ort_trainer._torch.watch.mode_reads import ModeReads
 from ort_trainer._torch.watch.numbers import Tape
@@ -24,7 +26,7 @@ from ort_trainer._torch.watch.places import Path
 from ort_trainer._torch.watch.proxies import Proxy
 from ort_trainer._torch.watch.reads import Reads
 from ort_trainer._torch.watch.undo import Undo
-from ort_trainer._torch.watch.walk import Roots
+from ort_trainer._torch.watch.walk import Roots, Walk
 
 _running = threading.local()
 
@@ -39,6 +41,10 @@ class PythonState:
     requires_grad_read: dict[str, bool] = field(default_factory=dict)  # for each tensor that the forward asks
     records: list[str] = field(default_factory=list)  # describes what the forward writes for the user alone
     idle_hooks: list[Path] = field(default_factory=list)  # those that change nothing in the results
+    stores: list[Store] = field(default_factory=list)  # what it writes for a `Caller`, and each call repeats
+    overwritten: set[Path] = field(default_factory=set)  # their places, whose earlier values do not matter
+    edits_arguments: bool = False  # it puts something into a list or dict that it was given
+    cut_buffers: list[str] = field(default_factory=list)  # get values with gradients, which a `Caller` does not see
     has_custom_backward: bool = False
     modes: tuple[bool, ...] = ()  # of the modules, while the forward ran
     switch_is_plain: bool = True  # whether setting those has changed nothing else
@@ -116,6 +122,8 @@ class FunctionalModel:
             iter(inputs),
             lambda name: _private_copy(self.call.arguments[name], substitution.substitutes),
         )
+        collector = self._collector()
+        given = None if self.caller is None else _leaves_of((args, kwargs))
         own = self._kept_parameters()
         with self.module_state.replaced_by(state | own) as read_back, lent_attributes(self.state, state):
             with _running_a_model(), self._for_caller(), substitution, self.python.mode_reads.recording():
@@ -123,11 +131,13 @@ class FunctionalModel:
                 loss = self._apply_loss_fn(returned, *label) if label else None
             after = read_back()
             after |= {name: state[name] for name, parameter in own.items() if after[name] is parameter}
-            result = self._collect(returned, loss, after)
-        if self.caller is not None:
-            result.seeded = self.caller.choose_seeded(returned, result.outputs)
-            result.inputs = inputs
-            result.input_leaves = leaves
+            if self.caller is None:
+                result = self._collect(returned, loss, after)
+            else:
+                result = _collect_for(self.caller, returned, collector.stored() if collector else [], after)
+                result.inputs = inputs
+                result.input_leaves = leaves
+                self.python.edits_arguments |= not _leaves_of((args, kwargs)).keys() <= (given or {}).keys()
         if backward:
             self.run_backward(state, result)
         return result
@@ -136,7 +146,7 @@ class FunctionalModel:
         """Sets the gradients in the `state` that has led to this result."""
         seeded = result.seeded if result.loss_index is None else (result.loss_index,)
         results = [*result.outputs, *result.inputs]
-        roots = {index: results[index] for index in seeded if results[index].requires_grad}
+        roots = {rank: results[index] for rank, index in enumerate(seeded) if results[index].requires_grad}
         if not roots:
             return
         cotangents = None if self.caller is None else list(map(self.caller.cotangent, roots, roots.values()))
@@ -153,6 +163,12 @@ class FunctionalModel:
         ):
             # The user's own parameters get no `.grad`.
             torch.autograd.backward(list(roots.values()), cotangents, inputs=leaves if own else None)
+
+    def _collector(self) -> Collector | None:
+        if not self.python.stores:
+            return None
+        with self.python.reads.paused():
+            return Collector(self.python.stores, Walk(self.roots(), self.python.reads))
 
     def _for_caller(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.has_backward or self.caller is None else torch.no_grad()
@@ -174,7 +190,7 @@ class FunctionalModel:
         outputs: list[Any] = []
         layout = nesting.split(returned, outputs, _sort_output)
         if loss is None and (self.desc is None or self.loss_fn is not None):
-            index = self._find_loss(returned, outputs) if self.training and self.caller is None else None
+            index = self._find_loss(returned, outputs) if self.training else None
             return Result(outputs, layout, index, state)
         index = 0
         if loss is not None:
@@ -225,6 +241,27 @@ def _running_a_model() -> Iterator[None]:
         yield
     finally:
         _running.is_inside = before
+
+
+def _collect_for(caller: Caller, returned: Any, stored: list[Any], state: dict[str, Tensor]) -> Result:
+    """The layout is that of the pair of what the model has returned and what it has stored."""
+
+    def sort_output(value: Any) -> Constant | None:
+        found = _sort_output(value)
+        is_dropped = value is not None and found == Constant(type(None), None)
+        return returned_objects.placeholder_for(value, caller.is_grad_enabled) if is_dropped else found
+
+    outputs: list[Any] = []
+    layouts = [nesting.split(returned, outputs, sort_output, returned_objects.REBUILT)]
+    seeded = caller.choose_seeded(returned, outputs)
+    layouts.append(nesting.split(stored, outputs, _sort_output))
+    return Result(outputs, nesting.Container(tuple, None, tuple(layouts)), None, state, seeded=seeded)
+
+
+def _leaves_of(nest: Any) -> dict[int, Any]:
+    leaves: list[Any] = []
+    nesting.split(nest, leaves, lambda _: None)
+    return {id(leaf): leaf for leaf in leaves}
 
 
 def _private_copy(argument: Any, substitutes: Mapping[int, Tensor]) -> Any:

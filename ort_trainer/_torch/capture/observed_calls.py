@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from ort_trainer._base.errors import InputError, ORTTrainerError
 from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
-from ort_trainer._torch.capture import written_state
+from ort_trainer._torch.capture import store_search, written_state
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
 from ort_trainer._torch.capture.reference import Reference, take_reference
 from ort_trainer._torch.capture.rehearsal import RehearsingObserver
@@ -105,7 +105,10 @@ class _ObservedCalls:
                 second_call.restore()
                 if not self._computes_again(first):
                     written_state.refuse_carried(second_call.changes() or changes)
-            return written_state.Writes(second_call.changes(), observer, reads, from_batch)
+            writes = written_state.Writes(second_call.changes(), observer, reads, from_batch)
+            if functional.caller is not None and functional.caller.repeats_stores:
+                writes.stores = store_search.candidates(second_call, observer, self._state.values(), reads.attributes)
+            return writes
 
     def _computes_again(self, fingerprint: Hashable) -> bool:
         observer = self.observer

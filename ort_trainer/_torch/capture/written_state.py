@@ -18,6 +18,7 @@ import numpy as np
 from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.observer import Observer
+from ort_trainer._torch.capture.stores import Store
 from ort_trainer._torch.compat import tree_leaves
 from ort_trainer._torch.watch.libraries import is_installed
 from ort_trainer._torch.watch.places import Item, Path, Place, Variable, listed
@@ -38,6 +39,8 @@ class Writes:
         self.moving: list[Place] = []  # may hold something else after each call
         self.containers: dict[Path, Place] = {}  # records, unless the call itself reads them back
         self.unread: list[Place] = []  # attributes that get data, and that no code loads
+        self.loaded: list[Place] = []  # the others that get data, perhaps only for the forward itself
+        self.stores: dict[Store, Place] = {}  # those that a call might repeat, if there is a caller
         has_read_data = observer.calls.has_read_data
         for place in changes:
             now = place.read()
@@ -52,6 +55,8 @@ class Writes:
                 self.containers[place.path] = place
             elif not isinstance(place, Variable) or place.key not in reads.attributes:
                 self.unread.append(place)
+            else:
+                self.loaded.append(place)
 
 
 def taken_from_batch(changes: Sequence[Place], observer: Observer) -> list[Place]:
@@ -101,6 +106,13 @@ def records(writes: Writes, ablation: Ablation, walk: Walk) -> list[str]:
     containers = [place for path, place in writes.containers.items() if path in walk.places]
     unused = [place for place in containers[:_MAX_SINGLY_TESTED] if ablation.unused([place.path])]
     return [place.describe() for place in (*writes.moving, *unused, *writes.unread)]
+
+
+def unrepeated(writes: Writes, stores: Sequence[Store]) -> list[str]:
+    """Describes the other places that the forward writes. A caller's loop may read any of them."""
+    repeated = {store.path for store in stores}
+    places = *writes.moving, *writes.containers.values(), *writes.unread, *writes.loaded
+    return [place.describe() for place in places if repeated.isdisjoint((place.path, place.path[:-1]))]
 
 
 def idle_hooks(ablation: Ablation, walk: Walk) -> list[Place]:

@@ -1,6 +1,6 @@
 """The frontend for a module that its user calls, and the programs that are built from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ort_trainer._base.errors import InputError
+from ort_trainer._base.errors import InputError, UnsupportedModelError
 from ort_trainer._engine.finder import Entry, Found, ProgramFinder
 from ort_trainer._engine.frontend import Batch, Call, Capture, Facts, Verdict
 from ort_trainer._engine.optimizer import ConfigOptimizer
@@ -21,6 +21,7 @@ from ort_trainer._runtime.split_program import Noise, SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.batches import CallReader
 from ort_trainer._torch.capture.caller import Caller, Declared
+from ort_trainer._torch.capture.eager_run import EagerRun
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend
 from ort_trainer._torch.tensors import as_ref, bindable, is_bindable
@@ -38,6 +39,7 @@ class CallFrontend(ModuleFrontend):
         super().__init__(module, None, None, ModuleWeights(module, None, lists_all, device, settings), device, cache)
         self._reader = CallReader(module, device.name)
         self._caller = Caller(False, (), ())
+        self._has_stores = False  # in the latest eager run
         self._choice: object = None  # what `_trainable` was derived from
         self._trainable: frozenset[str] = frozenset()
 
@@ -64,6 +66,25 @@ class CallFrontend(ModuleFrontend):
             ("the weights that require gradients", self._trainable_now()),
             ("the inputs that require gradients", self._caller),
         )
+
+    def captures(
+        self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
+    ) -> Iterator[Capture]:
+        """If no graph can compute what the forward stores, it goes on to those that store nothing, with a warning."""
+        try:
+            self._has_stores = False
+            yield from super().captures(batch, training, outdated, check)
+        except UnsupportedModelError:
+            if not self._has_stores:
+                raise
+        if self._has_stores:
+            self._caller = self._caller._replace(repeats_stores=False)
+            yield from super().captures(batch, training, outdated, check)
+
+    def _observe(self, functional: FunctionalModel, inputs: Sequence[Tensor], check: Conditions | None) -> EagerRun:
+        run = super()._observe(functional, inputs, check)
+        self._has_stores = bool(run.functional.python.stores)
+        return run
 
     def _widened(self, given: list[Any]) -> list[Any]:
         """Under autocast, earlier layers hand on 16-bit tensors that would not fit our float32 weights."""

@@ -72,7 +72,10 @@ class Runner:
         outputs: list[Any] = [results[name] for name in ports.outputs]
         for index in graph.python_outputs:
             outputs[index] = outputs[index].item()
-        return nesting.join(graph.layout, iter(outputs))
+        returned, stored = nesting.join(graph.layout, iter(outputs))
+        if stored:
+            run.capture.store(stored)
+        return returned
 
     def _open_call(
         self, run: ForwardRun, ports: CallPorts, batch: Batch, given: Sequence[Any], results: dict[str, Tensor]

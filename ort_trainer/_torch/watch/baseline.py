@@ -21,11 +21,13 @@ class Baseline:
     the graph takes as an input may hold any tensor of that shape and type.
     """
 
-    def __init__(self, roots: Roots, reads: Reads, weights: Mapping[str, Tensor], varying: list[Path]) -> None:
+    def __init__(
+        self, roots: Roots, reads: Reads, weights: Mapping[str, Tensor], varying: list[Path], ignored: Iterable[Path]
+    ) -> None:
         self._roots = roots
         self.reads = reads
         self._varying = varying
-        self._ignored: set[Path] = set()
+        self._ignored = set(ignored)
         self.set_weights(weights)
 
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:

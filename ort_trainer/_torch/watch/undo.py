@@ -45,6 +45,10 @@ class Undo(Walk, contextlib.AbstractContextManager["Undo"]):
                 changed += [place] if isinstance(before, np.ndarray) else self._changed_items(place, before)
         return changed
 
+    def contents_before(self, container: Any) -> Any:
+        """Returns the copy of a container, or None if it is none that the walk has met."""
+        return self._contents.get(id(container), (None, None))[1]
+
     def __exit__(self, *_: object) -> None:
         self.restore()
 
