@@ -51,7 +51,9 @@ class Backend:
         for known, pieces in self._pieces:
             if known == options:
                 return pieces
-        pieces = Pieces(functools.partial(_new_runner, Settings(ORTTrainerOptions(options))))
+        settings = Settings(ORTTrainerOptions(options))
+        settings.refuse_those_of_updates()
+        pieces = Pieces(functools.partial(_new_runner, settings))
         self._pieces.append((options, pieces))
         return pieces
 

@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import onnx_ir as ir
 import onnxscript
 import pytest
@@ -56,7 +57,8 @@ def test_the_operations_in_dynamos_graphs():
         torch._assert_async(x.sum() > 0)
         with torch.no_grad(), torch.autocast("cpu"), torch.autocast("cpu", enabled=False):
             y = torch.vmap(torch.sin)(x.data)
-        return Twice.apply(x) + y
+        torch._C._log_api_usage_once("test")
+        return Twice.apply(x) + y + torch.from_numpy(np.random.rand(2))
 
     nodes = operations_in_the_graph_of(function, torch.ones(2, requires_grad=True))
     targets = {node.target for node in nodes}
@@ -65,6 +67,7 @@ def test_the_operations_in_dynamos_graphs():
     assert (
         compat.CUSTOM_FUNCTION in names and names & set(compat.ASSERTIONS) and names & set(compat.FUNCTION_TRANSFORMS)
     )
+    assert names & set(compat.BOOKKEEPING) and sum(map(compat.is_numpy_sampler, targets)) == 1
     entries = [node.args for node in nodes if node.target is compat.enter_autocast]
     assert list(map(compat.enables_autocast, entries)) == [True, False]
     assert compat.is_plain_example(nodes[-1].meta["example_value"])

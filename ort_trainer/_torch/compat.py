@@ -387,17 +387,24 @@ exit_autocast = torch.amp.autocast_mode._exit_autocast
 data_of = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 CUSTOM_FUNCTION = "autograd_function_apply"
 ASSERTIONS = ("_assert", "_assert_async", "_assert_scalar", "_check", "_check_is_size", "sym_constrain_range_for_size")
-FUNCTION_TRANSFORMS = (
-    "_vmap_increment_nesting",
-    "_grad_increment_nesting",
-    "_jvp_increment_nesting",
-    "_enter_dual_level",
-)
+BOOKKEEPING = ("_log_api_usage_once", "_sdpa_kernel", "_backend_from_string")  # has no say in any result
+# By how much each changes the depth of the transforms of torch.func, and of forward-mode differentiation.
+FUNCTION_TRANSFORMS = {
+    **dict.fromkeys((f"_{name}_increment_nesting" for name in ("vmap", "grad", "jvp")), 1),
+    **dict.fromkeys((f"_{name}_decrement_nesting" for name in ("vmap", "grad", "jvp")), -1),
+    "_enter_dual_level": 1,
+    "_exit_dual_level": -1,
+}
 
 
 def enables_autocast(arguments: tuple[Any, ...]) -> bool:
     """Takes those of `enter_autocast`: the device, and optionally the type and the switch."""
     return len(arguments) < 3 or bool(arguments[2])
+
+
+def is_numpy_sampler(function: Any) -> bool:
+    """Tells whether it is what Dynamo makes of a function in `numpy.random`. That draws from PyTorch's generator."""
+    return getattr(getattr(function, "f", None), "__module__", None) == "torch._numpy.random"
 
 
 def namespace_of(function: Any) -> str | None:

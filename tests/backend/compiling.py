@@ -35,11 +35,11 @@ def assert_same(function, *calls, options=STRICT, tolerance=2e-5, **settings):
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
-def assert_trains_alike(model, batches, options=STRICT, tolerance=1e-4, seed=torch.manual_seed, **settings):
+def assert_trains_alike(model, batches, options=STRICT, tolerance=1e-4, seed=torch.manual_seed, rate=0.01, **settings):
     """The model takes a dict, and returns the loss first. Returns the losses."""
     twin = copy.deepcopy(model)
     runs = [(model, compiled(model, options, **settings)), (twin, twin)]
-    optimizers = [torch.optim.SGD(one.parameters(), lr=0.01) for one in (model, twin)]
+    optimizers = [torch.optim.SGD(one.parameters(), lr=rate) for one in (model, twin)]
     losses = []
     for step, batch in enumerate(batches):
         found = []

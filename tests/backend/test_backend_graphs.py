@@ -86,6 +86,8 @@ FUNCTIONS = {
     "views across a break": views_across_a_break,
     "strides across a break": strides_across_a_break,
     "edits its inputs": edits_its_inputs,
+    "overwrites an input": overwrites_an_input,
+    "detached, without a gradient rule": lambda x, w: ((x @ w).sum(), torch.linalg.det(w).detach()),
     "edits a weight": edits_a_weight,
     "reshapes in place": reshapes_in_place,
     "grad modes": grad_modes,
@@ -201,6 +203,25 @@ def test_autocast_rounds_the_products_within_it_alone():
     x, w = leaf(3, 4), leaf(4, 4)
     assert_same(function, (x, w), tolerance=5e-2)
     assert torch.allclose(compiled(function)(x, w)[2], x @ w.t(), atol=1e-6)
+
+
+def test_a_whole_step_with_its_backward_pass_and_optimizer():
+    results = []
+    for wrap in (compiled, lambda function: function):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def step(x, model=model, optimizer=optimizer):
+            model(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        run = wrap(step)
+        for _ in range(3):
+            run(torch.randn(3, 4))
+        results.append(model.state_dict())
+    torch.testing.assert_close(*results)
 
 
 def test_inference_mode():

@@ -1,19 +1,22 @@
 """A stretch of a graph as a module, which is what gets captured and checked. It always runs on the CPU."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._torch import compat
 from ort_trainer._torch.backend.graph import Method, Operation, tensors_among
 from ort_trainer._torch.backend.roles import CONVERSIONS
 from ort_trainer._torch.backend.stretches import Stretch
 from ort_trainer._torch.backend.values import HALVES, TensorValue, Value, inverse
+from ort_trainer._torch.tracing.symbols import example_of, expression_of
 
 _CPU = torch.device("cpu")
+_MAX_FIXED_SIZES = 4
 
 
 def kind_of(operation: Operation) -> Hashable:
@@ -27,11 +30,37 @@ def kind_of(operation: Operation) -> Hashable:
     return operation.signature(describe)
 
 
+@dataclasses.dataclass
+class _Fixings:
+    """The sizes for which an operator has kept a graph from being general. A build would undo a module's own set."""
+
+    sizes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+
+
 class Operator(nn.Module):
     """Runs the operations of one kind. A build's errors name the running module, and so tell which kind is at fault."""
 
-    def forward(self, operation: Operation, values: dict[Value, Any]) -> None:
-        operation.run(values)
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.label = f"module {name!r} ({type(self).__name__})"
+        self._fixings = _Fixings()
+
+    def forward(self, operation: Operation, values: dict[Value, Any], free_sizes: Sequence[torch.SymInt]) -> None:
+        """`free_sizes` are those of the piece's inputs that are symbols, which they are only in a trace."""
+        before = _count_symbols(free_sizes)
+        try:
+            operation.run(values)
+        except Exception:  # the next attempt has fewer free sizes
+            self._note_fixing(free_sizes)
+            raise
+        if _count_symbols(free_sizes) < before:
+            self._note_fixing(free_sizes)
+
+    def _note_fixing(self, free_sizes: Sequence[torch.SymInt]) -> None:
+        if free_sizes:
+            self._fixings.sizes.add(tuple(map(example_of, free_sizes)))
+        if len(self._fixings.sizes) > _MAX_FIXED_SIZES:
+            raise UnsupportedModelError(f"{self.label}: it needs another build for each new size")
 
 
 class Piece(nn.Module):
@@ -50,10 +79,9 @@ class Piece(nn.Module):
 
     def kinds_named_in(self, message: str) -> dict[Hashable, str]:
         """Returns the kinds that the error of a build names, each with what it says of that one."""
-        names = {module: name for name, module in self.named_children()}
         found = {}
         for kind, module in self._kinds.items():
-            _, label, rest = message.partition(f"module {names[module]!r} ({Operator.__name__})")
+            _, label, rest = message.partition(module.label)
             if label:
                 found[kind] = rest.partition("\n")[0].partition(": ")[2]
         return found
@@ -62,16 +90,20 @@ class Piece(nn.Module):
         stretch = self._stretch
         values = {value: _received(value, one) for value, one in zip(stretch.inputs, given, strict=True)}
         values |= {size: values[tensor].shape[axis] for size, (tensor, axis) in stretch.sizes.items()}
+        free_sizes = [
+            size for x in given if isinstance(x, Tensor) for size in x.shape if isinstance(size, torch.SymInt)
+        ]
         with torch.set_grad_enabled(self._is_grad_enabled):
             for operator, operation in self._calls:
-                operator(operation, values)
+                operator(operation, values, free_sizes)
         return tuple(in_memory_order(value, values[value]) for value in stretch.outputs)
 
     def _operator_for(self, operation: Operation) -> Operator:
         kind = kind_of(operation)
         if kind not in self._kinds:
-            self._kinds[kind] = Operator()
-            self.add_module(f"{operation.name.replace('.', '_')}#{len(self._kinds)}", self._kinds[kind])
+            name = f"{operation.name.replace('.', '_')}#{len(self._kinds)}"
+            self._kinds[kind] = Operator(name)
+            self.add_module(name, self._kinds[kind])
         return self._kinds[kind]
 
 
@@ -81,6 +113,10 @@ def in_memory_order(value: Value, actual: Any) -> Any:
 
 def in_own_order(value: Value, actual: Any) -> Any:
     return actual.permute(inverse(value.order)) if isinstance(value, TensorValue) and value.order else actual
+
+
+def _count_symbols(sizes: Sequence[torch.SymInt]) -> int:
+    return sum(not isinstance(expression_of(size), int) for size in sizes)
 
 
 def _received(value: Value, given: Any) -> Any:

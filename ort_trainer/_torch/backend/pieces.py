@@ -44,6 +44,9 @@ class Pieces:
     """Keeps the programs for as long as a graph uses them. The layers of a model share theirs."""
 
     def __init__(self, new_runner: NewRunner) -> None:
+        self.refusals: dict[
+            Hashable, str
+        ] = {}  # by the place in the code, so that later graphs need not fail there too
         self._new_runner = new_runner
         self._programs = weakref.WeakValueDictionary[Hashable, _Programs]()
 
@@ -97,7 +100,9 @@ class PieceCall:
         if lengths not in self._declared:
             weights = tuple(index for index, value in enumerate(self._tensors) if value.is_parameter)
             free_axes = [value.free_axes(x.dim()) for value, x in zip(self._tensors, tensors, strict=True)]
-            self._declared[lengths] = Declared(weights, (*free_axes, *[(0,)] * lengths))
+            self._declared[lengths] = Declared(
+                weights, (*free_axes, *[(0,)] * lengths), not self._stretch.leads_to_a_loss()
+            )
         try:
             return programs.runner((*tensors, *numbers), {}, self._declared[lengths])
         except (UnsupportedModelError, ExportMismatchError, InputError) as error:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ort_trainer._torch.backend import roles
-from ort_trainer._torch.backend.graph import Graph, Operation, values_in
+from ort_trainer._torch.backend.graph import Graph, Operation, tensors_among, values_in
 from ort_trainer._torch.backend.piece_module import kind_of
 from ort_trainer._torch.backend.pieces import PieceCall, PieceFailure, Pieces
 from ort_trainer._torch.backend.roles import Role
@@ -34,9 +34,8 @@ class Plan:
             value: index for index, one in enumerate(self._operations) for value in (*one.results, *one.operands)
         }
         self._last_uses |= dict.fromkeys(values_in(graph.returned), len(active))
-        against_all = roles.reason_against_all(graph)
-        reasons = {operation: against_all or roles.reason_against(operation) for operation in self._computing}
-        self.refused = {operation: reason for operation, reason in reasons.items() if reason}
+        known = {one: reason for one in self._computing if (reason := pieces.refusals.get(_place_of(one)))}
+        self.refused = known | roles.refusals_in(graph, self._roles)
         self._cuts: set[int] = set()  # made to find what is at fault
         self._steps: list[Step] | None = None
 
@@ -62,7 +61,9 @@ class Plan:
                 self._cuts.add(suspects[len(suspects) // 2])
                 return
             blamed = {kind_of(self._operations[suspects[0]]): _summary(failure)}
-        self.refused |= {one: blamed[kind] for one in self._computing if (kind := kind_of(one)) in blamed}
+        refused = {one: blamed[kind] for one in self._computing if (kind := kind_of(one)) in blamed}
+        self.refused |= refused
+        self._pieces.refusals |= {_place_of(one): reason for one, reason in refused.items() if one.location}
         self._cuts.clear()
 
     def _spans(self, span: range) -> Iterator[range]:
@@ -104,6 +105,11 @@ class Plan:
                     self.refused[operation] = _NOT_PORTABLE
                 else:
                     self._roles[operation] = Role.SEPARATES
+
+
+def _place_of(operation: Operation) -> Hashable:
+    tensors = tensors_among(operation.operands)
+    return operation.name, operation.location, *[(tensor.dtype, tensor.requires_grad) for tensor in tensors]
 
 
 def _summary(failure: PieceFailure) -> str:

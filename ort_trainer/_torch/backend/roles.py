@@ -1,7 +1,7 @@
 """Sorts a graph's operations by where they can run, as far as that shows without a build."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ class Role(enum.Enum):
     # These lie within a piece's stretch. They run inside it if it needs them, and after it if anything else does.
     FREE = enum.auto()  # a view, or arithmetic on numbers
     GRAD_MODE = enum.auto()
-    ASSERTS = enum.auto()
+    DEFERRED = enum.auto()  # an assertion or the like, which always runs after it
     # These run outside. They compute nothing of the model, so they get no warning.
     UNWRAPS = enum.auto()  # takes a Python float out of the tensor that Dynamo passes it in, before all else
     SEPARATES = enum.auto()  # changes PyTorch's state, draws from its generator, or copies between devices
@@ -40,7 +40,8 @@ def roles_of(graph: Graph) -> dict[Operation, Role]:
     """Call it in the state in which the graph starts."""
     ignores_autocast = not uses_autocast(graph)
     inputs = set(graph.inputs)
-    return {operation: _role(operation, inputs, ignores_autocast) for operation in graph.operations}
+    roles = {operation: _role(operation, inputs, ignores_autocast) for operation in graph.operations}
+    return roles | {operation: Role.SEPARATES for operation in _transformed(graph) if roles[operation] is Role.FREE}
 
 
 def _role(operation: Operation, inputs: set[Value], ignores_autocast: bool) -> Role:
@@ -51,19 +52,23 @@ def _role(operation: Operation, inputs: set[Value], ignores_autocast: bool) -> R
         return Role.GRAD_MODE
     if function in (compat.enter_autocast, compat.exit_autocast):
         return Role.IDLE if ignores_autocast else Role.SEPARATES
-    if operation.name in compat.ASSERTIONS:
-        return Role.ASSERTS
-    if function in _SAMPLERS or operation.name in REDEFINING or _is_transfer(operation):
+    if operation.name in compat.ASSERTIONS + compat.BOOKKEEPING:
+        return Role.DEFERRED
+    if function in _SAMPLERS or compat.is_numpy_sampler(function):
+        return Role.SEPARATES
+    if operation.name in REDEFINING or _is_transfer(operation):
         return Role.SEPARATES
     if _unwraps_float(operation, inputs):
         return Role.UNWRAPS
     if _may_edit(operation) or isinstance(function, compat.HigherOrderOperator) or _is_foreign(operation):
         return Role.COMPUTES
+    if any(type(result) is Value for result in operation.results):
+        return Role.COMPUTES if operands else Role.SEPARATES
     if results:
         shared = {operand.memory for operand in operands} - {None}
         is_view = all(result.memory in shared for result in results)
         return Role.FREE if is_view or function is torch.scalar_tensor else Role.COMPUTES
-    if operation.returned is None or any(type(result) is Value for result in operation.results):
+    if operation.returned is None or not operation.operands:
         return Role.SEPARATES
     reads_data = operands and any(isinstance(x, NumberValue) and x.depends_on_data for x in operation.results)
     return Role.COMPUTES if reads_data and operation.name in ("item", "tolist") else Role.FREE
@@ -87,19 +92,22 @@ def uses_autocast(graph: Graph) -> bool:
     return is_on or any(compat.enables_autocast(entry.args) for entry in entries)
 
 
-def reason_against_all(graph: Graph) -> str | None:
-    """Says why no part of the graph can run in the runtime, if that is so."""
-    if any(operation.name in compat.FUNCTION_TRANSFORMS for operation in graph.operations):
-        return "the graph has a transform of torch.func, such as vmap or grad"
-    weights = [value for value in tensors_among(graph.inputs) if value.is_parameter and value.dtype in HALVES]
-    if weights:
-        return f"the weights are {weights[0].dtype}, and only float32 trains in ONNX Runtime"
-    return None
+def refusals_in(graph: Graph, roles: Mapping[Operation, Role]) -> dict[Operation, str]:
+    """Returns the operations that compute and cannot run in the runtime, as far as that shows without a build."""
+    computing = [operation for operation in graph.operations if roles[operation] is Role.COMPUTES]
+    if weights := [value for value in tensors_among(graph.inputs) if value.is_parameter and value.dtype in HALVES]:
+        return dict.fromkeys(computing, f"the weights are {weights[0].dtype}, and only float32 trains here")
+    refusals = {operation: reason for operation in computing if (reason := next(_reasons_against(operation), None))}
+    transformed = [operation for operation in _transformed(graph) if roles[operation] is Role.COMPUTES]
+    return refusals | dict.fromkeys(transformed, "it is under a transform of torch.func, such as vmap or grad")
 
 
-def reason_against(operation: Operation) -> str | None:
-    """Says why an operation that computes cannot run in the runtime, if that shows without a build."""
-    return next(_reasons_against(operation), None)
+def _transformed(graph: Graph) -> Iterator[Operation]:
+    depth = 0
+    for operation in graph.operations:
+        depth += compat.FUNCTION_TRANSFORMS.get(operation.name, 0)
+        if depth or operation.name in compat.FUNCTION_TRANSFORMS:
+            yield operation
 
 
 def is_portable(value: Value) -> bool:

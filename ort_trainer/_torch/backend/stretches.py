@@ -18,6 +18,23 @@ class Stretch:
     outputs: list[Value]
     afterwards: list[Operation]
 
+    def leads_to_a_loss(self) -> bool:
+        """Tells whether the gradients of its scalar outputs pass through all that gives any output a gradient.
+
+        A build for those alone then finds each operation that has no gradient, before any backward pass would.
+        """
+        learned = [value for value in tensors_among(self.outputs) if value.requires_grad]
+        return self._sources_of([value for value in learned if value.sizes == ()]) == self._sources_of(learned)
+
+    def _sources_of(self, results: Sequence[TensorValue]) -> set[int | None]:
+        """Returns the memory of the tensors that gradients reach from these."""
+        reached = {value.memory for value in results}
+        for operation in reversed(self.inside):
+            targets = tensors_among(operation.results or operation.operands[:1])
+            if any(value.memory in reached and value.requires_grad for value in targets):
+                reached |= {value.memory for value in tensors_among(operation.operands) if value.requires_grad}
+        return reached
+
     def key(self) -> Hashable:
         """Returns what two stretches share only if one program serves both."""
         numbers: dict[Value, int] = {}
@@ -65,16 +82,27 @@ def _afterwards(
 ) -> tuple[list[Operation], set[Value]]:
     """Returns the operations to run after the program, and the values that are then wanted of the program."""
     made_tensors = {value for operation in operations for value in tensors_among(operation.results)}
+    computed = (operation for operation in operations if roles[operation] is Role.COMPUTES)
+    own_memory = {value.memory for operation in computed for value in tensors_among(operation.results)}
     chosen = []
     for operation in reversed(operations):
         role = roles[operation]
         is_wanted = role is Role.FREE and not wanted.isdisjoint(operation.results)
         # Asking for a size is no reason to bring a whole tensor out.
         measures = not tensors_among(operation.results) and not made_tensors.isdisjoint(operation.operands)
-        if role in (Role.GRAD_MODE, Role.ASSERTS) or (is_wanted and not measures):
+        is_wanted = is_wanted and not measures and not _detaches_alone(operation, wanted, own_memory)
+        if role in (Role.GRAD_MODE, Role.DEFERRED) or is_wanted:
             chosen.append(operation)
             wanted = wanted.difference(operation.results).union(operation.operands)
     return chosen[::-1], wanted
+
+
+def _detaches_alone(operation: Operation, wanted: set[Value], own_memory: set[int | None]) -> bool:
+    """Tells whether its result is all that is wanted of that memory, which then needs no backward pass."""
+    if operation.name != "detach" or not (results := tensors_among(operation.results)):
+        return False
+    sharing = [value for value in tensors_among(list(wanted)) if value.memory == results[0].memory]
+    return results[0].memory in own_memory and sharing == results
 
 
 def _inside(operations: Sequence[Operation], roles: Mapping[Operation, Role], wanted: set[Value]) -> list[Operation]:

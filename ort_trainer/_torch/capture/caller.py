@@ -10,10 +10,11 @@ from ort_trainer._runtime.noise import trial_cotangent
 
 
 class Declared(NamedTuple):
-    """What a compiler knows of a call's tensors, by position, and would otherwise be guessed."""
+    """What a compiler knows of a call, and would otherwise be guessed. `Caller` explains the fields."""
 
     weights: tuple[int, ...]
     free_axes: tuple[tuple[int, ...], ...]
+    seeds_all: bool
 
 
 class Caller(NamedTuple):
@@ -23,6 +24,7 @@ class Caller(NamedTuple):
     seeded: tuple[int, ...] | None = None  # the results that get gradients, once that is known
     free_axes: tuple[tuple[int, ...], ...] | None = None  # for each input, the axes that vary, if those are known
     repeats_stores: bool = True  # see stores.py
+    seeds_all: bool = False  # whether every differentiable output is expected to get a gradient
 
     def leaves(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns a tensor that requires a gradient for each `differentiated` input."""
@@ -34,6 +36,8 @@ class Caller(NamedTuple):
         if self.seeded is not None:
             return self.seeded
         candidates = {index: x for index, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad}
+        if self.seeds_all:
+            return tuple(candidates)
         loss = returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", None)
         named = [index for index, output in candidates.items() if output is loss]
         scalars = [index for index, output in candidates.items() if output.dim() == 0]

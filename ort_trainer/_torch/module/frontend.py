@@ -53,7 +53,7 @@ class CallFrontend(ModuleFrontend):
             weights = [index for index, x in enumerate(given) if type(x) is not Tensor and isinstance(x, nn.Parameter)]
             self._caller = Caller(is_grad_enabled, tuple(differentiated), tuple(weights))
         else:
-            self._caller = Caller(is_grad_enabled, tuple(differentiated), declared.weights, None, declared.free_axes)
+            self._caller = Caller(is_grad_enabled, tuple(differentiated), **declared._asdict())
         self.weights.refresh()
         try:
             return Batch(call, list(map(self._bindable, self._widened(given), call.names))), given
