@@ -278,6 +278,14 @@ def test_a_backward_pass_tells_of_itself(retain_graph):
     assert not compat.is_in_backward()
 
 
+def test_transforms_tell_of_themselves():
+    seen = [compat.is_transforming()]
+    torch.vmap(lambda x: seen.append(compat.is_transforming()) or x)(torch.ones(1))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(compat.is_transforming())
+    assert seen == [False, True, True]
+
+
 def test_an_uncompiled_function_is_left_alone():
     graphs = []
     hook = compat.uncompiled(lambda grad: grad.cos())

@@ -82,7 +82,7 @@ def join(layout: Layout, leaves: Iterator[Any], look_up: Callable[[str], Any] | 
     kind = layout.kind
     children = [join(child, leaves, look_up) for child in layout.children]
     if layout.keys is None:
-        return kind(*children) if hasattr(kind, "_fields") else kind(children)
+        return tuple.__new__(kind, children) if hasattr(kind, "_fields") else kind(children)
     items: dict[Any, Any] = dict(zip(layout.keys, children, strict=True))
     if not issubclass(kind, Mapping):
         instance: Any = object.__new__(kind)

@@ -15,7 +15,7 @@ from ort_trainer._graph.forward import ForwardGraph, Split
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._graph.sizes import Sizes
-from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.noise import keys_for_run, trial_cotangent
 from ort_trainer._runtime.packed import PackedModel, PackedStep
@@ -86,7 +86,8 @@ class SplitProgram:
         self._state_inputs = {Port(Role.STATE, name).name: tensor for name, tensor in state.items()}
 
     def open(self) -> None:
-        self.expected.open()
+        if self.step.model.outputs:  # the runtime loads no graph without
+            self.expected.open()
 
     def release(self) -> None:
         """Frees the sessions. Saved activations stay valid, and the next run makes new sessions."""
@@ -169,7 +170,7 @@ class Passes:
 
     def run_forward(self, inputs: Tensors, noise: Noise) -> dict[str, TensorRef]:
         """Returns the outputs, the new values of the state and the saved activations. Raises RunError."""
-        return self.open().run(inputs, noise, {})
+        return self.open().run(inputs, noise, {}) if self.step.model.outputs else {}
 
     def run_backward(self, tensors: Tensors, noise: Noise, like: Callable[[str], TensorRef]) -> dict[str, TensorRef]:
         """Returns each gradient under the name of its input, for which `like` gives a tensor of that shape and type."""
@@ -191,6 +192,7 @@ class _Pass:
         """Each run is given memory for the `placed` outputs."""
         self._session = session = load(model, device)
         self._step = step
+        self._types = model.types
         self._device = device
         self._drawn_outside = model.numbered(Role.NOISE)  # kernels draw for the other sites
         self._inputs = [name for name in model.inputs if name not in (NOISE_KEYS, *self._drawn_outside.values())]
@@ -244,6 +246,8 @@ class _Pass:
         for name in names:
             tensor = tensors[name]
             if (place := (tensor.address, tensor.shape)) != places.get(name):
+                if tensor.dtype != self._types[name] or tensor.device not in (HOST, self._device.name):
+                    raise RunError(f"{name!r} has become {tensor} on {tensor.device} since the forward pass")
                 self._session.bind_input(name, tensor)
                 self._session.release(name)
                 places[name] = place

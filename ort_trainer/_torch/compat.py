@@ -69,6 +69,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_transforming() -> bool:
+    """Tells whether a transform of `torch.func`, or forward-mode differentiation, is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def backward_keeps_graph() -> bool:
     """Tells whether the running backward pass has `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

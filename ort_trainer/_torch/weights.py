@@ -28,6 +28,8 @@ from ort_trainer._torch.watch.tripwires import StorageTripwire
 class ModuleWeights(Weights):
     """`tensors` has those of the model, of the loss and of a `torch.optim` optimizer, but not the fixed ones."""
 
+    trained_types: tuple[torch.dtype, ...] = (torch.float32,)  # the update's kernels have no other
+
     def __init__(
         self,
         model: nn.Module | None,
@@ -137,7 +139,7 @@ class ModuleWeights(Weights):
         if not self._is_on_host:
             self._check_devices()
         trained = {name: tensor for name, tensor in self.tensors.items() if name in self.trainable}
-        others = [name for name, tensor in trained.items() if tensor.dtype != torch.float32]
+        others = [name for name, tensor in trained.items() if tensor.dtype not in self.trained_types]
         refuse(
             (f"{name!r} is {trained[name].dtype}, but only float32 trains." for name in others[:3]),
             "Call model.float(). For 16-bit compute over such weights, set the option mixed_precision.enabled.",

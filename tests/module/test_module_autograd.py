@@ -29,10 +29,16 @@ def forward_runs(monkeypatch):
 def test_weights_that_only_an_unused_output_reaches_get_no_gradient(used, native):
     def script(wrap):
         model = wrap(TwoHeads())
+        norms = []
+        for weight in model.parameters():
+            weight.register_hook(lambda grad: grad * 2)
+            weight.register_post_accumulate_grad_hook(lambda weight: norms.append(weight.grad.norm()))
         for rows in (5, 7):
             outputs = model(torch.randn(rows, 6))
             sum(outputs[index].square().mean() for index in used).backward()
-        return model
+        without = [name for name, weight in model.named_parameters() if weight.grad is None]
+        sum(output.square().mean() for output in model(torch.randn(5, 6))).backward()
+        return len(without), sorted(norms), model
 
     assert_same_as_pytorch(script, builds=1, options={"utils": {"native_kernels": native}})
 
@@ -228,10 +234,27 @@ def test_one_head_may_be_stepped_before_the_others_backward_pass():
     assert_same_as_pytorch(script, builds=1)
 
 
-def test_create_graph_is_refused():
+def test_other_kinds_of_derivative_are_refused():
+    model = ORTModule(mlp())
     x = torch.randn(5, 6, requires_grad=True)
     with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(ORTModule(mlp())(x).sum(), x, create_graph=True)
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no batched gradients"):
+        torch.autograd.functional.jacobian(model, x, vectorize=True)
+    with pytest.raises(UnsupportedModelError, match="forward-mode"):
+        torch.func.jvp(model, (x,), (x,))
+
+
+def test_a_conversion_between_the_passes_is_refused():
+    model = ORTModule(mlp())
+    loss = model(torch.randn(5, 6)).sum()
+    model.half()
+    with pytest.raises(RuntimeError, match="has become float16"):
+        loss.backward()
+
+
+def test_finite_differences_agree_in_float64():
+    assert torch.autograd.gradcheck(ORTModule(mlp().double()), torch.randn(2, 6, dtype=torch.float64).requires_grad_())
 
 
 def test_gradients_and_outputs_are_never_overwritten():

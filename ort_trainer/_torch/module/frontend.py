@@ -31,12 +31,19 @@ from ort_trainer.optim.config import SGDConfig
 _requires_grad = attrgetter("requires_grad")
 
 
+class _CallersWeights(ModuleWeights):
+    trained_types = (torch.float32, torch.float64)
+
+    def __init__(self, module: nn.Module, device: Device, settings: CurrentSettings) -> None:
+        lists_all = ConfigOptimizer(SGDConfig())  # the real optimizer is the caller's, and may hold any parameter
+        super().__init__(module, None, lists_all, device, settings)
+
+
 class CallFrontend(ModuleFrontend):
     """Captures the module in its own mode and the caller's grad mode. `situation` is that of the last call."""
 
     def __init__(self, module: nn.Module, device: Device, settings: CurrentSettings, cache: StepCache) -> None:
-        lists_all = ConfigOptimizer(SGDConfig())  # the real optimizer is the caller's, and may hold any parameter
-        super().__init__(module, None, None, ModuleWeights(module, None, lists_all, device, settings), device, cache)
+        super().__init__(module, None, None, _CallersWeights(module, device, settings), device, cache)
         self._reader = CallReader(module, device.name)
         self._caller = Caller(False, (), ())
         self._has_stores = False  # in the latest eager run

@@ -15,6 +15,7 @@ from ort_trainer._runtime.program import RunError
 from ort_trainer._runtime.split_program import Noise, SplitProgram
 from ort_trainer._torch.compat import backward_keeps_graph, uncompiled, write_count
 from ort_trainer._torch.module.expectations import Expectations
+from ort_trainer._torch.module.hooks import skip_hooks_unless_reached
 from ort_trainer._torch.module.ports import CallPorts
 from ort_trainer._torch.tensors import as_owning_tensor, as_ref
 
@@ -85,6 +86,9 @@ class OpenCall:
             gradients = passes.run_backward(tensors, self._noise, lambda name: as_ref(self._inputs[name]))
         except RunError as error:
             raise BackwardError(f"ONNX Runtime failed in the backward pass: {error}") from error
+        for name in self._ports.trained:
+            if name not in gradients:
+                skip_hooks_unless_reached(self._inputs[name])
         return [as_owning_tensor(gradients[name]) if name in gradients else None for name in self._ports.sources]
 
     def close(self) -> None:
@@ -115,7 +119,12 @@ def _describe(name: str) -> str:
 def _readable(tensor: Tensor) -> TensorRef:
     if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_neg():
         tensor = tensor.to_dense().resolve_neg().contiguous()
-    return as_ref(tensor)
+    try:
+        return as_ref(tensor)
+    except RuntimeError as error:
+        raise BackwardError(
+            "ONNX Runtime takes no batched gradients. Leave out vectorize and is_grads_batched."
+        ) from error
 
 
 class ORTModuleFunction(torch.autograd.Function):

@@ -18,7 +18,7 @@ from ort_trainer._runtime.program import Conditions
 from ort_trainer._runtime.split_program import SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.capture.caller import Declared
-from ort_trainer._torch.compat import copy_all
+from ort_trainer._torch.compat import copy_all, is_transforming
 from ort_trainer._torch.module.expectations import Expectations
 from ort_trainer._torch.module.frontend import CallFrontend, ForwardRun, SplitPrograms
 from ort_trainer._torch.module.link import OpenCall, ORTModuleFunction
@@ -48,6 +48,8 @@ class Runner:
     @undisturbed
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], declared: Declared | None = None) -> Any:
         """Returns what the module would. A call that fails changes nothing."""
+        if is_transforming():
+            refuse(["torch.func and forward-mode differentiation do not reach into ONNX Runtime. Use `model.module`."])
         self._expectations.update()
         is_grad_enabled = torch.is_grad_enabled()
         batch, given = self._frontend.read_call(args, kwargs, is_grad_enabled, declared)
