@@ -15,7 +15,7 @@ from tests.support import classification_batches
 pytestmark = STRICT
 
 
-@pytest.fixture(params=["module"])
+@pytest.fixture(params=["module", "backend"])
 def wrap(request):
     if request.param == "module":
         return ORTModule

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from models.workloads import WORKLOADS
+from ort_trainer import ORTModule
 from tests.cuda.helpers import STRICT, sgd, unchecked, workload
 from tests.cuda.mock.controls import recorded_calls
 from tests.support import Lambda, classification_batches
@@ -86,6 +87,14 @@ def sequences():
     return Lambda(forward, gru=gru, encoder=encoder), [torch.randn(3, 5, 4), torch.zeros(3, 5, dtype=torch.bool)]
 
 
+def sizes_beside_inputs():
+    def forward(m, x, ids):
+        rows = x.shape[0]
+        return (m.gain / rows).sum() + (x * rows * m.gain).sum() + (ids % rows).sum()
+
+    return Lambda(forward, gain=torch.ones(4)), [torch.randn(3, 4), torch.ones(3, dtype=torch.int64)]
+
+
 def assert_only_statuses_come_back(trainer, batch):
     trainer.train_step(*batch)
     with recorded_calls() as calls:
@@ -95,7 +104,10 @@ def assert_only_statuses_come_back(trainer, batch):
     assert 1 <= calls.count(("copy", "device to host")) <= 3
 
 
-@pytest.mark.parametrize("case", [gpt2, llama, t5, resizing, slicing, integers, losses, sequences])
+CASES = [gpt2, llama, t5, resizing, slicing, integers, losses, sequences, sizes_beside_inputs]
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_a_model_stays_on_the_gpu(case):
     model, batch = case()
     assert_only_statuses_come_back(sgd(model, unchecked("cuda"), None), batch)
@@ -105,6 +117,18 @@ def test_a_model_stays_on_the_gpu(case):
 def test_a_workload_stays_on_the_gpu(name):
     model, batches = workload(name)
     assert_only_statuses_come_back(sgd(model, unchecked("cuda"), None), batches[0])
+
+
+@pytest.mark.parametrize("case", [*CASES, *(name for name in WORKLOADS if name != "bert_full")])
+def test_both_passes_of_a_module_stay_on_the_gpu(case):
+    model, batch = case() if callable(case) else workload(case)
+    batch = [tensor.cuda() for tensor in (batch if callable(case) else batch[0])]
+    module = ORTModule(model.cuda(), {"debug": {"check_model_export": False}})
+    module(*batch).backward()
+    with recorded_calls() as calls:
+        module(*batch).backward()
+    assert calls.count(("copy", "device to host")) <= 1  # whether the indices were sound
+    assert all(weight.grad.is_cuda for weight in model.parameters())
 
 
 def test_a_node_on_the_cpu_is_reported():

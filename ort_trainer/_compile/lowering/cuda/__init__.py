@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from ort_trainer._compile.lowering.cuda import integers, operators, reductions
 from ort_trainer._compile.lowering.cuda.constants import fold_small_constants
+from ort_trainer._compile.lowering.cuda.inputs import keep_inputs_on_gpu
 from ort_trainer._compile.lowering.cuda.opset import use_older_opset
 from ort_trainer._graph import passes
 
@@ -19,4 +20,5 @@ def finish(model: ir.Model) -> None:
     passes.rewrite(model, reductions.NORMS)
     passes.rewrite(model, reductions.KEEPING_DIMS)
     fold_small_constants(model)
+    keep_inputs_on_gpu(model)
     use_older_opset(model)
