@@ -260,3 +260,37 @@ def test_carried_state_is_refused_that_is_written_before_any_code_which_reads_it
 
     with pytest.raises(UnsupportedModelError, match="'first_mean'"):
         ORTTrainer(net(forward), None, optim.SGDConfig(), F.cross_entropy).train_step(*classification_batches(1))
+
+
+def first_rows(self, y):
+    if self.kept is None:
+        self.kept = y.shape[0]
+    return y / self.kept
+
+
+def first_shape(self, y):
+    if not hasattr(self, "shape"):
+        self.shape, self.factor = y.shape, y.shape[0] ** -0.5
+    return y * self.factor + self.shape[0]
+
+
+def most_rows(self, y):
+    if y.shape[0] > (self.kept or 0):
+        self.kept = y.shape[0]
+    return y / self.kept
+
+
+def present_rows(self, y):
+    if self.kept != y.shape[0]:
+        self.kept = y.shape[0]
+    return y / self.kept
+
+
+@pytest.mark.parametrize(("forward", "builds"), [(first_rows, 1), (first_shape, 1), (most_rows, 2), (present_rows, 1)])
+def test_a_stored_size_is_the_one_that_pytorch_has(forward, builds):
+    def script(run):
+        run.start(net(forward, kept=None))
+        for rows in (5, 3, 8, 4, 6):
+            run.step(rows=rows)
+
+    assert_same_as_pytorch(script, builds=builds)

@@ -56,8 +56,11 @@ class Ablation:
 
         return self._is_same_with_blanks(put_blanks, lenient=True)
 
+    def is_same_after(self, edit: Edit) -> bool:
+        return self._is_same(self._functional, edit)
+
     def is_same_without_hooks(self, hooks: Collection[Path]) -> bool:
-        return self._is_same(self._functional, lambda undo: undo.remove(hooks))
+        return self.is_same_after(lambda undo: undo.remove(hooks))
 
     def is_same_with(self, **fields: Any) -> bool:
         """Tells whether the results stay the same with other values in these fields of the functional model."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from ort_trainer._base.errors import InputError
 from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
-from ort_trainer._torch.capture import store_search, written_state
+from ort_trainer._torch.capture import kept_sizes, store_search, written_state
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState
 from ort_trainer._torch.capture.observed_calls import observe_calls
@@ -38,13 +38,18 @@ def run_eagerly(
 ) -> FunctionalModel:
     """Returns the model with `python` filled in, and with the outside tensors that it reads added to its state.
 
-    Nothing is changed. `usual` describes the inputs of an earlier batch, for error messages.
+    Nothing but `kept_sizes` is changed. `usual` describes the inputs of an earlier batch, for error messages.
     """
     return observe(functional, inputs, usual or {}, None).functional
 
 
 def observe(
-    functional: FunctionalModel, inputs: Sequence[Tensor], usual: Mapping[str, str], check: Conditions | None
+    functional: FunctionalModel,
+    inputs: Sequence[Tensor],
+    usual: Mapping[str, str],
+    check: Conditions | None,
+    *,
+    has_kept_sizes: bool = False,
 ) -> EagerRun:
     """Does what `run_eagerly` does. The same run gives the reference for a `check` under those conditions."""
     if functional.has_backward:
@@ -68,6 +73,9 @@ def observe(
         del seen  # its gradients
         return observe(replace(functional, keeps_parameters=True), inputs, usual, check)
     written_state.refuse_if_carried(seen.writes, ablation, walk)
+    if not has_kept_sizes and kept_sizes.keep_if_used(seen.written_once, ablation):
+        del seen
+        return observe(functional, inputs, usual, check, has_kept_sizes=True)
     stores, python.overwritten = store_search.unread(list(seen.writes.stores), ablation, walk)
     if functional.caller is None:
         python.records = written_state.records(seen.writes, ablation, walk)

@@ -15,6 +15,7 @@ from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
 from ort_trainer._torch.capture import store_search, written_state
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
+from ort_trainer._torch.capture.kept_sizes import Written
 from ort_trainer._torch.capture.reference import Reference, take_reference
 from ort_trainer._torch.capture.rehearsal import RehearsingObserver
 from ort_trainer._torch.capture.rng import Draws, GlobalGenerators, PinnedRandomness
@@ -29,6 +30,7 @@ class Observed:
     writes: written_state.Writes  # to Python state
     fingerprint: Hashable  # None if an ablation could get another from the same model
     reference: Reference | None
+    written_once: Written  # by the first call, and not changed by the second
 
 
 def observe_calls(
@@ -50,7 +52,7 @@ def observe_calls(
             calls.observer.undo_outside_writes()
             generators.restore()
     del undo  # it would keep alive what the forward has made
-    return Observed(calls.observer.outside_tensors(), writes, calls.fingerprint, calls.reference)
+    return Observed(calls.observer.outside_tensors(), writes, calls.fingerprint, calls.reference, calls.written_once)
 
 
 def describe(tensor: Tensor) -> str:
@@ -71,6 +73,7 @@ class _ObservedCalls:
         self.observer = RehearsingObserver(functional, self._state, inputs)
         self.fingerprint: Hashable = None
         self.reference: Reference | None = None
+        self.written_once: Written = []
 
     def find_writes(self, undo: Undo | None, generators: GlobalGenerators) -> written_state.Writes:
         """Calls again if the first call writes. That may fill a cache, but the second must compute just the same.
@@ -97,6 +100,7 @@ class _ObservedCalls:
             del result
             if not changes:
                 return written_state.Writes([], observer, reads)
+            after_first = [(place, place.read()) for place in changes]
             second_call = Undo(functional.roots(), reads)
             stack.enter_context(second_call.recording())
             with observer.rehearsing():
@@ -105,6 +109,7 @@ class _ObservedCalls:
                 second_call.restore()
                 if not self._computes_again(first):
                     written_state.refuse_carried(second_call.changes() or changes)
+            self.written_once = [(place, value) for place, value in after_first if place.read() is value]
             writes = written_state.Writes(second_call.changes(), observer, reads, from_batch)
             if functional.caller is not None and functional.caller.repeats_stores:
                 writes.stores = store_search.candidates(second_call, observer, self._state.values(), reads.attributes)
