@@ -224,7 +224,7 @@ class _Pass:
             start = time.perf_counter()
             session.run()
             self._seconds = time.perf_counter() - start
-            if self._index_faults.any():
+            if self._index_faults.size and self._index_faults.any():
                 raise IndexError(f"an index is out of range in {self._step.index_origins[self._index_faults.argmax()]}")
             results = session.requested_outputs(len(self._owned))
             results += session.borrowed_outputs(len(self._owned), len(self._requested))

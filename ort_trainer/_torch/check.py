@@ -124,7 +124,7 @@ def _reference_for_device(
     state = functional.state.values()
     with contextlib.ExitStack() as stack:
         if device.target.cuda:
-            stack.enter_context(moved_to_cpu(state))
+            stack.enter_context(moved_to_cpu(state, keeps_autograd=functional.caller is not None))
         if device.target.recompute:
             stack.enter_context(spilled_activations(state))
         if not nudge:  # the runtime is about to make its activations

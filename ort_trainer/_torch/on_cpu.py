@@ -15,18 +15,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._base.validation import warn
-from ort_trainer._torch.compat import autocast_enables, dispatch_modes_off, tree_leaves
+from ort_trainer._torch.compat import autocast_enables, dispatch_modes_off, tree_leaves, tree_map_only
 
 _CPU = torch.device("cpu")
 
 
 @contextlib.contextmanager
-def moved_to_cpu(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Gives these tensors, and any other that is touched, a copy of their data on the CPU. Writes to it are lost."""
+def moved_to_cpu(tensors: Iterable[Tensor], *, keeps_autograd: bool = False) -> Iterator[None]:
+    """Gives these tensors, and any other that is touched, a copy of their data on the CPU. Writes to it are lost.
+
+    A weight that moves loses its node in autograd's graph, on which DistributedDataParallel has its hook. With
+    `keeps_autograd`, the weights among these stay where they are, and functions get their copies instead.
+    """
     mode = _CpuMode()
     try:
         for tensor in tensors:
-            mode.move(tensor)
+            if keeps_autograd and tensor.requires_grad and tensor.is_leaf:
+                mode.substitute(tensor)
+            else:
+                mode.move(tensor)
         with _CPU, _ignoring_autocast(), mode:  # the first overrides a default device
             yield
     finally:
@@ -39,6 +46,12 @@ class _CpuMode(TorchFunctionMode):
         super().__init__()
         self.originals: list[tuple[Tensor, Tensor]] = []
         self._copies: dict[int, torch.UntypedStorage] = {}  # by address, so that views stay views
+        self._substitutes: dict[int, Tensor] = {}  # by id
+
+    def substitute(self, tensor: Tensor) -> None:
+        copy = tensor.data
+        self.move(copy)
+        self._substitutes[id(tensor)] = copy.requires_grad_()
 
     def move(self, tensor: Tensor) -> None:
         # On a traced tensor, `is_cuda` would run an operator, which PyTorch 2.11 takes for the one being promoted.
@@ -55,9 +68,12 @@ class _CpuMode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor):
-                self.move(leaf)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        for tensor in tensors:
+            if id(tensor) not in self._substitutes:
+                self.move(tensor)
+        if not self._substitutes.keys().isdisjoint(map(id, tensors)):
+            args, kwargs = tree_map_only(Tensor, lambda x: self._substitutes.get(id(x), x), (args, kwargs))
         if function is Tensor.cuda:
             return args[0]
         if function is Tensor.to and len(args) > 1 and _is_gpu(args[1]):

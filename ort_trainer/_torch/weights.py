@@ -29,6 +29,7 @@ class ModuleWeights(Weights):
     """`tensors` has those of the model, of the loss and of a `torch.optim` optimizer, but not the fixed ones."""
 
     trained_types: tuple[torch.dtype, ...] = (torch.float32,)  # the update's kernels have no other
+    is_in_autograd = False  # whether a graph of the user's leads to them
 
     def __init__(
         self,
@@ -89,7 +90,7 @@ class ModuleWeights(Weights):
         self._check_devices()
         try:
             self._is_on_host = True
-            with on_cpu.moved_to_cpu(self.tensors.values()):
+            with on_cpu.moved_to_cpu(self.tensors.values(), keeps_autograd=self.is_in_autograd):
                 yield
         finally:
             self._is_on_host = False

@@ -33,6 +33,7 @@ _requires_grad = attrgetter("requires_grad")
 
 class _CallersWeights(ModuleWeights):
     trained_types = (torch.float32, torch.float64)
+    is_in_autograd = True
 
     def __init__(self, module: nn.Module, device: Device, settings: CurrentSettings) -> None:
         lists_all = ConfigOptimizer(SGDConfig())  # the real optimizer is the caller's, and may hold any parameter
