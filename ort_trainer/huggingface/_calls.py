@@ -19,10 +19,12 @@ from ort_trainer._backend import onnxrt
 from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._module import ORTModule
-from ort_trainer._torch.compat import redirected_calls
+from ort_trainer._torch.compat import FORWARD_HOOK_TABLES, redirected_calls
 from ort_trainer.huggingface._arguments import BACKEND
 
 _logger = logging.getLogger("ort_trainer")
+
+_INPUT_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 
 
 class ModelCalls:
@@ -54,6 +56,7 @@ class ModelCalls:
                 self.mention_generate()
                 return self.model(*args, **kwargs)
             self.count += 1
+            _drop_repeated_hooks(self.model)
             return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,3 +82,15 @@ class ModelCalls:
         """Tells whether `generate` is calling. Its cache is an object that each call changes, which no graph can."""
         generate = getattr(inspect.unwrap(getattr(type(self.model), "generate", None) or object), "__code__", None)
         return any(frame.f_code is generate for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _drop_repeated_hooks(model: nn.Module) -> None:
+    """Keeps one of the hooks that have an embedding's output require a gradient, since more change nothing.
+
+    A model adds one whenever checkpointing is turned on, which TRL does in every step. Each would cost a build.
+    """
+    tables = (vars(module)[name] for module in model.modules() for name in FORWARD_HOOK_TABLES)
+    for table in filter(None, tables):
+        keys = [key for key, hook in table.items() if getattr(hook, "__qualname__", "") == _INPUT_HOOK]
+        for key in keys[1:]:
+            del table[key]

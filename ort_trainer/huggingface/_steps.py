@@ -68,7 +68,6 @@ class Steps:
         trainer = self._trainer
         if self._run.state is not trainer.state:
             _arguments.check_model(trainer.model, training=True)
-            _arguments.settle_config(trainer.model, trainer.args)
             self._run = _Run(trainer.state)
         run = self._run
         if not run.is_in_window:
@@ -159,6 +158,8 @@ class Steps:
         calls = self._calls
         if calls is None or calls.model is not trainer.model or not self._is_current:
             _arguments.check_model(trainer.model, training=False)
+            if trainer.is_in_train:
+                _arguments.settle_config(trainer.model, trainer.args)
             options = _arguments.model_options(trainer.model, trainer.args, trainer.accelerator)
             if calls is None or calls.model is not trainer.model or calls.options != options:
                 compiles = _arguments.compile_backend(trainer.accelerator) is not None

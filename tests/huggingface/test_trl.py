@@ -15,6 +15,10 @@ class SFTTrainer(huggingface.Trainer, trl.SFTTrainer):
     pass
 
 
+class DPOTrainer(huggingface.Trainer, trl.DPOTrainer):
+    pass
+
+
 def word_tokenizer():
     words = ["<pad>", "<unk>", "<eos>", *map(str, range(3, VOCABULARY))]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
@@ -27,7 +31,7 @@ def texts(count, seed=0):
     return datasets.Dataset.from_dict({"text": sentences})
 
 
-@pytest.mark.parametrize("adapts", [False, True])
+@pytest.mark.parametrize("adapts", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_sft(adapts, tmp_path):
     def make(kind, folder):
         counters.append(Products())
@@ -50,3 +54,20 @@ def test_sft(adapts, tmp_path):
     assert sum(message.startswith("Building") for message in pair.log) == 2
     theirs, ours = (counter.count for counter in counters)
     assert ours == 0 < theirs
+
+
+@pytest.mark.slow
+def test_dpo_with_the_adapters_off_for_the_reference(tmp_path):
+    def make(kind, folder):
+        prompts, chosen, rejected = (texts(10, seed)["text"] for seed in range(3))
+        answers = {"chosen": [f" {text}" for text in chosen], "rejected": [f" {text}" for text in rejected]}
+        return kind(
+            model=llama(layers=2),
+            args=arguments(folder, trl.DPOConfig, bf16=False),
+            train_dataset=datasets.Dataset.from_dict({"prompt": list(prompts), **answers}),
+            processing_class=word_tokenizer(),
+            peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
+        )
+
+    pair = train_both(tmp_path, "ORTModule", make, (DPOTrainer, trl.DPOTrainer))
+    assert sum(message.startswith("Building") for message in pair.log) == 2
