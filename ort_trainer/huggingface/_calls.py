@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ort_trainer._backend import onnxrt
-from ort_trainer._base.errors import UnsupportedModelError
+from ort_trainer._base.errors import ExportMismatchError, UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._module import ORTModule
 from ort_trainer._torch.compat import FORWARD_HOOK_TABLES, redirected_calls
@@ -65,7 +65,7 @@ class ModelCalls:
                 if self._target is None:
                     self._target = ORTModule(self.model, self.options)
                 return self._target(*args, **kwargs)
-            except UnsupportedModelError as error:
+            except (UnsupportedModelError, ExportMismatchError) as error:
                 warn(
                     f"The model cannot be captured whole, so it runs in parts, through the torch.compile backend "
                     f"{BACKEND!r}. To start that way, pass torch_compile_backend={BACKEND!r}. {error}"

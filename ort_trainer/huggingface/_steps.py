@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ort_trainer._base.errors import ConfigError, InputError, UnsupportedModelError
+from ort_trainer._base.errors import ConfigError, ExportMismatchError, InputError, UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer.huggingface import _arguments
 from ort_trainer.huggingface._calls import ModelCalls
@@ -18,6 +18,9 @@ from ort_trainer.huggingface._fused import FusedStep
 from ort_trainer.huggingface._obstacles import find_obstacle
 
 _logger = logging.getLogger("ort_trainer")
+
+# After these nothing has changed, and the next way may do better, or else fail with the trainer's own message.
+_REFUSALS = (UnsupportedModelError, ExportMismatchError, InputError, ConfigError)
 
 
 @dataclass
@@ -78,7 +81,7 @@ class Steps:
         if run.fused is not None:
             try:
                 loss = run.fused.run(lambda: step(trainer.model, *args, **kwargs), closes)
-            except (UnsupportedModelError, InputError, ConfigError) as error:  # on all ranks, if on one
+            except _REFUSALS as error:  # on all ranks, if on one
                 run.fused.hand_over_gradients()
                 self._give_up_fused(error)
             else:
@@ -110,7 +113,7 @@ class Steps:
         if run.fused is None or run.fused.optimizer is not trainer.optimizer:
             try:
                 run.fused = FusedStep(trainer.model, trainer.optimizer, self._model_calls().options, trainer.args.seed)
-            except (UnsupportedModelError, ConfigError) as error:
+            except _REFUSALS as error:
                 self._give_up_fused(error)
                 return
         first_step = trainer.state.global_step * trainer.args.gradient_accumulation_steps

@@ -1,9 +1,8 @@
-import os
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer
-
 import pytest
 from accelerate.state import AcceleratorState
+from huggingface_hub import constants
+
+constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer. The variable has been read by now
 
 
 @pytest.fixture(autouse=True)
