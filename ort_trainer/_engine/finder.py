@@ -27,7 +27,6 @@ _logger = logging.getLogger("ort_trainer")
 
 # A program is a graph, and cheap to keep. Its session holds a batch's activations.
 _MAX_PROGRAMS = 32
-_MAX_SESSIONS = 4
 _MAX_SHAPES = 4096
 _SUSPICIOUS_BUILDS = 8
 
@@ -58,6 +57,8 @@ Found = tuple[Entry[P], NoiseShapes]
 
 class ProgramFinder(abc.ABC, Generic[P, R]):
     """A subclass says which kind of program to build, and what a run of it returns."""
+
+    _max_sessions = 4
 
     def __init__(
         self, frontend: Frontend, device: Device, settings: Callable[[], BuildSettings], cache: StepCache
@@ -258,7 +259,7 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
 
     def _make_current(self, entry: Entry[P]) -> None:
         self._entries = [other for other in self._entries if other is not entry] + [entry]
-        for old in self._entries[:-_MAX_SESSIONS]:
+        for old in self._entries[: -self._max_sessions]:
             old.program.release()
         if len(self._entries) > _MAX_PROGRAMS:
             self._keep(self._entries[1:])

@@ -136,6 +136,8 @@ class ForwardRun(NamedTuple):
 class SplitPrograms(ProgramFinder[SplitProgram, ForwardRun]):
     """The conditions of a run are only those of its check. The run itself draws from PyTorch's generator."""
 
+    _max_sessions = 8  # one step of a loop may call a module in several ways
+
     def _new_program(self, capture: Capture, training: bool) -> SplitProgram:
         return SplitProgram(capture.graph, capture.state, self._device, self._cache)
 
