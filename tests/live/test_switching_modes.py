@@ -222,7 +222,7 @@ def test_a_size_that_the_forward_has_stored_is_followed():
         model(torch.ones(5, 6))
         run.step(rows=7)
 
-    assert_same_as_pytorch(script, builds=2)
+    assert_same_as_pytorch(script, builds=1)
 
 
 SIZES = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
