@@ -1,11 +1,13 @@
 import gc
 import os
 import tempfile
+import types
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import onnxruntime
 import pytest
 import torch
 
@@ -87,6 +89,13 @@ def gpu_kernels(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def real_gpu():
+    if not torch.cuda.is_available() or "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs a GPU and onnxruntime-gpu")
+    return types.SimpleNamespace(device="cuda:0")
 
 
 @pytest.fixture(params=["native", "standard"])

@@ -5,7 +5,7 @@ import importlib.util
 for _library in ("transformers", "accelerate"):
     if importlib.util.find_spec(_library) is None:
         raise ModuleNotFoundError(
-            f"ort_trainer.huggingface needs {_library}. Run `pip install 'ort-trainer[huggingface]'`.", name=_library
+            f"ort_trainer.huggingface needs {_library}. Run `pip install transformers accelerate`.", name=_library
         )
 
 from ort_trainer.huggingface._trainers import Seq2SeqTrainer, Trainer  # noqa: E402

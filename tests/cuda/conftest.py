@@ -1,8 +1,4 @@
-import types
-
-import onnxruntime
 import pytest
-import torch
 
 from tests.cuda.helpers import run_on_cpu, run_on_gpu
 from tests.cuda.stand_in import StandIn
@@ -11,13 +7,6 @@ from tests.cuda.stand_in import StandIn
 @pytest.fixture
 def stand_in(monkeypatch):
     return StandIn(monkeypatch)
-
-
-@pytest.fixture
-def real_gpu():
-    if not torch.cuda.is_available() or "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        pytest.skip("needs a GPU and onnxruntime-gpu")
-    return types.SimpleNamespace(device="cuda:0")
 
 
 @pytest.fixture(params=["stand_in", "real_gpu"])

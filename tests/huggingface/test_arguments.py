@@ -58,4 +58,4 @@ def test_a_missing_label_gets_the_trainers_own_error(tmp_path):
 def test_the_error_without_the_extra(library):
     script = f"import sys; sys.modules[{library!r}] = None; import ort_trainer.huggingface"
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert result.stderr.splitlines()[-1].endswith(f"needs {library}. Run `pip install 'ort-trainer[huggingface]'`.")
+    assert result.stderr.splitlines()[-1].endswith(f"needs {library}. Run `pip install transformers accelerate`.")
