@@ -1,7 +1,6 @@
 """The user's model and loss as one function of explicit tensors. Eager runs, traces and checks all call it."""
 
 import contextlib
-import enum
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +12,16 @@ from torch import Tensor, nn
 from ort_trainer._base import nesting
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.model_desc import ModelDesc
-from ort_trainer._base.nesting import Constant, Layout, Opaque
+from ort_trainer._base.nesting import Layout
 from ort_trainer._engine.frontend import Call
-from ort_trainer._torch.capture import returned_objects
 from ort_trainer._torch.capture.caller import Caller
 from ort_trainer._torch.capture.module_state import ModuleState
+from ort_trainer._torch.capture.outputs import sort_output, split_outputs
 from ort_trainer._torch.capture.stores import Collector, Store
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
 from ort_trainer._torch.watch.mode_reads import ModeReads
 from ort_trainer._torch.watch.numbers import Tape
 from ort_trainer._torch.watch.places import Path
-from ort_trainer._torch.watch.proxies import Proxy
 from ort_trainer._torch.watch.reads import Reads
 from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.walk import Roots, Walk
@@ -134,9 +132,8 @@ class FunctionalModel:
             if self.caller is None:
                 result = self._collect(returned, loss, after)
             else:
-                result = _collect_for(self.caller, returned, collector.stored() if collector else [], after)
-                result.inputs = inputs
-                result.input_leaves = leaves
+                outputs, layout, seeded = split_outputs(self.caller, returned, collector.stored() if collector else [])
+                result = Result(outputs, layout, None, after, seeded=seeded, inputs=inputs, input_leaves=leaves)
                 self.python.edits_arguments |= not _leaves_of((args, kwargs)).keys() <= (given or {}).keys()
         if backward:
             self.run_backward(state, result)
@@ -188,7 +185,7 @@ class FunctionalModel:
 
     def _collect(self, returned: Any, loss: Tensor | None, state: dict[str, Tensor]) -> Result:
         outputs: list[Any] = []
-        layout = nesting.split(returned, outputs, _sort_output)
+        layout = nesting.split(returned, outputs, sort_output)
         if loss is None and (self.desc is None or self.loss_fn is not None):
             index = self._find_loss(returned, outputs) if self.training else None
             return Result(outputs, layout, index, state)
@@ -243,21 +240,6 @@ def _running_a_model() -> Iterator[None]:
         _running.is_inside = before
 
 
-def _collect_for(caller: Caller, returned: Any, stored: list[Any], state: dict[str, Tensor]) -> Result:
-    """The layout is that of the pair of what the model has returned and what it has stored."""
-
-    def sort_output(value: Any) -> Constant | None:
-        found = _sort_output(value)
-        is_dropped = value is not None and found == Constant(type(None), None)
-        return returned_objects.placeholder_for(value, caller.is_grad_enabled) if is_dropped else found
-
-    outputs: list[Any] = []
-    layouts = [nesting.split(returned, outputs, sort_output, returned_objects.REBUILT)]
-    seeded = caller.choose_seeded(returned, outputs)
-    layouts.append(nesting.split(stored, outputs, _sort_output))
-    return Result(outputs, nesting.Container(tuple, None, tuple(layouts)), None, state, seeded=seeded)
-
-
 def _leaves_of(nest: Any) -> dict[int, Any]:
     leaves: list[Any] = []
     nesting.split(nest, leaves, lambda _: None)
@@ -282,13 +264,3 @@ def _is_loss(value: Any, *, any_rank: bool = True) -> bool:
 
 def _describe(value: Any) -> str:
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-
-
-def _sort_output(value: Any) -> Constant | None:
-    if isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
-        return None
-    if isinstance(value, Proxy):
-        return Constant(Opaque, value._as_output())
-    # Anything but plain data, such as a cache object, comes back as None.
-    is_plain = isinstance(value, bool | int | float | str | bytes | enum.Enum)
-    return Constant(type(value), value) if is_plain else Constant(type(None), None)
