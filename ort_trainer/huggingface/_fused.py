@@ -7,8 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ort_trainer._base.errors import UnsupportedModelError
+from ort_trainer._torch.build_warnings import BuildWarnings
+from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.compat import redirected_calls
+from ort_trainer._torch.frontend import ModuleFrontend
 from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._torch.watch.places import listed
 from ort_trainer._trainer import ORTTrainer
 
 
@@ -23,6 +28,14 @@ class _WeightedLoss(nn.Module):
         return {"loss": loss * weight, "unweighted": loss}
 
 
+class _RefusingRecords(BuildWarnings):
+    """ORTModule repeats what a forward stores in its attributes, where the fused step could only warn."""
+
+    def of_records(self, functional: FunctionalModel) -> None:
+        if records := functional.python.records:
+            raise UnsupportedModelError(f"It would leave out what the forward records in {listed(records)}.")
+
+
 class FusedStep:
     """It shares the optimizer's state, and leaves `.grad` at None, so the trainer's `optimizer.step()` does nothing."""
 
@@ -32,6 +45,8 @@ class FusedStep:
         # With a seed of its own, it leaves PyTorch's generator to the samplers and collators.
         options = {**options, "batch": {"reduction": "sum"}, "utils": {"seed": seed}}
         self._trainer = ORTTrainer(_WeightedLoss(model), optim_config=optimizer, options=options)
+        assert isinstance(self._trainer._frontend, ModuleFrontend)
+        self._trainer._frontend.warnings = _RefusingRecords()
         self._count = 0  # of the window's micro-batches so far
 
     @property

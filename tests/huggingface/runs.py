@@ -1,8 +1,6 @@
 """Runs one job with `transformers`' trainer and with ours, and compares all that each leaves behind."""
 
-import contextlib
 import json
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from ort_trainer import huggingface
+from tests.live.twin import our_log
 
 VOCABULARY = 30
 FUSED = "Training with the fused step"
@@ -89,23 +88,6 @@ def trainer_for(kind, folder, model=bert, task="classes", settings=None, **chang
     is_seq2seq = issubclass(kind, transformers.Seq2SeqTrainer)
     args_kind = transformers.Seq2SeqTrainingArguments if is_seq2seq else transformers.TrainingArguments
     return kind(model=model and model(), args=arguments(folder, args_kind, **changes), **data | (settings or {}))
-
-
-@contextlib.contextmanager
-def our_log():
-    """Yields a list that receives the messages."""
-    messages = []
-    handler = logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logger = logging.getLogger("ort_trainer")
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield messages
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 class Products(transformers.TrainerCallback):

@@ -19,11 +19,11 @@ from tests.huggingface.runs import (
     bert,
     collate,
     llama,
-    our_log,
     rows,
     train_both,
     trainer_for,
 )
+from tests.live.twin import our_log
 from tests.support import assert_identical
 
 

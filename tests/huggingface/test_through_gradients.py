@@ -175,6 +175,20 @@ def test_a_window_goes_on_where_the_fused_step_has_failed(tmp_path):
     assert pair.ways[0].startswith(FUSED)
 
 
+def test_a_value_that_the_forward_keeps_for_a_callback(tmp_path):
+    class Keeping(transformers.BertForSequenceClassification):
+        def forward(self, input_ids, attention_mask, labels):
+            outputs = super().forward(input_ids, attention_mask, labels=labels, output_hidden_states=True)
+            self.spread = outputs.hidden_states[-1].std().detach()
+            return outputs
+
+    class Logging(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            state.log_history.append({"spread": model.spread.item()})
+
+    train_both(tmp_path, "'spread'", model=lambda: bert(Keeping), settings={"callbacks": [Logging]})
+
+
 def test_predict_with_generate(tmp_path):
     def metrics(result):
         return {"checksum": int(result.predictions.clip(0).sum())}

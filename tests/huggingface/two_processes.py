@@ -7,7 +7,8 @@ import torch.distributed as dist
 import transformers
 
 from ort_trainer import huggingface
-from tests.huggingface.runs import FUSED, accuracy, assert_same_run, bert, llama, our_log, trainer_for
+from tests.huggingface.runs import FUSED, accuracy, assert_same_run, bert, llama, trainer_for
+from tests.live.twin import our_log
 from tests.support import assert_identical
 
 

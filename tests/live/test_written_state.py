@@ -143,6 +143,20 @@ def test_a_cache_is_no_record():
     assert_same_as_pytorch(script, builds=1)
 
 
+def test_a_text_is_not_kept_without_the_cache_that_it_names():
+    def forward(self, y):
+        if self.kind != "ramp":
+            self.kind, self.table = "ramp", torch.arange(3.0)
+        return y + self.table
+
+    def script(run):
+        model = run.start(net(forward, kind=None, table=None))
+        run.step()
+        run.losses.append(model(torch.ones(1, 6)).detach())
+
+    assert_same_as_pytorch(script, builds=1)
+
+
 def test_features_that_a_hook_hands_to_the_loss_are_no_record():
     def script(run):
         model, features = mlp(), {}

@@ -68,17 +68,23 @@ def net(function, **members):
 
 
 @contextlib.contextmanager
-def counted_builds():
-    builds, logger = [], logging.getLogger("ort_trainer")
+def our_log(beginning=""):
+    """Yields a list that receives the messages which begin so."""
+    messages, logger = [], logging.getLogger("ort_trainer")
     handler, level = logging.Handler(), logger.level
-    handler.emit = lambda record: builds.append(record) if record.getMessage().startswith("Building") else None
+    handler.addFilter(lambda record: record.getMessage().startswith(beginning))
+    handler.emit = lambda record: messages.append(record.getMessage())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        yield builds
+        yield messages
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def counted_builds():
+    return our_log("Building")
 
 
 def assert_same_as_pytorch(script, *, builds, warns=()):

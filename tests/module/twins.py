@@ -16,7 +16,7 @@ def assert_same_as_pytorch(script, *, builds=None, options=None, tolerance=2e-5)
         actual = _plain(script(lambda module: ORTModule(module, options)))
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     assert built, "nothing ran in the runtime"
-    assert builds in (None, len(built)), [record.getMessage() for record in built]
+    assert builds in (None, len(built)), built
 
 
 def _plain(value):

@@ -76,6 +76,7 @@ def observe(
     if not has_kept_sizes and kept_sizes.keep_if_used(seen.written_once, ablation):
         del seen
         return observe(functional, inputs, usual, check, has_kept_sizes=True)
+    python.filled = python.filled or written_state.texts_apart(seen.written_once, ablation)
     stores, python.overwritten = store_search.unread(list(seen.writes.stores), ablation, walk)
     if functional.caller is None:
         python.records = written_state.records(seen.writes, ablation, walk)

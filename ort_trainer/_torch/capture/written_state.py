@@ -23,6 +23,7 @@ from ort_trainer._torch.compat import tree_leaves
 from ort_trainer._torch.watch.libraries import is_installed
 from ort_trainer._torch.watch.places import Item, Path, Place, Variable, listed
 from ort_trainer._torch.watch.reads import Reads
+from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.values import CONTAINERS, is_plain, plain_summary
 from ort_trainer._torch.watch.walk import Walk, is_hook_table
 
@@ -79,6 +80,17 @@ def filled(changes: Sequence[Place]) -> dict[Path, str | bool]:
     """
     values = {place.path: place.read() for place in changes}
     return values if all(type(value) in (str, bool) for value in values.values()) else {}
+
+
+def texts_apart(written_once: Sequence[tuple[Place, Any]], ablation: Ablation) -> dict[Path, str | bool]:
+    """Returns the texts that the first call has stored among other things, if a call with them alone is the same."""
+    texts = [(place, value) for place, value in written_once if type(value) is str]
+
+    def write_texts(undo: Undo) -> None:
+        for place, value in texts:
+            place.write(value)
+
+    return {place.path: value for place, value in texts} if texts and ablation.is_same_after(write_texts) else {}
 
 
 def refuse_carried(places: Iterable[Place]) -> NoReturn:
