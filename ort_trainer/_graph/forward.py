@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
@@ -42,6 +43,7 @@ class Split:
     inputs: tuple[int, ...]  # the tensors of the batch that should get gradients
     edited_inputs: tuple[int, ...]
     weights: tuple[int, ...] = ()  # the tensors of the batch that are parameters
+    feeders: tuple[tuple[int, ...], ...] = ()  # for each differentiable output, the others that it is computed from
 
 
 @dataclass(frozen=True)
@@ -135,10 +137,14 @@ class ForwardGraph:
             layout=nesting.from_json(description["layout"]),
             python_outputs=frozenset(description["python_outputs"]),
             varying_numbers=description["varying_numbers"],
-            split=None if split is None else Split(**{name: tuple(items) for name, items in split.items()}),
+            split=None if split is None else Split(**{name: _as_tuples(items) for name, items in split.items()}),
             probe=None if description["probe"] is None else ProbeGuards.from_json(description["probe"]),
             named_outputs=description["named_outputs"],
         )
+
+
+def _as_tuples(data: Any) -> Any:
+    return tuple(map(_as_tuples, data)) if isinstance(data, list) else data
 
 
 def _node_outputs(model: ir.Model) -> list[ir.Value]:

@@ -234,6 +234,49 @@ def test_one_head_may_be_stepped_before_the_others_backward_pass():
     assert_same_as_pytorch(script, builds=1)
 
 
+def features_and_scores():
+    return Lambda(lambda self, x: (self.net[2](hidden := self.net[:2](x)), hidden), net=mlp())
+
+
+OBSERVERS = {
+    "hook": lambda loss, hidden, weights: (hidden.register_hook(lambda grad: grad * 0), loss.backward()),
+    "retain_grad": lambda loss, hidden, weights: (hidden.retain_grad(), loss.backward()),
+    "backward": lambda loss, hidden, weights: loss.backward(inputs=[hidden]),
+    "grad": lambda loss, hidden, weights: torch.autograd.grad(loss, hidden, allow_unused=True),
+    "grad with weights": lambda loss, hidden, weights: torch.autograd.grad(loss, [*weights, hidden], allow_unused=True),
+}
+
+
+@pytest.mark.parametrize("observe", OBSERVERS.values(), ids=OBSERVERS)
+def test_the_gradient_of_an_output_that_feeds_another_is_refused(observe):
+    model = ORTModule(features_and_scores())
+    for share in (0, 1):
+        scores, hidden = model(torch.randn(5, 6))
+        with pytest.raises(RuntimeError, match="stays inside ONNX Runtime"):
+            observe(scores.sum() + hidden.sum() if share else scores.sum(), hidden, model.parameters())
+
+
+def test_gradients_of_outputs_may_be_observed_where_they_are_whole():
+    def script(wrap):
+        model = wrap(features_and_scores())
+        scores, hidden = model(torch.randn(5, 6))
+        scores.register_hook(lambda grad: grad * 2)
+        found = torch.autograd.grad(scores.square().sum() + hidden.sum(), [scores, *model.parameters()])
+        _, hidden = model(torch.randn(5, 6))
+        hidden.retain_grad()
+        hidden.square().sum().backward()
+        return found, hidden.grad, model
+
+    assert_same_as_pytorch(script)
+
+
+def test_a_forward_hook_that_waits_for_a_gradient_is_refused():
+    model = ORTModule(mlp())
+    model[1].register_forward_hook(lambda _, args, output: output.retain_grad())
+    with pytest.raises(UnsupportedModelError, match="calls register_hook or retain_grad"):
+        model(torch.randn(5, 6))
+
+
 def test_other_kinds_of_derivative_are_refused():
     model = ORTModule(mlp())
     x = torch.randn(5, 6, requires_grad=True)

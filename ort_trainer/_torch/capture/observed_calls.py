@@ -23,6 +23,11 @@ from ort_trainer._torch.watch.mode_reads import are_modes
 from ort_trainer._torch.watch.places import Variable
 from ort_trainer._torch.watch.undo import Undo
 
+_INNER_GRADIENTS = (
+    "the forward or a hook calls register_hook or retain_grad, but gradients inside the module stay in ONNX Runtime. "
+    "Call the original module for this, or wrap the layers before and after that tensor apart."
+)
+
 
 @dataclass
 class Observed:
@@ -89,6 +94,8 @@ class _ObservedCalls:
                 stack.enter_context(undo.recording())
             result = self._call()
             refuse(_lost_effects(functional, generators, result))
+            if functional.caller is not None and observer.calls.observes_gradients:
+                refuse([_INNER_GRADIENTS])
             with reads.paused():
                 functional.python.has_custom_backward = functional.training and _has_custom_backward(result.outputs)
                 first = observer.of_result(result, self._state)

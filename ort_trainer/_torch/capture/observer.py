@@ -21,6 +21,7 @@ _EARLIER_CALL = object()  # which computed it from the batch or the weights
 _NO_SOURCES: frozenset[Any] = frozenset()
 
 READS_INTO_PYTHON = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__array__}
+_OBSERVING_GRADIENTS = {Tensor.register_hook, Tensor.retain_grad}
 _LIFT = torch.ops.aten.lift_fresh.default  # its operand is new, as from torch.tensor
 # These clamp a tensor of their own under no_grad, which their rewrites account for.
 _EXPORTED_WHOLE = (torch.cosine_similarity, torch.nn.functional.gaussian_nll_loss)
@@ -33,10 +34,12 @@ class _CallTracker(TorchFunctionMode):
         super().__init__()
         self.current: Any = None
         self.has_read_data = False  # into Python
+        self.observes_gradients = False
         self.integers_read: set[int] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.current = function
+        self.observes_gradients |= function in _OBSERVING_GRADIENTS
         if function not in READS_INTO_PYTHON:
             return function(*args, **(kwargs or {}))
         self.has_read_data = True

@@ -1,5 +1,6 @@
 """Reads from a trace what a caller's autograd has to know of it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor
@@ -28,14 +29,27 @@ def split_for_caller(
     outputs |= {Port(Role.OUTPUT, len(result.outputs) + index): value for index, value in edited.items()}
     reached = _upstream(tracer, outputs.values(), only=lambda value: value.is_differentiable)
     functional.python.cut_buffers = _cut_buffers(functional, tracer, state, result, reached)
+    differentiable = {int(port.key): value for port, value in outputs.items() if value.is_differentiable}
     split = Split(
         seeded=result.seeded,
-        differentiable=tuple(int(port.key) for port, value in outputs.items() if value.is_differentiable),
+        differentiable=tuple(differentiable),
         inputs=tuple(index for index in caller.differentiated if tracer.value_of(inputs[index]) in reached),
         edited_inputs=tuple(edited),
         weights=caller.weights,
+        feeders=_feeders(tracer, differentiable),
     )
     return split, frozenset(name for name in functional.trainable if tracer.value_of(state[name]) in reached)
+
+
+def _feeders(tracer: Tracer, outputs: Mapping[int, Value]) -> tuple[tuple[int, ...], ...]:
+    """Returns for each output the others that its gradient reaches."""
+    behind: dict[Value, frozenset[int]] = defaultdict(frozenset)  # the outputs that a value is, or is computed from
+    for index, value in outputs.items():
+        behind[value] |= {index}
+    for call in tracer.recorder.calls:
+        found = frozenset[int]().union(*(behind[operand] for operand in call.operands() if isinstance(operand, Value)))
+        behind.update({result: behind[result] | found for result in call.results if result.is_differentiable})
+    return tuple(tuple(sorted(behind[value] - {index})) for index, value in outputs.items())
 
 
 def _cut_buffers(

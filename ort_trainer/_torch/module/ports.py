@@ -15,6 +15,10 @@ class CallPorts:
         self.outputs = _names(Role.OUTPUT, range(graph.output_count))
         self.differentiable = _names(Role.OUTPUT, split.differentiable)
         self.cotangents = dict(zip(split.differentiable, _names(Role.COTANGENT, split.differentiable), strict=True))
+        # By position among those: for each that has any, the others that it is computed from. The latest come first.
+        position = {index: rank for rank, index in enumerate(split.differentiable)}
+        by_count = sorted(enumerate(split.feeders), key=lambda pair: -len(pair[1]))
+        self.feeders = {rank: [position[index] for index in others] for rank, others in by_count if others}
         self.next = _names(Role.NEXT, graph.written)
         self.edited = {index: Port(Role.OUTPUT, graph.output_count + index).name for index in split.edited_inputs}
         # The inputs that get gradients.

@@ -21,6 +21,7 @@ from ort_trainer._torch.capture.caller import Declared
 from ort_trainer._torch.compat import copy_all, is_transforming
 from ort_trainer._torch.module.expectations import Expectations
 from ort_trainer._torch.module.frontend import CallFrontend, ForwardRun, SplitPrograms
+from ort_trainer._torch.module.inner_gradients import watch_outputs
 from ort_trainer._torch.module.link import OpenCall, ORTModuleFunction
 from ort_trainer._torch.module.ports import CallPorts
 from ort_trainer._torch.tensors import as_owning_tensor
@@ -68,7 +69,9 @@ class Runner:
             with torch.no_grad():
                 copy_all([state[name] for name in graph.written], [results[name] for name in ports.next])
         if link is not None:
-            results = results | dict(zip(ports.differentiable, ORTModuleFunction.apply(*link), strict=True))
+            linked = ORTModuleFunction.apply(*link)
+            watch_outputs(linked, ports.feeders)
+            results = results | dict(zip(ports.differentiable, linked, strict=True))
         for index, name in ports.edited.items():
             _write_back(given[index], results[name])
         outputs: list[Any] = [results[name] for name in ports.outputs]
