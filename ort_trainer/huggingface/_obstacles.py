@@ -43,8 +43,11 @@ def find_obstacle(trainer: Any, wrapped: nn.Module) -> str:
 def _in_loss(trainer: Any) -> Iterator[str]:
     for name in _METHODS:
         method = getattr(trainer, name, None)
-        if method is not None and not _is_from_transformers(method):
+        if method is not None and not _is_from("transformers", method):
             yield f"{type(trainer).__name__} has its own {name}"
+    for name in ("backward", "clip_grad_norm_"):
+        if not _is_from("accelerate", getattr(trainer.accelerator, name)):
+            yield f"the accelerator has its own {name}"
     if trainer.compute_loss_func is not None:
         yield "compute_loss_func computes the loss"
     if trainer.label_smoother is not None:
@@ -53,10 +56,10 @@ def _in_loss(trainer: Any) -> Iterator[str]:
         yield "Accelerate scales the loss for fp16"
 
 
-def _is_from_transformers(method: Any) -> bool:
+def _is_from(library: str, method: Any) -> bool:
     """Goes by the code's own module, which a wrapper cannot borrow from the function that it wraps."""
     method = getattr(method, "shadowed", method)
-    return getattr(method, "__globals__", {}).get("__name__", "").startswith("transformers.")
+    return getattr(method, "__globals__", {}).get("__name__", "").startswith(f"{library}.")
 
 
 def _in_callbacks(trainer: Any) -> Iterator[str]:

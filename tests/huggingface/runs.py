@@ -8,7 +8,9 @@ from typing import Any
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 import transformers
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ort_trainer import huggingface
@@ -39,6 +41,19 @@ def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
     return transformers.T5ForConditionalGeneration(config)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.table = nn.Embedding(30, 8)
+        self.heads = nn.ModuleList([nn.Linear(8, 2), nn.Linear(8, 2)])
+
+    def forward(self, input_ids, attention_mask, labels):
+        features = self.table(input_ids).mean(1)
+        logits = self.heads[0](features) if input_ids.sum() % 2 else self.heads[1](features)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
 
 def rows(task, count=22, seed=0):

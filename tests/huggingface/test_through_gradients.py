@@ -13,6 +13,7 @@ from ort_trainer import huggingface
 from tests.huggingface.runs import (
     FUSED,
     MODULE,
+    Branching,
     Products,
     accuracy,
     assert_same_data,
@@ -163,6 +164,15 @@ def test_optimizers_that_update_in_pytorch(optimizer_for, reason, tmp_path):
     train_both(tmp_path, reason, make)
 
 
+def test_clipping_that_is_patched_into_the_accelerator(tmp_path):
+    def make(kind, folder):
+        trainer = trainer_for(kind, folder, num_train_epochs=1)
+        trainer.accelerator.clip_grad_norm_ = lambda weights, limit: nn.utils.clip_grad_norm_(weights, limit, 1)
+        return trainer
+
+    train_both(tmp_path, "the accelerator has its own clip_grad_norm_", make)
+
+
 def test_a_window_goes_on_where_the_fused_step_has_failed(tmp_path):
     class Hooking:
         def floating_point_ops(self, inputs):
@@ -207,19 +217,6 @@ def test_predict_with_generate(tmp_path):
     data = rows("texts", 5, seed=2)
     ours, theirs = (trainer.predict(data, num_beams=2).predictions for trainer in (pair.ours, pair.theirs))
     assert ours.tolist() == theirs.tolist()
-
-
-class Branching(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(1)
-        self.table = nn.Embedding(30, 8)
-        self.heads = nn.ModuleList([nn.Linear(8, 2), nn.Linear(8, 2)])
-
-    def forward(self, input_ids, attention_mask, labels):
-        features = self.table(input_ids).mean(1)
-        logits = self.heads[0](features) if input_ids.sum() % 2 else self.heads[1](features)
-        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
 
 @pytest.mark.parametrize("asks", [False, True])

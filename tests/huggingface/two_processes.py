@@ -7,7 +7,7 @@ import torch.distributed as dist
 import transformers
 
 from ort_trainer import huggingface
-from tests.huggingface.runs import FUSED, accuracy, assert_same_run, bert, llama, trainer_for
+from tests.huggingface.runs import FUSED, Branching, accuracy, assert_same_run, bert, llama, trainer_for
 from tests.live.twin import our_log
 from tests.support import assert_identical
 
@@ -28,9 +28,18 @@ class ForOneEpoch(transformers.TrainerCallback):
             (self.trainer.add_callback if state.epoch == 1 else self.trainer.remove_callback)(Reader)
 
 
-def compare(folder, ways, switches=False, **job):
+class FailingOnRank1:
+    def floating_point_ops(self, inputs):
+        """Is called after each micro-batch. Inside the third window, it adds a hook that the fused step refuses."""
+        if dist.get_rank() == 1 and self.state.global_step == 2 and not self.accelerator.sync_gradients:
+            self.model.classifier.weight.register_hook(lambda gradient: gradient)
+        return 0
+
+
+def compare(folder, ways, switches=False, mixins=(), **job):
     trainers = []
-    for kind, name in ((transformers.Trainer, "theirs"), (huggingface.Trainer, "ours")):
+    for base, name in ((transformers.Trainer, "theirs"), (huggingface.Trainer, "ours")):
+        kind = type("Trainer", (*mixins, base), {})
         trainer = trainer_for(kind, folder / name, gradient_accumulation_steps=2, eval_strategy="epoch", **job)
         if switches:
             trainer.add_callback(switch := ForOneEpoch())
@@ -60,6 +69,8 @@ def main(folder):
     compare(folder / "smoothed", [False], model=llama, task="tokens", label_smoothing_factor=0.1)
     settings = {"compute_metrics": accuracy}
     compare(folder / "switching", [True, False, True], switches=True, settings=settings, num_train_epochs=3)
+    compare(folder / "failing", [True, False], mixins=[FailingOnRank1])
+    compare(folder / "branching", [True, False, False], model=Branching)
     resume_with_dropout(folder / "fused")
     resume_with_dropout(folder / "module", label_smoothing_factor=0.1)
     (folder / f"rank-{dist.get_rank()}-agrees").touch()
