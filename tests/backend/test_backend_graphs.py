@@ -198,7 +198,8 @@ def test_autocast_rounds_the_products_within_it_alone():
             low += 1
             with torch.autocast("cpu", enabled=False):
                 exact = x @ w.t()
-            return (low.float().softmax(1).to(low.dtype) @ w), low, exact
+            product = low.float().softmax(1).to(low.dtype) @ w
+        return product.float(), low, exact
 
     x, w = leaf(3, 4), leaf(4, 4)
     assert_same(function, (x, w), tolerance=5e-2)

@@ -90,7 +90,7 @@ class Plan:
         used_later = {value for value in touched if self._last_uses[value] >= span.stop}
         computing = [one for one in operations if self._roles[one] is Role.COMPUTES and one not in self.refused]
         piece = None
-        if computing:
+        if not all(map(roles.converts_half, computing)):
             stretch = stretch_of(operations, self._roles, used_later)
             self._refuse_unportable(stretch)
             piece = PieceCall(stretch, roles.device_of(computing[0]), self._pieces)

@@ -110,6 +110,12 @@ def _transformed(graph: Graph) -> Iterator[Operation]:
             yield operation
 
 
+def converts_half(operation: Operation) -> bool:
+    """Tells whether it converts from or to 16 bits. Alone, as after autocast, that is a copy and not worth a piece."""
+    tensors = tensors_among(operation.operands + operation.results)
+    return operation.name in CONVERSIONS and any(tensor.dtype in HALVES for tensor in tensors)
+
+
 def is_portable(value: Value) -> bool:
     """Tells whether a value can pass into the runtime and out of it."""
     return isinstance(value, NumberValue) or (isinstance(value, TensorValue) and not value.dtype.is_complex)

@@ -72,7 +72,8 @@ class CallFrontend(ModuleFrontend):
         return (
             *self._common_facts(),
             ("the weights that require gradients", self._trainable_now()),
-            ("the inputs that require gradients", self._caller),
+            ("the inputs that require gradients", self._caller._replace(free_axes=None)),
+            ("the sizes that vary", self._caller.free_axes),
         )
 
     def captures(
