@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.backend.fallbacks import Fallbacks
@@ -112,7 +112,8 @@ def _try_on_copies(step: Step, values: Environment) -> None:
 
 def _checkpoint(body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Dynamo's own would not draw the same masks again, as it counts on the compiler for that.
-    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=True)
+    with set_checkpoint_early_stop(False):  # which could leave a region of autocast open
+        return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=True)
 
 
 def _cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ort_trainer._base.errors import ExportMismatchError, InputError, UnsupportedModelError
+from ort_trainer._base.errors import ConfigError, ExportMismatchError, UnsupportedModelError
 from ort_trainer._torch import compat
 from ort_trainer._torch.backend.graph import Environment, tensors_among
 from ort_trainer._torch.backend.piece_module import Piece, in_memory_order, in_own_order
@@ -20,6 +20,16 @@ from ort_trainer._torch.module.runner import Runner
 NewRunner = Callable[[nn.Module, torch.device, torch.dtype | None], Runner]
 
 _MAX_LENGTH = 1 << 24  # of the vector that stands for an integer
+# Refusals, and faults of a build. Running out of memory is neither, nor is what a checkpoint raises to stop a call.
+_FAILURES = (
+    UnsupportedModelError,
+    AssertionError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    NotImplementedError,
+)
 
 
 class PieceFailure(Exception):
@@ -28,7 +38,7 @@ class PieceFailure(Exception):
     def __init__(self, error: Exception, blamed: dict[Hashable, str]) -> None:
         super().__init__(str(error))
         self.blamed = blamed  # kinds of operation, each with the reason. It is empty if the error names none
-        self.may_be_the_batch = isinstance(error, InputError)
+        self.may_be_the_batch = not isinstance(error, UnsupportedModelError | ExportMismatchError)
 
 
 class _Programs:
@@ -105,7 +115,9 @@ class PieceCall:
             )
         try:
             return programs.runner((*tensors, *numbers), {}, self._declared[lengths])
-        except (UnsupportedModelError, ExportMismatchError, InputError) as error:
+        except ConfigError:
+            raise
+        except _FAILURES as error:
             raise PieceFailure(error, programs.module.kinds_named_in(str(error))) from error
 
     def _call_widened(self, programs: _Programs, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:

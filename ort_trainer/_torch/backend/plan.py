@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ort_trainer._base.errors import ExportMismatchError
 from ort_trainer._torch.backend import roles
 from ort_trainer._torch.backend.graph import Graph, Operation, tensors_among, values_in
 from ort_trainer._torch.backend.piece_module import kind_of
@@ -117,6 +118,6 @@ def _summary(failure: PieceFailure) -> str:
     lines = str(failure).splitlines()
     problem = next((line.removeprefix("  - ") for line in lines if line.startswith("  - ")), None)
     if problem is None:
-        return lines[0]
-    is_mismatch = isinstance(failure.__cause__, AssertionError)
+        return lines[0] if lines else repr(failure.__cause__)
+    is_mismatch = isinstance(failure.__cause__, ExportMismatchError)
     return f"it disagrees with PyTorch: {problem}" if is_mismatch else problem.partition(": ")[2] or problem
