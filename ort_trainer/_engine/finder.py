@@ -76,6 +76,10 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
     def clear(self) -> None:
         self._forget(self._entries, "rebuild() was called")
 
+    def release(self) -> None:
+        for entry in self._entries:
+            entry.program.release()
+
     @abc.abstractmethod
     def _new_program(self, capture: Capture, training: bool) -> P:
         """Compiles a capture."""

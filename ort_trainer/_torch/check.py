@@ -135,7 +135,7 @@ def _reference_for_device(
 def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], draws: Draws, nudge: float = 0.0) -> Reference:
     with plain_autograd(), functional.sandbox():
         state = functional.detached_state()
-        inputs = [tensor.clone() for tensor in inputs]
+        inputs = functional.private_inputs(inputs)
         if nudge:
             _nudge([*(state[name] for name in state if not functional.may_write(name)), *inputs], nudge)
         with PinnedRandomness(draws):

@@ -126,6 +126,13 @@ def test_bfloat16_weights_train_in_pytorch():
     assert len(warnings_of_ours(caught)) == 1
 
 
+def test_a_sparse_gradient_stays_sparse():
+    table = nn.Embedding(5, 4, sparse=True)
+    with pytest.warns(match="embedding.*sparse"):
+        compiled(lambda x: table(x).sin(), None)(torch.tensor([1])).sum().backward()
+    assert table.weight.grad.is_sparse
+
+
 def test_bad_options_are_named():
     for options, message in ({"strict": 1}, "True or False"), ({"utils": {"max_grad_norm": 1.0}}, "clip_grad_norm_"):
         with pytest.raises(RuntimeError, match=message):

@@ -1,4 +1,4 @@
-"""Whatever Dynamo puts into a graph has PyTorch's results and effects. No test here may fall back to PyTorch."""
+"""Whatever Dynamo puts into a graph has PyTorch's results and effects."""
 
 import pytest
 import torch
@@ -81,7 +81,17 @@ def reshapes_in_place(x, w):
     return g, (h + 1).unsqueeze_(0).transpose_(1, 2).sin()
 
 
+def edits_what_it_has_cloned(x, w):
+    queue = w.detach() * 1
+    torch._dynamo.graph_break()
+    scores = x @ queue.clone()
+    torch._dynamo.graph_break()
+    queue.zero_()
+    return scores
+
+
 FUNCTIONS = {
+    "edits what it has cloned": edits_what_it_has_cloned,
     "tuples": lambda x, w: (*(x @ w).max(1), torch.cat((x @ w).chunk(2, 1)), x.sort().values.view(x.size())),
     "views across a break": views_across_a_break,
     "strides across a break": strides_across_a_break,
@@ -223,6 +233,16 @@ def test_a_whole_step_with_its_backward_pass_and_optimizer():
             run(torch.randn(3, 4))
         results.append(model.state_dict())
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:The backend 'onnxrt'")
+def test_a_forward_that_edits_its_own_weight_does_so_once():
+    def forward(self, x):
+        self.layer.weight.data.mul_(0.9)
+        return (self.layer(self.table(x))).square().mean()
+
+    model = Lambda(forward, layer=nn.Linear(4, 4), table=nn.Embedding(5, 4, max_norm=0.5))
+    assert_trains_alike(model, [{"x": torch.tensor([step, 4])} for step in range(3)], None)
 
 
 def test_inference_mode():

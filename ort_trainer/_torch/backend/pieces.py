@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -41,13 +42,14 @@ class PieceFailure(Exception):
         self.may_be_the_batch = not isinstance(error, UnsupportedModelError | ExportMismatchError)
 
 
+@dataclass
 class _Programs:
     """Those of all equal stretches, in one state of PyTorch."""
 
-    def __init__(self, module: Piece, runner: Runner, needs_grad: bool) -> None:
-        self.module = module
-        self.runner = runner
-        self.needs_grad = needs_grad  # whether any of its operations runs with gradients
+    module: Piece
+    runner: Runner
+    needs_grad: bool  # whether any of its operations runs with gradients
+    place: Hashable
 
 
 class Pieces:
@@ -65,10 +67,19 @@ class Pieces:
     ) -> _Programs:
         key = stretch.key(), device, is_grad_enabled, half
         if (programs := self._programs.get(key)) is None:
+            self._release_earlier(stretch)
             module = Piece(stretch, is_grad_enabled, widens=half is not None)
             runner = self._new_runner(module, device, half)
-            programs = self._programs[key] = _Programs(module, runner, _needs_grad(stretch, is_grad_enabled))
+            programs = self._programs[key] = _Programs(
+                module, runner, _needs_grad(stretch, is_grad_enabled), stretch.place
+            )
         return programs
+
+    def _release_earlier(self, stretch: Stretch) -> None:
+        """Dynamo has compiled this code again, most likely for more sizes. Then the earlier programs stay idle."""
+        for programs in list(self._programs.values()):
+            if programs.place == stretch.place:
+                programs.runner.release()
 
 
 class PieceCall:
@@ -108,17 +119,30 @@ class PieceCall:
     def _call(self, programs: _Programs, tensors: list[Tensor], numbers: list[Any]) -> Any:
         lengths = sum(isinstance(number, Tensor) for number in numbers)
         if lengths not in self._declared:
-            weights = tuple(index for index, value in enumerate(self._tensors) if value.is_parameter)
-            free_axes = [value.free_axes(x.dim()) for value, x in zip(self._tensors, tensors, strict=True)]
-            self._declared[lengths] = Declared(
-                weights, (*free_axes, *[(0,)] * lengths), not self._stretch.leads_to_a_loss()
-            )
+            self._declared[lengths] = self._declare(tensors, lengths)
         try:
             return programs.runner((*tensors, *numbers), {}, self._declared[lengths])
         except ConfigError:
             raise
         except _FAILURES as error:
             raise PieceFailure(error, programs.module.kinds_named_in(str(error))) from error
+
+    def _declare(self, tensors: list[Tensor], lengths: int) -> Declared:
+        values = self._tensors
+        weights = {index: value for index, value in enumerate(values) if value.is_parameter}
+        free_axes = [value.free_axes(tensor.dim()) for value, tensor in zip(values, tensors, strict=True)]
+        written = self._stretch.written_memory()
+        cloned = self._stretch.cloned_memory()
+        return Declared(
+            weights=tuple(weights),
+            free_axes=(*free_axes, *[(0,)] * lengths),
+            seeds_all=not self._stretch.leads_to_a_loss(),
+            # A vector may be a running statistic, whose edits PyTorch does not count.
+            unedited=frozenset(
+                i for i, value in weights.items() if tensors[i].dim() > 1 and value.memory not in written
+            ),
+            cloned=tuple(index for index, value in enumerate(values) if value.memory in cloned),
+        )
 
     def _call_widened(self, programs: _Programs, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:
         """Under autocast, only the runtime's products have 16 bits. Its inputs and results are float32."""

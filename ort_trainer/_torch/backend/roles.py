@@ -1,9 +1,11 @@
 """Sorts a graph's operations by where they can run, as far as that shows without a build."""
 
 import enum
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.backend.graph import REDEFINING, Graph, Operation, tensors_among
@@ -125,6 +127,8 @@ def _reasons_against(operation: Operation) -> Iterator[str]:
     values = operation.operands + operation.results
     if _is_foreign(operation):
         yield "it is a custom operator"
+    if _has_sparse_gradient(operation):
+        yield "its gradient is sparse"
     if isinstance(operation.function, compat.HigherOrderOperator) and operation.name != compat.CUSTOM_FUNCTION:
         yield "this higher-order operator is not built"
     if any(type(value) is Value for value in values):
@@ -139,6 +143,13 @@ def _reasons_against(operation: Operation) -> Iterator[str]:
 def _is_foreign(operation: Operation) -> bool:
     """Tells whether it is an operator of another library, which may well have side effects."""
     return compat.namespace_of(operation.function) not in (None, *_BUILT_IN_NAMESPACES)
+
+
+def _has_sparse_gradient(operation: Operation) -> bool:
+    named = operation.kwargs
+    if operation.function in (F.embedding, F.embedding_bag):
+        named = inspect.signature(operation.function).bind(*operation.args, **named).arguments
+    return bool(named.get("sparse") or named.get("sparse_grad"))
 
 
 def _is_transfer(operation: Operation) -> bool:

@@ -18,6 +18,21 @@ class Stretch:
     outputs: list[Value]
     afterwards: list[Operation]
 
+    @property
+    def place(self) -> Hashable:
+        """Where it begins and ends in the user's code."""
+        return self.inside[0].location, self.inside[-1].location
+
+    def written_memory(self) -> set[int | None]:
+        values = (value for operation in self.inside for value in tensors_among(operation.operands + operation.results))
+        return {value.memory for value in values if value.is_written}
+
+    def cloned_memory(self) -> set[int | None]:
+        """A program has no copies, so its backward pass would read the original."""
+        return {
+            value.memory for operation in filter(_copies, self.inside) for value in tensors_among(operation.operands)
+        }
+
     def leads_to_a_loss(self) -> bool:
         """Tells whether the gradients of its scalar outputs pass through all that gives any output a gradient.
 
@@ -95,6 +110,10 @@ def _afterwards(
             chosen.append(operation)
             wanted = wanted.difference(operation.results).union(operation.operands)
     return chosen[::-1], wanted
+
+
+def _copies(operation: Operation) -> bool:
+    return operation.name in ("clone", "copy_", "tensor") or bool(operation.kwargs.get("copy"))
 
 
 def _detaches_alone(operation: Operation, wanted: set[Value], own_memory: set[int | None]) -> bool:

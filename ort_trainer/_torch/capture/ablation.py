@@ -106,7 +106,7 @@ class Ablation:
 
     def _call(self, functional: FunctionalModel) -> list[Hashable]:
         state = functional.detached_state()
-        inputs = [tensor.clone() for tensor in self._inputs]
+        inputs = self._functional.private_inputs(self._inputs)
         observer = Observer(functional, state, inputs)
         backward = functional.training and functional.python.has_custom_backward
 

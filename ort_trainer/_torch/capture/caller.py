@@ -15,6 +15,8 @@ class Declared(NamedTuple):
     weights: tuple[int, ...]
     free_axes: tuple[tuple[int, ...], ...]
     seeds_all: bool
+    unedited: frozenset[int]
+    cloned: tuple[int, ...]
 
 
 class Caller(NamedTuple):
@@ -25,6 +27,8 @@ class Caller(NamedTuple):
     free_axes: tuple[tuple[int, ...], ...] | None = None  # for each input, the axes that vary, if those are known
     repeats_stores: bool = True  # see stores.py
     seeds_all: bool = False  # whether every differentiable output is expected to get a gradient
+    unedited: frozenset[int] = frozenset()  # the inputs that are only read, and that a build need not copy
+    cloned: tuple[int, ...] = ()  # those that the forward clones, so that they may be edited before the backward pass
 
     def leaves(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns a tensor that requires a gradient for each `differentiated` input."""

@@ -105,6 +105,14 @@ class FunctionalModel:
     def may_write(self, name: str) -> bool:
         return name not in self.module_state.parameters and not self.state[name].requires_grad
 
+    @property
+    def unedited_inputs(self) -> frozenset[int]:
+        return frozenset() if self.caller is None else self.caller.unedited
+
+    def private_inputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Returns other tensors with the same values. Those that the forward may edit share no memory."""
+        return [x.detach() if index in self.unedited_inputs else x.clone() for index, x in enumerate(inputs)]
+
     def detached_state(self) -> dict[str, Tensor]:
         """Returns new leaves over the state's storage, so that a run sets no `.grad` and calls no tensor hook."""
         return {name: tensor.detach().requires_grad_(name in self.trainable) for name, tensor in self.state.items()}
@@ -114,7 +122,8 @@ class FunctionalModel:
         state = self._with_writable_copied(state)
         substitution = Substitution(self.state, state, self.python.requires_grad_read)
         leaves = {} if self.caller is None else self.caller.leaves(inputs)
-        inputs = [leaves.get(index, tensor).clone() for index, tensor in enumerate(inputs)]
+        inputs = [leaves.get(index, tensor) for index, tensor in enumerate(inputs)]
+        inputs = [tensor if index in self.unedited_inputs else tensor.clone() for index, tensor in enumerate(inputs)]
         args, kwargs, *label = nesting.join(
             self.call.layout,
             iter(inputs),

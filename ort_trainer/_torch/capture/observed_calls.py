@@ -42,7 +42,7 @@ def observe_calls(
     functional: FunctionalModel, inputs: Sequence[Tensor], usual: Mapping[str, str], check: Conditions | None
 ) -> Observed:
     """Calls the forward, and takes back whatever that changes."""
-    inputs = [tensor.clone() for tensor in inputs]  # two of them may share storage
+    inputs = functional.private_inputs(inputs)
     generators = GlobalGenerators()
     is_switched = functional.is_switched()
     undo = Undo(functional.roots(), functional.python.reads)

@@ -66,6 +66,7 @@ class Observer(Fingerprints):
             self._sources[storage_address(tensor)] = frozenset([name])
         self._read_only: dict[int, str] = self._new_table()
         self._read_only |= {storage_address(tensor): name for name, tensor in state.items()}
+        self._read_only |= {storage_address(inputs[i]): functional.call.names[i] for i in functional.unedited_inputs}
         self._carrying_gradient: dict[int, bool] = self._new_table()
         self._outside: list[weakref.ref[Tensor]] = []
         # Each storage from outside. Once it has been written to, it has a tensor over it and a copy of its old values.

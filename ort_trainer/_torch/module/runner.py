@@ -63,7 +63,8 @@ class Runner:
             _refuse_shared_memory(batch, given, ports.edited, run.capture.tensors)
         point_of_no_return()
         results = dict(zip(run.results, map(as_owning_tensor, run.results.values()), strict=True))
-        link = self._open_call(run, ports, batch, given, results) if ports.differentiable else None
+        cloned = () if declared is None else declared.cloned
+        link = self._open_call(run, ports, batch, given, results, cloned) if ports.differentiable else None
         if graph.written:
             state = run.capture.tensors
             with torch.no_grad():
@@ -82,15 +83,27 @@ class Runner:
             run.capture.store(stored)
         return returned
 
+    @undisturbed
+    def release(self) -> None:
+        """Frees the sessions and their memory. A later call opens them again."""
+        self._programs.release()
+
     def _open_call(
-        self, run: ForwardRun, ports: CallPorts, batch: Batch, given: Sequence[Any], results: dict[str, Tensor]
+        self,
+        run: ForwardRun,
+        ports: CallPorts,
+        batch: Batch,
+        given: Sequence[Any],
+        results: dict[str, Tensor],
+        cloned: Sequence[int],
     ) -> tuple[Any, ...]:
         """Returns the arguments for autograd's node. Call it before the forward's writes are applied."""
         inputs = dict(zip(ports.state, run.capture.tensors.values(), strict=True))
         sources = [inputs[name] for name in ports.trained]
         sources += [given[index].to(self.device.name) for index in run.program.split.inputs]
         inputs.update(zip(ports.batch, (tensor.owner for tensor in batch.tensors), strict=True))
-        inputs.update({name: inputs[name].clone() for name in ports.changing})
+        changing = [*ports.changing, *(ports.batch[index] for index in cloned)]
+        inputs.update({name: inputs[name].clone() for name in changing})
         call = OpenCall(run.program, ports, run.noise, inputs, results, self._expectations)
         return call, *sources
 
