@@ -330,9 +330,9 @@ def optimizer():
 
 @pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
 def test_step_hooks(optimizer, register):
-    assert not compat.has_step_hooks(optimizer)
+    assert not compat.step_hooks(optimizer)
     getattr(optimizer, register)(print)
-    assert compat.has_step_hooks(optimizer)
+    assert len(compat.step_hooks(optimizer)) == 1
 
 
 def test_a_marked_optimizer_counts_as_stepped(optimizer):

@@ -165,8 +165,8 @@ class ModuleOverAnother(nn.Module):
 # Optimizers and schedulers
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
 
 
 def mark_stepped(optimizer: Any) -> None:

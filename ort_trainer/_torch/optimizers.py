@@ -22,7 +22,7 @@ from ort_trainer._engine.optimizer import (
     plain_sgd,
 )
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._torch.compat import has_step_hooks, mark_stepped
+from ort_trainer._torch.compat import mark_stepped, step_hooks
 from ort_trainer._torch.tensors import as_ref, as_tensor
 from ort_trainer._torch.watch.tripwires import ContentsTripwire, StorageTripwire, make_contiguous
 from ort_trainer.optim.config import AdamConfig, LambConfig, SGDConfig
@@ -48,6 +48,21 @@ def _is_wrapper(optimizer: Any) -> bool:
 
 def _step_of(optimizer: torch.optim.Optimizer) -> Any:
     return inspect.unwrap(type(optimizer).step)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Tells whether it has any of the user's."""
+    return step_hooks(optimizer) not in ([], [_return_counters])
+
+
+def _return_counters(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Runs before a step in PyTorch. We count updates on the host, but a fused or capturable step counts on the GPU."""
+    has_closure = any(map(callable, (*args, *kwargs.values())))
+    for group in optimizer.param_groups:
+        for weight in group["params"] if group.get("fused") or group.get("capturable") else ():
+            state = optimizer.state.get(weight, {})
+            if (has_closure or weight.grad is not None) and STEP in state:
+                state[STEP] = state[STEP].to(weight.device)
 
 
 def wrap_optimizer(given: Any) -> Optimizer:
@@ -108,6 +123,8 @@ class TorchOptimizer(Optimizer):
         if any(group.get("differentiable") for group in self._groups):
             raise ConfigError("The optimizer setting differentiable=True is not supported.")
         self._place = torch.device(weights.device.name)
+        if self._place.type == "cuda" and _return_counters not in step_hooks(self._optimizer):
+            self._optimizer.register_step_pre_hook(_return_counters)
         self._states = self._optimizer.state
         self._state_tripwires: tuple[ContentsTripwire, StorageTripwire] | None = None
         self._lists = list(map(_params, self._groups))

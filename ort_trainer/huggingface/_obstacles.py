@@ -14,9 +14,8 @@ from torch import nn
 from transformers import TrainerCallback
 
 from ort_trainer._base.errors import ConfigError
-from ort_trainer._torch.compat import has_step_hooks
 from ort_trainer._torch.distributed.joining import launcher_setting
-from ort_trainer._torch.optimizers import optimizer_layers, wrap_optimizer
+from ort_trainer._torch.optimizers import has_step_hooks, optimizer_layers, wrap_optimizer
 
 # Those that run between a window's first forward pass and its update. A release may lack the private ones.
 _METHODS = (

@@ -163,7 +163,7 @@ def _contents(root, name):
         return json.loads(path.read_text().replace(str(root), ""))
     if path.suffix == ".pth":
         return torch.load(path, weights_only=False)["cpu"]
-    return torch.load(path) if path.suffix == ".pt" else None
+    return torch.load(path, "cpu") if path.suffix == ".pt" else None
 
 
 def assert_same_data(ours, theirs, where=""):

@@ -1,15 +1,19 @@
 """Our trainer beside `transformers`' on a real GPU."""
 
 import pytest
+import torch
 import transformers
 from accelerate.state import AcceleratorState
 
 from ort_trainer import huggingface
 from tests.huggingface.runs import FUSED, MODULE, llama, our_log, train_both, trainer_for
 
-pytestmark = pytest.mark.usefixtures("real_gpu")
-
 JOB = {"model": llama, "task": "tokens", "use_cpu": False, "gradient_accumulation_steps": 2, "eval_strategy": "epoch"}
+
+
+@pytest.fixture(autouse=True)
+def one_gpu(real_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # or `transformers` would use them all
 
 
 @pytest.mark.parametrize(("way", "smoothing"), [(FUSED, 0.0), (MODULE, 0.1)])

@@ -107,3 +107,16 @@ def test_the_self_check_runs_to_its_end_and_fails(unjudged):
     assert "Warning" not in result.output
     compared = [line for line in result.output.splitlines() if " speed " in line]
     assert [line.split()[0] for line in compared] == ["FAILED"] * 6
+
+
+@pytest.mark.parametrize("kind", ["fused", "capturable"])
+def test_pytorch_and_the_trainer_take_turns_with_one_optimizer(kind):
+    model, ((x, y),) = mlp().cuda(), classification_batches(1)
+    optimizer = torch.optim.AdamW(model.parameters(), **{kind: True})
+    trainer = ORTTrainer(model, None, optimizer, "cross_entropy", unchecked("cuda"))
+    for _ in range(2):
+        trainer.train_step(x, y)
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert all(state["step"].is_cuda for state in optimizer.state.values())
