@@ -73,6 +73,12 @@ def test_the_fit_guide():
     assert names["trainer"].train_step_info.step == 63 * len(names["loader"])
 
 
+def test_the_torch_compile_guide():
+    names = run(*examples(GUIDES / "torch-compile.md"))
+    assert names["loss"] < 0.5 and names["model"].peak == pytest.approx(names["model"].first(names["x"]).max().item())
+    assert names["output"].grad_fn.name() == "ORTModuleFunctionBackward"
+
+
 def test_the_optimizers_guide():
     names = run_guide("optimizers.md")
     info = names["trainer"].train_step_info
