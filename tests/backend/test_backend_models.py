@@ -37,6 +37,7 @@ def text(*shapes):
     return [{"input_ids": (ids := torch.randint(32, shape)), "labels": ids} for shape in shapes]
 
 
+@pytest.mark.slow  # a new interpreter. The other tests reach the backend through its entry point too
 def test_the_name_needs_no_import():
     script = """
 import sys, torch
@@ -81,6 +82,7 @@ def test_the_pretrained_wav2vec2(builds):
     assert_wav2vec2_trains_alike(model, [(2, 9000), (3, 10000), (2, 11111), (4, 8000)], builds, 1e-3)
 
 
+@pytest.mark.slow
 def test_experts_train_with_a_warning_for_their_products():
     config = transformers.MixtralConfig(num_hidden_layers=1, num_key_value_heads=1, num_local_experts=4, **SIZES)
     with pytest.warns(match="grouped_mm"):
