@@ -180,7 +180,7 @@ class BatchReader:
             arguments = self._by_description(self._desc, args, kwargs)
         elif self._has_loss_fn:
             arguments = self._split_label(args, kwargs, training)
-            if not arguments.label and kwargs.get("labels") is not None and (training or not self._labels_is_input):
+            if not arguments.label and kwargs.get("labels") is not None and (training or self._labels_is_label(args)):
                 arguments = self._split_labels(args, kwargs)
         else:
             arguments = _Arguments(args, kwargs, ())
@@ -213,6 +213,12 @@ class BatchReader:
         if not args or model_takes_all:
             return _Arguments(args, kwargs, ())
         return _Arguments(args[:-1], kwargs, args[-1:])
+
+    def _labels_is_label(self, args: tuple[Any, ...]) -> bool:
+        """Settles that for an evaluation. Before any training, `eval_step(x, labels=c)` is a call of the model."""
+        if self._training_count is None:
+            return not (args and "labels" in self._signature.parameters)
+        return not self._labels_is_input
 
     def _split_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         """Takes the keyword `labels` for the label. A forward that names it gets it too, as it may shape the output."""

@@ -153,3 +153,13 @@ def test_inputs_labels_and_outputs_nest():
         out = model(features)
     expected = [loss_fn(out, (y, -y)), out["first"], out["rest"][0]]
     torch.testing.assert_close(still_trainer(model, loss_fn=loss_fn).train_step(features, (y, -y)), expected)
+
+
+def test_a_conditional_model_evaluates_with_its_labels_before_any_training():
+    class Conditional(nn.Linear):
+        def forward(self, x, labels):
+            return super().forward(x) * labels
+
+    model, x, labels = Conditional(6, 3), torch.randn(5, 6), torch.randn(5, 1)
+    trainer = ORTTrainer(model, None, optim.SGDConfig(), "mse")
+    torch.testing.assert_close(trainer.eval_step(x, labels=labels), model(x, labels))
