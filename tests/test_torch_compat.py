@@ -328,6 +328,16 @@ def optimizer():
     return torch.optim.SGD([nn.Parameter(torch.ones(1))])
 
 
+def test_is_exporting():
+    class Asking(nn.Module):
+        def forward(self, x):
+            return x + compat.is_exporting()
+
+    x = torch.zeros(())
+    assert torch.export.export(Asking(), (x,)).module()(x) == 1
+    assert torch.compile(Asking(), backend="eager", fullgraph=True)(x) == 0
+
+
 @pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
 def test_step_hooks(optimizer, register):
     assert not compat.step_hooks(optimizer)

@@ -79,6 +79,11 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.11, Dynamo takes `torch.compiler.is_exporting` for true under `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Has `torch.compile` leave alone the function, and all that it calls, where compiled code happens to run it."""
     if UncompiledDispatchMode._should_skip_dynamo():

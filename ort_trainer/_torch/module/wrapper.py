@@ -10,7 +10,7 @@ from torch import nn
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._torch.capture.functional_model import is_running_a_model
-from ort_trainer._torch.compat import COMPILED_MODULE, ModuleOverAnother, own_modules
+from ort_trainer._torch.compat import COMPILED_MODULE, ModuleOverAnother, is_exporting, own_modules
 
 # Takes the positional and the keyword arguments of a call.
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -46,9 +46,9 @@ class Wrapper(ModuleOverAnother):
         vars(self).update(_signed_forward=_with_signature_of(plain.forward), _run_call=run)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_dynamo_compiling() and not is_exporting():
             return torch.compiler.disable(self._run_call)(args, kwargs)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or is_running_a_model():
+        if is_exporting() or torch.jit.is_tracing() or is_running_a_model():
             return self.module(*args, **kwargs)  # into the graph that someone is recording
         return self._run_call(args, kwargs)
 
