@@ -211,7 +211,6 @@ def test_a_dropped_trainer_is_freed():
     ("arguments", "error", "message"),
     [
         ({"model": 7}, ConfigError, "torch.nn.Module"),
-        ({"model": mlp().double()}, UnsupportedModelError, r"model\.float\(\)"),
         ({"model": mlp().to("meta")}, DeviceError, "meta"),
         ({"model": nn.LazyLinear(3)}, UnsupportedModelError, "Call the model once"),
         ({"model": mlp().requires_grad_(False)}, ConfigError, "no trainable weight"),

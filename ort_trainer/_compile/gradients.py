@@ -71,7 +71,7 @@ def add_gradients(graph: ir.Graph, loss_index: int, trainable: Collection[str], 
     if buffers:  # x - x is zero, or NaN if x is not finite
         output_squared_norm(op, BUFFER_FAULTS, [op.cast(op.Sub(x, x), ir.DataType.FLOAT) for x in buffers])
     if gradients:
-        output_squared_norm(op, SQUARED_NORM, list(gradients.values()))
+        output_squared_norm(op, SQUARED_NORM, [op.cast(x, ir.DataType.FLOAT) for x in gradients.values()])
     for weight, gradient in gradients.items():
         op.output(Port(Role.GRADIENT, names[weight]).name, gradient)
 

@@ -12,11 +12,13 @@ from ort_trainer._compile.fusions import fuse
 from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
 from ort_trainer._compile.lowering import lower
 from ort_trainer._compile.lowering.attention import expand_attention
+from ort_trainer._compile.lowering.doubles import round_where_needed
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS, guard_indices
 from ort_trainer._compile.lowering.precision import mark_products
 from ort_trainer._compile.lowering.recompute import recompute
+from ort_trainer._compile.narrowing import narrow_ports
 from ort_trainer._compile.pipeline import run_passes
-from ort_trainer._graph import passes, ports
+from ort_trainer._graph import half_ports, passes, ports
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NoiseSite, NoiseSupply, feed_noise
 from ort_trainer._graph.ports import Role
@@ -36,6 +38,7 @@ class StepGraph:
     index_origins: list[str] = field(default_factory=list)  # where in the model each count of INDEX_FAULTS is from
     multiplies_masks: bool = False  # see `Target.exact_masks`
     nothing_to_recompute: list[str] = field(default_factory=list)  # parts that the target names, and the model lacks
+    rounded_doubles: list[str] = field(default_factory=list)  # float64 operators that run in float32
     backward: ir.Model | None = None  # of a split step that has any gradient
 
     @property
@@ -112,11 +115,23 @@ def _lower(step: StepGraph, request: _Request) -> None:
     step.multiplies_masks = lower(step.model, request.target)
 
 
+def _round_doubles(step: StepGraph, request: _Request) -> None:
+    """Computes in float32 where the CPU has no float64 kernel. A split step is refused, as its caller has PyTorch."""
+    if not request.target.cuda and request.forward.split is None:
+        step.rounded_doubles = round_where_needed(step.model)
+
+
 def _recompute(step: StepGraph, request: _Request) -> None:
     """Has the backward pass compute activations again. No pass that merges equal nodes may follow."""
     if request.target.recompute and _has_gradients(step):
         results = [str(value.name) for value in request.forward.model.graph.outputs]
         step.nothing_to_recompute = recompute(step.model, request.target.recompute, [*results, INDEX_FAULTS])
+
+
+def _narrow(step: StepGraph, request: _Request) -> None:
+    """Casts at the ports whose tensors have 16 bits. A trainer's gradients stay float32."""
+    if types := half_ports.noted(request.forward.model):
+        narrow_ports(step.model, types, gradients=request.forward.split is not None)
 
 
 def _cut(step: StepGraph, request: _Request) -> None:
@@ -142,7 +157,9 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "expand": _expand,
     "differentiate": _differentiate,
     "lower": _lower,
+    "round_doubles": _round_doubles,
     "recompute": _recompute,
+    "narrow": _narrow,
     "cut": _cut,
     "drop_unused_inputs": _drop_unused_inputs,
 }

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._compile.lowering import elementwise, normalization
-from ort_trainer._graph import DOMAIN, add_input, attribute, operands, passes, ports, scalar_of, traits
+from ort_trainer._graph import DOMAIN, add_input, attribute, half_ports, operands, passes, ports, scalar_of, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.notes import GRADIENT, TRAINING_MODE
 from ort_trainer._graph.ports import Role
@@ -36,6 +36,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
     }
     passes.rewrite(model, rules)
     model.opset_imports.pop(DOMAIN, None)
+    half_ports.forget(model)
     passes.remove_unused_inputs(model, Role.STATE)
 
 

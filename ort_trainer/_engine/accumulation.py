@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from ort_trainer._graph.half_ports import computed_in
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.update import UpdatePrograms
@@ -29,16 +30,16 @@ class Accumulator:
         """Takes in a micro-batch. From one whose norm is not finite, they are only counted."""
         self.nonfinite |= not math.isfinite(norm)
         if not self.nonfinite:
-            totals = [self.sum_for(name, gradient.shape) for name, gradient in gradients.items()]
+            totals = [self.sum_for(name, gradient) for name, gradient in gradients.items()]
             self._into_sums.add(totals, list(gradients.values()))
             self.norm_bound += norm
         self.count += 1
 
-    def sum_for(self, name: str, shape: tuple[int, ...]) -> TensorRef:
-        """Returns a weight's running sum, started at zero if it has none."""
-        if name not in self.sums or self.sums[name].shape != shape:
-            if name not in self._memory or self._memory[name].shape != shape:
-                self._memory[name] = self._device.empty(shape)
+    def sum_for(self, name: str, like: TensorRef) -> TensorRef:
+        """Returns a weight's running sum, started at zero if it has none. `like` is the weight or its gradient."""
+        if not _fits(self.sums.get(name), like):
+            if not _fits(self._memory.get(name), like):
+                self._memory[name] = self._device.empty(like.shape, computed_in(like.dtype))
             self.sums[name] = self._memory[name]
             self._device.fill(self.sums[name], 0)
         return self.sums[name]
@@ -52,4 +53,8 @@ class Accumulator:
 
 def shared_names(gradients: Gradients, sums: Gradients) -> list[str]:
     """Returns the weights that are in both. The sum for a layer that has been replaced does not count."""
-    return [name for name, gradient in gradients.items() if name in sums and sums[name].shape == gradient.shape]
+    return [name for name, gradient in gradients.items() if _fits(sums.get(name), gradient)]
+
+
+def _fits(total: TensorRef | None, like: TensorRef) -> bool:
+    return total is not None and total.shape == like.shape and total.dtype == computed_in(like.dtype)

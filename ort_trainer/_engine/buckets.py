@@ -1,5 +1,6 @@
 """Flat memory in which many tensors travel between the ranks as a few."""
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Mapping
 
@@ -8,6 +9,7 @@ import onnx_ir as ir
 
 from ort_trainer._engine.partition import EvenShards
 from ort_trainer._engine.ranks import Ranks
+from ort_trainer._graph.half_ports import computed_in
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 
@@ -35,6 +37,11 @@ def _lay_out(memory: TensorRef, tensors: Collection[TensorRef]) -> list[TensorRe
     return [_view(memory, offset, like.shape, like.dtype) for offset, like in zip(offsets, tensors, strict=False)]
 
 
+def _like_gradients(weights: Iterable[TensorRef]) -> list[TensorRef]:
+    """Returns the shape and type of each weight's gradient, as a reference that must not be read."""
+    return [dataclasses.replace(weight, dtype=computed_in(weight.dtype)) for weight in weights]
+
+
 class GradientBuckets:
     """A place for the gradient of each weight, then a flag for each that says whether it has one.
 
@@ -43,12 +50,12 @@ class GradientBuckets:
 
     @staticmethod
     def bytes_for(weights: Collection[TensorRef]) -> int:
-        return sum(map(_padded, weights)) + 4 * len(weights)
+        return sum(map(_padded, _like_gradients(weights))) + 4 * len(weights)
 
     def __init__(self, weights: Mapping[str, TensorRef], memory: TensorRef, device: Device) -> None:
         size = self.bytes_for(weights.values()) // 4
         self.memory = _view(memory, 0, (size,), ir.DataType.FLOAT)
-        self.gradients = dict(zip(weights, _lay_out(memory, weights.values()), strict=True))
+        self.gradients = dict(zip(weights, _lay_out(memory, _like_gradients(weights.values())), strict=True))
         self._buckets = [self.memory.flat(start, min(start + _BUCKET, size)) for start in range(0, size, _BUCKET)]
         self._flags = self.memory.flat(size - len(weights), size)
         self._device = device
@@ -113,8 +120,8 @@ class ShardBuckets:
             start = end
             pieces = sent if rank == ranks.rank else received
             for piece in _pieces(shards, rank, weights):
-                pieces[memory.flat(end, end + piece.size)] = piece
-                end += piece.size
+                pieces[_view(memory, 4 * end, piece.shape, piece.dtype)] = piece
+                end += -(-piece.nbytes // 4)  # `memory` is float32, and the piece may have 16 bits
             self._buckets.append((rank, memory.flat(start, end)))
         self._pack = device.copier(list(sent), list(sent.values()))
         self._unpack = device.copier(list(received.values()), list(received))

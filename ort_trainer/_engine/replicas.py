@@ -12,6 +12,8 @@ from ort_trainer._engine.buckets import BufferBucket, GradientBuckets, ShardBuck
 from ort_trainer._engine.partition import EvenShards, WholeShards
 from ort_trainer._engine.ranks import MessageKind, Ranks
 from ort_trainer._engine.weights import Weights
+from ort_trainer._graph.passes import refuse
+from ort_trainer._runtime.gradient_memory import has_doubles
 from ort_trainer._runtime.program import Outcome
 from ort_trainer.optim.config import LambConfig
 
@@ -181,6 +183,8 @@ class Replicas:
         if key == self._laid_out_for:
             return
         trained = {name: refs[name] for name in sorted(weights.trainable)}
+        if has_doubles(trained.values()):
+            refuse(["float64 weights train in one process only."], "Call model.float(), or use ORTModule inside DDP.")
         self._checksum = zlib.crc32(ascii(agreement.outline(trained)).encode())
         # Leftovers come last, so that they move no gradient that a program has just written.
         placed = trained | {name: refs[name] for name in self._leftovers if name in refs}

@@ -208,7 +208,7 @@ class _Plan:
             state.accumulator.nonfinite = resume.get("spoiled", False)
             for name, array in sums.items():
                 state.accumulator.norm_bound = math.inf  # it is not saved
-                self._fill(state.accumulator.sum_for(name, self._refs[name].shape), array)
+                self._fill(state.accumulator.sum_for(name, self._refs[name]), array)
 
         self.actions.append(set_steps)
         self.restored.append(f"step {step} (update {updates})")

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import onnx_ir as ir
+
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._compile.update.algorithms import Algorithm, Group
 from ort_trainer._compile.update.builder import Clipping, gradient_scale
@@ -70,7 +72,10 @@ class Updater:
 
     def can_fuse(self, groups: Groups) -> bool:
         """Tells whether `apply` can add sums and measure the norm itself."""
-        return can_fuse(list(map(self._optimizer.algorithm, groups)), self._weights.device.target)
+        if not can_fuse(list(map(self._optimizer.algorithm, groups)), self._weights.device.target):
+            return False
+        refs = self._weights.refs()
+        return all(refs[name].dtype == ir.DataType.FLOAT for name in self._optimizer.group_of)
 
     def apply(self, totals: Totals, divisor: int, groups: Groups, settings: StepSettings) -> float:
         """Updates the weights that have a gradient. Returns the norm of the totals over the divisor."""
@@ -93,7 +98,7 @@ class Updater:
 
 @dataclass
 class _Subgroup:
-    """The weights of one group with the same number of updates behind them, which therefore share their scalars."""
+    """The weights of one group and type with as many updates behind them, which therefore share their scalars."""
 
     group: int
     updates: int
@@ -173,7 +178,7 @@ class _Plan:
 
     def _sort_weights(self, gradients: Gradients, groups: Groups) -> list[_Subgroup]:
         partition = self._optimizer.partition
-        subgroups: dict[tuple[int, int], _Subgroup] = {}
+        subgroups: dict[tuple[int, int, ir.DataType], _Subgroup] = {}
         for index, (names, algorithm) in enumerate(zip(self._optimizer.members, self._algorithms, strict=True)):
             for name in names:
                 weight = self._refs[name]
@@ -181,7 +186,7 @@ class _Plan:
                     continue
                 self._updated.append(weight)
                 state, updates = self._completed_state(name, algorithm, groups[index])
-                subgroup = subgroups.setdefault((index, updates), _Subgroup(index, updates))
+                subgroup = subgroups.setdefault((index, updates, weight.dtype), _Subgroup(index, updates))
                 row = [partition.part(name, gradients[name]), partition.part(name, weight)]
                 if row[0].size:  # a rank with no part of the weight still counts its updates
                     subgroup.rows.append(row + [state[slot] for slot in algorithm.slots])
@@ -194,14 +199,15 @@ class _Plan:
         device = self._weights.device
         partition = self._optimizer.partition
         shape = partition.part_shape(name, self._refs[name].shape)
+        dtype = self._refs[name].dtype
         state = self._optimizer.state(name)
         entries = {}
         for slot in algorithm.slots:
             if slot not in state:
-                entries[slot] = device.empty(shape)
+                entries[slot] = device.empty(shape, dtype)
                 device.fill(entries[slot], group.get("initial_accumulator_value", 0))
             elif state[slot].shape != shape:
-                entries[slot] = device.empty(shape)
+                entries[slot] = device.empty(shape, dtype)
                 device.copy([entries[slot]], [partition.part(name, state[slot])])
         if algorithm.counts_steps and STEP not in state:
             entries[STEP] = self._optimizer.new_counter(self._new_entries.values())
@@ -230,4 +236,6 @@ class _Plan:
         sums = totals.sums or {}
         accumulated = tuple(numbered(gradients[name], sums[name]) for name in shared_names(totals.gradients, sums))
         measured = numbered(*(gradients[name] for name in sorted(gradients))) if totals.norm is None else ()
-        return tuple(positions), UpdateSpec(tuple(tensor.shape for tensor in positions), accumulated, measured, groups)
+        shapes = tuple(tensor.shape for tensor in positions)
+        types = tuple(tensor.dtype for tensor in positions)
+        return tuple(positions), UpdateSpec(shapes, accumulated, measured, groups, types)

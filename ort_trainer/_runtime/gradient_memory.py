@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
+import onnx_ir as ir
 
+from ort_trainer._graph.half_ports import computed_in
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 
@@ -24,9 +26,15 @@ class GradientMemory:
             self._gradients = dict(self.places())
         for name, weight in weights.items():
             known = self._gradients.get(name)
-            if known is None or known.shape != weight.shape:
-                self._gradients[name] = self._device.empty(weight.shape, weight.dtype)
+            dtype = computed_in(weight.dtype)
+            if known is None or (known.shape, known.dtype) != (weight.shape, dtype):
+                self._gradients[name] = self._device.empty(weight.shape, dtype)
         return {name: self._gradients[name] for name in weights}
+
+
+def has_doubles(tensors: Iterable[TensorRef]) -> bool:
+    """Graphs measure a norm in float32, which is too coarse to clip these by."""
+    return any(tensor.dtype == ir.DataType.DOUBLE for tensor in tensors)
 
 
 def exact_norm(tensors: Iterable[TensorRef], device: Device) -> float:

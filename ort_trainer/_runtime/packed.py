@@ -59,13 +59,15 @@ class PackedStep:
     index_origins: list[str]
     multiplies_masks: bool
     nothing_to_recompute: list[str]
+    rounded_doubles: list[str]
     backward: PackedModel | None = None
 
     @classmethod
     def of(cls, step: StepGraph, target: Target) -> "PackedStep":
         model = PackedModel.of(step.model, target)
         backward = None if step.backward is None else PackedModel.of(step.backward, target)
-        return cls(model, step.noise, step.index_origins, step.multiplies_masks, step.nothing_to_recompute, backward)
+        notes = step.index_origins, step.multiplies_masks, step.nothing_to_recompute, step.rounded_doubles
+        return cls(model, step.noise, *notes, backward)
 
     def to_bytes(self) -> bytes:
         """Returns a line of JSON, followed by the ONNX models."""

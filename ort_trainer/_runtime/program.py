@@ -20,10 +20,10 @@ from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm
+from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm, has_doubles
 from ort_trainer._runtime.noise import keys_for_run, site_keys
 from ort_trainer._runtime.packed import PackedModel, PackedStep
-from ort_trainer._runtime.session import HostResult, Session
+from ort_trainer._runtime.session import HostResult, Session, require_bindable
 from ort_trainer._runtime.step_cache import StepCache
 
 NoiseShapes = list[tuple[int, ...]]
@@ -69,6 +69,8 @@ class Program:
         self.step = self._step_for(device.target)
         for part in self.step.nothing_to_recompute:
             warn(f"The option graph_transformer asks to recompute {part}, but the model has none.")
+        if operators := ", ".join(self.step.rounded_doubles):
+            warn(f"ONNX Runtime has no float64 kernel for {operators} on the CPU, so that is computed in float32.")
         self._device = device
         self._gradient_memory = gradient_memory
         self._trained = list(self.step.model.names(Role.GRADIENT))
@@ -131,6 +133,7 @@ class Program:
 
 def load(model: PackedModel, device: Device) -> Session:
     """Opens a session for a user's model. Raises UnsupportedModelError if the runtime refuses it."""
+    require_bindable(model.types.values())
     try:
         with progress.stage("opening the session"):
             return device.open_packed(model)
@@ -138,7 +141,8 @@ def load(model: PackedModel, device: Device) -> Session:
         raise
     except Exception as error:
         raise UnsupportedModelError(
-            f"ONNX Runtime cannot load this model: {error}\nIts kernels cover float32 best: keep to that type."
+            f"ONNX Runtime cannot load this model: {error}\n"
+            "Its kernels cover float32 best, and many lack float64. Keep that part of the model in float32."
         ) from error
 
 
@@ -157,6 +161,7 @@ class _BoundStep:
         self._step = step
         self._device = device
         self._gradients = gradients
+        self._has_doubles = has_doubles(gradients.values())
         self._buffers = buffers
         self._varying_numbers = varying_numbers
         self._batch_names = step.model.numbered(Role.BATCH)
@@ -192,7 +197,7 @@ class _BoundStep:
                 session.request_output(name)
         del draws  # alive until here
         norm = math.sqrt(self._squared_norm)
-        if norm == math.inf:
+        if norm == math.inf or self._has_doubles:
             norm = exact_norm(self._gradients.values(), self._device)
         return Outcome(outputs, self._gradients, norm, self._buffers, not self._buffer_faults, self._state)
 

@@ -1,13 +1,14 @@
 """An ONNX Runtime session whose inputs and outputs are bound by address."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from ort_trainer._graph.passes import refuse
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
 
 _SMALL_INPUT = 1 << 15  # bytes
@@ -15,6 +16,15 @@ _SMALL_INPUT = 1 << 15  # bytes
 # An empty tensor has address 0, which the runtime refuses.
 _PLACEHOLDER = np.zeros(1, np.int64)
 NOWHERE = _PLACEHOLDER.ctypes.data
+
+
+def require_bindable(types: Iterable[ir.DataType]) -> None:
+    """Refuses bfloat16 on a runtime that binds only the types of NumPy."""
+    if not hasattr(ort.OrtValue, "ortvalue_from_numpy_with_onnx_type") and ir.DataType.BFLOAT16 in types:
+        refuse(
+            [f"it has bfloat16 tensors, which ONNX Runtime {ort.__version__} cannot be given."],
+            "Upgrade onnxruntime, or call model.float().",
+        )
 
 
 class HostResult(TensorRef):
@@ -63,7 +73,7 @@ class Session:
                 self._binding.bind_input(name, *self._placed(name, tensor))
                 return
             # Copying a small input is quicker than binding it.
-            copy = TensorRef.of_array(np.empty(tensor.shape, self._types[name]))
+            copy = TensorRef.of_array(np.empty(tensor.shape, tensor.dtype.numpy()))
             known = self._copies[name] = copy, copy.nbytes
             self.bind_input(name, copy)
         ctypes.memmove(known[0].address, tensor.address, known[1])
@@ -78,7 +88,7 @@ class Session:
     def requested_outputs(self, count: int) -> list[TensorRef]:
         """Returns the first outputs of the last run, in memory that belongs to the caller."""
         values = self._binding.get_outputs_as_ortvaluevector()
-        return [HostResult(values[index].numpy()) for index in range(count)]
+        return [self._borrowed(values[index]) for index in range(count)]
 
     def borrowed_outputs(self, start: int, stop: int) -> list[TensorRef]:
         """Returns these outputs of the last run where they are. Each `owner` keeps its part of the runtime's memory."""
@@ -86,7 +96,7 @@ class Session:
         return [self._borrowed(values[index]) for index in range(start, stop)]
 
     def _borrowed(self, value: Any) -> TensorRef:
-        if self._has_types_of_numpy:
+        if self._has_types_of_numpy or not isinstance(_element_type(ir.DataType(value.element_type())), int):
             return HostResult(value.numpy())
         return TensorRef(value.data_ptr(), tuple(value.shape()), ir.DataType(value.element_type()), HOST, value)
 

@@ -12,11 +12,12 @@ from ort_trainer._compile.gradients import SQUARED_NORM
 from ort_trainer._compile.update.in_place import UpdateSpec, compile_update
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.gradient_memory import exact_norm
+from ort_trainer._runtime.gradient_memory import exact_norm, has_doubles
 
 _MAX_PROGRAMS = 8
 
 _shape = attrgetter("shape")
+_dtype = attrgetter("dtype")
 
 
 class UpdateProgram:
@@ -76,12 +77,15 @@ class UpdatePrograms:
         """Adds each addend to the total at its position."""
         tensors = *totals, *addends
         pairs = tuple(enumerate(range(len(totals), len(tensors))))
-        self.program_for(UpdateSpec(tuple(map(_shape, tensors)), accumulated=pairs)).run(tensors)
+        spec = UpdateSpec(tuple(map(_shape, tensors)), accumulated=pairs, types=tuple(map(_dtype, tensors)))
+        self.program_for(spec).run(tensors)
 
     def norm(self, gradients: Mapping[str, TensorRef]) -> float:
         """Returns the joint norm, which is finite if all gradients are."""
         # In the order of the names, so that the rounding does not depend on which gradient came first.
         tensors = tuple(map(gradients.__getitem__, sorted(gradients)))
+        if has_doubles(tensors):
+            return exact_norm(tensors, self._device)
         spec = UpdateSpec(tuple(map(_shape, tensors)), measured=tuple(range(len(tensors))))
         norm = self.program_for(spec).run(tensors)
         return norm if math.isfinite(norm) else exact_norm(tensors, self._device)

@@ -19,9 +19,11 @@ from ort_trainer._runtime.program import Outcome
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
 from ort_trainer._torch.capture.reference import Reference, Results, named_values, take_reference
 from ort_trainer._torch.capture.rng import Draws, PinnedRandomness
+from ort_trainer._torch.capture.wide_run import WideRun
 from ort_trainer._torch.on_cpu import moved_to_cpu
 from ort_trainer._torch.spilling import spilled_activations
 from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._torch.tracing.values import HALVES
 
 _logger = logging.getLogger("ort_trainer")
 
@@ -51,6 +53,9 @@ def check_against_pytorch(
 
     `reference` is PyTorch's result for this very batch and state, if the eager run has left one.
     """
+    if reference is not None and functional.python.halves:  # it has rounded where the graph does not
+        reference.values = reference.gradients = {}
+        reference = None
     if reference is not None and reference.draws.mask_sizes:
         # That PyTorch has drawn the masks in the graph's order is a guess, so only an agreement counts.
         if trial.can_run_step(reference.draws.stream, reference.draws.mask_sizes):
@@ -133,17 +138,21 @@ def _reference_for_device(
 
 
 def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], draws: Draws, nudge: float = 0.0) -> Reference:
+    wide_run = WideRun(functional.python.halves)
     with plain_autograd(), functional.sandbox():
         state = functional.detached_state()
         inputs = functional.private_inputs(inputs)
         if nudge:
-            _nudge([*(state[name] for name in state if not functional.may_write(name)), *inputs], nudge)
-        with PinnedRandomness(draws):
+            _nudge([*(state[name] for name in state if not functional.may_write(name)), *inputs], nudge, wide_run)
+        with wide_run if functional.python.halves else contextlib.nullcontext(), PinnedRandomness(draws):
             result = functional.run(state, inputs, backward=functional.training)
-    return take_reference(functional, state, result, draws)
+    reference = take_reference(functional, state, result, draws)
+    for tensors in (reference.values, reference.gradients):
+        tensors.update({name: wide_run.wide(tensor) for name, tensor in tensors.items()})
+    return reference
 
 
-def _nudge(tensors: Sequence[Tensor], nudge: float) -> None:
+def _nudge(tensors: Sequence[Tensor], nudge: float, wide_run: WideRun) -> None:
     """Gives each floating tensor new data, with every element off by a random share of about this size."""
     factors = 1 + nudge * torch.randn(_NUDGE_PERIOD, generator=torch.Generator().manual_seed(0))
     start = 0
@@ -151,7 +160,11 @@ def _nudge(tensors: Sequence[Tensor], nudge: float) -> None:
         if tensor.is_floating_point():
             end = start + tensor.numel()
             repeated = factors.repeat(end // _NUDGE_PERIOD + 1)[start:end]
-            tensor.data = tensor.data * repeated.view(tensor.shape).to(tensor)
+            if tensor.dtype in HALVES:  # which would round the nudge away
+                tensor.data = tensor.data.clone()
+                wide_run.shadow(tensor).mul_(repeated.view(tensor.shape))
+            else:
+                tensor.data = tensor.data * repeated.view(tensor.shape).to(tensor)
             start = end % _NUDGE_PERIOD
 
 
@@ -211,7 +224,16 @@ def _finite_norm(tensor: Tensor) -> float:
 
 def _distance(a: Tensor, b: Tensor) -> float:
     """Returns the norm of the difference, in which equal infinities and NaNs count as none."""
+    if a.dtype in HALVES and b.dtype == torch.float32:
+        a = _before_rounding(a, b)
     a, b = (x if x.is_floating_point() else x.double() for x in (a, b))
     pieces = zip(a.reshape(-1).split(_PIECE), b.reshape(-1).split(_PIECE), strict=True)
     distance = math.hypot(*(_norm(x - y) for x, y in pieces))
     return distance if math.isfinite(distance) else _norm((a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0))
+
+
+def _before_rounding(narrow: Tensor, expected: Tensor) -> Tensor:
+    """Moves each element toward the expected one, by as much as rounding that one to 16 bits would move it."""
+    rounded = expected.to(narrow.dtype)
+    room = (rounded - expected).abs().nan_to_num(0, 0, 0)
+    return torch.where(narrow == rounded, expected, narrow + (expected - narrow).clamp(-room, room))

@@ -83,6 +83,19 @@ class _CpuMode(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def cpu_autocast(dtype: torch.dtype) -> Iterator[None]:
+    """Does what `torch.autocast("cpu", dtype)` does, but also inside `moved_to_cpu`."""
+    was_enabled, earlier = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    try:
+        torch.set_autocast_enabled("cpu", True)
+        torch.set_autocast_dtype("cpu", dtype)
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", was_enabled)
+        torch.set_autocast_dtype("cpu", earlier)
+
+
 def _is_gpu(device: Any) -> bool:
     return type(device) is int or (isinstance(device, str | torch.device) and torch.device(device).type == "cuda")
 

@@ -42,7 +42,7 @@ def as_ref(tensor: Tensor) -> TensorRef:
 def as_tensor(ref: TensorRef) -> Tensor:
     """Returns a tensor over the same memory. If that is not PyTorch's and on a GPU, `ref` must outlive it."""
     owner = ref.owner
-    if type(ref) is HostResult:
+    if type(ref) is HostResult and owner.dtype.isbuiltin == 1:
         return torch.from_numpy(owner)
     if type(owner) is np.ndarray and owner.shape == ref.shape and owner.dtype.isbuiltin == 1:
         return torch.from_numpy(owner)

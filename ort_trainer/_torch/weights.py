@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from ort_trainer._engine.weights import FixedTensors, Weights
 from ort_trainer._graph.passes import refuse
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
+from ort_trainer._runtime.session import require_bindable
 from ort_trainer._torch import on_cpu
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.compat import accumulation_hooks, gradient_hooks, is_flat_parameter, write_count
@@ -24,11 +26,12 @@ from ort_trainer._torch.spilling import spilled_activations
 from ort_trainer._torch.tensors import as_ref
 from ort_trainer._torch.watch.tripwires import StorageTripwire
 
+_TRAINED_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
 
 class ModuleWeights(Weights):
     """`tensors` has those of the model, of the loss and of a `torch.optim` optimizer, but not the fixed ones."""
 
-    trained_types: tuple[torch.dtype, ...] = (torch.float32,)  # the update's kernels have no other
     is_in_autograd = False  # whether a graph of the user's leads to them
 
     def __init__(
@@ -140,11 +143,13 @@ class ModuleWeights(Weights):
         if not self._is_on_host:
             self._check_devices()
         trained = {name: tensor for name, tensor in self.tensors.items() if name in self.trainable}
-        others = [name for name, tensor in trained.items() if tensor.dtype not in self.trained_types]
+        others = [name for name, tensor in trained.items() if tensor.dtype not in _TRAINED_TYPES]
         refuse(
-            (f"{name!r} is {trained[name].dtype}, but only float32 trains." for name in others[:3]),
-            "Call model.float(). For 16-bit compute over such weights, set the option mixed_precision.enabled.",
+            (f"{name!r} is {trained[name].dtype}, which does not train here." for name in others[:3]),
+            "Freeze it, or make it float32, bfloat16, float16 or float64.",
         )
+        if any(tensor.dtype == torch.bfloat16 for tensor in self.tensors.values()):
+            require_bindable([ir.DataType.BFLOAT16])
         sparse = [name for name, tensor in self.tensors.items() if tensor.layout is not torch.strided]
         refuse(f"{name!r} is sparse. Store it dense." for name in sparse)
         spans = sorted((t.data_ptr(), t.nbytes, name) for name, t in self.tensors.items() if t.numel())

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import torch
 from accelerate import Accelerator
 from accelerate.utils import AutocastKwargs, DistributedType, DynamoBackend
 from torch import nn
@@ -16,15 +15,15 @@ from ort_trainer._base.validation import warn
 BACKEND = "onnxrt"
 
 _USE_TORCHRUN = "For several devices, launch with torchrun, which keeps the whole model on each."
-_IN_FLOAT32 = "Leave it out, and evaluate in float32."
+_AS_LOADED = "Leave it out, and load the model in the type to evaluate in."
 # The arguments that must be off, each with its way out.
 _REFUSED = {
     "deepspeed": _USE_TORCHRUN,
     "fsdp": _USE_TORCHRUN,
     "parallelism_config": _USE_TORCHRUN,
     "use_liger_kernel": "Leave it out: ONNX Runtime has kernels of its own.",
-    "bf16_full_eval": _IN_FLOAT32,
-    "fp16_full_eval": _IN_FLOAT32,
+    "bf16_full_eval": _AS_LOADED,
+    "fp16_full_eval": _AS_LOADED,
 }
 _LAYOUTS = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 _HALF_TYPES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -53,15 +52,11 @@ def check_accelerator(accelerator: Accelerator) -> None:
         raise _refusal(f"the torch.compile backend {backend!r}", way_out)
 
 
-def check_model(model: nn.Module, *, training: bool) -> None:
+def check_model(model: nn.Module) -> None:
     if getattr(model, "hf_quantizer", None) is not None:
         raise _refusal("a quantized model", "Load it without a quantization_config.")
     if len({weight.device for weight in model.parameters()}) > 1:
         raise _refusal("a model that is spread over several devices", "Load it without a device_map.")
-    for name, weight in model.named_parameters():
-        if training and weight.requires_grad and weight.dtype != torch.float32:
-            way_out = "Load the model with dtype=torch.float32, or call model.float()."
-            raise _refusal(f"training {name!r} in {weight.dtype}", way_out)
 
 
 def settle_config(model: nn.Module, args: Any) -> None:

@@ -70,7 +70,7 @@ class Steps:
     def _training_step(self, step: Callable[..., Tensor], model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         trainer = self._trainer
         if self._run.state is not trainer.state:
-            _arguments.check_model(trainer.model, training=True)
+            _arguments.check_model(trainer.model)
             self._run = _Run(trainer.state)
         run = self._run
         if not run.is_in_window:
@@ -160,7 +160,7 @@ class Steps:
         trainer = self._trainer
         calls = self._calls
         if calls is None or calls.model is not trainer.model or not self._is_current:
-            _arguments.check_model(trainer.model, training=False)
+            _arguments.check_model(trainer.model)
             if trainer.is_in_train:
                 _arguments.settle_config(trainer.model, trainer.args)
             options = _arguments.model_options(trainer.model, trainer.args, trainer.accelerator)

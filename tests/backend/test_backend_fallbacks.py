@@ -10,8 +10,7 @@ from torch import nn
 from ort_trainer import UnsupportedModelError
 from ort_trainer._compile.autodiff.rules import RULES
 from ort_trainer._torch.tracing.tensor import TracedTensor
-from tests.backend.compiling import assert_same, assert_trains_alike, compiled
-from tests.support import Lambda
+from tests.backend.compiling import assert_same, compiled
 
 CALLS = []
 
@@ -117,13 +116,6 @@ def test_an_operator_that_needs_a_build_for_each_size_gets_only_a_few(builds):
     before = builds()
     assert_same(function, *calls(*range(9, 14)), options=None)
     assert builds() == before
-
-
-def test_bfloat16_weights_train_in_pytorch():
-    model = Lambda(lambda self, x: self.layer(x).square().mean(), layer=nn.Linear(4, 4)).bfloat16()
-    with pytest.warns(match="linear.*bfloat16") as caught:
-        assert_trains_alike(model, [{"x": torch.randn(rows, 4).bfloat16()} for rows in (2, 3, 4)], None, tolerance=0)
-    assert len(warnings_of_ours(caught)) == 1
 
 
 def test_a_sparse_gradient_stays_sparse():

@@ -35,11 +35,6 @@ def test_another_compiler_is_refused(tmp_path):
         trainer_for(huggingface.Trainer, tmp_path, torch_compile=True)
 
 
-def test_weights_in_16_bits_are_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"torch\.bfloat16.*dtype=torch\.float32"):
-        trainer_for(huggingface.Trainer, tmp_path, lambda: bert().to(torch.bfloat16)).train()
-
-
 def test_bf16_on_the_cpu_gives_the_results_of_float32(tmp_path):
     def make(kind, folder):
         return trainer_for(kind, folder, bf16=kind is not transformers.Trainer, eval_strategy="epoch")

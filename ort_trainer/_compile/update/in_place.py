@@ -6,7 +6,7 @@ cache from one node to the next, and small ones are joined, so that they share t
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ort_trainer._compile.update.multi_tensor import MultiTensorOp, Scalars
 from ort_trainer._compile.update.numbers import DOUBLE, Traced
 from ort_trainer._graph import add_input, dataflow, new_model
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.half_ports import computed_in
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._graph.target import Target
 from ort_trainer._native.table import MULTI_TENSOR_KERNELS, MultiTensorKernel
@@ -53,6 +54,7 @@ class UpdateSpec(NamedTuple):
     accumulated: tuple[tuple[int, ...], ...] = ()  # the second tensor of each pair is added to the first
     measured: tuple[int, ...] = ()  # the output SQUARED_NORM covers these
     groups: tuple[UpdateGroup, ...] = ()
+    types: tuple[ir.DataType, ...] = ()  # of the tensors, which are float32 if this is empty
 
 
 class Piece(NamedTuple):
@@ -84,9 +86,9 @@ def can_fuse(algorithms: Sequence[Algorithm], target: Target) -> bool:
 
 
 def compile_update(spec: UpdateSpec, target: Target) -> UpdateGraph:
-    clips = any(group.clips for group in spec.groups)
-    graph = UpdateGraph(new_model(), scalar_type=DOUBLE if clips else _FLOAT)
-    builder = _InPlaceBuilder(graph, list(map(math.prod, spec.shapes)), target)
+    needs_doubles = any(group.clips for group in spec.groups) or DOUBLE in spec.types
+    graph = UpdateGraph(new_model(), scalar_type=DOUBLE if needs_doubles else _FLOAT)
+    builder = _InPlaceBuilder(graph, spec, target)
     builder.accumulate(spec.accumulated)
     if spec.measured:
         builder.measure(spec.measured)
@@ -98,10 +100,11 @@ def compile_update(spec: UpdateSpec, target: Target) -> UpdateGraph:
 class _InPlaceBuilder(UpdateBuilder):
     """The host computes the scalars, which are inputs."""
 
-    def __init__(self, graph: UpdateGraph, sizes: list[int], target: Target) -> None:
+    def __init__(self, graph: UpdateGraph, spec: UpdateSpec, target: Target) -> None:
         super().__init__(Builder(graph.model.graph), {})
         self._graph = graph
-        self._sizes = sizes
+        self._sizes = list(map(math.prod, spec.shapes))
+        self._types = spec.types or (_FLOAT,) * len(spec.shapes)
         self._target = target
 
     def read(self, key: Any) -> ir.Value:
@@ -127,10 +130,10 @@ class _InPlaceBuilder(UpdateBuilder):
     def optimize(self, index: int, group: UpdateGroup, measured: Sequence[int]) -> None:
         """Applies the group's algorithm, with the scalars that the host gives for this index."""
         op = self.op
-        kernel = self._kernel_for(group.algorithm)
+        kernel = self._kernel_for(group.algorithm, group.rows)
         if kernel is None:
             assert not measured, "blocks cannot follow another stage"
-            self._apply_in_blocks(group.algorithm, Scalars(functools.partial(self._scalar, index)), group.rows)
+            self._apply_in_blocks(group.algorithm, functools.partial(self._scalar, index), group.rows)
             return
         vector = self._vector([Scalar(index, key) for key in kernel.scalars])
         if group.clips:
@@ -143,13 +146,15 @@ class _InPlaceBuilder(UpdateBuilder):
     def apply(self, operation: MultiTensorOp, numbers: Mapping[str, Any], rows: Sequence[Row]) -> None:
         assert not numbers, "scalars come through `optimize`"
         rows = [row for row in rows if self._sizes[row[0]]]
-        kernel = self._kernel_for(operation)
+        kernel = self._kernel_for(operation, rows)
         if kernel is None:
-            self._apply_in_blocks(operation, Scalars(numbers.__getitem__), rows)
+            self._apply_in_blocks(operation, numbers.__getitem__, rows)
         elif rows:
             self._apply_kernel(kernel, rows)
 
-    def _kernel_for(self, operation: MultiTensorOp) -> MultiTensorKernel | None:
+    def _kernel_for(self, operation: MultiTensorOp, rows: Sequence[Row]) -> MultiTensorKernel | None:
+        if any(self._types[tensor] != _FLOAT for row in rows for tensor in row):
+            return None
         return MULTI_TENSOR_KERNELS[operation.kernel] if self._target.native and operation.kernel else None
 
     def _apply_kernel(self, kernel: MultiTensorKernel, rows: Sequence[Row], scalars: ir.Value | None = None) -> None:
@@ -160,7 +165,18 @@ class _InPlaceBuilder(UpdateBuilder):
             self._output(self._whole(tensor), result)
             self.written[tensor] = result
 
-    def _apply_in_blocks(self, operation: MultiTensorOp, scalars: Scalars, rows: Sequence[Row]) -> None:
+    def _apply_in_blocks(
+        self, operation: MultiTensorOp, scalar: Callable[[str], ir.Value], rows: Sequence[Row]
+    ) -> None:
+        """Computes in the type of a row's first tensor, a gradient. That is float32 for a 16-bit weight."""
+        for dtype in dict.fromkeys(self._types[row[0]] for row in rows):
+            scalars = Scalars(functools.partial(self._cast_scalar, scalar, dtype))
+            self._apply_to_one_type(operation, scalars, [row for row in rows if self._types[row[0]] == dtype])
+
+    def _cast_scalar(self, scalar: Callable[[str], ir.Value], dtype: ir.DataType, key: str) -> ir.Value:
+        return self.op.cast(scalar(key), dtype)
+
+    def _apply_to_one_type(self, operation: MultiTensorOp, scalars: Scalars, rows: Sequence[Row]) -> None:
         row_of = {row[0]: row for row in rows}
         for block in self._blocks(list(row_of), operation.elementwise):
             pieces_by_row = [[piece._replace(tensor=tensor) for tensor in row_of[piece.tensor]] for piece in block]
@@ -193,14 +209,14 @@ class _InPlaceBuilder(UpdateBuilder):
             yield small
 
     def _joined(self, pieces: Sequence[Piece]) -> ir.Value:
-        parts = list(map(self._input, pieces))
+        parts = [self.op.cast(self._input(piece), computed_in(self._types[piece.tensor])) for piece in pieces]
         return parts[0] if len(parts) == 1 else self.op.Concat(*parts, axis=0)
 
     def _split(self, pieces: Sequence[Piece], value: ir.Value) -> None:
         lengths = [piece.stop - piece.start for piece in pieces]
         parts = [value] if len(pieces) == 1 else self.op.node("Split", [value, lengths], outputs=len(pieces))
         for piece, part in zip(pieces, parts, strict=True):
-            self._output(piece, part)
+            self._output(piece, self.op.cast(part, self._types[piece.tensor]))
 
     def _whole(self, tensor: int) -> Piece:
         return Piece(tensor, 0, self._sizes[tensor])
@@ -208,7 +224,7 @@ class _InPlaceBuilder(UpdateBuilder):
     def _input(self, piece: Piece) -> ir.Value:
         name = Port(Role.STATE, len(self._graph.inputs)).name
         self._graph.inputs[name] = piece
-        return add_input(self.op.graph, name, _FLOAT, [piece.stop - piece.start])
+        return add_input(self.op.graph, name, self._types[piece.tensor], [piece.stop - piece.start])
 
     def _output(self, piece: Piece, value: ir.Value) -> None:
         name = Port(Role.NEXT, len(self._graph.outputs)).name

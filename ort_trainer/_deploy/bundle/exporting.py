@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ort_trainer._base.errors import ExportMismatchError
+from ort_trainer._base.errors import ConfigError, ExportMismatchError
 from ort_trainer._base.validation import warn
 from ort_trainer._deploy.bundle import layout, schedule
 from ort_trainer._deploy.bundle.graphs import BatchGraph, batch_graph
@@ -22,6 +22,7 @@ from ort_trainer._engine.programs import Programs
 from ort_trainer._engine.train_state import TrainState
 from ort_trainer._engine.updater import clipping_for
 from ort_trainer._graph import OPSET
+from ort_trainer._graph.half_ports import HALVES, widened
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._graph.tensor_ref import HOST
 
@@ -39,6 +40,7 @@ class BundleExport:
 
     def write(self, folder: Path, source: Source, example: Batch, updates: int | None, *, check: bool) -> None:
         state = self._state
+        self._check_types()
         self._warn_of_differences()
         batch, training, evaluating = source.bundle_graphs(example)
         gradient = batch_graph(training, self._train_state.stream(0), state, training=True)
@@ -71,6 +73,14 @@ class BundleExport:
             "tensors": {name: [array.dtype.name, array.shape] for name, array in state.tensors.items()},
         }
         write_bundle(folder, manifest, graphs, state.tensors, state.rest | {"user_dict": notes})
+
+    def _check_types(self) -> None:
+        refs = self._weights.refs()
+        types = {refs[name].dtype for name in self._weights.trainable}
+        if ir.DataType.DOUBLE in types:
+            raise ConfigError("A bundle trains in float32, and this model trains in float64. Call model.float() first.")
+        if not types.isdisjoint(HALVES):
+            warn("The bundle trains float32 copies of the 16-bit weights. Loading it back into this model rounds them.")
 
     def _warn_of_differences(self) -> None:
         if self._train_state.scaling.is_mixed:
@@ -119,7 +129,8 @@ class BundleExport:
         """Runs all three graphs, and compares the gradients with the trainer's, which have a check of their own."""
         train_state = self._train_state
         device = self._weights.device
-        arrays = self._state.tensors | dict(zip(batch.call.names, map(device.to_host, batch.tensors), strict=True))
+        inputs = (widened(device.to_host(tensor)) for tensor in batch.tensors)
+        arrays = self._state.tensors | dict(zip(batch.call.names, inputs, strict=True))
         arrays |= run_plainly(graphs["gradient"], arrays, device.target.threads)
         run_plainly(graphs["update"], arrays, device.target.threads)
         run_plainly(graphs["evaluation"], arrays, device.target.threads)

@@ -12,7 +12,7 @@ from ort_trainer._compile.step import compile_step
 from ort_trainer._deploy.bundle import layout, noise
 from ort_trainer._deploy.bundle.state import State
 from ort_trainer._deploy.source import NamedGraph
-from ort_trainer._graph import add_input, is_used, passes, ports, size_checks
+from ort_trainer._graph import add_input, half_ports, is_used, passes, ports, size_checks
 from ort_trainer._graph.builder import INT64
 from ort_trainer._graph.ports import Role
 from ort_trainer._graph.target import Target
@@ -53,6 +53,7 @@ def batch_graph(named: NamedGraph, stream: tuple[int, ...], state: State, *, tra
     named.interface.apply(model)
     common.NameFixPass()(model)
     passes.remove_traces(model)
+    half_ports.forget(model)
     written = {str(value.name): keys[name] for name, value in buffers.items()}
     return BatchGraph(model, batch, outputs, list(gradients), written)
 

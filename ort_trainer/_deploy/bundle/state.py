@@ -15,6 +15,7 @@ from ort_trainer._engine import snapshot
 from ort_trainer._engine.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAMES
 from ort_trainer._engine.train_state import TrainState
 from ort_trainer._graph import add_input
+from ort_trainer._graph.half_ports import widened
 from ort_trainer._graph.tensor_ref import TensorRef
 
 
@@ -62,10 +63,10 @@ class State:
         if name not in self._refs:  # each capture numbers those in its own way
             identity = tensor.address, tensor.shape, tensor.dtype
             key = self._outsiders.setdefault(identity, f"constant/{len(self._outsiders)}")
-            self.tensors[key] = self._weights.device.to_host(tensor)
+            self.tensors[key] = widened(self._weights.device.to_host(tensor))
             return key
         key = layout.MODEL + name
-        self.tensors[key] = self._weights.device.to_host(tensor)
+        self.tensors[key] = widened(self._weights.device.to_host(tensor))
         if key not in self.places:
             saved = [alias for alias, first in self._weights.saved.items() if first == name]
             paths = [["model", "full_precision", alias] for alias in saved]
@@ -118,7 +119,7 @@ class State:
 
     def _add_optimizer_tensor(self, owner: str, slot: str, array: np.ndarray) -> str:
         key = layout.slot(owner, slot)
-        self.tensors[key] = array
+        self.tensors[key] = widened(array)
         self._take_over(key, [["optimizer", owner, slot]])
         return key
 

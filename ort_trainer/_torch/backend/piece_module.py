@@ -12,8 +12,9 @@ from ort_trainer._torch import compat
 from ort_trainer._torch.backend.graph import Method, Operation, tensors_among
 from ort_trainer._torch.backend.roles import CONVERSIONS
 from ort_trainer._torch.backend.stretches import Stretch
-from ort_trainer._torch.backend.values import HALVES, TensorValue, Value, inverse
+from ort_trainer._torch.backend.values import TensorValue, Value, inverse
 from ort_trainer._torch.tracing.symbols import example_of, expression_of
+from ort_trainer._torch.tracing.values import HALVES
 
 _CPU = torch.device("cpu")
 _MAX_FIXED_SIZES = 4

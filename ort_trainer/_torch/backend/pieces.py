@@ -13,9 +13,10 @@ from ort_trainer._torch import compat
 from ort_trainer._torch.backend.graph import Environment, tensors_among
 from ort_trainer._torch.backend.piece_module import Piece, in_memory_order, in_own_order
 from ort_trainer._torch.backend.stretches import Stretch
-from ort_trainer._torch.backend.values import HALVES, TensorValue, Value
+from ort_trainer._torch.backend.values import TensorValue, Value
 from ort_trainer._torch.capture.caller import Declared
 from ort_trainer._torch.module.runner import Runner
+from ort_trainer._torch.tracing.values import HALVES
 
 # Makes the runner of a module on a device, with products in the 16-bit type if one is given.
 NewRunner = Callable[[nn.Module, torch.device, torch.dtype | None], Runner]
@@ -91,13 +92,16 @@ class PieceCall:
         self._numbers = stretch.inputs[len(self._tensors) :]
         self._permuted = [(index, value) for index, value in enumerate(self._tensors) if value.order]
         self._narrow = [index for index, value in enumerate(self._tensors) if value.dtype in HALVES]
+        # On the CPU, its runner then captures it under autocast, which spares a float32 copy of each weight.
+        self._keeps_autocast = device.type == "cpu" and any(self._tensors[i].is_parameter for i in self._narrow)
         self._by_state: dict[tuple[bool, torch.dtype | None], _Programs] = {}
         self._declared: dict[int, Declared] = {}  # by the number of vectors that stand for integers
 
     def run(self, values: Environment) -> None:
         """Raises PieceFailure."""
         kind = self._device.type
-        half = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        widens = torch.is_autocast_enabled(kind) and not self._keeps_autocast
+        half = torch.get_autocast_dtype(kind) if widens else None
         state = torch.is_grad_enabled(), half
         if state not in self._by_state:
             self._by_state[state] = self._pieces.programs_for(self._stretch, self._device, *state)

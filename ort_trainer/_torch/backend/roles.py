@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.backend.graph import REDEFINING, Graph, Operation, tensors_among
-from ort_trainer._torch.backend.values import HALVES, NumberValue, TensorValue, Value
+from ort_trainer._torch.backend.values import NumberValue, TensorValue, Value
+from ort_trainer._torch.tracing.values import HALVES
 
 
 class Role(enum.Enum):
@@ -97,8 +98,6 @@ def uses_autocast(graph: Graph) -> bool:
 def refusals_in(graph: Graph, roles: Mapping[Operation, Role]) -> dict[Operation, str]:
     """Returns the operations that compute and cannot run in the runtime, as far as that shows without a build."""
     computing = [operation for operation in graph.operations if roles[operation] is Role.COMPUTES]
-    if weights := [value for value in tensors_among(graph.inputs) if value.is_parameter and value.dtype in HALVES]:
-        return dict.fromkeys(computing, f"the weights are {weights[0].dtype}, and only float32 trains here")
     refusals = {operation: reason for operation in computing if (reason := next(_reasons_against(operation), None))}
     transformed = [operation for operation in _transformed(graph) if roles[operation] is Role.COMPUTES]
     return refusals | dict.fromkeys(transformed, "it is under a transform of torch.func, such as vmap or grad")

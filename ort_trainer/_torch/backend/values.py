@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from ort_trainer._torch import compat
 from ort_trainer._torch.tracing.symbols import example_of, expression_of
 
-HALVES = (torch.float16, torch.bfloat16)
-
 
 @dataclass(eq=False)
 class Value:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._runtime.noise import trial_cotangent
+from ort_trainer._torch.compat import dispatch_modes_off
 
 
 class Declared(NamedTuple):
@@ -29,6 +30,7 @@ class Caller(NamedTuple):
     seeds_all: bool = False  # whether every differentiable output is expected to get a gradient
     unedited: frozenset[int] = frozenset()  # the inputs that are only read, and that a build need not copy
     cloned: tuple[int, ...] = ()  # those that the forward clones, so that they may be edited before the backward pass
+    autocast: torch.dtype | None = None  # the type of the caller's, if the module is to run under it
 
     def leaves(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         """Returns a tensor that requires a gradient for each `differentiated` input."""
@@ -50,4 +52,5 @@ class Caller(NamedTuple):
     @staticmethod
     def cotangent(rank: int, result: Tensor) -> Tensor:
         """Returns the gradient that the check's run of a graph gives to the seeded result of this rank, too."""
-        return torch.from_numpy(trial_cotangent(rank, result.shape)).to(result.dtype)
+        with dispatch_modes_off():  # or a `WideRun` would not round it
+            return torch.from_numpy(trial_cotangent(rank, result.shape)).to(result.dtype)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor, nn
 
 from ort_trainer._base import progress
 from ort_trainer._base.errors import ORTTrainerError, UnsupportedModelError
-from ort_trainer._graph import passes
+from ort_trainer._graph import half_ports, passes
 from ort_trainer._graph.forward import DeferredModel, ForwardGraph
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._torch.capture.custom_functions import traced_backward_passes
@@ -31,7 +32,8 @@ from ort_trainer._torch.tracing.guards import read_guards
 from ort_trainer._torch.tracing.running import tracing
 from ort_trainer._torch.tracing.trace import Trace, finish
 from ort_trainer._torch.tracing.tracer import Tracer
-from ort_trainer._torch.tracing.values import Origin
+from ort_trainer._torch.tracing.values import HALVES, Origin
+from ort_trainer._torch.tracing.widening import computing_halves, widened
 
 
 class _FreeSizes(NamedTuple):
@@ -154,6 +156,7 @@ def _trace(
     trace = finish(tracer.recorder, list(outputs.values()))
     batch_types = [value.type for value in trace.inputs[len(state) :]]
     numbers = functional.python.numbers
+    functional.python.halves = computing_halves(trace)
     return ForwardGraph(
         source=_deferred_model(tracer, trace, ports, list(outputs)),
         guards=read_guards(tracer.recorder.symbols, batch_types, trace.dims),
@@ -184,7 +187,11 @@ def _deferred_model(tracer: Tracer, trace: Trace, inputs: list[Port], outputs: l
         from ort_trainer._torch.translation import assembly  # it imports onnxscript, which is slow
 
         with progress.stage("translating"), _silenced():
-            return assembly.translate(trace, *names)
+            model = assembly.translate(widened(trace, computing_halves(trace)), *names)
+        ported = zip([*inputs, *outputs], [*trace.inputs, *trace.outputs], strict=True)
+        types = {port.name: value.type.dtype for port, value in ported}
+        half_ports.note(model, {name: from_torch_dtype(dtype) for name, dtype in types.items() if dtype in HALVES})
+        return model
 
     digest = hashlib.sha256(repr((trace.digest(), names)).encode()).hexdigest()
     copied = (x.float() if x.is_floating_point() else x for x in tracer.tensors_from_outside())  # NumPy lacks bfloat16

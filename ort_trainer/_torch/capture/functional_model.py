@@ -19,6 +19,7 @@ from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.capture.outputs import sort_output, split_outputs
 from ort_trainer._torch.capture.stores import Collector, Store
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
+from ort_trainer._torch.on_cpu import cpu_autocast
 from ort_trainer._torch.watch.mode_reads import ModeReads
 from ort_trainer._torch.watch.numbers import Tape
 from ort_trainer._torch.watch.places import Path
@@ -44,6 +45,7 @@ class PythonState:
     edits_arguments: bool = False  # it puts something into a list or dict that it was given
     cut_buffers: list[str] = field(default_factory=list)  # get values with gradients, which a `Caller` does not see
     has_custom_backward: bool = False
+    halves: frozenset[torch.dtype] = frozenset()  # the 16-bit types that the graph computes in float32
     modes: tuple[bool, ...] = ()  # of the modules, while the forward ran
     switch_is_plain: bool = True  # whether setting those has changed nothing else
     mode_reads: ModeReads = field(default_factory=ModeReads)
@@ -176,8 +178,15 @@ class FunctionalModel:
         with self.python.reads.paused():
             return Collector(self.python.stores, Walk(self.roots(), self.python.reads))
 
-    def _for_caller(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.has_backward or self.caller is None else torch.no_grad()
+    @contextlib.contextmanager
+    def _for_caller(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)  # which would outlast the run, inside `plain_autograd`
+            if self.caller is not None and not self.has_backward:
+                stack.enter_context(torch.no_grad())
+            if self.caller is not None and self.caller.autocast is not None:
+                stack.enter_context(cpu_autocast(self.caller.autocast))
+            yield
 
     def _kept_parameters(self) -> dict[str, Tensor]:
         return {name: self.state[name] for name in self.module_state.parameters} if self.keeps_parameters else {}

@@ -19,6 +19,7 @@ from ort_trainer._torch.capture.kept_sizes import Written
 from ort_trainer._torch.capture.reference import Reference, take_reference
 from ort_trainer._torch.capture.rehearsal import RehearsingObserver
 from ort_trainer._torch.capture.rng import Draws, GlobalGenerators, PinnedRandomness
+from ort_trainer._torch.tracing.values import HALVES
 from ort_trainer._torch.watch.mode_reads import are_modes
 from ort_trainer._torch.watch.places import Variable
 from ort_trainer._torch.watch.undo import Undo
@@ -140,7 +141,8 @@ class _ObservedCalls:
         could_change_outside = observer.has_written_outside() or any(
             t.requires_grad for t in observer.outside_tensors()
         )
-        if self._check is not None and not could_change_outside and not observer.draws.is_mixed:
+        rounds = any(tensor.dtype in HALVES for tensor in self._state.values())  # the check needs a `WideRun`
+        if self._check is not None and not could_change_outside and not observer.draws.is_mixed and not rounds:
             self.reference = self._finish_reference(result)
 
     def _finish_reference(self, result: Result) -> Reference | None:

@@ -12,6 +12,7 @@ from ort_trainer._base.nesting import Container, Layout
 from ort_trainer._deploy.interface import Interface
 from ort_trainer._deploy.standalone import run_plainly
 from ort_trainer._engine.frontend import Call
+from ort_trainer._graph.half_ports import widened
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.check import matches_pytorch
@@ -51,10 +52,10 @@ def interface_of(functional: FunctionalModel, outputs: Sequence[str]) -> Interfa
 
 
 def feeds_of(functional: FunctionalModel, inputs: Sequence[Tensor]) -> dict[str, np.ndarray]:
-    """Returns the state and the batch, by the names of their ports."""
+    """Returns the state and the batch, by the names of their ports. A portable model has none of 16 bits."""
     tensors = {Port(Role.STATE, name): tensor for name, tensor in functional.state.items()}
     tensors |= {Port(Role.BATCH, index): tensor for index, tensor in enumerate(inputs)}
-    return {port.name: as_ref(tensor.detach().cpu().contiguous()).numpy() for port, tensor in tensors.items()}
+    return {port.name: widened(as_ref(x.detach().cpu().contiguous()).numpy()) for port, x in tensors.items()}
 
 
 def computes_evaluation(model: ir.Model, functional: FunctionalModel, inputs: Sequence[Tensor], threads: int) -> bool:

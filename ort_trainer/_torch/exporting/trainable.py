@@ -47,9 +47,11 @@ def _capture_both_modes(
     Only a trace in training mode shows every dropout. It serves if it equals evaluation once dropout is off.
     """
     try:
-        graph = capture(_in_training(functional, inputs), inputs, batch_statistics=False)
+        training = _in_training(functional, inputs)
+        graph = capture(training, inputs, batch_statistics=False)
     except ConfigError:
         return _evaluation_only(functional, inputs), ["it was saved before any batch with a label"]
+    functional.python.halves = training.python.halves  # so that evaluation rounds no more than this graph
     portable.make_portable(graph.model, switched=True)
     kinds = {node.op_type for node in graph.model.graph}
     samples = not kinds.isdisjoint(traits.NOISE_SOURCES)

@@ -25,14 +25,18 @@ from ort_trainer._torch.capture.eager_run import EagerRun
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend
 from ort_trainer._torch.tensors import as_ref, bindable, is_bindable
+from ort_trainer._torch.tracing.values import HALVES
 from ort_trainer._torch.weights import ModuleWeights
 from ort_trainer.optim.config import SGDConfig
 
 _requires_grad = attrgetter("requires_grad")
 
 
+def has_half_weights(module: nn.Module) -> bool:
+    return any(weight.dtype in HALVES for weight in module.parameters())
+
+
 class _CallersWeights(ModuleWeights):
-    trained_types = (torch.float32, torch.float64)
     is_in_autograd = True
 
     def __init__(self, module: nn.Module, device: Device, settings: CurrentSettings) -> None:
@@ -64,7 +68,7 @@ class CallFrontend(ModuleFrontend):
             self._caller = Caller(is_grad_enabled, tuple(differentiated), **declared._asdict())
         self.weights.refresh()
         try:
-            return Batch(call, list(map(self._bindable, self._widened(given), call.names))), given
+            return Batch(call, list(map(self._bindable, self._under_autocast(given), call.names))), given
         except TypeError as error:
             raise InputError(f"ONNX has no tensors of an input's dtype. {error}") from None
 
@@ -72,7 +76,8 @@ class CallFrontend(ModuleFrontend):
         return (
             *self._common_facts(),
             ("the weights that require gradients", self._trainable_now()),
-            ("the inputs that require gradients", self._caller._replace(free_axes=None)),
+            ("the inputs that require gradients", self._caller._replace(free_axes=None, autocast=None)),
+            ("the surrounding autocast", self._caller.autocast),
             ("the sizes that vary", self._caller.free_axes),
         )
 
@@ -95,12 +100,18 @@ class CallFrontend(ModuleFrontend):
         self._has_stores = bool(run.functional.python.stores)
         return run
 
-    def _widened(self, given: list[Any]) -> list[Any]:
-        """Under autocast, earlier layers hand on 16-bit tensors that would not fit our float32 weights."""
+    def _under_autocast(self, given: list[Any]) -> list[Any]:
+        """Widens the 16-bit tensors that earlier layers hand on, which would not fit float32 weights.
+
+        A module with 16-bit weights may need autocast to run at all, so it is captured under that instead.
+        """
         place = torch.device(self.device.name).type
         if not torch.is_autocast_enabled(place):
             return given
         half = torch.get_autocast_dtype(place)
+        if has_half_weights(self._model) or any(given[index].dtype in HALVES for index in self._caller.weights):
+            self._caller = self._caller._replace(autocast=half)
+            return given
         return [x.detach().float() if isinstance(x, Tensor) and x.dtype is half else x for x in given]
 
     def _bindable(self, value: Any, name: str) -> TensorRef:

@@ -16,6 +16,7 @@ from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch import devices
 from ort_trainer._torch.compat import tree_leaves
+from ort_trainer._torch.module.frontend import has_half_weights
 from ort_trainer._torch.module.runner import Runner
 
 _CPU = torch.device("cpu")
@@ -67,7 +68,7 @@ class Runners:
     def _autocast_type(self, place: torch.device) -> ir.DataType | None:
         if place != _CPU:
             return from_torch_dtype(torch.get_autocast_dtype(place.type))
-        if not self._has_warned_of_autocast and self._for_device().half is None:
+        if not self._has_warned_of_autocast and self._for_device().half is None and not has_half_weights(self._module):
             self._has_warned_of_autocast = True
             warn(
                 "On the CPU, ONNX Runtime ignores the surrounding torch.autocast: the module computes and returns "

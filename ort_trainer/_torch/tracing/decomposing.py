@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators import stock
+from ort_trainer._torch.operators import doubles, stock
 from ort_trainer._torch.operators.decompositions import DECOMPOSITIONS, PREFER_DECOMPOSITION
 from ort_trainer._torch.operators.translations import TRANSLATIONS
 from ort_trainer._torch.tracing.shapes import product
@@ -22,7 +22,7 @@ def decompositions_of(operator: Any) -> list[Callable[..., Any]]:
     """Returns the decompositions to try in turn. If all return NotImplemented, the operator is recorded."""
     if operator in _SQUEEZES:
         return [_squeeze]
-    ours = [DECOMPOSITIONS[operator]] if operator in DECOMPOSITIONS else []
+    ours = [table[operator] for table in (doubles.DECOMPOSITIONS, DECOMPOSITIONS) if operator in table]
     return ours if operator in TRANSLATIONS else [*ours, functools.partial(_unless_translated, operator)]
 
 

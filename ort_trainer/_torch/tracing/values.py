@@ -8,6 +8,7 @@ import torch
 
 Size = Any  # an int or a torch.SymInt
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(eq=False, slots=True)
