@@ -1,7 +1,6 @@
 """Twenty steps beside PyTorch, for each optimizer and each thing that users do around one."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -177,23 +176,10 @@ def test_a_huge_finite_gradient_is_clipped_not_skipped(native):
     assert trainer.train_step_info.grad_norm == pytest.approx(2e25)
 
 
-class Lookahead(SGD):
-    def step(self, closure=None):
-        raise NotImplementedError
-
-
-@pytest.mark.parametrize(
-    ("make", "name"),
-    [
-        (torch.optim.NAdam, "NAdam"),
-        (Lookahead, "Lookahead"),
-        (functools.partial(Adam, differentiable=True), "differentiable"),
-    ],
-)
-def test_other_optimizers_are_refused_by_name(make, name):
+def test_a_differentiable_optimizer_is_refused():
     model = mlp()
-    with pytest.raises(ConfigError, match=name):
-        ORTTrainer(model, optim_config=make(model.parameters()))
+    with pytest.raises(ConfigError, match="differentiable"):
+        ORTTrainer(model, optim_config=Adam(model.parameters(), differentiable=True))
 
 
 def test_an_optimizer_for_another_model_is_refused():

@@ -345,6 +345,11 @@ def test_step_hooks(optimizer, register):
     assert len(compat.step_hooks(optimizer)) == 1
 
 
+def test_what_every_optimizer_has_besides_its_state(optimizer):
+    compat.mark_stepped(optimizer)
+    assert vars(optimizer).keys() - compat.OPTIMIZER_PLUMBING == {"defaults", "state", "param_groups"}
+
+
 def test_a_marked_optimizer_counts_as_stepped(optimizer):
     early, late = (torch.optim.lr_scheduler.StepLR(optimizer, 1) for _ in range(2))
     with pytest.warns(UserWarning, match="before `optimizer.step"):

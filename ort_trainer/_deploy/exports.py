@@ -39,6 +39,11 @@ class Exports:
 
     def export_training_bundle(self, folder: Path, updates: int | None, overwrite: bool) -> None:
         require(updates is None or (is_integer(updates) and updates > 0), "updates", updates, "a whole number above 0")
+        if (optimizer := self._state.weights.optimizer).eager is not None:
+            raise ConfigError(
+                f"A bundle holds its update as a graph, but {optimizer.name} makes its own in Python. Use SGD, Adam, "
+                "AdamW, RMSprop, Adagrad or Adadelta without step hooks, or a config from ort_trainer.optim."
+            )
         if not overwrite:
             require_free(pathlib.Path(folder))
         example = self._example("export_training_bundle", is_needed=True)

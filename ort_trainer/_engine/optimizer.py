@@ -10,6 +10,7 @@ import numpy as np
 
 from ort_trainer._compile.update import algorithms
 from ort_trainer._compile.update.algorithms import Algorithm, Group
+from ort_trainer._engine.eager import EagerUpdate
 from ort_trainer._engine.partition import Partition
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer.optim.config import AdamConfig, LambConfig, _OptimizerConfig
@@ -36,6 +37,8 @@ class Optimizer(abc.ABC):
     members: list[list[str]]  # of each group
     group_of: dict[str, int]  # for each weight that it holds
     partition = Partition()
+    # Set if it has no graph. The methods about algorithms and slots then do not apply.
+    eager: EagerUpdate | None = None
 
     @abc.abstractmethod
     def attach(self, weights: Any) -> None:

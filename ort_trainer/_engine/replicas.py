@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 
+from ort_trainer._base.errors import ConfigError
 from ort_trainer._engine import agreement
 from ort_trainer._engine.accumulation import Accumulator, Gradients
 from ort_trainer._engine.agreement import RankState
@@ -116,6 +117,10 @@ class Replicas:
 
     def exchange_shards(self, updated: Collection[str]) -> None:
         """Takes each part of the updated weights from the rank that answers for it."""
+        if self._weights.optimizer.eager is not None:
+            # Its step may draw random numbers or round in its own way, and may have given a weight other memory.
+            refs = self._weights.refs()
+            self.ranks.broadcast([(0, refs[name]) for name in sorted(updated)])
         if self._exchanged is None or not updated:
             return
         weights = {name: self._refs[name] for name in updated}
@@ -132,6 +137,13 @@ class Replicas:
 
     def _choose_shards(self, shards_optimizer: bool) -> EvenShards | None:
         optimizer = self._weights.optimizer
+        if optimizer.eager is not None:
+            if shards_optimizer:
+                raise ConfigError(
+                    f"{optimizer.name} makes its own update from whole weights, so its state cannot be sharded. Set "
+                    "the option distributed.deepspeed_zero_optimization.stage to 0, or use an optimizer such as AdamW."
+                )
+            return None
         is_lamb = optimizer.name == LambConfig.name
         shards = EvenShards(self.ranks.rank, self.ranks.size)
         if not shards_optimizer:

@@ -52,8 +52,10 @@ def restore(state: TrainState, saved: Any, strict: bool, parts: Parts, dialect: 
     resets = []
     try:
         plan.add_weights(all_buffers=is_flat or "resume" in saved)
+        if not parts.optimizer:
+            plan.add_optimizer_reset()
         for is_wanted, add, part, reset in (
-            (parts.optimizer, plan.add_optimizer, "the optimizer", plan.reset_optimizer),
+            (parts.optimizer, plan.add_optimizer, "the optimizer", state.scaling.reset),
             (parts.steps, plan.add_steps, "the steps", state.reset_steps),
             (parts.lr, plan.add_schedule, "the schedule", state.schedule.reset),
         ):
@@ -149,6 +151,10 @@ class _Plan:
             return
         self._check_optimizer_kind()
         optimizer = self._optimizer
+        self.restored.append(f"the state of {optimizer.name}")
+        if optimizer.eager is not None:
+            self.actions.append(optimizer.eager.prepare_load(self._saved["optimizer"], self._strict))
+            return
         entries = {self._weights.saved.get(key, key): entry for key, entry in self._saved["optimizer"].items()}
         shared_count = entries.pop(SHARED, {}).get(SHARED_COUNT)
         stateless = self._resume["stateless"] if self._resume else ()
@@ -165,11 +171,10 @@ class _Plan:
                     missing.append(name)
         self._check_names("optimizer states", missing, [name for name in entries if name not in states])
         self.actions.append(functools.partial(self._set_optimizer_states, states, set(stateless)))
-        self.restored.append(f"the state of {optimizer.name}")
 
-    def reset_optimizer(self) -> None:
-        self._optimizer.reset_state()
-        self._state.scaling.reset()
+    def add_optimizer_reset(self) -> None:
+        eager = self._optimizer.eager
+        self.actions.append(self._optimizer.reset_state if eager is None else eager.prepare_reset())
 
     def add_steps(self) -> None:
         if "train_step_info" not in self._saved:
@@ -290,12 +295,8 @@ class _Plan:
         return _counter("step", info["step"]), _counter("optimization_step", info["optimization_step"])
 
     def _check_names(self, kind: str, missing: Collection[str], extra: Collection[str]) -> None:
-        if self._strict and (missing or extra):
-            lists = [f"{label}: {_some(names)}." for label, names in (("Missing", missing), ("Extra", extra)) if names]
-            raise CheckpointError(
-                f"The saved {kind} do not match this trainer's. {' '.join(lists)}",
-                advice="Pass strict=False to load the rest.",
-            )
+        if self._strict:
+            check_names(kind, missing, extra)
 
     def _fitting(self, name: str, value: Any, target: TensorRef) -> _Array:
         """Returns the value as an array, or raises if it could not be copied into the target."""
@@ -356,6 +357,15 @@ class _Plan:
                 np.copyto(target.numpy(), _read(array), casting="unsafe")
         mark_written = device.write_marker([target])
         mark_written()
+
+
+def check_names(kind: str, missing: Collection[str], extra: Collection[str]) -> None:
+    if missing or extra:
+        lists = [f"{label}: {_some(names)}." for label, names in (("Missing", missing), ("Extra", extra)) if names]
+        raise CheckpointError(
+            f"The saved {kind} do not match this trainer's. {' '.join(lists)}",
+            advice="Pass strict=False to load the rest.",
+        )
 
 
 def _some(names: Collection[str]) -> str:

@@ -38,7 +38,7 @@ def take(state: TrainState, *, copy: bool) -> dict[str, Any]:
             "Register it with register_buffer."
         )
     arrays = {name: array(refs[name]) for name in set(weights.saved.values())}
-    entries = _optimizer_entries(weights, array)
+    entries = _optimizer_entries(weights, array) if optimizer.eager is None else optimizer.eager.save(copy=copy)
     # What trains or changes, but is not in model.state_dict(): weights of loss_fn, and buffers that do not persist.
     others = [name for name in refs if name in optimizer.group_of or name in state.written]
     return {

@@ -15,7 +15,7 @@ from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.scaling import Scaling
 from ort_trainer._engine.schedule import Schedule
 from ort_trainer._engine.settings import StepSettings
-from ort_trainer._engine.updater import Totals, Updater, clipping_for
+from ort_trainer._engine.updater import EagerUpdater, Totals, Updater, clipping_for
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Conditions, Outcome
@@ -44,7 +44,8 @@ class TrainState:
         self.evaluations = 0  # since the last training step
         self.loop: dict[str, Any] | None = None  # where `fit` stands in its data
         self.accumulator = Accumulator(weights.device)
-        self._updater = Updater(weights)
+        self._is_eager = weights.optimizer.eager is not None
+        self._updater = EagerUpdater(weights) if self._is_eager else Updater(weights)
         self._replicas = replicas
         self._first_seed = self.seed
         self._rank_key = (self.ranks.rank,) if self.ranks.rank else ()  # sets a rank's draws apart from rank 0's
@@ -110,6 +111,8 @@ class TrainState:
             self._keep_buffers(outcome)
         self.info.step = step
         self.evaluations = 0
+        if closes:
+            self._advance_after_update()
 
     def flush(self) -> None:
         """Updates the weights from the micro-batches so far, if there are any."""
@@ -122,6 +125,7 @@ class TrainState:
                 self._replicas.sync(MessageKind.FLUSH, self._rank_state(True, groups, settings), self.accumulator)
             totals = self._totals(None, groups, settings)
             self._close(totals, self.accumulator.count, self.info.step, groups, settings, warning=None)
+            self._advance_after_update()
         except Exception as error:
             self.ranks.abandon(error)
             raise
@@ -146,7 +150,7 @@ class TrainState:
             optimization_step=self.info.optimization_step,
             accumulated=self.accumulator.count,
             closes=closes,
-            learning_rate=sum(group["lr"] for group in groups),
+            learning_rate=sum(group["lr"] or 0.0 for group in groups),
             loss_scale=self.scaling.scale,
             norm_limit=_lowest_limit(groups, settings),
             sums_losses=settings.reduction == "sum",
@@ -198,11 +202,12 @@ class TrainState:
             if warning is not None:
                 warn(warning, RuntimeWarning)
             if totals is not None and (totals.norm is None or totals.norm < math.inf):
-                self.schedule.advance(undo)
+                if not self._is_eager:
+                    self.schedule.advance(undo)
                 self.scaling.update(step, True, undo)
                 divisor = _divisor(count * self.ranks.size, self.ranks, settings)
                 info.grad_norm = self._updater.apply(totals, divisor, groups, settings)
-                info.lr = float(groups[0]["lr"])
+                info.lr = None if groups[0]["lr"] is None else float(groups[0]["lr"])
                 info.all_finite = True
                 info.optimization_step += 1
             else:
@@ -221,6 +226,11 @@ class TrainState:
                 self._replicas.exchange_shards(totals.gradients)
         if self._replicas is not None:
             self._replicas.end_accumulation()
+
+    def _advance_after_update(self) -> None:
+        """An optimizer's own step reads the live groups and may write to them, so its scheduler has to come after."""
+        if self._is_eager and self.info.all_finite:
+            self.schedule.advance([])
 
     def _keep_buffers(self, outcome: Outcome) -> None:
         shared = () if self._replicas is None else self._replicas.shared_buffers

@@ -96,6 +96,24 @@ class Updater:
             self._plan = None
 
 
+class EagerUpdater(Updater):
+    """For an optimizer that has no graph."""
+
+    def check_state(self) -> None:
+        """The state is the optimizer's own affair."""
+
+    def can_fuse(self, groups: Groups) -> bool:
+        return False
+
+    def apply(self, totals: Totals, divisor: int, groups: Groups, settings: StepSettings) -> float:
+        assert totals.norm is not None and self._optimizer.eager is not None
+        norm = totals.norm / divisor
+        scales = [gradient_scale(norm, divisor, clipping_for(group, settings)) for group in groups]
+        self._optimizer.eager.step(totals.gradients, scales, [group["lr"] for group in groups])
+        self._optimizer.mark_stepped()
+        return norm
+
+
 @dataclass
 class _Subgroup:
     """The weights of one group and type with as many updates behind them, which therefore share their scalars."""

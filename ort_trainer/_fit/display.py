@@ -71,7 +71,8 @@ class Display:
     def _describe(self, row: Row) -> str:
         words = [f"step {row['step']}" + (f"/{self._total}" if self._total else "")]
         words.append("loss nan" if row["loss"] is None else f"loss {row['loss']:.4g}")
-        words.append(f"lr {row['lr']:.3g}")
+        if row["lr"] is not None:
+            words.append(f"lr {row['lr']:.3g}")
         if self._seconds:
             rate = self._samples / self._seconds
             decimals = 0 if rate >= 100 else 1

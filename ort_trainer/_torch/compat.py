@@ -170,6 +170,22 @@ class ModuleOverAnother(nn.Module):
 # Optimizers and schedulers
 
 
+# The attributes that PyTorch itself gives every optimizer, besides its groups and its state.
+OPTIMIZER_PLUMBING = frozenset(
+    (
+        "_opt_called",
+        "_optimizer_load_state_dict_post_hooks",
+        "_optimizer_load_state_dict_pre_hooks",
+        "_optimizer_state_dict_post_hooks",
+        "_optimizer_state_dict_pre_hooks",
+        "_optimizer_step_post_hooks",
+        "_optimizer_step_pre_hooks",
+        "_warned_capturable_if_run_uncaptured",
+        "_zero_grad_profile_name",
+    )
+)
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
 

@@ -1,6 +1,7 @@
 """A `torch.optim` optimizer as the engine sees it. Its `state` stays the live one, which the user shares."""
 
 import inspect
+import logging
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,10 +24,13 @@ from ort_trainer._engine.optimizer import (
 )
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._torch.compat import mark_stepped, step_hooks
+from ort_trainer._torch.eager.scope import package_of
+from ort_trainer._torch.eager.update import TorchEagerUpdate, rate_of
 from ort_trainer._torch.tensors import as_ref, as_tensor
 from ort_trainer._torch.watch.tripwires import ContentsTripwire, StorageTripwire, make_contiguous
 from ort_trainer.optim.config import AdamConfig, LambConfig, SGDConfig
 
+_logger = logging.getLogger("ort_trainer")
 _params = operator.itemgetter("params")
 
 # Those of Accelerate, Lightning and Fabric leave the arithmetic to the optimizer inside, which other wrappers may not.
@@ -73,7 +77,12 @@ def wrap_optimizer(given: Any) -> Optimizer:
     raise ConfigError(
         "optim_config must be a torch.optim optimizer, such as torch.optim.AdamW(model.parameters()), "
         f"or a config from ort_trainer.optim, not {given!r}."
+        + (" A wrapper has to subclass torch.optim.Optimizer." if hasattr(given, "param_groups") else "")
     )
+
+
+def _weight_ids(groups: Groups) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in groups]
 
 
 def _sgd(group: Group) -> Algorithm:
@@ -96,7 +105,23 @@ _ALGORITHMS: dict[str, Callable[[Group], Algorithm]] = {
 }
 
 
+def _kind_of(optimizer: torch.optim.Optimizer) -> str | None:
+    """Returns its key in _ALGORITHMS. Going by the step function admits subclasses that keep it, and no others."""
+    step = _step_of(optimizer)
+    return next((kind for kind in _ALGORITHMS if inspect.unwrap(getattr(torch.optim, kind).step) is step), None)
+
+
+def why_no_graph(optimizer: torch.optim.Optimizer) -> str | None:
+    """Returns a clause for the log if the optimizer has to run its own step."""
+    name = type(optimizer).__name__
+    if _kind_of(optimizer) is None:
+        return f"the optimizer {name} has no graph"
+    return f"the optimizer {name} has step hooks" if has_step_hooks(optimizer) else None
+
+
 class TorchOptimizer(Optimizer):
+    eager: TorchEagerUpdate | None
+
     def __init__(self, given: torch.optim.Optimizer) -> None:
         self._layers = optimizer_layers(given)
         optimizer = self._layers[-1]
@@ -105,17 +130,15 @@ class TorchOptimizer(Optimizer):
                 "ZeroRedundancyOptimizer is not supported. Pass the plain optimizer, and set the option "
                 "distributed.deepspeed_zero_optimization.stage to 1."
             )
-        # Going by the step function admits subclasses that keep it, and no others.
-        step = _step_of(optimizer)
-        kind = next((kind for kind in _ALGORITHMS if inspect.unwrap(getattr(torch.optim, kind).step) is step), None)
-        if kind is None:
-            raise ConfigError(
-                f"The optimizer {type(optimizer).__name__} is not supported. Use SGD, Adam, AdamW, RMSprop, Adagrad "
-                "or Adadelta from torch.optim, or a config from ort_trainer.optim."
-            )
-        self.name = f"{kind}Optimizer"
-        self._make_algorithm = _ALGORITHMS[kind]
         self._optimizer = optimizer
+        self._kind = _kind_of(optimizer)
+        if (reason := why_no_graph(optimizer)) is None:
+            self.name = f"{self._kind}Optimizer"
+            return
+        self.eager = TorchEagerUpdate(optimizer)
+        is_pytorchs = package_of(type(optimizer)) == "torch.optim"  # other libraries use the same names
+        self.name = ("torch.optim." if is_pytorchs else "") + type(optimizer).__name__
+        _logger.info("As %s, it gets the gradients from ONNX Runtime and makes its own update in PyTorch.", reason)
 
     def attach(self, weights: Any) -> None:
         """Takes ModuleWeights."""
@@ -123,9 +146,9 @@ class TorchOptimizer(Optimizer):
         if any(group.get("differentiable") for group in self._groups):
             raise ConfigError("The optimizer setting differentiable=True is not supported.")
         self._place = torch.device(weights.device.name)
-        if self._place.type == "cuda" and _return_counters not in step_hooks(self._optimizer):
+        if self._place.type == "cuda" and self.eager is None and _return_counters not in step_hooks(self._optimizer):
             self._optimizer.register_step_pre_hook(_return_counters)
-        self._states = self._optimizer.state
+        self._states = self._optimizer.state if self.eager is None else {}
         self._state_tripwires: tuple[ContentsTripwire, StorageTripwire] | None = None
         self._lists = list(map(_params, self._groups))
         self._group_tripwire = ContentsTripwire([self._groups, *self._lists])
@@ -141,6 +164,9 @@ class TorchOptimizer(Optimizer):
             self.tensors |= named
             self.members.append(list(named))
             self.group_of |= dict.fromkeys(named, index)
+        self._weight_ids = _weight_ids(self._groups)
+        if self.eager is not None:
+            self.eager.attach(self.members, weights.module_state.tensors | self.tensors, self._place)
 
     def move_to_device(self) -> None:
         """Moves the state, and the weights that no module holds."""
@@ -148,9 +174,13 @@ class TorchOptimizer(Optimizer):
             if weight.device != self._place:
                 weight.data = weight.data.to(self._place)
             self._state_on_device(weight)
+        if self.eager is not None:
+            self.eager.move_state()
 
     def regrouped(self) -> bool:
         optimizer = self._optimizer
+        if self.eager is not None:  # a wrapper may make its list of groups anew each time
+            return _weight_ids(optimizer.param_groups) != self._weight_ids
         return (
             optimizer.param_groups is not self._groups
             or optimizer.state is not self._states
@@ -159,12 +189,15 @@ class TorchOptimizer(Optimizer):
         )
 
     def settings(self) -> Groups:
+        if self.eager is not None:
+            return [{**group, "lr": rate_of(group)} for group in self._optimizer.param_groups]
         if has_step_hooks(self._optimizer):
-            raise ConfigError("The optimizer's step hooks would never run. Remove them, and act after train_step.")
+            raise ConfigError("The optimizer's step hooks would never run. Register them before making the trainer.")
         return [{**group, "lr": float(group["lr"])} for group in self._groups]
 
     def algorithm(self, group: Group) -> Algorithm:
-        return self._make_algorithm(group)
+        assert self._kind is not None
+        return _ALGORITHMS[self._kind](group)
 
     def state(self, name: str) -> WeightState:
         with torch.inference_mode(False):

@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from transformers import TrainerCallback
 
-from ort_trainer._base.errors import ConfigError
 from ort_trainer._torch.distributed.joining import launcher_setting
-from ort_trainer._torch.optimizers import has_step_hooks, optimizer_layers, wrap_optimizer
+from ort_trainer._torch.optimizers import optimizer_layers, why_no_graph
 
 # Those that run between a window's first forward pass and its update. A release may lack the private ones.
 _METHODS = (
@@ -71,13 +70,13 @@ def _in_callbacks(trainer: Any) -> Iterator[str]:
 def _in_optimizer(trainer: Any) -> Iterator[str]:
     layers = optimizer_layers(trainer.optimizer)
     name = type(layers[-1]).__name__
-    try:
-        wrap_optimizer(trainer.optimizer)
-    except ConfigError:
+    if not isinstance(layers[-1], torch.optim.Optimizer):
         yield f"the optimizer {name} has no graph"
+    if reason := why_no_graph(layers[-1]):
+        yield reason
     # A scheduler wraps `step` too, but only to see that it has been called.
     is_patched = any(inspect.unwrap(_function(layer.step)) is not inspect.unwrap(type(layer).step) for layer in layers)
-    if is_patched or has_step_hooks(layers[-1]):
+    if is_patched:
         yield f"the optimizer {name} has step hooks"
 
 

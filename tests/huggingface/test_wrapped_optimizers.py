@@ -12,7 +12,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import StepLR
 
-from ort_trainer import ConfigError, ORTTrainer
+from ort_trainer import ORTTrainer
 from tests.support import assert_identical, classification_batches, mlp
 
 WRAPPERS = {
@@ -64,7 +64,7 @@ def test_a_bundle_leaves_the_wrapped_schedule_where_it_is(library, tmp_path):
     assert plain.param_groups[0]["lr"] == 0.05
 
 
-def test_a_wrapper_with_a_step_of_its_own_is_refused():
+def test_a_wrapper_with_a_step_of_its_own_runs_it():
     class Twice(AcceleratedOptimizer):
         def step(self, closure=None):
             super().step(closure)
@@ -72,5 +72,10 @@ def test_a_wrapper_with_a_step_of_its_own_is_refused():
 
     model = mlp()
     Accelerator(cpu=True)
-    with pytest.raises(ConfigError, match="Twice is not supported"):
-        ORTTrainer(model, None, Twice(AdamW(model.parameters())), F.cross_entropy)
+    plain = AdamW(model.parameters())
+    trainer = ORTTrainer(model, None, Twice(plain), F.cross_entropy)
+    trainer.train_step(*classification_batches(1))
+    state = trainer.state_dict()
+    trainer.train_step(*classification_batches(1))
+    trainer.load_state_dict(state)
+    assert plain.state[model[0].weight]["step"] == 2

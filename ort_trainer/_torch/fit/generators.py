@@ -1,36 +1,31 @@
 """Saves and restores the random number generators that decide what a loader yields."""
 
-import functools
 import random
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from ort_trainer._fit.protocols import GeneratorStates
 from ort_trainer._torch.fit.generator_search import search
-
-
-class _Access(NamedTuple):
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
+from ort_trainer._torch.generator_access import Access, access_to, numpy_access, torch_access
 
 
 class TorchGenerators:
     """The global generators of PyTorch, NumPy and Python, and those that the loaders hold."""
 
     def __init__(self, loaders: Mapping[str, object]) -> None:
-        found = search(loaders, lambda value: _access_to(value) is not None)
+        found = search(loaders, lambda value: access_to(value) is not None)
         self._held = {f"{path}:{_kind(generator)}": generator for path, generator in found}
         self._access = {
-            "torch": _torch_access(torch.default_generator),
-            "numpy": _numpy_access(np.random),
-            "python": _Access(random.getstate, random.setstate),
+            "torch": torch_access(torch.default_generator),
+            "numpy": numpy_access(np.random),
+            "python": Access(random.getstate, random.setstate),
         }
         for index, generator in enumerate(torch.cuda.default_generators):  # none until CUDA is in use
-            self._access[f"cuda:{index}"] = _torch_access(generator)
-        self._access |= {name: access for name, held in self._held.items() if (access := _access_to(held))}
+            self._access[f"cuda:{index}"] = torch_access(generator)
+        self._access |= {name: access for name, held in self._held.items() if (access := access_to(held))}
 
     def state(self) -> GeneratorStates:
         return {name: access.get_state() for name, access in self._access.items()}
@@ -61,32 +56,3 @@ def _kind(generator: object) -> str:
     if isinstance(generator, np.random.Generator):
         generator = generator.bit_generator
     return type(generator).__name__
-
-
-def _access_to(value: object) -> _Access | None:
-    """Returns None for what is no generator."""
-    if isinstance(value, torch.Generator):
-        return _torch_access(value)
-    if isinstance(value, np.random.Generator):
-        return _attribute_access(value.bit_generator, "state")
-    if isinstance(value, np.random.RandomState):
-        return _numpy_access(value)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _Access(value.getstate, value.setstate)
-    if hasattr(type(value), "__iter__") and not hasattr(type(value), "set_epoch"):
-        for name in ("epoch", "_epoch"):  # a sampler that counts its passes seeds each shuffle with that count
-            if type(getattr(value, "__dict__", {}).get(name)) is int:
-                return _attribute_access(value, name)
-    return None
-
-
-def _torch_access(generator: torch.Generator) -> _Access:
-    return _Access(generator.get_state, lambda state: generator.set_state(torch.as_tensor(state, device="cpu").clone()))
-
-
-def _numpy_access(generator: Any) -> _Access:
-    return _Access(functools.partial(generator.get_state, legacy=False), generator.set_state)
-
-
-def _attribute_access(owner: object, name: str) -> _Access:
-    return _Access(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))
