@@ -37,6 +37,7 @@ class Settings:
                 clips_groups=options.utils.grad_norm_clip,
                 frozen_weights=tuple(self._frozen_weights),
                 keep_eval_mode=options.utils.keep_eval_mode,
+                saves_frozen_weights=options.utils.save_frozen_weights,
                 scheduler=options.lr_scheduler,
                 scheduler_interval=options.lr_scheduler_interval,
             )
@@ -91,6 +92,7 @@ class Settings:
             "batch.gradient_accumulation_steps": (options.batch.gradient_accumulation_steps != 1, "Step less often"),
             "utils.max_grad_norm": (options.utils.max_grad_norm, "Call torch.nn.utils.clip_grad_norm_"),
             "utils.seed": (options.utils.seed is not None, "Call torch.manual_seed"),
+            "utils.save_frozen_weights": (not options.utils.save_frozen_weights, "Choose the weights to save"),
             "lr_scheduler": (options.lr_scheduler, "Step the scheduler"),
             "mixed_precision.loss_scaler": (scaler and not scaler._is_default, "Use torch.amp.GradScaler"),
             "distributed.deepspeed_zero_optimization.stage": (

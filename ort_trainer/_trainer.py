@@ -276,7 +276,7 @@ class ORTTrainer:
         self._weights.refresh()
         if pytorch_format:
             return pytorch_state_dict(self._weights)
-        return snapshot.take(self._state, copy=True)
+        return snapshot.take(self._state, copy=True, omitted=self._state.frozen.to_omit())
 
     @undisturbed
     def load_state_dict(
@@ -381,7 +381,7 @@ class ORTTrainer:
     @undisturbed
     def _live_state(self) -> dict[str, Any]:
         self._weights.refresh()
-        return snapshot.take(self._state, copy=False)
+        return snapshot.take(self._state, copy=False, omitted=self._state.frozen.to_omit())
 
     def _recall_batch(self) -> None:
         """Reads a batch for an export to be made from, after a `fit` that found its run finished and read none."""

@@ -105,6 +105,7 @@ _OPTIONS: dict[str, _Option] = {
     "utils.max_grad_norm": _Option(None, lambda value: is_number(value) and value > 0, "a number above 0"),
     "utils.memory_efficient_gradient": _flag(),
     "utils.run_symbolic_shape_infer": _flag(),
+    "utils.save_frozen_weights": _flag(True),
     "utils.seed": _count(None, 0),
     "utils.native_kernels": _instance(None, bool, "None, True or False"),
     "debug.deterministic_compute": _flag(),

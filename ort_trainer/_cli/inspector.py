@@ -84,8 +84,10 @@ def extract(paths: tuple[Path, ...], out: Path, overwrite: bool) -> None:
     from ort_trainer.checkpoint._extract import extract_weights
 
     try:
-        count = extract_weights(paths, out, overwrite=overwrite)
+        count, lacking = extract_weights(paths, out, overwrite=overwrite)
     except FileExistsError:
         message = f"{out} already exists. The last argument is the output: name a new file, or pass --overwrite."
         raise click.ClickException(printable(message)) from None
     click.echo(printable(f"Wrote {plural(count, 'tensor')} to {out}"))
+    if lacking:
+        click.echo(f"The checkpoint lacks {plural(lacking, 'frozen weight')}, so load these with strict=False.")

@@ -59,6 +59,8 @@ def _run_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
 def _size_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     note = "" if summary["format_version"] else ", buffers included"
     yield "parameters", _totals(summary["parameters"]) + note
+    if summary["frozen"]["tensors"]:
+        yield "frozen, not saved", _totals(summary["frozen"])
     if summary["buffers"]["tensors"]:
         yield "buffers", _totals(summary["buffers"])
     yield "optimizer state", _totals(summary["optimizer_state"]) if summary["has_optimizer_state"] else "not saved"

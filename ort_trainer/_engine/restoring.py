@@ -11,6 +11,7 @@ import numpy as np
 
 from ort_trainer._base.errors import CheckpointError, OtherOptimizerError
 from ort_trainer._base.validation import is_integer, warn
+from ort_trainer._engine.frozen import Fingerprint
 from ort_trainer._engine.optimizer import STEP
 from ort_trainer._engine.snapshot import COUNT, SHARED, SHARED_COUNT, SLOT_NAMES
 from ort_trainer._engine.train_state import TrainState
@@ -140,7 +141,12 @@ class _Plan:
         if self._resume:  # only ours hold the weights of loss_fn
             needed += sorted(weights.trainable.difference(needed))
             self._add_transient_buffers([name for name in others if name in found])
-        self._check_names("weights", [name for name in needed if name not in found], extra)
+        # Only a checkpoint that leaves out the frozen weights tells that its others have trained.
+        trained = list(found) if "frozen" in self._resume else []
+        self.actions.append(functools.partial(self._state.frozen.note_changes, trained))
+        omitted = self._omitted(values, extra)
+        self._check_names("weights", [name for name in needed if name not in found and name not in omitted], extra)
+        found |= self._verified(omitted)
         self.actions.append(functools.partial(self._set_tensors, found))
         self.restored.append(f"{len(found)} tensors of the model")
 
@@ -231,6 +237,33 @@ class _Plan:
         # First, as it runs the scheduler's own code: if that fails, nothing else has changed.
         self.actions.insert(0, functools.partial(schedule.restore, saved))
         self.restored.append(f"the schedule at update {self.position}")
+
+    def _omitted(self, values: Collection[str], extra: list[str]) -> dict[str, Fingerprint]:
+        """Returns the saved fingerprints under this model's names. Adds the names that it lacks to `extra`."""
+        frozen = self._resume.get("frozen", {})
+        aliases = {key: frozen[name] for key, name in self._resume.get("aliases", {}).items() if name in frozen}
+        omitted = {}
+        for key, fingerprint in (frozen | aliases).items():
+            name = self._weights.saved.get(key, key)
+            if name not in self._refs:
+                extra.append(key)
+            elif key not in values and omitted.setdefault(name, fingerprint) != fingerprint:
+                raise CheckpointError(f"{key!r} is tied to {name!r} in this model, but the two differ in the state.")
+        return omitted
+
+    def _verified(self, omitted: Mapping[str, Fingerprint]) -> dict[str, np.ndarray]:
+        """Raises unless the model has these weights. Returns those that have trained since, as they were."""
+        originals, differences = self._state.frozen.compare(omitted)
+        if differences:
+            listed = ", ".join(f"{name!r} ({how})" for name, how in list(differences.items())[:8])
+            raise CheckpointError(
+                f"The state holds only fingerprints of its frozen weights, and {len(differences)} of {len(omitted)} "
+                f"differ from this model's: {listed}{', ...' if len(differences) > 8 else ''}. "
+                "Load the weights that the run started from into the model first.",
+                advice="To put the trained weights on other frozen ones, take them out with `ort-trainer extract`, and "
+                "pass that file's tensors to load_state_dict with strict=False.",
+            )
+        return originals
 
     def _add_transient_buffers(self, saved: list[str]) -> None:
         """Rewinds each buffer that does not persist, and is not saved because no step had changed it by then."""

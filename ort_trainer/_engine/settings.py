@@ -13,6 +13,7 @@ class StepSettings:
     clips_groups: bool = True  # without `max_grad_norm`: whether a group's own `max_norm_clip` counts
     frozen_weights: tuple[str, ...] = ()
     keep_eval_mode: bool = False
+    saves_frozen_weights: bool = True
     scheduler: Any = None
     scheduler_interval: str = "update"
 

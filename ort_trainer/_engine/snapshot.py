@@ -1,12 +1,13 @@
 """The trainer's state as a nested dict, in the original ORTTrainer's schema plus `resume`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from ort_trainer._base.validation import warn
+from ort_trainer._engine.frozen import Fingerprint
 from ort_trainer._engine.optimizer import STEP
 from ort_trainer._engine.train_state import TrainState
 from ort_trainer._engine.weights import Weights
@@ -21,8 +22,8 @@ SHARED_COUNT = "Step"
 SHARED = "shared_optimizer_state"
 
 
-def take(state: TrainState, *, copy: bool) -> dict[str, Any]:
-    """Returns the state dict. Without `copy`, its arrays may be views of the live tensors."""
+def take(state: TrainState, *, copy: bool, omitted: Mapping[str, Fingerprint] | None = None) -> dict[str, Any]:
+    """Returns the state dict, less the `omitted` weights. Without `copy`, its arrays may be views of live ones."""
     weights = state.weights
     optimizer = weights.optimizer
     info = state.info
@@ -37,12 +38,13 @@ def take(state: TrainState, *, copy: bool) -> dict[str, Any]:
             "The forward changes a tensor that is not a buffer, so the saved state lacks it and a resume will differ. "
             "Register it with register_buffer."
         )
-    arrays = {name: array(refs[name]) for name in set(weights.saved.values())}
+    arrays = {name: array(refs[name]) for name in set(weights.saved.values()).difference(omitted or ())}
     entries = _optimizer_entries(weights, array) if optimizer.eager is None else optimizer.eager.save(copy=copy)
     # What trains or changes, but is not in model.state_dict(): weights of loss_fn, and buffers that do not persist.
     others = [name for name in refs if name in optimizer.group_of or name in state.written]
+    in_model = set(weights.saved.values())
     return {
-        "model": {"full_precision": {key: arrays[name] for key, name in weights.saved.items()}},
+        "model": {"full_precision": {key: arrays[name] for key, name in weights.saved.items() if name in arrays}},
         "optimizer": entries,
         "trainer_options": {
             "mixed_precision": state.scaling.is_mixed,
@@ -66,8 +68,9 @@ def take(state: TrainState, *, copy: bool) -> dict[str, Any]:
             "loop": deepcopy(state.loop) if copy else state.loop,
             "schedule": state.schedule.state(),
             **({} if state.scaling.scaler is None else {"loss_scaler": state.scaling.state()}),
+            **({} if omitted is None else {"frozen": dict(omitted)}),
             "stateless": [name for name in optimizer.group_of if name not in entries],
-            "other_tensors": {name: array(refs[name]) for name in others if name not in arrays},
+            "other_tensors": {name: array(refs[name]) for name in others if name not in in_model},
             "extra_state": weights.extra_state(),
             "aliases": {key: name for key, name in weights.saved.items() if key != name},
             "buffers": [key for key, name in weights.saved.items() if name not in weights.parameters],

@@ -9,6 +9,7 @@ import numpy as np
 from ort_trainer._base.validation import warn
 from ort_trainer._engine.accumulation import Accumulator
 from ort_trainer._engine.agreement import RankState
+from ort_trainer._engine.frozen import FrozenWeights
 from ort_trainer._engine.optimizer import Groups
 from ort_trainer._engine.ranks import MessageKind, Ranks
 from ort_trainer._engine.replicas import Replicas
@@ -39,6 +40,7 @@ class TrainState:
         self.scaling = scaling
         self.ranks = Ranks() if replicas is None else replicas.ranks
         self.seed = seed if replicas is None else replicas.start(seed)
+        self.frozen = FrozenWeights(weights)  # once they are those of rank 0
         self.written: set[str] = set()  # the buffers that steps have changed
         self.unwritten: dict[str, np.ndarray] = {}  # what those that do not persist held before that
         self.evaluations = 0  # since the last training step
@@ -93,6 +95,7 @@ class TrainState:
         """
         settings = self.settings()
         replicas = self._replicas
+        self.frozen.note_step()
         step = self.info.step + 1
         count = self.accumulator.count + 1
         closes = count >= settings.accumulation_steps

@@ -8,10 +8,11 @@ from ort_trainer._base.errors import CheckpointError
 from ort_trainer.checkpoint import _container
 from ort_trainer.checkpoint._dtypes import code_of
 from ort_trainer.checkpoint._read import open_checkpoint
+from ort_trainer.checkpoint._summary import frozen_totals
 
 
-def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> int:
-    """Writes the weights of one checkpoint, or of its shards, and returns their number.
+def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> tuple[int, int]:
+    """Writes the weights of one checkpoint, or of its shards, and counts them and the frozen ones that it lacks.
 
     A tied weight is written under each of its names, which `Module.load_state_dict` expects.
     """
@@ -31,4 +32,4 @@ def extract_weights(paths: Sequence[Path], out: Path, *, overwrite: bool) -> int
             out.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(out, overwrite=overwrite) as temporary, temporary.open("wb") as file:
             _container.write_tensors(file, weights, {"format": "pt"})  # transformers looks for this mark
-        return len(weights)
+        return len(weights), frozen_totals(state)["tensors"]

@@ -47,6 +47,9 @@ def find_flaw(state: object) -> str | None:
         return "model/full_precision is not a dict of arrays"
     if not all(map(_is_table, state.get("optimizer", {}).values())):
         return "optimizer does not hold one dict per weight"
+    frozen = state.get("resume", {}).get("frozen", {})
+    if not _is_table(frozen) or not all(map(_is_fingerprint, frozen.values())):
+        return "resume/frozen is not a dict of fingerprints"
     if "train_step_info" in state and not _holds_counters(state["train_step_info"]):
         return "train_step_info does not hold exactly the counters step and optimization_step"
     return None
@@ -54,6 +57,13 @@ def find_flaw(state: object) -> str | None:
 
 def _is_table(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(key, str) for key in value)
+
+
+def _is_fingerprint(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(shape := value.get("shape"), list) or len(shape) > MAX_DEPTH:
+        return False
+    are_counts = all(type(count) is int and 0 <= count < 2**63 for count in (*shape, value.get("bytes")))
+    return are_counts and type(value.get("dtype")) is type(value.get("sha256")) is str
 
 
 def _holds_counters(info: State) -> bool:

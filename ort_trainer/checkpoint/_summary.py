@@ -89,6 +89,7 @@ def _describe(file: CheckpointFile) -> Summary:
         **loop_summary(state),
         "parameters": _totals(parameters),
         "buffers": _totals(buffers),
+        "frozen": frozen_totals(state),
         "optimizer_state": _totals(array for _, array in _arrays(state.get("optimizer"), ())),
         "gradients": _totals(array for _, array in _arrays(resume.get("gradients"), ())),
         "is_shard": is_shard(state),
@@ -144,6 +145,16 @@ def _split_weights(state: State) -> tuple[list[AnyArray], list[AnyArray]]:
     aliases = _names(resume.get("aliases"))
     own = {name: array for name, array in state["model"]["full_precision"].items() if name not in aliases}
     return [own[name] for name in own if name not in buffers], [own[name] for name in own if name in buffers]
+
+
+def frozen_totals(state: State) -> dict[str, int]:
+    """Counts the weights of which the state holds only a fingerprint."""
+    fingerprints = state.get("resume", {}).get("frozen", {}).values()
+    return {
+        "tensors": len(fingerprints),
+        "elements": sum(math.prod(fingerprint["shape"]) for fingerprint in fingerprints),
+        "bytes": sum(fingerprint["bytes"] for fingerprint in fingerprints),
+    }
 
 
 def _names(value: object) -> set[str]:
