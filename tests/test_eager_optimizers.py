@@ -106,6 +106,23 @@ def test_it_follows_pytorch_and_resumes_exactly(name, tmp_path):
         assert_identical(resumed.state_dict()["model"], end["model"])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_weights_of_other_types_get_gradients_of_their_own(dtype, tmp_path):
+    def run():
+        model, optimizer, _ = make("keeps .grad")
+        return model.to(dtype), optimizer, trainer_for(model, optimizer)
+
+    batches = [(x.to(dtype), y) for x, y in classification_batches(6)]
+    (model, optimizer, trainer), (other, _, resumed) = run(), run()
+    train(trainer, batches[:3])
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    resumed.load_checkpoint(tmp_path / "run.ckpt")
+    for each in trainer, resumed:
+        train(each, batches[3:])
+    assert optimizer.state[model[0].weight]["last"].dtype == model[0].weight.dtype == dtype
+    assert all(map(torch.equal, model.parameters(), other.parameters()))
+
+
 def test_the_log_says_who_updates(caplog):
     with caplog.at_level(logging.INFO, "ort_trainer"):
         trainer_for(*make("AdamW"))

@@ -67,8 +67,12 @@ class TorchEagerUpdate(EagerUpdate):
     def prepare_load(self, entries: Mapping[str, Any], strict: bool) -> Callable[[], None]:
         loader = Loader(self._scope, entries)
         loader.check_members(strict)
-        load = loader.prepare()
-        self._note_first_state()
+        fill = loader.prepare()
+
+        def load() -> None:
+            self._note_first_state()
+            fill()
+
         return load
 
     def prepare_reset(self) -> Callable[[], None]:
