@@ -138,3 +138,44 @@ def test_sizes_for_which_an_operator_would_be_traced_otherwise_are_refused(tmp_p
     torch.testing.assert_close(run(input_0=x), {"output": model(x)})
     with pytest.raises(Exception, match="exported_for"):
         run(input_0=torch.randn(2, 4))  # which gives two chunks
+
+
+@pytest.mark.parametrize(("rows", "use_cache", "names"), [(2, True, ["attention_mask"]), (1, False, [])])
+def test_a_language_model_takes_one_token_and_no_labels(rows, use_cache, names, tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=20, initializer_range=0.5, use_cache=use_cache, **sizes))
+
+    def batch(*shape):
+        return {"input_ids": torch.randint(20, shape)} | {name: torch.ones(shape, dtype=torch.long) for name in names}
+
+    trainer = ORTTrainer(model, optim_config=optim.SGDConfig())
+    trainer.eval_step(**batch(rows, 5), labels=torch.randint(20, (rows, 5)))
+    run, _ = exported(trainer, tmp_path)
+    for feeds in batch(1, 1), batch(3, 1), batch(1, 2), batch(3, 9):
+        torch.testing.assert_close(run(**feeds), {"logits": model.eval()(**feeds).logits})
+
+
+@pytest.mark.parametrize(
+    "longer", [lambda scores, mask: scores * 2, lambda scores, mask: scores * mask[..., None]], ids=["always", "padded"]
+)
+def test_one_token_stays_refused_where_the_model_computes_something_else(longer, tmp_path):
+    def forward(m, tokens, mask):
+        scores = m.table(tokens) + mask[..., None]
+        return longer(scores, mask) if tokens.shape[1] > 1 else scores
+
+    model, tokens = Lambda(forward, table=nn.Embedding(3, 3)), torch.randint(3, (2, 4))
+    trainer = ORTTrainer(model, optim_config=optim.SGDConfig(), loss_fn="mse")
+    trainer.eval_step(tokens=tokens, mask=torch.ones(2, 4))
+    run, _ = exported(trainer, tmp_path)
+    with pytest.raises(Exception, match="exported_for"):
+        run(tokens=tokens[:, :1], mask=torch.zeros(2, 1))
+
+
+def test_one_sequence_keeps_its_own_graph_where_that_of_two_differs(tmp_path):
+    model = Lambda(lambda m, tokens: m.table(tokens) * (2 if tokens.shape[0] > 1 else 1), table=nn.Embedding(3, 3))
+    trainer, tokens = ORTTrainer(model, optim_config=optim.SGDConfig(), loss_fn="mse"), torch.randint(3, (1, 4))
+    trainer.eval_step(tokens=tokens)
+    run, _ = exported(trainer, tmp_path)
+    torch.testing.assert_close(run(tokens=tokens), {"output": model(tokens)})

@@ -31,7 +31,10 @@ def predictions(graph: ir.Graph, inputs: Sequence[str], outputs: Mapping[ir.Valu
     first = next(iter(kept))
     if first in from_labels:  # as in a decoder that is fed its shifted labels
         label = next(iter(labels.values()))
-        warn(f"The output {kept[first]!r} is computed from {label!r}, so the file keeps that input.")
+        warn(
+            f"The output {kept[first]!r} is computed from {label!r}, so the file keeps that input. If a decoder is "
+            "fed with it, put the decoder's own input into the batches too, such as decoder_input_ids."
+        )
         return kept
     return {value: name for value, name in kept.items() if value not in from_labels}
 

@@ -1,7 +1,8 @@
 """Writes a portable model as an ONNX file that holds its weights."""
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -52,16 +53,25 @@ def write_file(model: ir.Model, path: str | os.PathLike[str]) -> None:
 
 def run_plainly(model: ir.Model, feeds: Mapping[str, np.ndarray], threads: int) -> dict[str, np.ndarray]:
     """Runs the graph with dropout off, in a session such as its user would make. It takes the feeds that it needs."""
-    feeds = {TRAINING_MODE: np.array(False), **feeds}
-    try:
-        session = open_session(model, session_options(threads=threads, optimize=True))
-        results = session.run(None, {name: feeds[name] for name in _required_inputs(model)})
-    except Exception as error:
-        raise UnsupportedModelError(
-            f"ONNX Runtime cannot run this model in standard operators of opset {model.opset_imports['']}, "
-            f"so nothing was written: {error}"
-        ) from error
-    return {str(value.name): result for value, result in zip(model.graph.outputs, results, strict=True)}
+    return plain_runner(model, threads)(feeds)
+
+
+def plain_runner(model: ir.Model, threads: int) -> Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]:
+    """Returns a function that does `run_plainly`, with one session for all its calls."""
+    session = functools.cache(lambda: open_session(model, session_options(threads=threads, optimize=True)))
+
+    def run(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        feeds = {TRAINING_MODE: np.array(False), **feeds}
+        try:
+            results = session().run(None, {name: feeds[name] for name in _required_inputs(model)})
+        except Exception as error:
+            raise UnsupportedModelError(
+                f"ONNX Runtime cannot run this model in standard operators of opset {model.opset_imports['']}, "
+                f"so nothing was written: {error}"
+            ) from error
+        return {str(value.name): result for value, result in zip(model.graph.outputs, results, strict=True)}
+
+    return run
 
 
 def _move_to_opset(model: ir.Model, opset: int, feeds: Mapping[str, np.ndarray], threads: int) -> None:

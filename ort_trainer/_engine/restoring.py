@@ -242,7 +242,7 @@ class _Plan:
         """Returns the saved fingerprints under this model's names. Adds the names that it lacks to `extra`."""
         frozen = self._resume.get("frozen", {})
         aliases = {key: frozen[name] for key, name in self._resume.get("aliases", {}).items() if name in frozen}
-        omitted = {}
+        omitted: dict[str, Fingerprint] = {}
         for key, fingerprint in (frozen | aliases).items():
             name = self._weights.saved.get(key, key)
             if name not in self._refs:

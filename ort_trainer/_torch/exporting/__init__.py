@@ -1,5 +1,6 @@
 """Offers a PyTorch module's graphs for writing out, as `_deploy.source.Source` asks."""
 
+import contextlib
 import dataclasses
 
 import torch
@@ -12,6 +13,7 @@ from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.exporting import inference, trainable
 from ort_trainer._torch.exporting.ports import has_label, interface_of, output_names
+from ort_trainer._torch.exporting.single_tokens import has_tokens
 from ort_trainer._torch.frontend import ModuleFrontend, cpu_tensors
 from ort_trainer._torch.tensors import as_ref
 
@@ -35,10 +37,11 @@ class ModuleSource:
 
     def inference_model(self, example: Batch | None, *, check: bool) -> PortableModel:
         call, inputs = self._widened(example)
-        with self._frontend.weights.on_host():
-            call, inputs = inference.without_labels(self._frontend.functional_for(call, inputs, training=False), inputs)
-            functional = self._frontend.functional_for(call, inputs, training=False)
-            return inference.export(functional, inputs, self._threads, check=check)
+        if _is_one_sample(inputs) and has_tokens(inputs):
+            # A language model's graph for two may serve one although its guards deny it, which the export finds out.
+            with contextlib.suppress(ORTTrainerError):
+                return self._inference_model(call, _doubled(inputs), check=check, is_doubled=True)
+        return self._inference_model(call, inputs, check=check, is_doubled=False)
 
     def bundle_graphs(self, example: Batch) -> tuple[Batch, NamedGraph, NamedGraph]:
         call, inputs = self._widened(example)
@@ -52,6 +55,14 @@ class ModuleSource:
         batch = Batch(call, list(map(as_ref, inputs)))
         return batch, _named(training, gradient, names), _named(evaluating, evaluation, evaluation_names)
 
+    def _inference_model(self, call: Call, inputs: list[Tensor], *, check: bool, is_doubled: bool) -> PortableModel:
+        with self._frontend.weights.on_host():
+            call, inputs = inference.without_labels(self._frontend.functional_for(call, inputs, training=False), inputs)
+            functional = self._frontend.functional_for(call, inputs, training=False)
+            if is_doubled and functional.desc is not None:  # which may fix the batch at one sample
+                functional.desc.check_shapes({name: x.shape for name, x in zip(call.names, inputs, strict=True)})
+            return inference.export(functional, inputs, self._threads, check=check, is_doubled=is_doubled)
+
     def _widened(self, example: Batch | None) -> tuple[Call, list[Tensor]]:
         """Doubles a batch of one sample, if the graph for two is right for both.
 
@@ -60,9 +71,9 @@ class ModuleSource:
         assert example is not None
         call = example.call
         inputs = cpu_tensors(example)
-        if {len(tensor) for tensor in inputs if tensor.dim()} != {1}:
+        if not _is_one_sample(inputs):
             return call, inputs
-        doubled = [torch.cat([tensor, tensor]) if tensor.dim() else tensor for tensor in inputs]
+        doubled = _doubled(inputs)
         try:
             functional, graph = self._frontend.forward(call, doubled, training=False)
             if functional.desc is not None:
@@ -71,6 +82,14 @@ class ModuleSource:
             return call, inputs
         serves_one = graph.guards.admit([tensor.shape for tensor in inputs], cautious=False) is not None
         return call, doubled if serves_one else inputs
+
+
+def _is_one_sample(inputs: list[Tensor]) -> bool:
+    return {len(tensor) for tensor in inputs if tensor.dim()} == {1}
+
+
+def _doubled(inputs: list[Tensor]) -> list[Tensor]:
+    return [torch.cat([tensor, tensor]) if tensor.dim() else tensor for tensor in inputs]
 
 
 def _named(functional: FunctionalModel, graph: ForwardGraph, outputs: list[str]) -> NamedGraph:

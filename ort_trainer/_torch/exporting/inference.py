@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ort_trainer._base.errors import ExportMismatchError
+from ort_trainer._base.errors import ExportMismatchError, UnsupportedModelError
 from ort_trainer._base.nesting import Constant, Container, Layout
 from ort_trainer._deploy import portable
 from ort_trainer._deploy.inference import is_scalar, predictions, remove_idle_inputs
@@ -27,14 +27,21 @@ from ort_trainer._torch.exporting.ports import (
     output_names,
     parts_of,
 )
+from ort_trainer._torch.exporting.single_tokens import admits, find_right_sizes, loosened
 
 _Batch = tuple[Call, list[Tensor]]
 
 _NONE = Constant(type(None), None)
 
 
-def export(functional: FunctionalModel, inputs: Sequence[Tensor], threads: int, *, check: bool) -> PortableModel:
-    """`functional` is in evaluation mode."""
+class NeedsMoreSamplesError(UnsupportedModelError):
+    """The graph for a doubled sample is not right for the sample alone."""
+
+
+def export(
+    functional: FunctionalModel, inputs: Sequence[Tensor], threads: int, *, check: bool, is_doubled: bool = False
+) -> PortableModel:
+    """`functional` is in evaluation mode. `is_doubled` says that the inputs are one sample, twice."""
     undescribed = replace(functional, desc=None)
     graph = capture(undescribed, inputs)
     model = graph.model
@@ -44,13 +51,19 @@ def export(functional: FunctionalModel, inputs: Sequence[Tensor], threads: int, 
             "The exported model disagrees with model.eval(), so nothing was written. eval_step tells in which outputs. "
             "If the difference is one you accept, set the option debug.check_model_export to False."
         )
+    right_sizes = (
+        [] if portable.is_random(model) else find_right_sizes(model, graph.guards, undescribed, inputs, threads)
+    )
     outputs = dict(zip(model.graph.outputs, _names(graph, functional), strict=True))
     if functional.loss_fn is None:
         outputs = predictions(model.graph, functional.call.names, outputs)
     passes.keep_outputs(model, list(outputs))
     remove_idle_inputs(model)
     dims = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
-    enforce_sizes(model, [term for term in graph.guards.branches if dims.issuperset(symbols(term))])
+    conditions = loosened([term for term in graph.guards.branches if dims.issuperset(symbols(term))], right_sizes, dims)
+    if is_doubled and not admits(graph.guards, conditions, [(1, *x.shape[1:]) if x.dim() else () for x in inputs]):
+        raise NeedsMoreSamplesError
+    enforce_sizes(model, conditions)
     return PortableModel(model, feeds_of(functional, inputs), interface_of(functional, list(outputs.values())))
 
 
