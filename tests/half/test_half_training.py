@@ -218,3 +218,28 @@ def test_complex_weights_are_refused():
     model = nn.Linear(6, 3, dtype=torch.complex64)
     with pytest.raises(UnsupportedModelError, match="complex64, which does not train"):
         ORTTrainer(model, optim_config=momentum_sgd(model), loss_fn=F.mse_loss)
+
+
+def test_the_default_type_may_have_16_bits():
+    def forward(self, x, y):
+        scores = self.layer(x) * (y / 7)[:, None] + torch.linspace(0, 1, 3)
+        return scores.square().mean(), scores
+
+    try:
+        torch.set_default_dtype(torch.bfloat16)
+        model = Lambda(forward, layer=nn.Linear(6, 3))
+        batch = {"x": torch.randn(9, 6), "y": torch.arange(9)}
+        wide_model, wide_batch = in_float32(model, batch)
+        theirs = model(**batch)
+        ours = ORTTrainer(model, optim_config=momentum_sgd(model)).train_step(**batch)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_as_close(ours, theirs, wide_model(**wide_batch))
+
+
+def test_an_embedding_with_a_sparse_gradient_passes_the_check():
+    model = nn.Sequential(nn.Embedding(5, 16, sparse=True), nn.Linear(16, 3)).bfloat16()
+    before = model[0].weight.clone()
+    trainer = ORTTrainer(model, optim_config=momentum_sgd(model), loss_fn="cross_entropy")
+    trainer.train_step(torch.randint(5, (20,)), torch.randint(3, (20,)))
+    assert not torch.equal(model[0].weight, before)

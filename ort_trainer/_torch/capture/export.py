@@ -29,6 +29,7 @@ from ort_trainer._torch.compat import GuardOnDataDependentSymNode
 from ort_trainer._torch.operators.stock import OTHER_OPERATIONS
 from ort_trainer._torch.tracing.askers import LIBRARY_FOLDERS
 from ort_trainer._torch.tracing.guards import read_guards
+from ort_trainer._torch.tracing.halves import wide_default
 from ort_trainer._torch.tracing.running import tracing
 from ort_trainer._torch.tracing.trace import Trace, finish
 from ort_trainer._torch.tracing.tracer import Tracer
@@ -186,7 +187,7 @@ def _deferred_model(tracer: Tracer, trace: Trace, inputs: list[Port], outputs: l
     def translate() -> ir.Model:
         from ort_trainer._torch.translation import assembly  # it imports onnxscript, which is slow
 
-        with progress.stage("translating"), _silenced():
+        with progress.stage("translating"), _silenced(), wide_default():
             model = assembly.translate(widened(trace, computing_halves(trace)), *names)
         ported = zip([*inputs, *outputs], [*trace.inputs, *trace.outputs], strict=True)
         types = {port.name: value.type.dtype for port, value in ported}

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ort_trainer._torch.capture.operator_calls import OperatorCall, tensors_among
+from ort_trainer._torch.capture.operator_calls import OperatorCall
 from ort_trainer._torch.compat import UncompiledDispatchMode, is_composite
+from ort_trainer._torch.tracing.halves import wide_default
 from ort_trainer._torch.tracing.values import mapped
 from ort_trainer._torch.tracing.widening import seeks_rounded_number
 
@@ -46,7 +47,8 @@ class WideRun(UncompiledDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         call = OperatorCall(func, args, kwargs)
-        if not any(map(self._is_narrow, call.leaves)) or func.is_view or torch.Tag.inplace_view in func.tags:
+        may_round = any(map(self._is_narrow, (*call.leaves, torch.get_default_dtype())))
+        if not may_round or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if args and isinstance(args[0], Tensor) and seeks_rounded_number(func, args, args[0].dtype):
             return func(*args, **kwargs)
@@ -56,21 +58,23 @@ class WideRun(UncompiledDispatchMode):
         own = func(*own_args, **own_kwargs)
         written = [(tensor, self.shadow(tensor)) for tensor in call.written if self._is_narrow(tensor)]
         wide_args, wide_kwargs = mapped((Tensor, torch.dtype), self._argument, (args, kwargs))
-        wide = func(*wide_args, **wide_kwargs)
+        with wide_default():
+            wide = func(*wide_args, **wide_kwargs)
         for tensor, shadow in written:
             tensor.copy_(shadow)
         originals = {id(copies[id(tensor)]): tensor for tensor in call.written}
-        return self._results(own, wide, originals) if tensors_among(own) else wide
+        return self._results(own, wide, originals)
 
     def _results(self, own: Any, wide: Any, originals: dict[int, Tensor]) -> Any:
         if isinstance(own, list | tuple):
             return type(own)(self._results(*pair, originals) for pair in zip(own, wide, strict=True))
-        if not isinstance(own, Tensor) or own.layout is not torch.strided or wide is None:
-            return own
+        if not isinstance(own, Tensor):
+            return wide
         if id(own) in originals:
             return originals[id(own)]
-        if not self._is_narrow(own):
+        if not self._is_narrow(own) or wide is None:
             return wide
+        own, wide = own.to_dense(), wide.to_dense()  # a sparse gradient could have no shadow
         result = torch.empty_like(own if own.shape == wide.shape else wide, dtype=own.dtype).copy_(wide)
         self.shadow(result).copy_(wide)
         return result

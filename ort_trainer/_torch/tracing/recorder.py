@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.operators import markers
+from ort_trainer._torch.tracing.halves import has_rounded
 from ort_trainer._torch.tracing.inference import Inference
 from ort_trainer._torch.tracing.symbols import Symbols
 from ort_trainer._torch.tracing.values import (
-    HALVES,
     SYMBOLIC_NUMBERS,
     Call,
     Number,
@@ -74,7 +74,7 @@ class Recorder:
             return NotImplemented
         if "empty" in operator.name():  # or the trace would differ from run to run
             results = torch.zeros_like(results)
-        elif _has_rounded(operator, args, kwargs, results):  # which the graph will not
+        elif has_rounded(operator, args, kwargs, results):  # which the graph will not
             return NotImplemented
         return mapped(Tensor, self.constant, results)
 
@@ -121,21 +121,6 @@ class Recorder:
         self.calls.append(Call("item", [self.without_gradient(value)], {}, [result], self.origin))
         self.numbers[self.calls[-1]] = number
         return number
-
-
-def _has_rounded(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any) -> bool:
-    """Tells whether the results have 16 bits, and would be others in float32."""
-
-    def widen(given: Tensor | torch.dtype) -> Tensor | torch.dtype:
-        if isinstance(given, Tensor):
-            return given.float() if given.dtype in HALVES else given
-        return torch.float32 if given in HALVES else given
-
-    if not any(isinstance(result, Tensor) and result.dtype in HALVES for result in leaves(results)):
-        return False
-    args, kwargs = mapped((Tensor, torch.dtype), widen, (args, kwargs))
-    pairs = zip(leaves(mapped(Tensor, widen, results)), leaves(operator(*args, **kwargs)), strict=True)
-    return not all(torch.equal(narrow, wide) for narrow, wide in pairs)
 
 
 def _is_small(constant: Tensor | None) -> bool:

@@ -34,3 +34,12 @@ def test_it_follows_the_module_and_autocast(dtype):
     assert (dtype or torch.float32) in {tensor.dtype for tensor in saved}
     output.sum().backward()
     assert {tensor.device for tensor in (output, *saved, x.grad, model[1].bias.grad)} == {x.device}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_weights_are_bound_where_they_are(dtype):
+    model = mlp().to("cuda", dtype)
+    x = torch.zeros(5, 6, device="cuda", dtype=dtype)
+    output = ORTModule(model, UNCHECKED)(x)
+    output.sum().backward()
+    assert {(tensor.device, tensor.dtype) for tensor in (output, model[0].weight.grad)} == {(x.device, dtype)}
