@@ -79,8 +79,8 @@ def main(train: Path, dev: Path, name: str, steps: int, seed: int, save: str | N
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     draws = random.Random(seed)
-    train_batches = batches_of(draws.choices(sentences, k=steps * BATCH_SIZE), tokenizer)
     dev_batches = batches_of(draws.sample(held_out, min(HELD_OUT, len(held_out))), tokenizer)
+    train_batches = batches_of(draws.choices(sentences, k=steps * BATCH_SIZE), tokenizer)
 
     base = AutoModelForCausalLM.from_pretrained(name, use_cache=False)
     click.echo(f"{name} is {base.dtype}")

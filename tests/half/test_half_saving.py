@@ -14,10 +14,10 @@ from tests.half.half_models import each_half
 from tests.support import mlp
 
 
-def new_trainer(dtype, window=1):
+def new_trainer(dtype, window=1, kind=torch.optim.AdamW):
     model = nn.Sequential(nn.Linear(6, 7), nn.BatchNorm1d(7), nn.Tanh(), nn.Dropout(0.2), nn.Linear(7, 3)).to(dtype)
     model[0].requires_grad_(False)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+    optimizer = kind(model.parameters(), lr=0.01, eps=1e-3)
     return model, optimizer, trainer_for(model, optimizer, window=window, utils={"seed": 1})
 
 
@@ -26,13 +26,14 @@ def batches(count, dtype):
 
 
 @each_half
-def test_a_run_resumes_exactly_inside_a_window(dtype, tmp_path):
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
+def test_a_run_resumes_exactly_inside_a_window(dtype, kind, tmp_path):
     data = batches(8, dtype)
-    model, optimizer, trainer = new_trainer(dtype, window=3)
+    model, optimizer, trainer = new_trainer(dtype, 3, kind)
     for batch in data[:5]:
         trainer.train_step(batch)
     trainer.save_checkpoint(tmp_path / "run.ckpt")
-    other_model, other_optimizer, resumed = new_trainer(dtype, window=3)
+    other_model, other_optimizer, resumed = new_trainer(dtype, 3, kind)
     resumed.load_checkpoint(tmp_path / "run.ckpt")
     for batch in data[5:]:
         torch.testing.assert_close(resumed.train_step(batch), trainer.train_step(batch), rtol=0, atol=0)

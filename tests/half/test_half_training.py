@@ -137,12 +137,13 @@ def test_float64_operators_without_a_kernel_round_with_a_warning():
         assert_follows_pytorch(model, batches, F.cross_entropy)
 
 
-def test_float64_accumulates_and_clips():
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adamax])
+def test_float64_accumulates_and_clips(kind):
     model = mlp().double()
     twin = copy.deepcopy(model)
-    optimizer = torch.optim.AdamW(twin.parameters(), lr=0.05)
+    optimizer = kind(twin.parameters(), lr=0.05)
     options = {"batch": {"gradient_accumulation_steps": 2}, "utils": {"max_grad_norm": 0.1}}
-    ours = torch.optim.AdamW(model.parameters(), lr=0.05)
+    ours = kind(model.parameters(), lr=0.05)
     trainer = ORTTrainer(model, optim_config=ours, loss_fn=F.mse_loss, options=options)
     for index in range(6):
         x, y = torch.randn(5, 6).double(), torch.randn(5, 3).double()
