@@ -124,7 +124,9 @@ def test_the_configs_update_as_in_float32_and_then_round(config):
 
 
 def test_float64_keeps_its_digits():
-    model = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 3)).double()
+    model = nn.Sequential(
+        nn.Linear(6, 8), nn.LayerNorm(8), nn.ELU(), nn.LeakyReLU(), nn.Softplus(), nn.Linear(8, 3)
+    ).double()
     batches = [(torch.randn(rows, 6).double(), torch.randint(3, (rows,))) for rows in (5, 4, 7)]
     assert_follows_pytorch(model, batches, F.cross_entropy, tolerance=1e-10)
 

@@ -18,7 +18,7 @@ from tests.support import ROOT
         ("deepspeed", {"zero_optimization": {"stage": 2}}, "deepspeed.*torchrun"),
         ("fsdp", True, "fsdp.*torchrun"),
         ("use_liger_kernel", True, "use_liger_kernel"),
-        ("bf16_full_eval", True, "bf16_full_eval.*float32"),
+        ("bf16_full_eval", True, "bf16_full_eval.*load the model"),
         ("debug", ["underflow_overflow"], "underflow_overflow"),
         ("_n_gpu", 2, "2 GPUs in one process"),
     ],

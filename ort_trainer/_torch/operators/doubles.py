@@ -39,11 +39,8 @@ def _if_float64(function: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwa
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    operator: functools.partial(_if_float64, function)
-    for operator, function in {
-        aten.layer_norm.default: _layer_norm,
-        aten.leaky_relu.default: _leaky_relu,
-        aten.elu.default: _elu,
-        aten.softplus.default: _softplus,
-    }.items()
+    aten.layer_norm.default: functools.partial(_if_float64, _layer_norm),
+    aten.leaky_relu.default: functools.partial(_if_float64, _leaky_relu),
+    aten.elu.default: functools.partial(_if_float64, _elu),
+    aten.softplus.default: functools.partial(_if_float64, _softplus),
 }
