@@ -167,6 +167,7 @@ def test_ctrl_c_breaks_off_a_build_and_leaves_the_module_whole(run):
     torch.testing.assert_close(trainer.train_step(X, Y)[0], expected)
 
 
+@pytest.mark.exports  # a build from the cache has no point to break off at, and the step would end first
 def test_a_handler_that_saves_during_a_build_sees_the_real_weights(run, tmp_path):
     model, trainer = new_trainer(nn.Linear(6, 3))
     model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
