@@ -79,9 +79,12 @@ def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # 2.16 has none
+
+
 def is_exporting() -> bool:
     """In PyTorch 2.11, Dynamo takes `torch.compiler.is_exporting` for true under `torch.compile` as well."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
