@@ -70,6 +70,11 @@ class FitConfig:
         return self.folder / "tensorboard" if self.tensorboard and self.folder else None
 
     @property
+    def metrics_by_key(self) -> dict[str, Any]:
+        """The metrics under their keys in the history."""
+        return {f"eval_{name}": metric for name, metric in (self.metrics or {}).items()}
+
+    @property
     def terms(self) -> tuple[Any, ...]:
         """The arguments that decide where the call ends, as plain data."""
         limits = (None if limit is None else int(limit) for limit in (self.epochs, self.max_steps, self.patience))
@@ -132,7 +137,7 @@ class FitConfig:
             raise ConfigError(f"mode must be 'min' or 'max', not {mode!r}.")
         if not isinstance(self.restore_best, bool):
             raise ConfigError(f"restore_best must be True or False, not {self.restore_best!r}.")
-        metrics = {f"eval_{name}": metric for name, metric in (self.metrics or {}).items()}
+        metrics = self.metrics_by_key
         # An object may give a dict of figures, whose keys are not known before the first evaluation.
         prefixes = tuple(f"{key}_" for key, metric in metrics.items() if is_metric_object(metric))
         if not (isinstance(name, str) and name.startswith(prefixes)):

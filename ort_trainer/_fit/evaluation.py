@@ -27,7 +27,7 @@ class _Evaluation:
     def __init__(self, context: FitContext) -> None:
         self._context = context
         self._scoring = context.framework.scoring
-        metrics = {f"eval_{name}": metric for name, metric in (context.config.metrics or {}).items()}
+        metrics = context.config.metrics_by_key
         self._objects = {key: metric for key, metric in metrics.items() if is_metric_object(metric)}
         self._functions = {key: metric for key, metric in metrics.items() if key not in self._objects}
         # An object that does not merge the ranks' states by itself is given the batches of all ranks.

@@ -14,7 +14,7 @@ from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_a
 from ort_trainer._torch.capture.observer import Observer
 from ort_trainer._torch.capture.rng import GlobalGenerators
 from ort_trainer._torch.watch.blanks import Blank, BlankRun
-from ort_trainer._torch.watch.places import Path, Place
+from ort_trainer._torch.watch.places import Path, Place, Written, write_all
 from ort_trainer._torch.watch.proxies import functions_accepting_proxies
 from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.values import is_plain
@@ -56,11 +56,11 @@ class Ablation:
 
         return self._is_same_with_blanks(put_blanks, lenient=True)
 
-    def is_same_after(self, edit: Edit) -> bool:
-        return self._is_same(self._functional, edit)
+    def is_same_with_values(self, written: Written) -> bool:
+        return self._is_same(self._functional, lambda _: write_all(written))
 
     def is_same_without_hooks(self, hooks: Collection[Path]) -> bool:
-        return self.is_same_after(lambda undo: undo.remove(hooks))
+        return self._is_same(self._functional, lambda undo: undo.remove(hooks))
 
     def is_same_with(self, **fields: Any) -> bool:
         """Tells whether the results stay the same with other values in these fields of the functional model."""

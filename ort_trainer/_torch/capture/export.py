@@ -159,7 +159,7 @@ def _trace(
     numbers = functional.python.numbers
     functional.python.halves = computing_halves(trace)
     return ForwardGraph(
-        source=_deferred_model(tracer, trace, ports, list(outputs)),
+        source=_deferred_model(tracer, trace, ports, list(outputs), functional.python.halves),
         guards=read_guards(tracer.recorder.symbols, batch_types, trace.dims),
         output_count=len(tensors),
         written=tuple(written),
@@ -181,14 +181,16 @@ def _running_origin(module_state: ModuleState) -> Origin:
     return Origin(module_state.label(module), module_state.is_in_loss_fn(module))
 
 
-def _deferred_model(tracer: Tracer, trace: Trace, inputs: list[Port], outputs: list[Port]) -> DeferredModel:
+def _deferred_model(
+    tracer: Tracer, trace: Trace, inputs: list[Port], outputs: list[Port], halves: frozenset[torch.dtype]
+) -> DeferredModel:
     names = [port.name for port in inputs], [port.name for port in outputs]
 
     def translate() -> ir.Model:
         from ort_trainer._torch.translation import assembly  # it imports onnxscript, which is slow
 
         with progress.stage("translating"), _silenced(), wide_default():
-            model = assembly.translate(widened(trace, computing_halves(trace)), *names)
+            model = assembly.translate(widened(trace, halves), *names)
         ported = zip([*inputs, *outputs], [*trace.inputs, *trace.outputs], strict=True)
         types = {port.name: value.type.dtype for port, value in ported}
         half_ports.note(model, {name: from_torch_dtype(dtype) for name, dtype in types.items() if dtype in HALVES})

@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ort_trainer._torch.capture.ablation import Ablation
-from ort_trainer._torch.watch.places import Place
-from ort_trainer._torch.watch.undo import Undo
+from ort_trainer._torch.watch.places import Written, write_all
 from ort_trainer._torch.watch.values import is_number, is_plain
-
-Written = Sequence[tuple[Place, Any]]  # each place with its value after the first call
 
 
 def keep_if_used(written_once: Written, ablation: Ablation) -> bool:
@@ -21,15 +18,9 @@ def keep_if_used(written_once: Written, ablation: Ablation) -> bool:
     # Beside a tensor, a size says how far a cache is filled.
     if not all(map(is_plain, leaves)) or not any(map(is_number, leaves)):
         return False
-
-    def write_other_numbers(undo: Undo) -> None:
-        for place, value in written_once:
-            place.write(_increased(value))
-
-    if ablation.is_same_after(write_other_numbers):
+    if ablation.is_same_with_values([(place, _increased(value)) for place, value in written_once]):
         return False
-    for place, value in written_once:
-        place.write(value)
+    write_all(written_once)
     return True
 
 

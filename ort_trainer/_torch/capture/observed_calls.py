@@ -15,13 +15,12 @@ from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
 from ort_trainer._torch.capture import store_search, written_state
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
-from ort_trainer._torch.capture.kept_sizes import Written
 from ort_trainer._torch.capture.reference import Reference, take_reference
 from ort_trainer._torch.capture.rehearsal import RehearsingObserver
 from ort_trainer._torch.capture.rng import Draws, GlobalGenerators, PinnedRandomness
 from ort_trainer._torch.tracing.values import HALVES
 from ort_trainer._torch.watch.mode_reads import are_modes
-from ort_trainer._torch.watch.places import Variable
+from ort_trainer._torch.watch.places import Variable, Written
 from ort_trainer._torch.watch.undo import Undo
 
 _INNER_GRADIENTS = (

@@ -10,11 +10,10 @@ from ort_trainer._base import nesting
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.observer import Observer
 from ort_trainer._torch.capture.stores import Kind, Store, new_part
+from ort_trainer._torch.capture.written_state import singly_tested
 from ort_trainer._torch.watch.places import Item, Path, Place, Slot, Variable
 from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.walk import Walk
-
-_MAX_SINGLY_TESTED = 4
 
 Candidates = dict[Store, Place]
 
@@ -59,5 +58,5 @@ def unread(stores: Sequence[Store], ablation: Ablation, walk: Walk) -> tuple[lis
     watched = [store for store in stores if store.path in walk.places]
     if not watched or (ignored := ablation.unused([store.path for store in watched])):
         return unwatched + watched, ignored if watched else set()
-    singly = {store: ablation.unused([store.path]) for store in watched[:_MAX_SINGLY_TESTED] if len(watched) > 1}
+    singly = {store: ablation.unused([store.path]) for store in singly_tested(watched)}
     return unwatched + [store for store, paths in singly.items() if paths], set().union(*singly.values())

@@ -11,7 +11,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from io import IOBase
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -21,11 +21,12 @@ from ort_trainer._torch.capture.observer import Observer
 from ort_trainer._torch.capture.stores import Store
 from ort_trainer._torch.compat import tree_leaves
 from ort_trainer._torch.watch.libraries import is_installed
-from ort_trainer._torch.watch.places import Item, Path, Place, Variable, listed
+from ort_trainer._torch.watch.places import Item, Path, Place, Variable, Written, listed
 from ort_trainer._torch.watch.reads import Reads
-from ort_trainer._torch.watch.undo import Undo
 from ort_trainer._torch.watch.values import CONTAINERS, is_plain, plain_summary
 from ort_trainer._torch.watch.walk import Walk, is_hook_table
+
+T = TypeVar("T")
 
 _MAX_SINGLY_TESTED = 4  # places or hooks that get ablation runs of their own
 
@@ -82,15 +83,10 @@ def filled(changes: Sequence[Place]) -> dict[Path, str | bool]:
     return values if all(type(value) in (str, bool) for value in values.values()) else {}
 
 
-def texts_apart(written_once: Sequence[tuple[Place, Any]], ablation: Ablation) -> dict[Path, str | bool]:
+def texts_apart(written_once: Written, ablation: Ablation) -> dict[Path, str | bool]:
     """Returns the texts that the first call has stored among other things, if a call with them alone is the same."""
     texts = [(place, value) for place, value in written_once if type(value) is str]
-
-    def write_texts(undo: Undo) -> None:
-        for place, value in texts:
-            place.write(value)
-
-    return {place.path: value for place, value in texts} if texts and ablation.is_same_after(write_texts) else {}
+    return {place.path: value for place, value in texts} if texts and ablation.is_same_with_values(texts) else {}
 
 
 def refuse_carried(places: Iterable[Place]) -> NoReturn:
@@ -109,7 +105,7 @@ def refuse_if_carried(writes: Writes, ablation: Ablation, walk: Walk) -> None:
     suspects = list({place.path: place for place in outermost if _may_be_read(place, walk, ablation.reads)}.values())
     if not suspects or ablation.never_reach_results(suspects):
         return
-    guilty = [place for place in _singly_tested(suspects) if not ablation.never_reach_results([place])]
+    guilty = [place for place in singly_tested(suspects) if not ablation.never_reach_results([place])]
     refuse_carried(guilty or suspects)
 
 
@@ -134,7 +130,7 @@ def idle_hooks(ablation: Ablation, walk: Walk) -> list[Place]:
     if not hooks or ablation.is_same_without_hooks([hook.path for hook in hooks]):
         return hooks
     idle: list[Place] = []
-    for hook in _singly_tested(hooks):
+    for hook in singly_tested(hooks):
         if ablation.is_same_without_hooks([place.path for place in (*idle, hook)]):
             idle.append(hook)
     return idle
@@ -148,9 +144,9 @@ def describe_hook(place: Place) -> str:
     return f"the forward hook {name!r} of {root.scope}" if root.scope else f"the global forward hook {name!r}"
 
 
-def _singly_tested(places: list[Place]) -> list[Place]:
+def singly_tested(suspects: list[T]) -> list[T]:
     """Returns those to test one by one, after a test of all together has failed."""
-    return places[:_MAX_SINGLY_TESTED] if len(places) > 1 else []
+    return suspects[:_MAX_SINGLY_TESTED] if len(suspects) > 1 else []
 
 
 def _advances_unseen(value: Any) -> bool:

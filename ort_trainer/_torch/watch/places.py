@@ -4,7 +4,7 @@ import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 MISSING: Any = type("Missing", (), {})()  # what an empty place holds
@@ -184,3 +184,11 @@ def _assign(base: Any, owner: Any, name: str, value: Any) -> None:
         base.__delattr__(owner, name)
     else:
         base.__setattr__(owner, name, value)
+
+
+Written = Sequence[tuple[Place, Any]]  # each place with a value for it
+
+
+def write_all(written: Written) -> None:
+    for place, value in written:
+        place.write(value)
