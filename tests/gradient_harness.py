@@ -8,6 +8,7 @@ from ort_trainer._compile.autodiff import differentiate
 from ort_trainer._compile.lowering import lower
 from ort_trainer._compile.lowering.attention import expand_attention
 from ort_trainer._graph import DOMAIN, IR_VERSION, OPSET, passes
+from ort_trainer._graph.branches import FLAT_FORMS
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.target import Target
 from ort_trainer._runtime.device import CpuDevice
@@ -44,6 +45,7 @@ def build(code, inputs, result, dynamic):
 
 def run(model, feeds, **kernels):
     target = Target(threads=2, **kernels)
+    passes.rewrite(model, FLAT_FORMS)
     lower(model, target)
     session = CpuDevice(target).open(model)
     for value, tensor in zip(model.graph.inputs, feeds, strict=True):

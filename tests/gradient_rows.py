@@ -397,6 +397,15 @@ row(
     normal(3),
 )
 
+for taken in (True, False):
+    row(
+        f"t = {DOMAIN}.Gate<side=1>(a, b) e = Exp(t) u = {DOMAIN}.Gate<side=0>(a, b) y = {DOMAIN}.Choose(b, e, u)",
+        lambda x, flag: x.exp() if flag else x * 1,
+        normal(3),
+        torch.tensor(taken),
+        rule="Gate" if taken else "Choose",
+    )
+
 HEADS = normal(2, 3, 5, 4), normal(2, 3, 4, 6), normal(2, 3, 6, 7)
 row(f"{DOMAIN}.FusedAttention(a, b, c)", lambda q, flipped_k, v: (q @ flipped_k).softmax(-1) @ v, *HEADS)
 row(

@@ -12,13 +12,15 @@ from ort_trainer._compile.fusions import fuse
 from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
 from ort_trainer._compile.lowering import lower
 from ort_trainer._compile.lowering.attention import expand_attention
+from ort_trainer._compile.lowering.branches import nest_branches
 from ort_trainer._compile.lowering.doubles import round_where_needed
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS, guard_indices
 from ort_trainer._compile.lowering.precision import mark_products
 from ort_trainer._compile.lowering.recompute import recompute
 from ort_trainer._compile.narrowing import narrow_ports
 from ort_trainer._compile.pipeline import run_passes
-from ort_trainer._graph import half_ports, passes, ports
+from ort_trainer._compile.reach import report_reach
+from ort_trainer._graph import branches, half_ports, passes, ports
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NoiseSite, NoiseSupply, feed_noise
 from ort_trainer._graph.ports import Role
@@ -39,6 +41,7 @@ class StepGraph:
     multiplies_masks: bool = False  # see `Target.exact_masks`
     nothing_to_recompute: list[str] = field(default_factory=list)  # parts that the target names, and the model lacks
     rounded_doubles: list[str] = field(default_factory=list)  # float64 operators that run in float32
+    optional_gradients: list[str] = field(default_factory=list)  # the ports of those that a run may not reach
     backward: ir.Model | None = None  # of a split step that has any gradient
 
     @property
@@ -101,6 +104,14 @@ def _expand(step: StepGraph, request: _Request) -> None:
     expand_attention(step.model, request.target, differentiated)
 
 
+def _report_reach(step: StepGraph, request: _Request) -> None:
+    """Adds an output that tells which weights behind gates get a gradient."""
+    graph = step.model.graph
+    if branches.has_branches(graph):
+        seeded = seeded_outputs(graph, request.forward)
+        step.optional_gradients = report_reach(graph, seeded.values(), gradient_ports(graph, request.forward))
+
+
 def _differentiate(step: StepGraph, request: _Request) -> None:
     """Adds the backward pass, unless the graph is for evaluation."""
     forward = request.forward
@@ -108,6 +119,12 @@ def _differentiate(step: StepGraph, request: _Request) -> None:
         add_pullback(step.model.graph, forward)
     elif forward.loss_index is not None:
         add_gradients(step.model.graph, forward.loss_index, forward.trainable, scaled=request.target.half is not None)
+
+
+def _open_gates(step: StepGraph, request: _Request) -> None:
+    """Removes the gates, which have done their work. A GPU computes both sides, as an `If` would make it wait."""
+    if branches.has_branches(step.model.graph):
+        passes.rewrite(step.model, branches.FLAT_FORMS if request.target.cuda else {branches.GATE: passes.first_input})
 
 
 def _lower(step: StepGraph, request: _Request) -> None:
@@ -134,6 +151,12 @@ def _narrow(step: StepGraph, request: _Request) -> None:
         narrow_ports(step.model, types, gradients=request.forward.split is not None)
 
 
+def _nest_branches(step: StepGraph, request: _Request) -> None:
+    """Moves each side of a branch into an `If`. It comes late, since the other passes do not look inside one."""
+    if branches.has_branches(step.model.graph):
+        nest_branches(step.model)
+
+
 def _cut(step: StepGraph, request: _Request) -> None:
     """Moves the backward pass of a split step into its own graph."""
     if request.forward.split is not None and _has_gradients(step):
@@ -155,11 +178,14 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "feed_noise": _feed_noise,
     "fuse": _fuse,
     "expand": _expand,
+    "report_reach": _report_reach,
     "differentiate": _differentiate,
+    "open_gates": _open_gates,
     "lower": _lower,
     "round_doubles": _round_doubles,
     "recompute": _recompute,
     "narrow": _narrow,
+    "nest_branches": _nest_branches,
     "cut": _cut,
     "drop_unused_inputs": _drop_unused_inputs,
 }

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from ort_trainer._compile.lowering import elementwise, normalization
 from ort_trainer._graph import DOMAIN, add_input, attribute, half_ports, operands, passes, ports, scalar_of, traits
+from ort_trainer._graph.branches import FLAT_FORMS
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.notes import GRADIENT, TRAINING_MODE
 from ort_trainer._graph.ports import Role
@@ -24,6 +25,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
         return op.Where(mask, dropped, 0.0)
 
     rules: dict[str, passes.Rewrite] = {
+        **FLAT_FORMS,
         "Dropout": dropout,
         "CheckRange": lambda op, node: _noted(op.Identity(node.inputs[0]), "nonnegative"),
         "BatchNormTraining": normalization.RULES["BatchNormTraining"],

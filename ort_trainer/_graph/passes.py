@@ -60,7 +60,7 @@ def _prune_nodes(graph: ir.Graph, opset: int | None) -> None:
     for node in reversed(graph):
         outputs = node.outputs
         if not any(map(is_used, outputs)):
-            node.resize_inputs(0)
+            _let_go(node)
             dead.append(node)
             continue
         while (inputs := node.inputs) and inputs[-1] is None:
@@ -71,6 +71,15 @@ def _prune_nodes(graph: ir.Graph, opset: int | None) -> None:
             for subgraph in subgraphs_of(node):
                 _prune_nodes(subgraph, opset)
     graph.remove(dead)
+
+
+def _let_go(node: ir.Node) -> None:
+    """Ends the node's uses of other values, and those of the nodes inside it."""
+    node.resize_inputs(0)
+    if node.op_type in traits.CONTROL_FLOW:
+        for subgraph in subgraphs_of(node):
+            for inner in subgraph:
+                _let_go(inner)
 
 
 def _drop_optional_outputs(node: ir.Node, opset: int) -> None:

@@ -20,6 +20,7 @@ class Role(enum.Enum):
     NEXT = "next"  # an output: the new value of a state tensor, by its name
     GRADIENT = "gradient"  # an output: the gradient of a weight, by its name
     STATUS = "status"  # an output that the trainer reads after each run, such as the gradients' norm
+    REACHED = "reached"  # an output of the backward pass: which of the gradients behind gates exist in this run
     # Only a split step has these.
     COTANGENT = "cotangent"  # an input: the gradient of an output, by that output's position
     INPUT_GRADIENT = "input_gradient"  # an output: the gradient of a tensor of the batch, by its position
@@ -38,7 +39,7 @@ class Port(NamedTuple):
 
 _ROLES = {role.value: role for role in Role}
 _NUMBERED = (Role.BATCH, Role.NOISE, Role.OUTPUT, Role.COTANGENT, Role.INPUT_GRADIENT)
-GRADIENT_ROLES = (Role.GRADIENT, Role.INPUT_GRADIENT)
+GRADIENT_ROLES = (Role.GRADIENT, Role.INPUT_GRADIENT, Role.REACHED)
 
 
 def port_of(value: ir.Value) -> Port | None:

@@ -60,6 +60,7 @@ class PackedStep:
     multiplies_masks: bool
     nothing_to_recompute: list[str]
     rounded_doubles: list[str]
+    optional_gradients: list[str]
     backward: PackedModel | None = None
 
     @classmethod
@@ -67,7 +68,7 @@ class PackedStep:
         model = PackedModel.of(step.model, target)
         backward = None if step.backward is None else PackedModel.of(step.backward, target)
         notes = step.index_origins, step.multiplies_masks, step.nothing_to_recompute, step.rounded_doubles
-        return cls(model, step.noise, *notes, backward)
+        return cls(model, step.noise, *notes, step.optional_gradients, backward)
 
     def to_bytes(self) -> bytes:
         """Returns a line of JSON, followed by the ONNX models."""

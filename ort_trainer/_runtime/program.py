@@ -13,9 +13,10 @@ from ort_trainer._base.errors import DeviceError, UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.gradients import BUFFER_FAULTS, LOSS_SCALE, SQUARED_NORM
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
+from ort_trainer._compile.reach import REACHED
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NOISE_KEYS
-from ort_trainer._graph.ports import Port, Role
+from ort_trainer._graph.ports import Port, Role, with_role
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import TensorRef
@@ -45,7 +46,7 @@ class Outcome:
     """The results of one run. The outputs are the caller's, but the next run overwrites the other tensors."""
 
     outputs: list[TensorRef]
-    gradients: Mapping[str, TensorRef]  # the same object for as long as they stay in the same memory
+    gradients: Mapping[str, TensorRef]  # of the weights that the run has reached
     gradient_norm: float  # not finite only if a gradient is not
     buffers: Mapping[str, TensorRef]  # the new values of the state that the forward pass changes
     buffers_finite: bool
@@ -173,6 +174,8 @@ class _BoundStep:
         self._squared_norm = self._host_port(SQUARED_NORM, np.zeros((), np.float32))
         self._buffer_faults = self._host_port(BUFFER_FAULTS, np.zeros((), np.float32))
         self._index_faults = self._host_port(INDEX_FAULTS, np.zeros(len(step.index_origins), np.float32))
+        self._optional = list(with_role(step.optional_gradients, Role.GRADIENT))
+        self._reached = self._host_port(REACHED, np.ones(len(self._optional), np.float32))
 
     def bind_state(self, state: Mapping[str, TensorRef]) -> None:
         self._state = state
@@ -199,7 +202,12 @@ class _BoundStep:
         norm = math.sqrt(self._squared_norm)
         if norm == math.inf or self._has_doubles:
             norm = exact_norm(self._gradients.values(), self._device)
-        return Outcome(outputs, self._gradients, norm, self._buffers, not self._buffer_faults, self._state)
+        gradients = self._reached_gradients() if self._optional else self._gradients
+        return Outcome(outputs, gradients, norm, self._buffers, not self._buffer_faults, self._state)
+
+    def _reached_gradients(self) -> Mapping[str, TensorRef]:
+        absent = {name for name, is_reached in zip(self._optional, self._reached, strict=True) if not is_reached}
+        return {name: gradient for name, gradient in self._gradients.items() if name not in absent}
 
     def _bind_outputs(self) -> None:
         """Has the runtime allocate the results, except scalars such as a loss, which are quicker to copy."""

@@ -3,6 +3,7 @@
 from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers its rules)
     activations,
     arithmetic,
+    branches,
     convolution,
     indexing,
     layout,

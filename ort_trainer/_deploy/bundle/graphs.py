@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from ort_trainer._base.validation import warn
 from ort_trainer._compile.step import compile_step
 from ort_trainer._deploy.bundle import layout, noise
 from ort_trainer._deploy.bundle.state import State
 from ort_trainer._deploy.source import NamedGraph
-from ort_trainer._graph import add_input, half_ports, is_used, passes, ports, size_checks
+from ort_trainer._graph import add_input, branches, half_ports, is_used, passes, ports, size_checks
 from ort_trainer._graph.builder import INT64
 from ort_trainer._graph.ports import Role
 from ort_trainer._graph.target import Target
@@ -73,6 +74,9 @@ def _compile(named: NamedGraph, stream: tuple[int, ...], state: State, training:
         forward = dataclasses.replace(forward, loss_index=None)
     step = compile_step(forward, _TARGET, last_pass="lower", supply_noise=functools.partial(noise.draws, keys_name))
     graph = step.model.graph
+    passes.rewrite(step.model, branches.FLAT_FORMS)
+    if step.optional_gradients:
+        warn("In the bundle, a layer that a step skips gets a gradient of zeros, so momentum and decay still move it.")
     if step.noise:
         seed, _, *rest = stream
         keys_at_start = site_keys((seed, 0, *rest), [0] * len(step.noise))

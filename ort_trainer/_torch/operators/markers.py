@@ -64,6 +64,10 @@ recurrent = _define(
     ],
 )
 
+# The two sides of a branch, as in `_graph/branches.py`. The flag is a Boolean scalar.
+gate = _define("gate(Tensor x, Tensor flag, bool side) -> Tensor", _copy)
+choose = _define("choose(Tensor flag, Tensor if_true, Tensor if_false) -> Tensor", lambda _, x, __: x.clone())
+
 # Stands for the gradient of `result` until autodiff supplies it.
 cotangent = _define("cotangent(Tensor result, int site) -> Tensor", _copy)
 

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ort_trainer._graph import DOMAIN
+from ort_trainer._graph import DOMAIN, branches
 from ort_trainer._torch.operators import clamping, division, markers, ranges, reductions, sizes
 from ort_trainer._torch.operators.emitting import constant, emit, op
 from ort_trainer._torch.operators.stock import stock_translation
@@ -160,6 +160,8 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.stop: lambda x: emit(DOMAIN, "StopGradient", [x])[0],
     markers.cotangent: lambda result, site: emit(DOMAIN, "Cotangent", [result], {"site": site})[0],
     markers.attach: _attach,
+    markers.gate: lambda x, flag, side: emit(DOMAIN, branches.GATE, [x, flag], {"side": int(side)})[0],
+    markers.choose: lambda *operands: emit(DOMAIN, branches.CHOOSE, operands)[0],
     markers.batch_norm: lambda *args: emit(DOMAIN, "BatchNormTraining", args[:3], {"epsilon": args[3]}, outputs=3),
     markers.frozen_batch_norm: lambda *args: emit("", "BatchNormalization", args[:5], {"epsilon": args[5]})[0],
     markers.cross_entropy: _cross_entropy,
