@@ -414,3 +414,27 @@ row(
     *HEADS,
     torch.ones(5, 6).tril().bool(),
 )
+
+
+def groups(x, ends):
+    """Leaves out the rows behind the last group."""
+    return x.tensor_split(ends)[:-1]
+
+
+def grouped_gemm(x, weights, ends):
+    products = [rows @ matrix for rows, matrix in zip(groups(x, ends), weights, strict=True)]
+    return F.pad(torch.cat(products), (0, 0, 0, len(x) - ends[-1]))
+
+
+ENDS = ints(2, 2, 6)
+row(f"{DOMAIN}.GroupedGemm(a, b, c)", grouped_gemm, normal(7, 4), normal(3, 4, 5), ENDS)
+row(
+    f"{DOMAIN}.GroupedGemm<flip_weights=1>(a, b, c)",
+    lambda x, weights, ends: grouped_gemm(x, weights.mT, ends),
+    *(normal(6, 4), normal(3, 5, 4), ENDS),
+)
+row(
+    f"{DOMAIN}.GroupedOuter(a, b, c)",
+    lambda a, b, ends: torch.stack([x.T @ y for x, y in zip(groups(a, ends), groups(b, ends), strict=True)]),
+    *(normal(7, 4), normal(7, 5), ENDS),
+)

@@ -16,6 +16,7 @@ ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 
 MATRIX_PRODUCTS = frozenset({"MatMul", "Gemm"})
+GROUPED_PRODUCTS = frozenset({"GroupedGemm", "GroupedOuter"})
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
 RECURRENCES = frozenset({"LSTM", "GRU", "RNN"})
 # They multiply activations by weights.

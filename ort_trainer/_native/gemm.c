@@ -1,18 +1,8 @@
 /* The products of a linear layer and its gradients, which skip the rows that do not matter. */
-#include "tiles.h"
+#include "gemm.h"
 
 /* A packed block of the right factor stays in the second-level cache. */
 enum { BLOCK_DEPTH = 512, BLOCK_WIDTH = 128, STRIPS_AT_ONCE = 8 };
-
-typedef struct {
-  Matrix left, right, result;
-  const float *bias;
-  int flips_left, flips_right;
-  int64_t rows, depth, width;
-  int64_t skipped; /* so many more rows follow in the result's picks, and are zero */
-  int64_t row_parts, column_parts, block_depth, block_width;
-  Epilogue epilogue;
-} Gemm;
 
 /* Lays a flipped left factor out as [strip][k][STRIP]. */
 VECTORIZED static void pack_strips(float *strips, int64_t stride, Matrix source, int64_t depth, int64_t rows) {
@@ -36,7 +26,7 @@ INLINE int64_t part_start(int64_t count, int64_t unit, int64_t index, int64_t pa
   return least(count, count_ranges(count, unit) * index / parts * unit);
 }
 
-static void multiply_part(void *opaque, int64_t index, float *scratch) {
+void multiply_part(void *opaque, int64_t index, float *scratch) {
   const Gemm *job = opaque;
   const int64_t row_part = index / job->column_parts, column_part = index % job->column_parts;
   const int64_t first_row = part_start(job->rows, STRIP, row_part, job->row_parts);
@@ -73,7 +63,7 @@ static void multiply_part(void *opaque, int64_t index, float *scratch) {
 }
 
 /* Each part packs its own columns of the right factor, so rows are split only where they are many or columns few. */
-static void plan_parts(Gemm *job, int64_t available) {
+int64_t plan_parts(Gemm *job, int64_t available) {
   const int64_t work = (job->rows + STRIP) * job->depth * job->width + job->skipped * job->width * LANES;
   const int64_t threads = least(available, 1 + work / THREAD_WORK), panels = count_ranges(job->width, PANEL);
   job->column_parts = count_ranges(job->width, BLOCK_WIDTH);
@@ -85,13 +75,23 @@ static void plan_parts(Gemm *job, int64_t available) {
   }
   job->block_width = count_ranges(panels, job->column_parts) * PANEL;
   job->block_depth = greatest(1, count_ranges(job->depth, greatest(1, count_ranges(job->depth, BLOCK_DEPTH))));
+  const int64_t strips = job->flips_left ? STRIPS_AT_ONCE * skewed(job->block_depth * STRIP) : 0;
+  return panels_size(job->block_depth, job->block_width) + strips;
 }
 
-/* Lists the rows whose flag is set, then the others. Returns the number of the first kind. */
-static int64_t sort_rows(const float *flags, int64_t count, int64_t *picks) {
+void skip_dead_rows(Gemm *job, const float *flags, int64_t *picks) {
+  const int64_t count = job->flips_left ? job->depth : job->rows;
   int64_t live = 0, skipped = count;
   for (int64_t row = 0; row < count; row++) picks[flags[row] != 0 ? live++ : --skipped] = row;
-  return live;
+  job->left.picks = picks;
+  if (job->flips_left) {
+    job->right.picks = picks;
+    job->depth = live;
+  } else {
+    job->result.picks = picks;
+    job->rows = live;
+    job->skipped = count - live;
+  }
 }
 
 /* All axes of a factor but the last count as its rows. Rows of `left` with a zero flag are left out: their rows of
@@ -121,20 +121,10 @@ const char *gemm_kernel(Call *call, const GemmArgs *args) {
   if (flags->size) {
     int64_t *picks = temporary(call, left_rows, sizeof *picks);
     if (!picks) return NO_MEMORY;
-    const int64_t live = sort_rows(flags->data, left_rows, picks);
-    job.left.picks = picks;
-    if (job.flips_left) {
-      job.right.picks = picks;
-      job.depth = live;
-    } else {
-      job.result.picks = picks;
-      job.rows = live;
-      job.skipped = left_rows - live;
-    }
+    skip_dead_rows(&job, flags->data, picks);
   }
-  plan_parts(&job, call->threads);
-  const int64_t strips = job.flips_left ? STRIPS_AT_ONCE * skewed(job.block_depth * STRIP) : 0;
-  for_tasks(call, job.row_parts * job.column_parts, panels_size(job.block_depth, job.block_width) + strips, multiply_part, &job);
+  const int64_t scratch = plan_parts(&job, call->threads);
+  for_tasks(call, job.row_parts * job.column_parts, scratch, multiply_part, &job);
   return NULL;
 }
 

@@ -152,6 +152,8 @@ _ROWS = [
         flip_right=_FLAG,
         epilogue=EPILOGUE,
     ),
+    Kernel("GroupedGemm", x=_TENSOR, weights=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL, flip_weights=_FLAG),
+    Kernel("GroupedOuter", left=_TENSOR, right=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL),
     Kernel("ColumnSums", ("sums", "live_rows"), x=_TENSOR),
     Kernel("Conv", x=_TENSOR, weight=_TENSOR, bias=_OPTIONAL, layer=_LAYER, epilogue=EPILOGUE),
     Kernel(

@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions import attention, gelu
+from ort_trainer._compile.fusions import attention, gelu, grouped
 from ort_trainer._compile.fusions.matching import first_match
 from ort_trainer._graph import passes
 
 # By the operator that ends the formula. A pattern returns the composite's result, or None if it does not match.
 PATTERNS: dict[str, list[passes.Rewrite]] = {
+    "GroupedGemm": [grouped.absorb_transpose],
     "MatMul": [attention.match_products],
     "Mul": [gelu.match, attention.match_row_factors],
 }

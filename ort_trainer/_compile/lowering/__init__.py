@@ -10,6 +10,7 @@ from ort_trainer._compile.lowering import (
     cuda,
     cuda_kernels,
     elementwise,
+    grouped,
     indexing,
     losses,
     native,
@@ -23,6 +24,7 @@ from ort_trainer._graph import DOMAIN, passes
 from ort_trainer._graph.target import Target
 
 _EXPANSIONS = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
+_EXPANSIONS |= grouped.RULES
 
 
 @dataclass

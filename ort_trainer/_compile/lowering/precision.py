@@ -9,8 +9,9 @@ from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.marks import Mark, add_mark, has_mark
 from ort_trainer._graph.ports import Role
 
-_PRODUCTS = traits.MATRIX_PRODUCTS | traits.CONVOLUTIONS
+_PRODUCTS = traits.MATRIX_PRODUCTS | traits.GROUPED_PRODUCTS | traits.CONVOLUTIONS
 _GRADIENTS = frozenset({"ConvInputGrad", "ConvWeightGrad"})
+_EXPANDED_TO = dict.fromkeys(_GRADIENTS, "Conv") | dict.fromkeys(traits.GROUPED_PRODUCTS, "Gemm")
 _FLOAT = ir.DataType.FLOAT
 
 
@@ -42,7 +43,7 @@ def round_products(model: ir.Model, half: ir.DataType, has_kernel: Callable[[str
     def rewrite(op: Builder, node: ir.Node) -> ir.Value | None:
         if not has_mark(node, Mark.MAY_ROUND) or node.outputs[0].dtype != _FLOAT:
             return None
-        kernel = "Conv" if node.op_type in _GRADIENTS else node.op_type
+        kernel = _EXPANDED_TO.get(node.op_type, node.op_type)
         dtype = half if has_kernel(kernel, half) else _FLOAT
         inputs = [rounded(op, x, dtype) if x and is_floating(x) else x for x in operands(node)]
         return op.cast(op.cast(_repeated(op, node, inputs, dtype), half), _FLOAT)

@@ -12,6 +12,7 @@ from ort_trainer._torch.compat import decomposition_table
 from ort_trainer._torch.operators import (
     clamping,
     elementary,
+    grouped,
     indexing,
     losses,
     markers,
@@ -99,6 +100,7 @@ def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **clamping.DECOMPOSITIONS,
     **elementary.DECOMPOSITIONS,
+    **grouped.DECOMPOSITIONS,
     **indexing.DECOMPOSITIONS,
     **losses.DECOMPOSITIONS,
     **pooling.DECOMPOSITIONS,

@@ -38,6 +38,17 @@ normal_like = _define("normal_like(Tensor x) -> Tensor", _copy, random=True)
 
 scatter = _define("scatter(Tensor x, int dim, Tensor index, Tensor source, str reduction) -> Tensor", _copy)
 
+# The rows up to each of the `ends` are one group. The first multiplies each by its own matrix, and the second gives
+# left.T @ right for each.
+grouped_gemm = _define(
+    "grouped_gemm(Tensor x, Tensor weights, Tensor ends) -> Tensor",
+    lambda x, weights, _: x.new_zeros(x.shape[0], weights.shape[2]),
+)
+grouped_outer = _define(
+    "grouped_outer(Tensor left, Tensor right, Tensor ends) -> Tensor",
+    lambda left, right, ends: left.new_zeros(ends.shape[0], left.shape[1], right.shape[1]),
+)
+
 # The result, and the batch's mean and biased variance.
 batch_norm = _define(
     "batch_norm(Tensor x, Tensor scale, Tensor bias, float epsilon) -> (Tensor, Tensor, Tensor)", _with_statistics

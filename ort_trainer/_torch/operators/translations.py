@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 
 from ort_trainer._graph import DOMAIN, branches
-from ort_trainer._torch.operators import clamping, division, markers, ranges, reductions, sizes
+from ort_trainer._torch.operators import clamping, division, grouped, markers, ranges, reductions, sizes
 from ort_trainer._torch.operators.emitting import constant, emit, op
 from ort_trainer._torch.operators.stock import stock_translation
 
@@ -154,6 +154,7 @@ _INDEXED = (
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **clamping.TRANSLATIONS,
     **division.TRANSLATIONS,
+    **grouped.TRANSLATIONS,
     **ranges.TRANSLATIONS,
     **reductions.TRANSLATIONS,
     **sizes.TRANSLATIONS,

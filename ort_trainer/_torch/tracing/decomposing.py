@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators import doubles, stock
+from ort_trainer._torch.operators import doubles, grouped, stock
 from ort_trainer._torch.operators.decompositions import DECOMPOSITIONS, PREFER_DECOMPOSITION
 from ort_trainer._torch.operators.translations import TRANSLATIONS
 from ort_trainer._torch.tracing.shapes import product
@@ -22,6 +22,8 @@ def decompositions_of(operator: Any) -> list[Callable[..., Any]]:
     """Returns the decompositions to try in turn. If all return NotImplemented, the operator is recorded."""
     if operator in _SQUEEZES:
         return [_squeeze]
+    if operator.name() in grouped.DECOMPOSITIONS_BY_NAME:
+        return [grouped.DECOMPOSITIONS_BY_NAME[operator.name()]]
     ours = [table[operator] for table in (doubles.DECOMPOSITIONS, DECOMPOSITIONS) if operator in table]
     return ours if operator in TRANSLATIONS else [*ours, functools.partial(_unless_translated, operator)]
 

@@ -8,6 +8,7 @@ from ort_trainer._compile import views
 from ort_trainer._compile.lowering.native import (
     attention,
     epilogues,
+    grouped,
     joined_heads,
     linear,
     live_rows,
@@ -30,7 +31,8 @@ def _lower_attention(model: ir.Model) -> None:
 
 def _choose_kernels(model: ir.Model) -> None:
     """Replaces each node that has a kernel for its types and attributes."""
-    passes.rewrite(model, for_float32({**nodes.RULES, **recurrent.RULES, **linear.rules(model.graph)}))
+    rules = {**nodes.RULES, **recurrent.RULES, **linear.rules(model.graph), **grouped.RULES}
+    passes.rewrite(model, for_float32(rules))
 
 
 PASSES: dict[str, Callable[[ir.Model], None]] = {
