@@ -37,3 +37,8 @@ def report_reach(graph: ir.Graph, results: Iterable[ir.Value], sources: Mapping[
         flags = [op.Unsqueeze(op.cast(any_of(*ways[source]), ir.DataType.FLOAT), [0]) for source in optional]
         op.output(REACHED, op.Concat(*flags, axis=0))
     return [sources[source].name for source in optional]
+
+
+def unreached(names: Iterable[str], reached: Iterable[float]) -> set[str]:
+    """Returns those of the optional gradients that a run has not given, by its output REACHED."""
+    return {name for name, is_reached in zip(names, reached, strict=True) if not is_reached}

@@ -13,7 +13,7 @@ from ort_trainer._base.errors import DeviceError, UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.gradients import BUFFER_FAULTS, LOSS_SCALE, SQUARED_NORM
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
-from ort_trainer._compile.reach import REACHED
+from ort_trainer._compile.reach import REACHED, unreached
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role, with_role
@@ -206,7 +206,7 @@ class _BoundStep:
         return Outcome(outputs, gradients, norm, self._buffers, not self._buffer_faults, self._state)
 
     def _reached_gradients(self) -> Mapping[str, TensorRef]:
-        absent = {name for name, is_reached in zip(self._optional, self._reached, strict=True) if not is_reached}
+        absent = unreached(self._optional, self._reached)
         return {name: gradient for name, gradient in self._gradients.items() if name not in absent}
 
     def _bind_outputs(self) -> None:

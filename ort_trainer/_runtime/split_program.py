@@ -11,7 +11,7 @@ import numpy as np
 from ort_trainer._base.errors import DeviceError
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
-from ort_trainer._compile.reach import REACHED
+from ort_trainer._compile.reach import REACHED, unreached
 from ort_trainer._graph.forward import ForwardGraph, Split
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role
@@ -184,9 +184,7 @@ class Passes:
         into = {name: self._device.empty((x := like(source)).shape, x.dtype) for name, source in placed.items()}
         gradients = self._backward.run(tensors, noise, into)
         reached = self._device.to_host(gradients[REACHED]) if REACHED in gradients else ()
-        absent = {
-            name for name, is_reached in zip(self.step.optional_gradients, reached, strict=True) if not is_reached
-        }
+        absent = unreached(self.step.optional_gradients, reached)
         return {source: gradients[name] for name, source in self._sources.items() if name not in absent}
 
 

@@ -5,12 +5,12 @@ become an `If` each, and the first hands its activations to the second.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_trainer._graph import dataflow, operands, passes
+from ort_trainer._graph import dataflow, operands, passes, produced_by
 from ort_trainer._graph.branches import CHOOSE
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.ports import Role, has_role
@@ -38,6 +38,7 @@ def nest_branches(model: ir.Model) -> None:
         for part in _parts(graph, nodes):
             _add_if(op, {node: nodes[node] for node in part})
         graph.sort()
+    passes.prune(model)
 
 
 def _sides_of_nodes(graph: ir.Graph) -> dict[ir.Node, _Side]:
@@ -78,8 +79,8 @@ def _parts(graph: ir.Graph, members: Mapping[ir.Node, object]) -> Iterator[list[
             earliest += 1
         ready.update(dict.fromkeys(node.outputs, earliest))
     for node in reversed(list(members)):
-        for value in dataflow.read_by(node):
-            if (source := value.producer()) in members and source.op_type != CHOOSE:
+        for source in dataflow.producers(dataflow.read_by(node)):
+            if source in members and source.op_type != CHOOSE:
                 rounds[source] = min(rounds[node], rounds.get(source, rounds[node]))
     for number in sorted(set(rounds.values())):
         yield [node for node in members if rounds[node] == number]
@@ -108,7 +109,7 @@ def _add_if(op: Builder, part: Mapping[ir.Node, bool | None]) -> None:
     op.graph.remove(choices, safe=True)
 
 
-def _branch(op: Builder, part: Mapping[ir.Node, bool | None], handed_on: Sequence[ir.Value], side: bool) -> ir.Graph:
+def _branch(op: Builder, part: Mapping[ir.Node, bool | None], handed_on: Collection[ir.Value], side: bool) -> ir.Graph:
     """Moves one side's nodes into a graph of their own."""
     inner = op.subgraph("then" if side else "else")
     nodes = [node for node in part if part[node] is side]
@@ -116,8 +117,10 @@ def _branch(op: Builder, part: Mapping[ir.Node, bool | None], handed_on: Sequenc
     inner.graph.extend(nodes)
     chosen = [operands(node)[1 if side else 2] for node in part if part[node] is None]
     for value in (*chosen, *handed_on):
-        if value in handed_on and part[value.producer()] is not side:
+        if value in handed_on and value.graph is not inner.graph:
             value = inner.ConstantOfShape(op.constant([0]), value=ir.tensor([0], dtype=value.dtype))
+        elif value.graph is not inner.graph and (zeros := produced_by(value, "ConstantOfShape")):
+            value = inner.ConstantOfShape(*zeros.inputs, **zeros.attributes)  # only the runs that need them make them
         elif value.graph is not inner.graph or value.is_graph_output():
             value = inner.Identity(value)
         inner.graph.outputs.append(value)
