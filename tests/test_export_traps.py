@@ -225,8 +225,6 @@ REFUSED = {
         lambda m, x: torch.autograd.grad(m.a(x).square().sum(), m.a.weight, create_graph=True)[0].sum(),
         {},
     ),
-    r"module 'rnn' \(LSTM\).*proj_size": (lambda m, x: m.rnn(x)[0].sum(), {"rnn": nn.LSTM(4, 4, proj_size=2)}),
-    "packed sequences": (lambda m, x: m.rnn(nn.utils.rnn.pack_sequence([x]))[1].sum(), {"rnn": nn.GRU(4, 4)}),
     "torch.Generator": (lambda m, x: (m.a(x) * torch.rand(4, generator=torch.Generator())).sum(), {}),
     "(?s)lgamma.*cummax": (lambda m, x: m.a(x).lgamma().cummax(0).values.sum(), {}),
 }

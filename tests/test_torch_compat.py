@@ -223,8 +223,9 @@ def test_a_mode_looks_inside_functions_that_choose_between_two(pool, return_indi
 
 def test_packing_a_sequence_reaches_function_modes():
     with Functions() as functions:
-        nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1, 3), [2])
+        nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1, 3), [2]))
     assert compat.pack_padded_sequence.__name__ in functions.seen
+    assert compat.pad_packed_sequence.__name__ in functions.seen
 
 
 def test_tables_of_a_module():

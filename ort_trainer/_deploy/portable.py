@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ort_trainer._compile.lowering import elementwise, grouped, normalization
+from ort_trainer._compile.lowering import ctc, elementwise, grouped, normalization
 from ort_trainer._graph import DOMAIN, add_input, attribute, half_ports, operands, passes, ports, scalar_of, traits
 from ort_trainer._graph.branches import FLAT_FORMS
 from ort_trainer._graph.builder import Builder
@@ -27,6 +27,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
     rules: dict[str, passes.Rewrite] = {
         **FLAT_FORMS,
         **grouped.RULES,
+        **ctc.RULES,
         "Dropout": dropout,
         "CheckRange": lambda op, node: _noted(op.Identity(node.inputs[0]), "nonnegative"),
         "BatchNormTraining": normalization.RULES["BatchNormTraining"],

@@ -57,6 +57,7 @@ autocast_enables: Callable[[torch.autocast], bool] = attrgetter("_enabled")
 copy_all = torch._foreach_copy_
 assume = torch._check  # of sizes, while tracing
 pack_padded_sequence = torch._pack_padded_sequence
+pad_packed_sequence = torch._pad_packed_sequence
 PARAMETER_MARK = "_is_param"  # the attribute with which any tensor is an instance of nn.Parameter
 
 

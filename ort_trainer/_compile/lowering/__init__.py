@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ort_trainer._compile.lowering import (
     convolution,
+    ctc,
     cuda,
     cuda_kernels,
     elementwise,
@@ -24,7 +25,7 @@ from ort_trainer._graph import DOMAIN, passes
 from ort_trainer._graph.target import Target
 
 _EXPANSIONS = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
-_EXPANSIONS |= grouped.RULES
+_EXPANSIONS |= grouped.RULES | ctc.RULES
 
 
 @dataclass

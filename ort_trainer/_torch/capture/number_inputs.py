@@ -65,10 +65,10 @@ class NumberInputs(TorchFunctionMode):
         if not any(isinstance(leaf, Proxy) for leaf in tree_leaves((args, kwargs))):
             return function(*args, **kwargs)
         with self:
-            if is_python_functional(function) and function not in losses.REWRITES:
-                return redispatch_function(function, types, args, kwargs)
             if function in _AS_ARITHMETIC and (result := _AS_ARITHMETIC[function](*args, **kwargs)) is not None:
                 return result
+            if is_python_functional(function) and function not in losses.REWRITES:
+                return redispatch_function(function, types, args, kwargs)
             if function in _WITH_TENSOR and (result := _WITH_TENSOR[function](self, *args, **kwargs)) is not None:
                 return result
         if getattr(function, "__name__", "") in _ELEMENTWISE:
@@ -233,6 +233,11 @@ def _smooth_l1(input: Tensor, target: Tensor, reduction: int, beta: Any) -> Tens
     return None if loss is None else loss / beta
 
 
+def _ctc_loss(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, **settings: Any) -> Any:
+    lengths = (x if isinstance(x, Tensor) else torch.tensor(x) for x in (input_lengths, target_lengths))
+    return call_with_fixed(functional.ctc_loss, (log_probs, targets, *lengths), settings)
+
+
 def _margin_ranking(a: Tensor, b: Tensor, target: Tensor, margin: Any, reduction: int) -> Tensor:
     return losses.reduced((target * (b - a) + margin).clamp_min(0), reduction)
 
@@ -253,6 +258,7 @@ _AS_ARITHMETIC: dict[Any, Callable[..., Tensor | None]] = {
     compat.cross_entropy_loss: _cross_entropy,
     compat.huber_loss: _huber,
     compat.smooth_l1_loss: _smooth_l1,
+    functional.ctc_loss: _ctc_loss,
     torch.margin_ranking_loss: _margin_ranking,
     torch.triplet_margin_loss: _triplet_margin,
 }

@@ -13,11 +13,10 @@ from torch.overrides import TorchFunctionMode
 from ort_trainer._torch import compat
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.compat import redispatch_function, statically_known_true
-from ort_trainer._torch.operators import losses, markers, recurrent
+from ort_trainer._torch.operators import ctc, losses, markers, packing, recurrent
 
 _NESTED_BACKWARD = "it differentiates inside the forward, which is not built. Train that part in PyTorch"
 _REFUSED: dict[Any, str] = {
-    compat.pack_padded_sequence: "packed sequences are not built. Pass the padded batch, and mask the outputs",
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
     Tensor.register_hook: "its gradient hook would never run. Use a torch.autograd.Function instead",
 }
@@ -142,6 +141,8 @@ def _max_pool1d(
 _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    **ctc.REWRITES,
+    **packing.REWRITES,
     **recurrent.REWRITES,
     **losses.REWRITES,
     torch.dropout: _dropout,

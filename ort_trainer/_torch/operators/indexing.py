@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch.operators import markers
+from ort_trainer._torch.operators.embeddings import rows_for_bags
 
 aten = torch.ops.aten
 
@@ -15,6 +16,11 @@ aten = torch.ops.aten
 def along_axis(vector: Tensor, axis: int, of: Tensor) -> Tensor:
     """Shapes a vector so that it broadcasts along one axis of a tensor."""
     return vector.view([-1 if index == axis % of.dim() else 1 for index in range(of.dim())])
+
+
+def failing_unless(is_valid: Tensor, integers: Tensor) -> Tensor:
+    """Returns the integers. Where `is_valid` is false the run fails, as it does on an index out of range."""
+    return integers + integers.new_zeros(1).index_select(0, (~is_valid).any().long().view(1))
 
 
 def _with_position(find: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -108,7 +114,7 @@ def _embedding_bag(
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
     """Returns each bag's sum, mean or maximum, by `mode`. The other three results only fill their places."""
-    rows = torch.embedding(table, ids, -1, scale_grad_by_freq)
+    rows = rows_for_bags(table, ids, scale_grad_by_freq)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
     count = offsets.shape[0] - include_last_offset
     starts = torch.zeros(ids.shape[0] + 1, dtype=torch.int64)

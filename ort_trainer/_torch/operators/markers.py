@@ -78,6 +78,8 @@ recurrent = _define(
 # The two sides of a branch, as in `_graph/branches.py`. The flag is a Boolean scalar.
 gate = _define("gate(Tensor x, Tensor flag, bool side) -> Tensor", _copy)
 choose = _define("choose(Tensor flag, Tensor if_true, Tensor if_false) -> Tensor", lambda _, x, __: x.clone())
+# For each frame and state of a CTC alignment, the log-probability of the paths that lead there from `first`.
+ctc_arrivals = _define("ctc_arrivals(Tensor emissions, Tensor first, Tensor skips, bool reverse) -> Tensor", _copy)
 
 # Stands for the gradient of `result` until autodiff supplies it.
 cotangent = _define("cotangent(Tensor result, int site) -> Tensor", _copy)

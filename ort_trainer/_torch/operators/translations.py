@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 
 from ort_trainer._graph import DOMAIN, branches
-from ort_trainer._torch.operators import clamping, division, grouped, markers, ranges, reductions, sizes
+from ort_trainer._torch.operators import clamping, ctc, division, grouped, markers, ranges, reductions, sizes
 from ort_trainer._torch.operators.emitting import constant, emit, op
 from ort_trainer._torch.operators.stock import stock_translation
 
@@ -39,9 +39,7 @@ def _scatter(x: Any, dim: int, indices: Any, source: Any, reduction: str) -> Any
     return op.ScatterElements(x, _checked(indices, x, dim), source, axis=dim, reduction=reduction)
 
 
-def _embedding(table: Any, indices: Any, padding_idx: int = -1, scale_grad_by_freq: bool = False, *_: Any) -> Any:
-    if scale_grad_by_freq:
-        raise NotImplementedError("scale_grad_by_freq is not built. Turn it off")
+def _embedding(table: Any, indices: Any, padding_idx: int = -1, *_: Any) -> Any:
     indices = _checked(indices, table, 0)
     if padding_idx < 0:
         return op.Gather(table, indices)
@@ -153,6 +151,7 @@ _INDEXED = (
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **clamping.TRANSLATIONS,
+    **ctc.TRANSLATIONS,
     **division.TRANSLATIONS,
     **grouped.TRANSLATIONS,
     **ranges.TRANSLATIONS,

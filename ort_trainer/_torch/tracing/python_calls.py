@@ -40,6 +40,12 @@ def _tensor(data: Any, **options: Any) -> Tensor:
     return (compat.tensor_of_symbols if has_symbols else torch.tensor)(data, **options)
 
 
+def _as_tensor(data: Any, *args: Any, **options: Any) -> Tensor:
+    if not any(isinstance(leaf, SYMBOLIC_NUMBERS) for leaf in leaves(data)):
+        return torch.as_tensor(data, *args, **options)
+    return _tensor(data, **dict(zip(("dtype", "device"), args, strict=False)), **options)
+
+
 def _as_number(index: Any) -> Any:
     """Reads an index that is a tensor of one integer. PyTorch would ask for the integer's value."""
     if isinstance(index, slice):
@@ -136,6 +142,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: _as_array,
     Tensor.__array__: lambda x, dtype=None: np.asarray(_as_array(x), dtype),
     torch.tensor: _tensor,
+    torch.as_tensor: _as_tensor,
     Tensor.__getitem__: _getitem,
     Tensor.__setitem__: _setitem,
     Tensor.uniform_: _uniform,

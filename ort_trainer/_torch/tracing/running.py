@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from ort_trainer._torch import compat
+from ort_trainer._torch.operators.packing import unchecked_packed_states
 from ort_trainer._torch.tracing.python_calls import PythonCalls, symbolic_builtins
 from ort_trainer._torch.tracing.tracer import Tracer
 
@@ -26,6 +27,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),
             mock.patch(compat.CAUSAL_MASK_DETECTOR, _is_declared_causal),
+            unchecked_packed_states(),
             symbolic_builtins(),
             compat.whole_operators(),
             tracer,
