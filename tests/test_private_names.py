@@ -75,7 +75,8 @@ def private_uses(nodes):
         yield from ((node.lineno, path) for path in imported_paths(node).values() if is_private_path(path))
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             root, _, rest = ast.unparse(node).partition(".")
-            if node.attr in foreign or is_private_path(f"{imports.get(root, root)}.{rest}"):
+            is_operator = root == "aten"  # such as _conj, which is a tensor's method too
+            if (node.attr in foreign and not is_operator) or is_private_path(f"{imports.get(root, root)}.{rest}"):
                 yield node.lineno, node.attr
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.strip(".") in foreign:
             yield node.lineno, node.value
@@ -109,7 +110,12 @@ def test_each_way_to_use_one_is_found(source):
 
 @pytest.mark.parametrize(
     "source",
-    ["import torch; torch.ops.aten._safe_softmax", "self._version = other._version", "row._replace(size=1)"],
+    [
+        "import torch; torch.ops.aten._safe_softmax",
+        "self._version = other._version",
+        "row._replace(size=1)",
+        "aten._conj",
+    ],
 )
 def test_other_underscores_pass(source):
     assert not list(private_uses(parse(source)))

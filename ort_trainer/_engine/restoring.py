@@ -131,6 +131,7 @@ class _Plan:
             elif name not in self._refs:
                 extra.append(key)
             else:
+                value = self._as_parts(value, self._refs[name]) if weights.is_complex(name) else value
                 array = self._fitting(key, value, self._refs[name])
                 if found.setdefault(name, array) is not array and not _are_equal(found[name], array):
                     raise CheckpointError(
@@ -331,13 +332,21 @@ class _Plan:
         if self._strict:
             check_names(kind, missing, extra)
 
+    def _as_parts(self, value: Any, target: TensorRef) -> Any:
+        """Gives the values for a complex tensor a last axis of parts. Those from a bundle have it."""
+        array = self._as_array(value)
+        if not isinstance(array, np.ndarray | np.generic | StoredArray) or tuple(array.shape) != target.shape[:-1]:
+            return value
+        array = _read(array)
+        return np.stack([array.real, array.imag], -1)
+
     def _fitting(self, name: str, value: Any, target: TensorRef) -> _Array:
         """Returns the value as an array, or raises if it could not be copied into the target."""
         array = self._as_array(value)
         if not isinstance(array, np.ndarray | np.generic | StoredArray) or not _is_numeric(array.dtype):
             kind = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
             raise CheckpointError(f"The saved {name!r} must be a dense array or tensor of numbers, not {kind}.")
-        if array.dtype.kind == "c" and target.dtype.numpy().kind != "c":
+        if array.dtype.kind == "c" and tuple(array.shape) == target.shape:
             raise CheckpointError(f"The saved {name!r} is complex, but this model's is torch.{target.dtype.numpy()}.")
         if tuple(array.shape) != target.shape:
             raise CheckpointError(

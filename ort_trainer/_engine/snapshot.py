@@ -33,12 +33,16 @@ def take(state: TrainState, *, copy: bool, omitted: Mapping[str, Fingerprint] | 
         values = weights.device.to_host(tensor)
         return values.copy() if copy and tensor.device == HOST else values
 
+    def weight(name: str) -> np.ndarray:
+        values = array(refs[name])
+        return values.view(f"c{2 * values.itemsize}")[..., 0] if weights.is_complex(name) else values
+
     if any(name.startswith("outside.") and name not in refs for name in state.written):
         warn(
             "The forward changes a tensor that is not a buffer, so the saved state lacks it and a resume will differ. "
             "Register it with register_buffer."
         )
-    arrays = {name: array(refs[name]) for name in set(weights.saved.values()).difference(omitted or ())}
+    arrays = {name: weight(name) for name in set(weights.saved.values()).difference(omitted or ())}
     entries = _optimizer_entries(weights, array) if optimizer.eager is None else optimizer.eager.save(copy=copy)
     # What trains or changes, but is not in model.state_dict(): weights of loss_fn, and buffers that do not persist.
     others = [name for name in refs if name in optimizer.group_of or name in state.written]
@@ -70,7 +74,7 @@ def take(state: TrainState, *, copy: bool, omitted: Mapping[str, Fingerprint] | 
             **({} if state.scaling.scaler is None else {"loss_scaler": state.scaling.state()}),
             **({} if omitted is None else {"frozen": dict(omitted)}),
             "stateless": [name for name in optimizer.group_of if name not in entries],
-            "other_tensors": {name: array(refs[name]) for name in others if name not in in_model},
+            "other_tensors": {name: weight(name) for name in others if name not in in_model},
             "extra_state": weights.extra_state(),
             "aliases": {key: name for key, name in weights.saved.items() if key != name},
             "buffers": [key for key, name in weights.saved.items() if name not in weights.parameters],

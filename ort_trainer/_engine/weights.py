@@ -63,6 +63,10 @@ class Weights:
         """Returns every tensor, under its first name. It is the same object until one of them moves."""
         return self._fixed.refs
 
+    def is_complex(self, name: str) -> bool:
+        """Tells whether the last axis that `refs` has for this tensor holds real and imaginary parts."""
+        return False
+
     def first_names(self, names: Sequence[str], where: str) -> list[str]:
         """Returns the first name of each of these tensors, which may be tied. `where` says who has named them."""
         known = {name: name for name in (*self._names, *self._fixed.constants)} | self.saved

@@ -64,6 +64,7 @@ class ForwardGraph:
     layout: nesting.Layout = None  # nests the outputs as the model returns them
     model_layout: nesting.Layout = None  # the model's own, where `layout` is a flat list with the loss. Not serialized
     python_outputs: frozenset[int] = frozenset()  # the outputs that the model returns as Python numbers
+    complex_outputs: frozenset[int] = frozenset()  # the graph gives these with a last axis for the two parts
     varying_numbers: str | None = None  # the state tensor that holds the Python numbers which change between steps
     split: Split | None = None  # in the place of a loss
     # Only a graph that was made from an ONNX file has these.
@@ -103,6 +104,7 @@ class ForwardGraph:
             "parameters": sorted(self.parameters),
             "layout": nesting.to_json(self.layout),
             "python_outputs": sorted(self.python_outputs),
+            "complex_outputs": sorted(self.complex_outputs),
             "varying_numbers": self.varying_numbers,
             "split": None if self.split is None else vars(self.split),
             "probe": None if self.probe is None else self.probe.to_json(),
@@ -136,6 +138,7 @@ class ForwardGraph:
             parameters=frozenset(description["parameters"]),
             layout=nesting.from_json(description["layout"]),
             python_outputs=frozenset(description["python_outputs"]),
+            complex_outputs=frozenset(description.get("complex_outputs", ())),
             varying_numbers=description["varying_numbers"],
             split=None if split is None else Split(**{name: _as_tuples(items) for name, items in split.items()}),
             probe=None if description["probe"] is None else ProbeGuards.from_json(description["probe"]),

@@ -12,6 +12,9 @@ HOST = "cpu"
 
 _DTYPES = {dtype.numpy(): dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
 
+# A graph has a complex tensor as a real one, with a last axis for the real and imaginary parts.
+PART_TYPES = {ir.DataType.COMPLEX64: ir.DataType.FLOAT, ir.DataType.COMPLEX128: ir.DataType.DOUBLE}
+
 
 @dataclass(slots=True, eq=False)
 class TensorRef:
@@ -40,6 +43,10 @@ class TensorRef:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.bitwidth // 8
+
+    @property
+    def graph_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 2) if self.dtype in PART_TYPES else self.shape
 
     def flat(self, start: int, stop: int) -> "TensorRef":
         """Returns a vector over these elements of the same memory."""

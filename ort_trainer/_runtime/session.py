@@ -102,7 +102,7 @@ class Session:
 
     def _placed(self, name: str, tensor: TensorRef) -> tuple[str, int, type, Sequence[int], int]:
         """Returns the arguments with which the runtime binds a tensor."""
-        return HOST, 0, self._types[name], tensor.shape, tensor.address or NOWHERE
+        return HOST, 0, self._types[name], tensor.graph_shape, tensor.address or NOWHERE
 
 
 def _element_type(dtype: ir.DataType) -> Any:

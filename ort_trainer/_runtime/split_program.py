@@ -16,7 +16,7 @@ from ort_trainer._graph.forward import ForwardGraph, Split
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._graph.sizes import Sizes
-from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._graph.tensor_ref import HOST, PART_TYPES, TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.noise import keys_for_run, trial_cotangent
 from ort_trainer._runtime.packed import PackedModel, PackedStep
@@ -249,7 +249,8 @@ class _Pass:
         for name in names:
             tensor = tensors[name]
             if (place := (tensor.address, tensor.shape)) != places.get(name):
-                if tensor.dtype != self._types[name] or tensor.device not in (HOST, self._device.name):
+                dtype = PART_TYPES.get(tensor.dtype, tensor.dtype)
+                if dtype != self._types[name] or tensor.device not in (HOST, self._device.name):
                     raise RunError(f"{name!r} has become {tensor} on {tensor.device} since the forward pass")
                 self._session.bind_input(name, tensor)
                 self._session.release(name)

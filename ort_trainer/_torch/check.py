@@ -22,7 +22,7 @@ from ort_trainer._torch.capture.rng import Draws, PinnedRandomness
 from ort_trainer._torch.capture.wide_run import WideRun
 from ort_trainer._torch.on_cpu import moved_to_cpu
 from ort_trainer._torch.spilling import spilled_activations
-from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._torch.tensors import as_real, as_tensor
 from ort_trainer._torch.tracing.values import HALVES
 
 _logger = logging.getLogger("ort_trainer")
@@ -112,7 +112,7 @@ def _differences(
     state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
     outputs = [as_tensor(output) for index, output in enumerate(outcome.outputs) if index not in graph.python_outputs]
     values = named_values(functional, outputs, graph.loss_index and graph.among_tensors(graph.loss_index), state)
-    ours = Results(values, {name: as_tensor(gradient).cpu() for name, gradient in outcome.gradients.items()})
+    ours = Results(values, {name: as_real(as_tensor(gradient).cpu()) for name, gradient in outcome.gradients.items()})
     mismatches = list(_mismatches(ours, theirs, norms))
     for nudge in (_NUDGE, -_NUDGE):
         if mismatches:
@@ -157,7 +157,7 @@ def _nudge(tensors: Sequence[Tensor], nudge: float, wide_run: WideRun) -> None:
     factors = 1 + nudge * torch.randn(_NUDGE_PERIOD, generator=torch.Generator().manual_seed(0))
     start = 0
     for tensor in tensors:
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() or tensor.is_complex():
             end = start + tensor.numel()
             repeated = factors.repeat(end // _NUDGE_PERIOD + 1)[start:end]
             if tensor.dtype in HALVES:  # which would round the nudge away

@@ -103,6 +103,8 @@ class ModuleFrontend:
         results: list[Any] = list(map(as_tensor, outputs))
         for index in graph.python_outputs:
             results[index] = results[index].item()
+        for index in graph.complex_outputs:
+            results[index] = torch.view_as_complex(results[index])
         return nesting.join(graph.layout, iter(results))
 
     def functional_for(self, call: Call, inputs: Sequence[Tensor], training: bool) -> FunctionalModel:

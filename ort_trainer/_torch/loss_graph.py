@@ -23,7 +23,7 @@ from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.check import check_against_pytorch
 from ort_trainer._torch.compat import own_parameters
 from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend, cpu_tensors
-from ort_trainer._torch.tensors import as_ref, as_tensor
+from ort_trainer._torch.tensors import as_ref, as_tensor, state_ref
 from ort_trainer._torch.weights import ModuleWeights
 
 
@@ -91,7 +91,7 @@ class _TorchLossCapture(LossCapture):
             labels = list(map(_copy, batch.labels))
             functional = run_eagerly(self._with_outputs_as_weights(batch), labels)
             forward = capture(functional, labels)
-            state = {name: as_ref(tensor.detach().contiguous()) for name, tensor in functional.state.items()}
+            state = {name: state_ref(tensor.contiguous()) for name, tensor in functional.state.items()}
             program = Program(forward, state, cpu, GradientMemory(cpu))
             shapes = program.noise_shapes(forward.guards.admit([label.shape for label in labels]) or {})
             trial = Trial(program, list(map(as_ref, labels)), shapes)

@@ -12,7 +12,7 @@ from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.mode_watch import ModeWatch
-from ort_trainer._torch.tensors import as_ref
+from ort_trainer._torch.tensors import state_ref
 from ort_trainer._torch.watch.baseline import Baseline
 from ort_trainer._torch.watch.places import Path, Place, listed
 from ort_trainer._torch.watch.tripwires import StorageTripwire
@@ -167,7 +167,7 @@ class ModelWatch:
     def _bind_tensors(self) -> None:
         state = self.functional.state
         self._storage = StorageTripwire(state.values())
-        self.refs = {name: as_ref(tensor.detach()) for name, tensor in state.items()}
+        self.refs = {name: state_ref(tensor) for name, tensor in state.items()}
         self._needs_binding = False
 
     def _current_tensor_types(self) -> list[tuple]:

@@ -26,7 +26,7 @@ from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._torch.compat import mark_stepped, step_hooks
 from ort_trainer._torch.eager.scope import package_of
 from ort_trainer._torch.eager.update import TorchEagerUpdate, rate_of
-from ort_trainer._torch.tensors import as_ref, as_tensor
+from ort_trainer._torch.tensors import as_ref, as_tensor, complex_like, state_ref
 from ort_trainer._torch.watch.tripwires import ContentsTripwire, StorageTripwire, make_contiguous
 from ort_trainer.optim.config import AdamConfig, LambConfig, SGDConfig
 
@@ -203,11 +203,15 @@ class TorchOptimizer(Optimizer):
         with torch.inference_mode(False):
             tensors = self._state_on_device(self.tensors[name])
             make_contiguous(tensors.values())
-            return {key: as_ref(tensor.detach()) for key, tensor in tensors.items()}
+            return {key: state_ref(tensor) for key, tensor in tensors.items()}
 
     def update_state(self, name: str, entries: WeightState) -> None:
         with torch.inference_mode(False):
-            self._states.setdefault(self.tensors[name], {}).update({key: as_tensor(x) for key, x in entries.items()})
+            weight = self.tensors[name]
+            state = self._states.setdefault(weight, {})
+            for key, ref in entries.items():
+                is_whole = ref.shape == (*weight.shape, 2) and key != STEP  # unlike one rank's share
+                state[key] = complex_like(as_tensor(ref), weight) if is_whole else as_tensor(ref)
 
     def drop_state(self, name: str) -> None:
         self._states.pop(self.tensors[name], None)

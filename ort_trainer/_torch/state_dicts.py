@@ -17,6 +17,7 @@ def pytorch_state_dict(weights: Weights) -> dict[str, Any]:
     """Returns a copy of what `model.state_dict()` holds."""
     refs = weights.refs()
     copies = {name: as_tensor(refs[name]).clone() for name in set(weights.saved.values())}
+    copies |= {name: torch.view_as_complex(copy) for name, copy in copies.items() if weights.is_complex(name)}
     return {key: copies[name] for key, name in weights.saved.items()} | weights.extra_state()
 
 

@@ -39,6 +39,21 @@ def as_ref(tensor: Tensor) -> TensorRef:
     return TensorRef(tensor.data_ptr(), tensor.shape, _DATA_TYPES[tensor.dtype], device, tensor)
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """Returns a complex tensor as a graph has it, with a last axis for its two parts, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def complex_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """Undoes `as_real` for a tensor that stands for `model`, as its gradient does."""
+    return torch.view_as_complex(tensor) if model.is_complex() and not tensor.is_complex() else tensor
+
+
+def state_ref(tensor: Tensor) -> TensorRef:
+    """Refers to a weight, a buffer or a slot. The engine has a complex one as real, as PyTorch's optimizers do."""
+    return as_ref(as_real(tensor.detach()))
+
+
 def as_tensor(ref: TensorRef) -> Tensor:
     """Returns a tensor over the same memory. If that is not PyTorch's and on a GPU, `ref` must outlive it."""
     owner = ref.owner
@@ -124,7 +139,9 @@ def sort_input(value: Any) -> Constant | None:
 
 def is_bindable(tensor: Tensor) -> bool:
     is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and not tensor.requires_grad and tensor.is_contiguous() and not tensor.is_neg()
+    return (
+        is_dense and not tensor.requires_grad and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
+    )
 
 
 def bindable(value: Any, name: str, training: bool, device: str) -> Tensor:
@@ -141,4 +158,4 @@ def bindable(value: Any, name: str, training: bool, device: str) -> Tensor:
             f"Input {name!r} was computed with gradients, but none flows back into it. To train what computed it, "
             "make that part of the model; otherwise detach it."
         )
-    return value.detach().as_subclass(Tensor).resolve_neg().to(device).contiguous()
+    return value.detach().as_subclass(Tensor).resolve_conj().resolve_neg().to(device).contiguous()

@@ -23,10 +23,10 @@ from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.compat import accumulation_hooks, gradient_hooks, is_flat_parameter, write_count
 from ort_trainer._torch.optimizers import TorchOptimizer
 from ort_trainer._torch.spilling import spilled_activations
-from ort_trainer._torch.tensors import as_ref
+from ort_trainer._torch.tensors import as_real, state_ref
 from ort_trainer._torch.watch.tripwires import StorageTripwire
 
-_TRAINED_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_TRAINED_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
 
 class ModuleWeights(Weights):
@@ -68,17 +68,17 @@ class ModuleWeights(Weights):
     def refs(self) -> Mapping[str, TensorRef]:
         if self._storage is None or self._storage.moved() or self._storage.reshaped():
             with torch.inference_mode(False):
-                for tensor in self.tensors.values():
-                    if tensor.is_conj() or tensor.is_neg():  # a lazy view, whose memory holds other values
-                        tensor.data = tensor.data.clone()
                 self._storage: StorageTripwire | None = StorageTripwire(self.tensors.values())
-                own = {name: as_ref(tensor.detach()) for name, tensor in self.tensors.items()}
+                own = {name: state_ref(tensor) for name, tensor in self.tensors.items()}
             self._refs = {**self._fixed.refs, **own}
         return self._refs
 
     def name_of(self, tensor: Tensor) -> str | None:
         """Returns the first name of a module's tensor, or of the fixed tensor that this one owns."""
         return self.module_state.names.get(id(tensor)) or self._fixed_names.get(id(tensor))
+
+    def is_complex(self, name: str) -> bool:
+        return name in self.tensors and self.tensors[name].is_complex()
 
     def is_in_optimizer(self, tensor: Tensor) -> bool:
         self.refresh()
@@ -174,9 +174,9 @@ class ModuleWeights(Weights):
         self.saved |= modules.saved
         self.extra_keys = modules.extra_state
         self.float_parameters |= {
-            name: tensor.shape
+            name: as_real(tensor.detach()).shape
             for name, tensor in modules.tensors.items()
-            if name in modules.parameters and tensor.is_floating_point()
+            if name in modules.parameters and (tensor.is_floating_point() or tensor.is_complex())
         }
         self._names += modules.tensors
 

@@ -12,7 +12,7 @@ from ort_trainer._torch.build_warnings import BuildWarnings
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.compat import redirected_calls
 from ort_trainer._torch.frontend import ModuleFrontend
-from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._torch.tensors import as_tensor, complex_like
 from ort_trainer._torch.watch.places import listed
 from ort_trainer._trainer import ORTTrainer
 
@@ -73,7 +73,7 @@ class FusedStep:
         """Puts the sums of an open window into `.grad`, for another way of training to go on from."""
         tensors = self._trainer._weights.tensors
         for name, total in self._trainer._state.accumulator.sums.items():
-            tensors[name].grad = as_tensor(total).clone()
+            tensors[name].grad = complex_like(as_tensor(total).clone(), tensors[name])
 
     def _rehearse(self, training_step: Callable[[], Tensor]) -> tuple[dict[str, Any], Tensor, Tensor]:
         """Runs the trainer's own step with a loss of 1 in the model's place.

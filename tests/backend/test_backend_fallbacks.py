@@ -50,7 +50,7 @@ def steps_back(output):
     [
         ("lgamma", lambda h, w: torch.lgamma(h + 3)),  # no translation
         ("linalg_det", lambda h, w: h * torch.linalg.det(w)),  # no gradient rule
-        ("fft_fft", lambda h, w: torch.fft.fft(h).abs()),  # complex tensors beside it
+        ("acos", lambda h, w: (h * 1j).acos().abs()),  # complex tensors pass to it and from it
         ("note", lambda h, w: note(h)),
         ("vmap", lambda h, w: torch.vmap(torch.sin)(h)),
     ],

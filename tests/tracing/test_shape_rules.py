@@ -105,4 +105,4 @@ def test_what_is_known_of_the_stock_translations_is_true(names, is_translated):
     for name in names:
         packet, overload = name.split(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload)
-        assert (stock._translation(operator, False) is not None) == is_translated, name
+        assert (stock._translation(operator) is not None) == is_translated, name

@@ -156,7 +156,7 @@ class CudaSession(Session):
 
     def _placed(self, name: str, tensor: TensorRef) -> tuple[str, int, type, Sequence[int], int]:
         kind, index = (HOST, 0) if tensor.device == HOST else ("cuda", self._device.settings.index)
-        return kind, index, self._types[name], tensor.shape, tensor.address or NOWHERE
+        return kind, index, self._types[name], tensor.graph_shape, tensor.address or NOWHERE
 
 
 def _ref_to(value: Any, device: str) -> TensorRef:

@@ -12,7 +12,7 @@ from ort_trainer._torch.backend.roles import Role
 from ort_trainer._torch.backend.stretches import Stretch, stretch_of
 from ort_trainer._torch.backend.values import Value
 
-_NOT_PORTABLE = "complex tensors cannot pass between PyTorch and ONNX Runtime"
+_NOT_PORTABLE = "only tensors and numbers can pass between PyTorch and ONNX Runtime"
 
 
 @dataclass(eq=False)

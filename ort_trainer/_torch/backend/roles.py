@@ -119,7 +119,7 @@ def converts_half(operation: Operation) -> bool:
 
 def is_portable(value: Value) -> bool:
     """Tells whether a value can pass into the runtime and out of it."""
-    return isinstance(value, NumberValue) or (isinstance(value, TensorValue) and not value.dtype.is_complex)
+    return isinstance(value, NumberValue | TensorValue)
 
 
 def _reasons_against(operation: Operation) -> Iterator[str]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ort_trainer._runtime.noise import trial_cotangent
 from ort_trainer._torch.compat import dispatch_modes_off
+from ort_trainer._torch.tensors import as_real, complex_like
 
 
 class Declared(NamedTuple):
@@ -53,4 +54,5 @@ class Caller(NamedTuple):
     def cotangent(rank: int, result: Tensor) -> Tensor:
         """Returns the gradient that the check's run of a graph gives to the seeded result of this rank, too."""
         with dispatch_modes_off():  # or a `WideRun` would not round it
-            return torch.from_numpy(trial_cotangent(rank, result.shape)).to(result.dtype)
+            values = torch.from_numpy(trial_cotangent(rank, as_real(result.detach()).shape))
+            return complex_like(values, result).to(result.dtype)

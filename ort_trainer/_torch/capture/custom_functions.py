@@ -92,7 +92,7 @@ def _trace(
         index
         for index, result in enumerate(results)
         if isinstance(result, Tensor)
-        and result.is_floating_point()
+        and (result.is_floating_point() or result.is_complex())
         and not any(result is constant for constant in context._constant_results)
     ]
     if all(statically_known_true(results[index].numel() == 0) for index in differentiable):

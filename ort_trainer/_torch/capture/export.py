@@ -172,6 +172,7 @@ def _trace(
         python_outputs=frozenset(
             index for index, output in enumerate(result.outputs) if not isinstance(output, Tensor)
         ),
+        complex_outputs=frozenset(index for index, tensor in enumerate(tensors) if tensor.is_complex()),
         varying_numbers=next((name for name, tensor in functional.state.items() if tensor is numbers), None),
     )
 

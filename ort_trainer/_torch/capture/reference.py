@@ -9,6 +9,7 @@ from torch import Tensor
 from ort_trainer._runtime.split_program import input_label
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result
 from ort_trainer._torch.capture.rng import Draws
+from ort_trainer._torch.tensors import as_real
 
 
 @dataclass
@@ -30,7 +31,7 @@ def take_reference(functional: FunctionalModel, state: Mapping[str, Tensor], res
     leaves = result.input_leaves
     gradients |= {input_label(index): leaf.grad.to_dense() for index, leaf in leaves.items() if leaf.grad is not None}
     values = named_values(functional, [*result.outputs, *result.inputs], result.loss_index, result.state)
-    return Reference(values, gradients, draws)
+    return Reference(values, {name: as_real(gradient) for name, gradient in gradients.items()}, draws)
 
 
 def named_values(
@@ -39,4 +40,4 @@ def named_values(
     values = {"the loss" if index == loss else f"output {index}": value for index, value in enumerate(outputs)}
     if functional.training:
         values |= {f"the buffer {name!r}": tensor for name, tensor in state.items() if functional.may_write(name)}
-    return {name: torch.as_tensor(value).detach().cpu() for name, value in values.items()}
+    return {name: as_real(torch.as_tensor(value).detach().cpu()) for name, value in values.items()}

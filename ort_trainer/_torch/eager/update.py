@@ -15,7 +15,7 @@ from ort_trainer._engine.eager import EagerUpdate, Entries
 from ort_trainer._torch.eager.loading import Loader
 from ort_trainer._torch.eager.saving import Saver
 from ort_trainer._torch.eager.scope import Scope, package_of
-from ort_trainer._torch.tensors import as_tensor
+from ort_trainer._torch.tensors import as_real, as_tensor, complex_like
 
 
 def rate_of(group: Mapping[str, Any]) -> float | None:
@@ -102,8 +102,9 @@ class TorchEagerUpdate(EagerUpdate):
             for names, scale in zip(self._scope.members, scales, strict=True):
                 for name in names:
                     weight = tensors[name]
-                    fits = name in gradients and gradients[name].shape == weight.shape
-                    weight.grad = (as_tensor(gradients[name]) * scale).to(weight.dtype) if fits else None
+                    weight.grad = None
+                    if name in gradients and gradients[name].shape == as_real(weight).shape:
+                        weight.grad = complex_like(as_tensor(gradients[name]) * scale, weight).to(weight.dtype)
             yield
         finally:
             for weight, gradient in before:

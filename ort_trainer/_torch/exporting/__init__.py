@@ -15,7 +15,7 @@ from ort_trainer._torch.exporting import inference, trainable
 from ort_trainer._torch.exporting.ports import has_label, interface_of, output_names
 from ort_trainer._torch.exporting.single_tokens import has_tokens
 from ort_trainer._torch.frontend import ModuleFrontend, cpu_tensors
-from ort_trainer._torch.tensors import as_ref
+from ort_trainer._torch.tensors import as_real, as_ref, state_ref
 
 
 class ModuleSource:
@@ -52,7 +52,7 @@ class ModuleSource:
         names = evaluation_names = output_names(training, gradient.layout, gradient.loss_index)
         if evaluation.layout != gradient.layout:
             evaluation_names = output_names(evaluating, evaluation.layout, evaluation.loss_index)
-        batch = Batch(call, list(map(as_ref, inputs)))
+        batch = Batch(call, list(map(as_ref, map(as_real, inputs))))
         return batch, _named(training, gradient, names), _named(evaluating, evaluation, evaluation_names)
 
     def _inference_model(self, call: Call, inputs: list[Tensor], *, check: bool, is_doubled: bool) -> PortableModel:
@@ -93,5 +93,5 @@ def _doubled(inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _named(functional: FunctionalModel, graph: ForwardGraph, outputs: list[str]) -> NamedGraph:
-    state = {name: as_ref(tensor.detach().contiguous()) for name, tensor in functional.state.items()}
+    state = {name: state_ref(tensor.contiguous()) for name, tensor in functional.state.items()}
     return NamedGraph(graph, state, interface_of(functional, outputs))

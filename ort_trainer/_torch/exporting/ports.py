@@ -16,7 +16,7 @@ from ort_trainer._graph.half_ports import widened
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.check import matches_pytorch
-from ort_trainer._torch.tensors import as_ref
+from ort_trainer._torch.tensors import as_real, as_ref
 
 
 def parts_of(call: Call) -> tuple[Layout, ...]:
@@ -55,7 +55,7 @@ def feeds_of(functional: FunctionalModel, inputs: Sequence[Tensor]) -> dict[str,
     """Returns the state and the batch, by the names of their ports. A portable model has none of 16 bits."""
     tensors = {Port(Role.STATE, name): tensor for name, tensor in functional.state.items()}
     tensors |= {Port(Role.BATCH, index): tensor for index, tensor in enumerate(inputs)}
-    return {port.name: widened(as_ref(x.detach().cpu().contiguous()).numpy()) for port, x in tensors.items()}
+    return {port.name: widened(as_ref(as_real(x.detach().cpu()).contiguous()).numpy()) for port, x in tensors.items()}
 
 
 def computes_evaluation(model: ir.Model, functional: FunctionalModel, inputs: Sequence[Tensor], threads: int) -> bool:

@@ -17,7 +17,7 @@ from ort_trainer._torch.compat import backward_keeps_graph, uncompiled, write_co
 from ort_trainer._torch.module.expectations import Expectations
 from ort_trainer._torch.module.hooks import skip_hooks_unless_reached
 from ort_trainer._torch.module.ports import CallPorts
-from ort_trainer._torch.tensors import as_owning_tensor, as_ref
+from ort_trainer._torch.tensors import as_owning_tensor, as_ref, complex_like
 
 
 class OpenCall:
@@ -89,7 +89,8 @@ class OpenCall:
         for name in self._ports.trained:
             if name not in gradients:
                 skip_hooks_unless_reached(self._inputs[name])
-        return [as_owning_tensor(gradients[name]) if name in gradients else None for name in self._ports.sources]
+        found = {name: complex_like(as_owning_tensor(ref), self._inputs[name]) for name, ref in gradients.items()}
+        return list(map(found.get, self._ports.sources))
 
     def close(self) -> None:
         self._expectations.open_calls.discard(self)

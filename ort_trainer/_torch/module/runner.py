@@ -24,7 +24,7 @@ from ort_trainer._torch.module.frontend import CallFrontend, ForwardRun, SplitPr
 from ort_trainer._torch.module.inner_gradients import watch_outputs
 from ort_trainer._torch.module.link import OpenCall, ORTModuleFunction
 from ort_trainer._torch.module.ports import CallPorts
-from ort_trainer._torch.tensors import as_owning_tensor
+from ort_trainer._torch.tensors import as_owning_tensor, complex_like
 
 _FOR_CHECKS = Conditions(stream=(0, 0))
 
@@ -68,7 +68,8 @@ class Runner:
         if graph.written:
             state = run.capture.tensors
             with torch.no_grad():
-                copy_all([state[name] for name in graph.written], [results[name] for name in ports.next])
+                written = [state[name] for name in graph.written]
+                copy_all(written, list(map(complex_like, map(results.__getitem__, ports.next), written)))
         if link is not None:
             linked = ORTModuleFunction.apply(*link)
             watch_outputs(linked, ports.feeders)
@@ -78,6 +79,8 @@ class Runner:
         outputs: list[Any] = [results[name] for name in ports.outputs]
         for index in graph.python_outputs:
             outputs[index] = outputs[index].item()
+        for index in graph.complex_outputs:
+            outputs[index] = torch.view_as_complex(outputs[index]).clone()  # autograd forbids edits to such a view
         returned, stored = nesting.join(graph.layout, iter(outputs))
         if stored:
             run.capture.store(stored)
@@ -133,6 +136,6 @@ def _span(tensor: Tensor) -> range:
 def _write_back(given: Any, value: Tensor) -> None:
     """Repeats an edit that the forward has made to one of its inputs."""
     if isinstance(given, Tensor):
-        given.copy_(value)
+        given.copy_(complex_like(value, given))
     else:
-        given[...] = value.numpy(force=True)
+        given[...] = complex_like(value, torch.as_tensor(given)).numpy(force=True)

@@ -11,8 +11,10 @@ from torch import Tensor
 from ort_trainer._torch.compat import decomposition_table
 from ort_trainer._torch.operators import (
     clamping,
+    complex_numbers,
     elementary,
     embeddings,
+    fourier,
     grouped,
     indexing,
     losses,
@@ -25,6 +27,7 @@ from ort_trainer._torch.operators import (
     ranges,
     reductions,
     resizing,
+    spectrograms,
 )
 
 aten = torch.ops.aten
@@ -101,9 +104,11 @@ def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **clamping.DECOMPOSITIONS,
+    **complex_numbers.DECOMPOSITIONS,
     **elementary.DECOMPOSITIONS,
     **grouped.DECOMPOSITIONS,
     **embeddings.DECOMPOSITIONS,
+    **fourier.DECOMPOSITIONS,
     **indexing.DECOMPOSITIONS,
     **losses.DECOMPOSITIONS,
     **packing.DECOMPOSITIONS,
@@ -113,6 +118,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **ranges.DECOMPOSITIONS,
     **reductions.DECOMPOSITIONS,
     **resizing.DECOMPOSITIONS,
+    **spectrograms.DECOMPOSITIONS,
     **{
         operator: clamping.with_flat_clamps(decomposition_table[operator])
         for operator in (aten.grid_sampler_2d.default, aten.multi_margin_loss.default)

@@ -36,6 +36,12 @@ dropout_bits = _define("dropout_bits(Tensor x, int position) -> Tensor", _copy, 
 uniform_like = _define("uniform_like(Tensor x) -> Tensor", _copy, random=True)
 normal_like = _define("normal_like(Tensor x) -> Tensor", _copy, random=True)
 
+# A complex tensor from its real and imaginary parts, which have one shape, and back.
+join = _define(
+    "join(Tensor real, Tensor imaginary, *, ScalarType dtype) -> Tensor", lambda real, _, dtype: real.to(dtype)
+)
+parts = _define("parts(Tensor z) -> (Tensor, Tensor)", lambda z: (z.real.clone(), z.imag.clone()))
+
 scatter = _define("scatter(Tensor x, int dim, Tensor index, Tensor source, str reduction) -> Tensor", _copy)
 
 # The rows up to each of the `ends` are one group. The first multiplies each by its own matrix, and the second gives

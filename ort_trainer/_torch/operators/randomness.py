@@ -18,17 +18,26 @@ aten = torch.ops.aten
 Draw = Callable[[Literal["uniform", "normal"], Sequence[int]], Tensor]
 
 
+def _draws_for(dtype: torch.dtype, draw: Draw, distribution: Any, shape: Sequence[int]) -> Tensor:
+    if not dtype.is_complex:
+        return draw(distribution, shape)
+    return torch.view_as_complex(draw(distribution, [*shape, 2]) * (math.sqrt(0.5) if distribution == "normal" else 1))
+
+
 def _bernoulli(draw: Draw, x: Tensor, p: Tensor | float | None = None, **_: Any) -> Tensor:
     chance = x if p is None else p
     return (draw("uniform", x.shape) >= 1 - chance).to(x.dtype)
 
 
 def _uniform(draw: Draw, x: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:
-    return (draw("uniform", x.shape) * (high - low) + low).to(x.dtype)
+    least = complex(low, low) if x.is_complex() else low
+    return (_draws_for(x.dtype, draw, "uniform", x.shape) * (high - low) + least).to(x.dtype)
 
 
 def _normal(draw: Draw, x: Tensor, mean: float = 0.0, std: float = 1.0, **_: Any) -> Tensor:
-    return (draw("normal", x.shape) * std + mean).to(x.dtype)
+    return (_draws_for(x.dtype, draw, "normal", x.shape) * std + (complex(mean, mean) if x.is_complex() else mean)).to(
+        x.dtype
+    )
 
 
 def _normal_around(draw: Draw, mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, **_: Any) -> Tensor:
@@ -55,10 +64,11 @@ def _native_dropout(draw: Draw, x: Tensor, p: float, train: bool | None) -> tupl
 
 def _factories(distribution: Any, by_size: Any, by_example: Any) -> dict[Any, Callable[..., Any]]:
     def sized(draw: Draw, size: Sequence[int], dtype: Any = None, **_: Any) -> Tensor:
-        return draw(distribution, size).to(dtype or torch.get_default_dtype())
+        dtype = dtype or torch.get_default_dtype()
+        return _draws_for(dtype, draw, distribution, size).to(dtype)
 
     def like(draw: Draw, x: Tensor, dtype: Any = None, **_: Any) -> Tensor:
-        return draw(distribution, x.shape).to(dtype or x.dtype)
+        return sized(draw, x.shape, dtype or x.dtype)
 
     return {by_size.default: sized, by_example.default: like}
 

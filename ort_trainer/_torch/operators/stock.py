@@ -35,27 +35,24 @@ def has_translation(operator: Any) -> bool:
     name = str(operator).removeprefix("aten.")
     if name in KNOWN_TRANSLATED or name in KNOWN_UNTRANSLATED:
         return name in KNOWN_TRANSLATED
-    return any(_translation(operator, is_complex) for is_complex in (False, True))
+    return _translation(operator) is not None
 
 
-def stock_translation(operator: Any, *, is_complex: bool = False) -> Callable[..., Any]:
-    translation = _translation(operator, is_complex)
+def stock_translation(operator: Any) -> Callable[..., Any]:
+    translation = _translation(operator)
     if translation is None:
-        raise NotImplementedError(
-            f"{operator} has no ONNX translation for {'complex' if is_complex else 'real'} numbers"
-        )
+        raise NotImplementedError(f"{operator} has no ONNX translation")
     return translation
 
 
 @functools.cache
-def _translation(operator: Any, is_complex: bool) -> Callable[..., Any] | None:
+def _translation(operator: Any) -> Callable[..., Any] | None:
     from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401  # importing `ops` registers them
 
     own = [entry for entry in compat.onnx_exporter().own_translations() if entry.fx_target is operator]
-    own = [entry for entry in own if entry.opset_introduced <= OPSET and entry.is_complex == is_complex]
+    own = [entry for entry in own if entry.opset_introduced <= OPSET and not entry.is_complex]
     found = [entry.onnx_function for entry in sorted(own, key=lambda entry: -entry.opset_introduced)]
     for name in (operator.name(), f"{operator.name()}.default"):
         if name in registration.default_registry:
-            overloads = registration.default_registry[name]
-            found += overloads.complex if is_complex else overloads.overloads
+            found += registration.default_registry[name].overloads
     return found[0] if found else None

@@ -7,7 +7,17 @@ import onnx_ir as ir
 import torch
 
 from ort_trainer._graph import DOMAIN, branches
-from ort_trainer._torch.operators import clamping, ctc, division, grouped, markers, ranges, reductions, sizes
+from ort_trainer._torch.operators import (
+    clamping,
+    complex_numbers,
+    ctc,
+    division,
+    grouped,
+    markers,
+    ranges,
+    reductions,
+    sizes,
+)
 from ort_trainer._torch.operators.emitting import constant, emit, op
 from ort_trainer._torch.operators.stock import stock_translation
 
@@ -152,6 +162,7 @@ _INDEXED = (
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **clamping.TRANSLATIONS,
     **ctc.TRANSLATIONS,
+    **complex_numbers.TRANSLATIONS,
     **division.TRANSLATIONS,
     **grouped.TRANSLATIONS,
     **ranges.TRANSLATIONS,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators import doubles, grouped, stock
+from ort_trainer._torch.operators import complex_numbers, doubles, fourier, grouped, spectrograms, stock
 from ort_trainer._torch.operators.decompositions import DECOMPOSITIONS, PREFER_DECOMPOSITION
 from ort_trainer._torch.operators.translations import TRANSLATIONS
 from ort_trainer._torch.tracing.shapes import product
@@ -20,6 +20,12 @@ aten = torch.ops.aten
 @functools.cache
 def decompositions_of(operator: Any) -> list[Callable[..., Any]]:
     """Returns the decompositions to try in turn. If all return NotImplemented, the operator is recorded."""
+    if operator in fourier.DECOMPOSITIONS or operator in spectrograms.DECOMPOSITIONS:  # they take any numbers
+        return [DECOMPOSITIONS[operator]]
+    return [functools.partial(complex_numbers.decompose, operator), *_for_real_numbers(operator)]
+
+
+def _for_real_numbers(operator: Any) -> list[Callable[..., Any]]:
     if operator in _SQUEEZES:
         return [_squeeze]
     if operator.name() in grouped.DECOMPOSITIONS_BY_NAME:
@@ -43,7 +49,7 @@ def _pytorch_decomposition(operator: Any) -> Callable[..., Any] | None:
 
 def parts_of(operator: Any) -> Callable[..., Any]:
     """Returns a composite operator in terms of others that share memory as it does."""
-    function: Callable[..., Any] = _WITHOUT_STRIDES.get(operator, operator.decompose)
+    function: Callable[..., Any] = (_WITHOUT_STRIDES | complex_numbers.VIEWS).get(operator, operator.decompose)
     return function
 
 

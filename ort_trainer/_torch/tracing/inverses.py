@@ -53,6 +53,7 @@ _INVERSES: dict[Any, Callable[..., Tensor]] = {
     aten.unbind.int: lambda base, new, position, axis=0: base.select_scatter(new, axis, position),
     aten.split_with_sizes.default: _piece,
     aten.view.dtype: lambda base, new, dtype: new.view(base.dtype),
+    aten._conj.default: lambda base, new: new.conj(),
     aten.view_as_real.default: lambda base, new: torch.view_as_complex(new),
     aten.view_as_complex.default: lambda base, new: torch.view_as_real(new),
 }

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._torch import compat
+from ort_trainer._torch.operators import fourier, spectrograms
 from ort_trainer._torch.tracing.layouts import Layouts
 from ort_trainer._torch.tracing.symbols import example_of
 from ort_trainer._torch.tracing.tensor import TracedTensor
@@ -136,6 +137,8 @@ def _normal(x: Tensor, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Tenso
 
 
 _REWRITES: dict[Any, Callable[..., Any]] = {
+    **fourier.REWRITES,
+    **spectrograms.REWRITES,
     Tensor.is_leaf.__get__: _is_leaf,  # type: ignore[attr-defined]
     Tensor.grad_fn.__get__: lambda x: None if _is_leaf(x) else _GRADIENT_FUNCTION,  # type: ignore[union-attr]
     Tensor.tolist: _as_list,

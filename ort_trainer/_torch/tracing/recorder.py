@@ -49,18 +49,21 @@ class Recorder:
         self._inference = Inference(self.symbols)
         self._stopped: dict[Value, Value] = {}
         self._items: dict[Value, Any] = {}
+        self._parts: dict[Value, Sequence[Value]] = {}  # of the complex values that were joined from theirs
 
     def add_input(self, dtype: torch.dtype, shape: Sequence[Size], is_differentiable: bool) -> Value:
         self.inputs.append(Value(self._inference.type_of(dtype, shape), is_differentiable, is_input=True))
         return self.inputs[-1]
 
     def constant(self, tensor: Tensor) -> Value:
-        return Value(self._inference.type_of(tensor.dtype, tensor.shape), constant=tensor)
+        return Value(self._inference.type_of(tensor.dtype, tensor.shape), constant=tensor.resolve_conj().resolve_neg())
 
     def folded(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Returns the results of a call that only copies or is the same in every run, or else NotImplemented."""
         if operator in _COPYING:
             return args[0]
+        if operator is markers.parts and args[0] in self._parts:
+            return self._parts[args[0]]
         for operand in leaves((args, *kwargs.values())):
             if isinstance(operand, SYMBOLIC_NUMBERS) or (
                 isinstance(operand, Value) and not _is_small(operand.constant)
@@ -93,6 +96,8 @@ class Recorder:
 
         results = mapped(TensorType, new_value, types)
         self.calls.append(Call(operator, args, kwargs, list(leaves(results)), self.origin))
+        if operator is markers.join:
+            self._parts[results] = args
         return results
 
     def without_gradient(self, value: Value) -> Value:
@@ -111,6 +116,8 @@ class Recorder:
     def _new_number(self, value: Value) -> Any:
         compat.assume(math.prod(value.type.shape) == 1, lambda: "only a tensor of one element has an item")
         dtype = value.type.dtype
+        if dtype.is_complex:
+            raise NotImplementedError("it reads a complex number into Python. Read its real and imaginary parts")
         if dtype == torch.bool:
             number: Any = self.symbols.create_unbacked_symbool()
         elif dtype.is_floating_point:

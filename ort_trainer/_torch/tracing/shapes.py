@@ -288,6 +288,7 @@ RULES: dict[Any, Callable[..., Shape | None]] = {
     **dict.fromkeys((aten.pad.default, aten.constant_pad_nd.default), _pad),
     **dict.fromkeys((aten.zeros.default, aten.ones.default), lambda shape, **_: shape),
     **dict.fromkeys((aten.new_zeros.default, aten.new_ones.default), lambda x, shape, **_: shape),
+    markers.join: _unchanged,
     aten.scalar_tensor.default: lambda number, **_: (),
     aten.arange.default: _arange,
     aten.any.dim: _any,

@@ -112,8 +112,7 @@ def _translate(trace: Trace, call: Call, model: ir.Model) -> Template:
     recorder = compat.onnx_exporter().Recorder(onnxscript.opset18, {})
     with onnxscript.evaluator.default_as(recorder):
         target, args, kwargs = prepare(call, given)
-        is_complex = any(isinstance(x, Value) and x.type.dtype.is_complex for x in call.operands())
-        translation = TRANSLATIONS.get(target) or stock_translation(target, is_complex=is_complex)
+        translation = TRANSLATIONS.get(target) or stock_translation(target)
         results = _as_list(translation(*args, **kwargs), call)
         outputs = [_as_output(trace, *pair) for pair in zip(results, call.results, strict=False)]
     model.graph.inputs.extend(template.inputs)

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 # Their translations take fractions as float64.
 _EXACT_READERS = (aten.scalar_tensor.default, aten.arange.default, aten.arange.start, aten.arange.start_step)
 # Translations take a Python number for one of this type.
-_ASSUMED_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32, complex: torch.complex64}
+_ASSUMED_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 _STAND_INS = {torch.bool: True, torch.int64: 1, torch.float64: 1.0}
 
 
@@ -82,8 +82,6 @@ def _first_floating_dtype(call: Call) -> torch.dtype:
 
 
 def _cast(value: Any, argument: Any, dtype: torch.dtype) -> Any:
-    if dtype.is_complex:
-        return _as_complex(value, argument, dtype)
     if not isinstance(argument, Value):
         exact = torch.tensor(argument, dtype=torch.float64 if isinstance(argument, float) else None, device="cpu")
         return constant(exact.to(dtype).item(), onnx_dtype(dtype))
@@ -91,19 +89,6 @@ def _cast(value: Any, argument: Any, dtype: torch.dtype) -> Any:
     cast.dtype = onnx_dtype(dtype)
     cast.shape = value.shape
     return cast
-
-
-def _as_complex(value: Any, argument: Any, dtype: torch.dtype) -> Any:
-    """A complex tensor has a last axis for its real and imaginary parts."""
-    if not isinstance(argument, Value):
-        return constant([complex(argument).real, complex(argument).imag], onnx_dtype(dtype.to_real()))
-    parts = _cast(value, argument, dtype.to_real())
-    if argument.type.dtype.is_complex:
-        return parts
-    padded = op.Pad(op.Unsqueeze(parts, [-1]), [0, 1], None, [-1])
-    padded.dtype = parts.dtype
-    padded.shape = ir.Shape([*parts.shape, 2])
-    return padded
 
 
 def _plain(argument: Any) -> Any:

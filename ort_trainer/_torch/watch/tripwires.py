@@ -6,6 +6,7 @@ from operator import attrgetter, getitem, is_
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ort_trainer._torch.watch.places import MISSING, Getter, Item, Path, Place, Referent, Slot, Variable
@@ -18,10 +19,10 @@ _is_contiguous = Tensor.is_contiguous
 
 
 def make_contiguous(tensors: Iterable[Tensor]) -> None:
-    """Gives each tensor contiguous storage, in place, since the runtime knows no strides."""
+    """Gives each tensor contiguous storage, in place, since the runtime knows no strides and no lazy conjugates."""
     for tensor in tensors:
-        if not tensor.is_contiguous():
-            tensor.data = tensor.data.contiguous()
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
 class StorageTripwire:
