@@ -136,3 +136,15 @@ def test_bounds_that_follow_the_batch_need_one_build(caplog):
             assert_rate(small < -0.5 * rows**-0.5, 0.25)
             assert_rate(wide < 1 + rows / 100, 0.8413)
     assert sum(message.startswith("Building") for message in caplog.messages) == 1
+
+
+def test_a_selection_draws_what_a_whole_tensor_of_its_size_would(native):
+    """Only a run knows how many elements it selects, so the graph computes those draws itself."""
+    functions = [lambda m, x: m.drop(x), lambda m, x: x * torch.rand_like(x), lambda m, x: x * torch.randn_like(x)]
+    whole = sampler(*functions, native=native)
+    selecting = sampler(*(lambda m, x, f=f: f(m, x[x > 0]) for f in functions), native=native)
+    for size in (301, 1, 0, 40):
+        mixed = torch.cat([-torch.ones(3), torch.ones(size)])
+        torch.testing.assert_close(
+            selecting.train_step(mixed), whole.train_step(torch.ones(size)), rtol=1e-5, atol=1e-4
+        )

@@ -80,14 +80,7 @@ def _guard_indices(step: StepGraph, request: _Request) -> None:
 
 def _feed_noise(step: StepGraph, request: _Request) -> None:
     """Turns randomness into inputs, or into the nodes that supply it. Afterwards, no node is random."""
-    step.noise = feed_noise(step.model, request.supply_noise)
-    if request.supply_noise is not None:
-        return
-    passes.refuse(
-        f"{site.origin}: it samples for a tensor whose size depends on the data. Sample before selecting."
-        for site in step.noise
-        if not request.forward.guards.knows(site.dims)
-    )
+    step.noise = feed_noise(step.model, request.supply_noise, request.forward.guards.knows)
 
 
 def _fuse(step: StepGraph, request: _Request) -> None:

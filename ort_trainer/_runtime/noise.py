@@ -7,23 +7,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ort_trainer._graph.noise import MASK_LEVELS, Distribution, NoiseSite
+from ort_trainer._graph.noise import MASK_LEVELS, MULTIPLIERS, PINNED_KEY, UNIFORM_BITS, Distribution, NoiseSite
 
 _BLOCK = 1 << 15  # words that stay in cache from one pass to the next
 
 # A training bundle repeats all of this in standard operators, and so it is plain arithmetic on the step.
 KEY_STRIDES = 0x9E3779B1, 0x632BE5AB  # what each step adds to the two halves of a key
-MULTIPLIERS = 0x7FEB352D, 0x846CA68B
-UNIFORM_BITS = 24
 
 
 def site_keys(stream: tuple[int, ...] | None, counts: Sequence[int]) -> np.ndarray:
     """Returns a key for each site, given their numbers of draws. The stream's second number is the step.
 
-    Without a stream they are pinned: sites of one size draw alike, so two engines agree in whatever order they run.
+    Without a stream they are pinned: all sites draw alike, so two engines agree in whatever order they run.
     """
     if stream is None:
-        return np.concatenate([_first_keys((count,), 1) for count in counts]).view("<u8")[:, 0]
+        return np.full(len(counts), PINNED_KEY, np.uint64)
     seed, step, *rest = stream
     moved = np.array([step * KEY_STRIDES[0] & 0xFFFFFFFF, step * KEY_STRIDES[1] & 0xFFFFFFFF], "<u4")
     keys: np.ndarray = (_first_keys((seed, *rest), len(counts)) + moved).view("<u8")[:, 0]
@@ -62,7 +60,7 @@ def draw(distribution: Distribution, key: int, count: int, *, pinned: bool = Fal
 
 
 def pinned_noise(distribution: Distribution, count: int) -> np.ndarray:
-    return draw(distribution, int(site_keys(None, [count])[0]), count, pinned=True)
+    return draw(distribution, PINNED_KEY, count, pinned=True)
 
 
 def trial_cotangent(rank: int, shape: Sequence[int]) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ort_trainer._base import heap
 from ort_trainer._base.errors import ExportMismatchError
+from ort_trainer._base.validation import warn
 from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._runtime.device import Device
@@ -19,6 +20,7 @@ from ort_trainer._runtime.program import Outcome
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
 from ort_trainer._torch.capture.reference import Reference, Results, named_values, take_reference
 from ort_trainer._torch.capture.rng import Draws, PinnedRandomness
+from ort_trainer._torch.capture.ties import StableRanking
 from ort_trainer._torch.capture.wide_run import WideRun
 from ort_trainer._torch.on_cpu import moved_to_cpu
 from ort_trainer._torch.spilling import spilled_activations
@@ -39,6 +41,11 @@ _NUDGE_PERIOD = 65521  # the nudges repeat after so many elements: a prime, so t
 _VALUE_FLOOR = 1e-6
 _GRADIENT_FLOOR = 1e-6
 _PIECE = 1 << 18  # elements compared at once, so that no copy of an embedding table is made
+
+_TIES = (
+    "The results depend on how topk or sort ranks equal values, as when a router's weights start at zero. PyTorch "
+    "promises no order for them. Here the first comes first, so the results differ from PyTorch's in that choice."
+)
 
 
 def check_against_pytorch(
@@ -70,6 +77,13 @@ def check_against_pytorch(
         reference = _reference_for_device(functional, inputs, device, Draws())
     run = trial.run_step if trial.can_run_step() else trial.run_pinned
     lines = _differences(functional, graph, inputs, run, device, reference)
+    if lines and any(node.op_type == "TopK" for node in graph.model.graph):
+        reference.values = reference.gradients = {}
+        with StableRanking():
+            reference = _reference_for_device(functional, inputs, device, Draws())
+            lines = _differences(functional, graph, inputs, run, device, reference)
+        if lines == [] and not reference.draws.has_drawn:  # with noise, nobody gets PyTorch's very numbers
+            warn(_TIES)
     if lines:
         more = [f"  - and {len(lines) - 20} more"] if len(lines) > 20 else []
         advice = (

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ort_trainer._base.errors import ConfigError, DeviceError
 from ort_trainer._compile.lowering.cuda.tf32 import Tf32
-from ort_trainer._graph.noise import Distribution
+from ort_trainer._graph.noise import MULTIPLIERS, Distribution
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
 from ort_trainer._runtime.cuda.device import PROVIDER, CudaDevice, CudaSettings
 from ort_trainer._runtime.cuda.install import load_libraries, why_no_provider
-from ort_trainer._runtime.noise import MULTIPLIERS, draw
+from ort_trainer._runtime.noise import draw
 from ort_trainer._torch.tensors import TorchMemory, as_ref, as_tensor
 
 _OWN_STREAM = "the trainer orders the streams itself"

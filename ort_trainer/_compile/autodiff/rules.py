@@ -19,7 +19,7 @@ RULES: dict[str, Rule] = {}
 BROADCASTING: set[str] = set()
 
 # No gradient passes through these, although their results are floating.
-NOT_DIFFERENTIABLE = {"StopGradient", "Cotangent", "RandomUniformLike", "RandomNormalLike", "EyeLike"}
+NOT_DIFFERENTIABLE = {"StopGradient", "Cotangent", "Draws", "RandomUniformLike", "RandomNormalLike", "EyeLike"}
 
 
 def gradient_rule(*op_types: str, broadcasts: bool = False) -> Callable[[Rule], Rule]:

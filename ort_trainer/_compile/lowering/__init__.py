@@ -10,6 +10,7 @@ from ort_trainer._compile.lowering import (
     ctc,
     cuda,
     cuda_kernels,
+    draws,
     elementwise,
     grouped,
     indexing,
@@ -25,7 +26,7 @@ from ort_trainer._graph import DOMAIN, passes
 from ort_trainer._graph.target import Target
 
 _EXPANSIONS = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
-_EXPANSIONS |= grouped.RULES | ctc.RULES
+_EXPANSIONS |= grouped.RULES | ctc.RULES | draws.RULES
 
 
 @dataclass

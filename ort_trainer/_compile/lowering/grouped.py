@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ort_trainer._compile.fusions.grouped import stored_weights
-from ort_trainer._graph import UnsupportedNodeError, attribute, operands
+from ort_trainer._graph import Dim, UnsupportedNodeError, attribute, operands
 from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._graph.passes import Rewrite
 
@@ -15,6 +15,10 @@ def _group_count(op: Builder, *tensors: ir.Value) -> int:
     if not counts:
         raise UnsupportedNodeError("the number of its groups changes with the batch. Pad the offsets to one length")
     return counts[0]
+
+
+def _zeros(op: Builder, dims: Sequence[Dim], like: ir.Value) -> ir.Value:
+    return op.expand(op.constant(0, like.dtype), dims)  # ConstantOfShape lacks bfloat16 at the opset for CUDA
 
 
 def _split(op: Builder, x: ir.Value, ends: ir.Value, count: int) -> Sequence[ir.Value]:
@@ -35,14 +39,14 @@ def _grouped_gemm(op: Builder, node: ir.Node) -> ir.Value:
     first = 0 if attribute(node, "sparse") is None else -count
     matrices = (op.Gather(weights, op.constant(first + index)) for index in range(count))
     products = [op.Gemm(rows, matrix, transB=flips) for rows, matrix in zip(groups, matrices, strict=True)]
-    zeros = op.zeros([op.dims(rest)[0], op.dims(weights)[2 - flips]], x.dtype)
+    zeros = _zeros(op, [op.dims(rest)[0], op.dims(weights)[2 - flips]], x)
     return op.Concat(*products, zeros, axis=0)
 
 
 def _grouped_outer(op: Builder, node: ir.Node) -> ir.Value:
     """Starts each group with a row of zeros, since older runtimes refuse an empty sum."""
     left, right, ends = operands(node)
-    count = _group_count(op, ends)
+    count = _group_count(op, ends, node.outputs[0])
     rows = op.dims(left)[0]
     positions = op.positions(rows)
     has_ended = op.LessOrEqual(ends, op.Unsqueeze(positions, [1]))
@@ -52,7 +56,7 @@ def _grouped_outer(op: Builder, node: ir.Node) -> ir.Value:
     padded_ends = op.Add(ends, list(range(1, count + 1)))
 
     def groups_of(x: ir.Value) -> Sequence[ir.Value]:
-        padded = op.Gather(op.Concat(x, op.zeros([1, op.dims(x)[1]], x.dtype), axis=0), sources)
+        padded = op.Gather(op.Concat(x, _zeros(op, [1, op.dims(x)[1]], x), axis=0), sources)
         return _split(op, padded, padded_ends, count)[:count]
 
     products = [op.Gemm(a, b, transA=1) for a, b in zip(groups_of(left), groups_of(right), strict=True)]

@@ -45,17 +45,21 @@ def _sparse_table(op: Builder, grad: ir.Value, indices: ir.Value, rows: int) -> 
     return op.Gather(_add_at(op, short, op.Gather(slots, indices), grad, 0), slots)
 
 
-def _scatter_nd(op: Builder, node: ir.Node) -> ir.Value | None:
-    # The runtime's ScatterND shares rows out among threads, so repeated indices race and lose updates.
-    if attribute(node, "reduction", "none") != "add":
-        return None
-    data, indices, updates = operands(node)
+def as_rows(op: Builder, scatter: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Returns a ScatterND's data as a matrix, the numbers of the rows that it picks, and its updates as such rows."""
+    data, indices, updates = operands(scatter)
     dims, (*index_dims, depth) = op.dims(data), op.dims(indices)
     assert isinstance(depth, int)
     rows, width, count = op.product(dims[:depth]), op.product(dims[depth:]), op.product(index_dims)
     row_numbers = op.GatherND(op.reshape(op.positions(rows), dims[:depth]), indices)
-    added = _add_at(op, op.reshape(data, [rows, width]), row_numbers, op.reshape(updates, [count, width]), 0)
-    return op.reshape(added, dims)
+    return op.reshape(data, [rows, width]), op.reshape(row_numbers, [count]), op.reshape(updates, [count, width])
+
+
+def _scatter_nd(op: Builder, node: ir.Node) -> ir.Value | None:
+    # The runtime's ScatterND shares rows out among threads, so repeated indices race and lose updates.
+    if attribute(node, "reduction", "none") != "add":
+        return None
+    return op.reshape(_add_at(op, *as_rows(op, node), 0), op.dims(operands(node)[0]))
 
 
 RULES: dict[str, Rewrite] = {

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from ort_trainer._torch import compat
 from ort_trainer._torch.backend.graph import REDEFINING, Graph, Operation, tensors_among
 from ort_trainer._torch.backend.values import NumberValue, TensorValue, Value
+from ort_trainer._torch.operators.grouped import DECOMPOSITIONS_BY_NAME
 from ort_trainer._torch.tracing.values import HALVES
 
 
@@ -141,7 +142,9 @@ def _reasons_against(operation: Operation) -> Iterator[str]:
 
 def _is_foreign(operation: Operation) -> bool:
     """Tells whether it is an operator of another library, which may well have side effects."""
-    return compat.namespace_of(operation.function) not in (None, *_BUILT_IN_NAMESPACES)
+    namespace = compat.namespace_of(operation.function)
+    is_known = f"{namespace}::{operation.name}" in DECOMPOSITIONS_BY_NAME
+    return not is_known and namespace not in (None, *_BUILT_IN_NAMESPACES)
 
 
 def _has_sparse_gradient(operation: Operation) -> bool:

@@ -46,6 +46,8 @@ class TrainingSemantics(TorchFunctionMode):
                 return redispatch_function(function, types, args, kwargs)
         if function in _REFUSED:
             self.report(_REFUSED[function])
+        if function == Tensor.data.__set__ and args[0] is args[1]:  # type: ignore[attr-defined]
+            return None  # as in a `module.to(dtype)` that has nothing to convert
         if function in _DETACHING and args[0].requires_grad:
             self.report("it detaches or replaces a tensor in place. Write x = x.detach() instead")
         if function in (torch.batch_norm, torch.instance_norm) and not self._batch_statistics:

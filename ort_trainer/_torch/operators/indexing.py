@@ -134,6 +134,10 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.expand(shape)[mask.expand(shape)]
 
 
+def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
+    return aten.sort.default(x, dim, descending)  # which becomes a TopK, and that is stable
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.max.dim: _with_position(torch.argmax),
     aten.min.dim: _with_position(torch.argmin),
@@ -141,6 +145,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.diagonal_copy.default: _diagonal,
     aten.one_hot.default: _one_hot,
     aten.repeat_interleave.self_int: _repeat_each,
+    aten.sort.stable: _stable_sort,
     aten.unbind.int: _unbind,
     aten.index_fill.int_Scalar: _index_fill,
     aten.index_fill.int_Tensor: _index_fill,

@@ -6,11 +6,11 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_trainer import _native
-from ort_trainer._graph import add_input, attribute, dataflow, operands
+from ort_trainer._graph import attribute, dataflow, operands
 from ort_trainer._graph.builder import Builder, Replacement
-from ort_trainer._graph.noise import NOISE_KEYS
+from ort_trainer._graph.noise import keys_input, site_of
 from ort_trainer._graph.passes import Rewrite
-from ort_trainer._graph.ports import GRADIENT_ROLES, Role, has_role, port_of
+from ort_trainer._graph.ports import GRADIENT_ROLES, Role, has_role
 from ort_trainer._native.table import KERNELS, MULTI_TENSOR_KERNELS, Attribute
 
 FLOAT = ir.DataType.FLOAT
@@ -115,18 +115,14 @@ def for_float32(rules: Mapping[str, Rewrite]) -> dict[str, Rewrite]:
 
 
 def is_fed(bits: ir.Value) -> bool:
-    """Tells whether dropout's bits are an input of the graph, which a kernel can draw for itself."""
-    return has_role(bits, Role.NOISE)
+    """Tells whether dropout's bits come from a site's key, so that a kernel can draw them for itself."""
+    return site_of(bits) is not None
 
 
 def draws_of(op: Builder, bits: ir.Value, threshold: int, kept_scale: float) -> dict[str, Any]:
     """Returns the arguments with which a kernel draws the same bits as the input would be fed."""
-    port = port_of(bits)
-    assert port is not None
-    keys = op.graph.inputs[-1]
-    if keys.name != NOISE_KEYS:
-        keys = add_input(op.graph, NOISE_KEYS, ir.DataType.UINT64, ["noise sites"])
-    return {"noise_keys": keys, "site": port.key, "threshold": threshold, "kept_scale": kept_scale}
+    keys = keys_input(op.graph)
+    return {"noise_keys": keys, "site": site_of(bits), "threshold": threshold, "kept_scale": kept_scale}
 
 
 def forward_nodes(graph: ir.Graph) -> set[ir.Node]:

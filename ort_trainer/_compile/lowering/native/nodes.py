@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ort_trainer._compile.lowering.indexing import as_rows
 from ort_trainer._compile.lowering.native.kernels import (
     add_kernel,
     add_multi_tensor_kernel,
@@ -149,6 +150,19 @@ def _relu_grad(op: Builder, node: ir.Node) -> Results:
     return op.node("MaxPoolGrad", [gated, y, pooled], dict(pooling.attributes), domain=pooling.domain)
 
 
+def _scatter_nd(op: Builder, node: ir.Node) -> Results:
+    """Sums the updates as the gradient of a Gather, which is many times quicker than the runtime's scatter."""
+    if attribute(node, "reduction", "none") != "add":
+        return None
+    data = operands(node)[0]
+    matrix, row_numbers, updates = as_rows(op, node)
+    kernel = add_kernel(op, "GatherGrad", grad=updates, indices=row_numbers, x_shape=op.shape(op.dims(matrix)), axis=0)
+    sums = op.reshape(op.typed_as(output_of(kernel, "grad_x"), matrix), op.dims(data))
+    zeros = produced_by(data, "ConstantOfShape")
+    is_zero = zeros is not None and not attribute(zeros, "value", ir.tensor([0])).numpy().any()
+    return [sums if is_zero else op.Add(data, sums)]
+
+
 RULES: dict[str, Rewrite] = {
     **dict.fromkeys(("BatchNormTraining", "BatchNormGrad"), _batch_norm),
     **dict.fromkeys(("Conv", "ConvTranspose", "ConvInputGrad", "ConvWeightGrad"), _convolution),
@@ -161,6 +175,7 @@ RULES: dict[str, Rewrite] = {
     "Mask": _mask,
     "MaxPoolGrad": _max_pool_grad,
     "ReluGrad": _relu_grad,
+    "ScatterND": _scatter_nd,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "SoftmaxGrad": _softmax_grad,
     "SquaredNorm": lambda op, node: add_multi_tensor_kernel(op, "SquaredNorm", [[x] for x in operands(node)]),
