@@ -83,7 +83,7 @@ def feed_noise(
         if not is_known(site.dims):
             sites[-1] = replace(site, dims=(0,))
             attributes = {"site": len(sites) - 1, "distribution": distribution}
-            typed = ir.val("", ir.DataType.FLOAT, site.dims)
+            typed = ir.val("", ir.DataType.FLOAT, ir.Shape(site.dims))
             return op.high_level(DRAWS, keys_input(op.graph), node.inputs[0], like=typed, **attributes)
         dtype = ir.DataType.UINT16 if distribution == "bits" else ir.DataType.FLOAT
         return add_input(op.graph, site.name, dtype, site.dims)
