@@ -82,6 +82,18 @@ class Item(Place):
         return f"[{self.key!r}]" if isinstance(self.key, str | int) else "[...]"
 
 
+class StoredItem(Item):
+    """An item as a dict stores it, where its class has a `__getitem__` that may make a new object for every read."""
+
+    __slots__ = ()
+
+    def read(self) -> Any:
+        return dict.__getitem__(self.holder, self.key)
+
+    def write(self, value: Any) -> None:
+        dict.__setitem__(self.holder, self.key, value)
+
+
 class Variable(Place):
     """A name in the `vars` of an object, a class or a Python module."""
 

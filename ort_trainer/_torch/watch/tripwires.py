@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ort_trainer._torch.watch.places import MISSING, Getter, Item, Path, Place, Referent, Slot, Variable
+from ort_trainer._torch.watch.places import MISSING, Getter, Item, Path, Place, Referent, Slot, StoredItem, Variable
 from ort_trainer._torch.watch.values import MAX_ITEMS, array_summary, is_plain, plain_summary, tensor_summary
 from ort_trainer._torch.watch.walk import Walk
 
@@ -70,7 +70,7 @@ class PlacesTripwire:
         self._filled = [collection for collection in (*containers, *namespaces) if collection]
         self._lengths = list(map(len, self._filled))
 
-        items = [place for place in places if isinstance(place, Item | Variable) and place.value is not MISSING]
+        items = [place for place in places if type(place) in (Item, Variable) and place.value is not MISSING]
         self._holders = [place.holder for place in items]
         self._keys = [place.key for place in items]
         self._items = [place.value for place in items]
@@ -85,7 +85,7 @@ class PlacesTripwire:
         self._members = list(chain.from_iterable(self._keyed))
         self._tensors = tensors
         self._tensor_summaries = list(map(tensor_summary, tensors))
-        self._read_anew: list[Place] = [place for place in places if isinstance(place, Getter | Referent)]
+        self._read_anew: list[Place] = [place for place in places if isinstance(place, Getter | Referent | StoredItem)]
         self._read_anew += [place for place in places if isinstance(place, Slot) and place.value is MISSING]
         self._arrays = [place for place in places if isinstance(place.value, np.ndarray) and place.first is place]
         self._ignored = [walk.places[path] for path in ignored if path in walk.places]

@@ -19,7 +19,18 @@ from ort_trainer._base.nesting import Opaque
 from ort_trainer._torch import compat
 from ort_trainer._torch.watch import values
 from ort_trainer._torch.watch.libraries import is_library, is_library_class, is_model_code
-from ort_trainer._torch.watch.places import MISSING, Getter, ImmutablePart, Item, Path, Place, Referent, Slot, Variable
+from ort_trainer._torch.watch.places import (
+    MISSING,
+    Getter,
+    ImmutablePart,
+    Item,
+    Path,
+    Place,
+    Referent,
+    Slot,
+    StoredItem,
+    Variable,
+)
 from ort_trainer._torch.watch.reads import Reads
 from ort_trainer._torch.watch.values import CONTAINERS, MAX_ITEMS, is_plain
 
@@ -199,8 +210,10 @@ class Walk:
         else:
             steps = tuple(map(values.key_summary, value))
             place.summary = type(value), steps
+            computes_items = type(value).__getitem__ is not dict.__getitem__
             for key, step in zip(list(value), steps, strict=True):
-                self._add(Item(place, value, key, step))
+                is_stored = computes_items and dict.__contains__(value, key)
+                self._add((StoredItem if is_stored else Item)(place, value, key, step))
 
     def _open_function(self, place: Place) -> None:
         function = place.value
