@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
+from ort_trainer._torch.capture.global_generators import GlobalGenerators
 from ort_trainer._torch.capture.observer import Observer
-from ort_trainer._torch.capture.rng import GlobalGenerators
 from ort_trainer._torch.watch.blanks import Blank, BlankRun
 from ort_trainer._torch.watch.places import Path, Place, Written, write_all
 from ort_trainer._torch.watch.proxies import functions_accepting_proxies

@@ -15,9 +15,10 @@ from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
 from ort_trainer._torch.capture import store_search, written_state
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
+from ort_trainer._torch.capture.global_generators import GlobalGenerators
 from ort_trainer._torch.capture.reference import Reference, take_reference
 from ort_trainer._torch.capture.rehearsal import RehearsingObserver
-from ort_trainer._torch.capture.rng import Draws, GlobalGenerators, PinnedRandomness
+from ort_trainer._torch.capture.rng import Draws, PinnedRandomness
 from ort_trainer._torch.tracing.values import HALVES
 from ort_trainer._torch.watch.mode_reads import are_modes
 from ort_trainer._torch.watch.places import Variable, Written
@@ -46,7 +47,8 @@ def observe_calls(
     generators = GlobalGenerators()
     is_switched = functional.is_switched()
     undo = Undo(functional.roots(), functional.python.reads)
-    with plain_autograd(), undo, undo.recording(), functional.in_mode():
+    seeds = generators.watching_seeds(lambda: calls.observer.draws)
+    with plain_autograd(), seeds, undo, undo.recording(), functional.in_mode():
         functional.python.modes = functional.module_state.modes()
         if is_switched and functional.training:
             functional.python.switch_is_plain = are_modes(undo.changes(), functional.module_state.modules)
@@ -93,7 +95,9 @@ class _ObservedCalls:
                 undo = stack.enter_context(Undo(functional.roots(), reads))
                 stack.enter_context(undo.recording())
             result = self._call()
-            refuse(_lost_effects(functional, generators, result))
+            if problems := list(generators.problems(observer.draws)):
+                refuse(problems, _spec_augment_advice(functional))
+            refuse(_lost_effects(functional, result))
             if functional.caller is not None and observer.calls.observes_gradients:
                 refuse([_INNER_GRADIENTS])
             with reads.paused():
@@ -193,10 +197,15 @@ class _NoDraws(Draws):
         raise LookupError("the masks of the forward pass are gone")
 
 
-def _lost_effects(functional: FunctionalModel, generators: GlobalGenerators, result: Result) -> Iterator[str]:
+def _spec_augment_advice(functional: FunctionalModel) -> str:
+    configs = (vars(module).get("config") for module in functional.module_state.modules)
+    if not any(getattr(config, "apply_spec_augment", False) is True for config in configs):
+        return ""
+    return "SpecAugment draws from NumPy. To train without it, set the model's config.apply_spec_augment = False."
+
+
+def _lost_effects(functional: FunctionalModel, result: Result) -> Iterator[str]:
     """Describes what the run has done that a graph cannot do."""
-    for name in generators.drawn_from():
-        yield f"the forward draws from {name}, and the graph would repeat one draw for ever. Use torch.rand instead."
     for name, before in functional.state.items():
         after = result.state[name]
         if not isinstance(after, Tensor) or (after.shape, after.dtype) != (before.shape, before.dtype):

@@ -1,12 +1,10 @@
-"""Makes the eager runs of a build repeatable, and leaves the user's random generators as they were."""
+"""Makes PyTorch's draws in the eager runs of a build repeatable."""
 
 import functools
 import math
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,9 +27,11 @@ class Draws:
         self.stream = stream
         self.mask_sizes: list[int] = []  # of those drawn from the stream
         self.has_drawn = False
+        self.count = 0
         self.is_mixed = False  # it has drawn masks and more, and no run of a graph draws like that
 
     def take(self, func: Any, distribution: Any, shape: Sequence[int]) -> Tensor:
+        self.count += 1
         count = math.prod(shape)
         self.has_drawn = True
         if self.stream is not None and func in _DROPOUT:
@@ -61,22 +61,3 @@ class PinnedRandomness(UncompiledDispatchMode):
         if func in SAMPLERS:
             return SAMPLERS[func](take, *args, **kwargs)
         return args[0].copy_(IN_PLACE_SAMPLERS[func](take, *args, **kwargs))
-
-
-class GlobalGenerators:
-    """The states of Python's and NumPy's global generators, as they were when this was made."""
-
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy = np.random.get_state()
-
-    def drawn_from(self) -> Iterator[str]:
-        """Names the generators that have moved on since."""
-        if random.getstate() != self._python:
-            yield "Python's random module"
-        if not all(map(np.array_equal, self._numpy, np.random.get_state())):
-            yield "numpy.random"
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)

@@ -1,0 +1,63 @@
+"""What the code of well-known architectures does, each in a few lines and beside PyTorch."""
+
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ort_trainer import ORTTrainer, UnsupportedModelError, optim
+from tests.support import Lambda, assert_follows_pytorch
+
+
+def rows():
+    return [(torch.randn(count, 4),) for count in (3, 5)]
+
+
+def linear(forward, **members):
+    return Lambda(forward, layer=nn.Linear(4, 4), **members)
+
+
+class Factory(dict):
+    def __getitem__(self, name):
+        return super().__getitem__(name)()
+
+
+def test_a_dict_that_makes_its_items_is_watched_as_it_stores_them(caplog):
+    activations = Factory(used=nn.Tanh, unused=nn.PReLU)
+    model = linear(lambda m, x: activations["used"](m.layer(x)).sum())
+    with caplog.at_level("INFO", "ort_trainer"):
+        trainer = assert_follows_pytorch(model, rows())
+    assert caplog.text.count("Building") == 1
+    activations["used"] = nn.Sigmoid
+    x = torch.randn(3, 4)
+    expected = model(x)
+    torch.testing.assert_close(trainer.train_step(x), expected)
+
+
+def test_draws_after_a_fixed_seed_are_constants():
+    def forward(m, x):
+        np.random.seed(3)
+        random.seed(4)
+        return (m.layer(x)[:, torch.tensor(np.random.permutation(4))] * x).sum() * random.random()
+
+    assert_follows_pytorch(linear(forward), rows())
+
+
+UNREPEATABLE = {
+    "a draw before the seed": (lambda: (np.random.rand(), np.random.seed(0))[0], "numpy.random"),
+    "no seed": (lambda: (np.random.seed(0), np.random.seed(), np.random.rand())[2], "numpy.random"),
+    "the clock": (lambda: (random.seed(int(time.time())), random.random())[1], "Python's random"),
+    "PyTorch's seed": (lambda: (torch.manual_seed(0), torch.rand(()))[1], "after torch.manual_seed"),
+}
+
+
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_other_seeded_draws_are_refused(name):
+    draw, reason = UNREPEATABLE[name]
+    np.random.seed(0)  # so that the first of them ends where it began
+    trainer = ORTTrainer(linear(lambda m, x: m.layer(x).sum() * draw()), optim_config=optim.SGDConfig())
+    with pytest.raises(UnsupportedModelError, match=reason):
+        trainer.train_step(*rows()[0])
