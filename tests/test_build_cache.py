@@ -91,7 +91,7 @@ def test_a_hit_compiles_nothing_is_checked_and_trains_the_same(folder, compiles,
 def test_a_hit_reads_no_model_and_parses_no_graph(folder):
     forward = forward_of(trainer := train())
     program = trainer._programs._entries[-1].program
-    without_model = mock.Mock(spec=["digest", "written", "varying_numbers"], written=(), digest=forward.digest)
+    without_model = mock.Mock(spec=["varying_numbers"], written=(), assumptions=(), digest=forward.digest)
     with mock.patch.object(ir, "from_proto", side_effect=AssertionError):
         hit = type(program)(without_model, program.state, program._device, program._gradient_memory, program._cache)
         hit.open()

@@ -218,9 +218,7 @@ REFUSED = {
     "in place, under no_grad": (clamping_unrecorded, {}),
     "in place, under no_grad or through detach": (lambda m, x: m.a(x).detach().mul_(2).sum() + m.b(x).sum(), {}),
     "edits the parameter 'a.weight'": (lambda m, x: (m.a.weight.data.clamp_(-0.1, 0.1), m.a(x).sum())[1], {}),
-    "torch.cond": (lambda m, x: torch.cond(x.sum() > 0, m.a, m.b, (x,)).sum(), {}),
     "gradient hook": (hooking, {}),
-    "values in a tensor": (lambda m, x: (m.a if x.sum() > 0 else m.b)(x).sum(), {}),
     "differentiates inside": (
         lambda m, x: torch.autograd.grad(m.a(x).square().sum(), m.a.weight, create_graph=True)[0].sum(),
         {},

@@ -434,6 +434,7 @@ def test_what_is_assumed_of_sizes_is_known(sizes):
     assert not compat.statically_known_true(a == b)
     compat.assume(a == b)
     assert compat.statically_known_true(a == b)
+    assert a.node.expr == b.node.expr and compat.first_expression(a) != compat.first_expression(b)
 
 
 def test_questions_about_sizes_come_through_known_modules_with_their_default(sizes):

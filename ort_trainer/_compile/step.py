@@ -81,6 +81,8 @@ def _guard_indices(step: StepGraph, request: _Request) -> None:
 def _feed_noise(step: StepGraph, request: _Request) -> None:
     """Turns randomness into inputs, or into the nodes that supply it. Afterwards, no node is random."""
     step.noise = feed_noise(step.model, request.supply_noise, request.forward.guards.knows)
+    if request.supply_noise is None:
+        branches.let_checks_decide(step.model.graph)  # their pinned draws might skip every layer
 
 
 def _fuse(step: StepGraph, request: _Request) -> None:

@@ -15,6 +15,7 @@ from ort_trainer._base.errors import ExportMismatchError, UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.step import compile_step
 from ort_trainer._engine.frontend import Batch, Capture, Frontend, Verdict
+from ort_trainer._engine.misses import Misses, WrongSideError
 from ort_trainer._engine.situation import Situation
 from ort_trainer._engine.trial import PINNED, Trial
 from ort_trainer._graph.forward import ForwardGraph
@@ -92,29 +93,42 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
         return not entry.is_checked
 
     def run(self, batch: Batch, training: bool, conditions: Conditions) -> R:
-        """Runs one batch, and changes no state."""
+        """Runs one batch, and changes no state. After a run on the wrong side of a branch, it tries another program."""
+        misses = Misses()
+        while (outcome := self._try_next(batch, training, conditions, misses)) is None:
+            batch = batch._replace(readings=misses.readings)
+        return outcome
+
+    def _try_next(self, batch: Batch, training: bool, conditions: Conditions, misses: Misses) -> R | None:
         of_model = self.frontend.situation(training)
         key = batch.call, training, of_model, *[(tensor.dtype, tensor.shape) for tensor in batch.tensors]
         for found in self._by_shapes.get(key, ()):
-            if found[0].capture.holds():
-                outcome = self._run_found(found, batch, conditions)
+            if not (misses and misses.rule_out(found[0].capture)) and found[0].capture.holds():
+                if misses:
+                    self._remember(key, found)
+                outcome = self._run_found(found, batch, conditions, misses)
                 break
         else:
             kinds = tuple((tensor.dtype, len(tensor.shape)) for tensor in batch.tensors)
             with contextlib.ExitStack() as build:
-                found = self._find(Situation(batch.call, training, of_model, kinds), batch, conditions, build)
+                found = self._find(Situation(batch.call, training, of_model, kinds), batch, conditions, misses, build)
                 self._remember(key, found)
-                outcome = self._run_found(found, batch, conditions, build.close)
-            if outcome is not None and not found[0].has_run:
-                found[0].has_run = True
-                found[0].capture.keep_first_writes()
-        return self.run(batch, training, conditions) if outcome is None else outcome
+                outcome = self._run_found(found, batch, conditions, misses, build.close)
+        if outcome is not None and not found[0].has_run:
+            found[0].has_run = True
+            found[0].capture.keep_first_writes()
+        return outcome
 
     def _run_found(
-        self, found: Found[P], batch: Batch, conditions: Conditions, when_ready: Callable[[], None] | None = None
+        self,
+        found: Found[P],
+        batch: Batch,
+        conditions: Conditions,
+        misses: Misses,
+        when_ready: Callable[[], None] | None = None,
     ) -> R | None:
-        """Returns None if the program has failed, and another build may do better."""
-        entry, noise_shapes = found
+        """Returns None if the program has failed, and another may do better."""
+        entry = found[0]
         if entry is not self._entries[-1]:
             self._make_current(entry)
         program = entry.program
@@ -122,20 +136,15 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
             program.bind_state(entry.capture.state)
         try:
             try:
-                if self._needs_check(entry):
-                    trial = Trial(program, batch.tensors, noise_shapes, self._for_check(conditions))
-                    if self._check(entry, batch, trial) is Verdict.CAPTURE_AGAIN:
-                        self._cache.drop(program.forward)
-                        self._forget([entry], "the last build failed its check")
-                        return None
-                    if trial.outcome is not None:
-                        return self._run(found, batch, conditions, trial.outcome)
-                if when_ready is not None:
-                    program.open()
-                    when_ready()
-                return self._run(found, batch, conditions, None)
+                return self._check_and_run(found, batch, conditions, when_ready)
+            except WrongSideError as error:
+                misses[entry.capture] = error.miss
+                return None
             except RunError as error:
-                raise entry.capture.explain(batch, error) from error
+                if not program.forward.assumptions:
+                    raise entry.capture.explain(batch, error) from error
+                misses[entry.capture] = error  # the wrong side may be at fault
+                return None
         except (ExportMismatchError, UnsupportedModelError) as error:
             self._cache.drop(program.forward)
             if not program.is_from_cache:
@@ -144,8 +153,27 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
             self._forget([entry], "the step from the cache failed")
             return None
 
+    def _check_and_run(
+        self, found: Found[P], batch: Batch, conditions: Conditions, when_ready: Callable[[], None] | None
+    ) -> R | None:
+        entry, noise_shapes = found
+        if self._needs_check(entry):
+            if entry.program.forward.assumptions:  # only a batch that goes the graph's way can check it
+                self._run(found, batch, conditions, None)
+            trial = Trial(entry.program, batch.tensors, noise_shapes, self._for_check(conditions))
+            if self._check(entry, batch, trial) is Verdict.CAPTURE_AGAIN:
+                self._cache.drop(entry.program.forward)
+                self._forget([entry], "the last build failed its check")
+                return None
+            if trial.outcome is not None:
+                return self._run(found, batch, conditions, trial.outcome)
+        if when_ready is not None:
+            entry.program.open()
+            when_ready()
+        return self._run(found, batch, conditions, None)
+
     def _find(
-        self, situation: Situation, batch: Batch, conditions: Conditions, build: contextlib.ExitStack
+        self, situation: Situation, batch: Batch, conditions: Conditions, misses: Misses, build: contextlib.ExitStack
     ) -> Found[P]:
         """If it has to build, it shows the progress until `build` is closed."""
         if obsolete := [entry for entry in self._entries if entry.capture.is_obsolete()]:
@@ -154,17 +182,18 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
             if entry.program.state is not entry.capture.state:  # or an idle program keeps replaced tensors alive
                 entry.program.bind_state(entry.capture.state)
         alike = [entry for entry in reversed(self._entries) if entry.situation == situation]
-        if (found := self._reuse(alike, batch)) is not None:
+        if (found := self._reuse([entry for entry in alike if not misses.rule_out(entry.capture)], batch)) is not None:
             self._why_forgotten.pop(situation.training, None)
             return found
         outdated = alike[0].capture if alike else None
         changes = "" if outdated is None else outdated.changes()
-        self._announce(situation, batch, changes, build)
+        self._announce(situation, batch, misses.reason() or self._reason_to_build(situation, batch, changes), build)
         check = self._for_check(conditions) if self._settings().check else None
         capture, program = self._build(batch, situation.training, outdated, check)
+        misses.refuse_repeat(capture, batch)
         entry = Entry(capture, program, situation, is_checked=check is None)
         self._make_current(entry)
-        self._note_build(batch, situation.training, changes)
+        self._note_build(batch, situation.training, _advice(changes, misses))
         sizes = capture.sizes_for(batch)
         return entry, [] if sizes is None else program.noise_shapes(sizes)
 
@@ -184,9 +213,8 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
                 return found
         return None
 
-    def _announce(self, situation: Situation, batch: Batch, changes: str, build: contextlib.ExitStack) -> None:
+    def _announce(self, situation: Situation, batch: Batch, reason: str, build: contextlib.ExitStack) -> None:
         purpose = "training" if situation.training else "evaluation"
-        reason = self._reason_to_build(situation, batch, changes)
         because = reason and f", because {reason}"
         described = {name: str(tensor) for name, tensor in zip(batch.call.names, batch.tensors, strict=True)}
         _logger.info("Building for %s on %s%s", purpose, described, because)
@@ -233,15 +261,10 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
         for path, last_pass in self._settings().step_paths.items():
             ir.save(compile_step(forward, self._device.target, last_pass=last_pass).model, path)
 
-    def _note_build(self, batch: Batch, training: bool, changes: str) -> None:
+    def _note_build(self, batch: Batch, training: bool, advice: str) -> None:
         self._builds += 1
-        if self._builds != _SUSPICIOUS_BUILDS:
-            return
-        if changes:
-            advice = f"The last build was for a new value of {changes}. If you can, hold that in a tensor."
-        else:
-            advice = "Each new size of an axis that the model fixes builds again. Pad such axes."
-        warn(f"The model has been built {self._builds} times. {advice}")
+        if self._builds == _SUSPICIOUS_BUILDS:
+            warn(f"The model has been built {self._builds} times. {advice}")
 
     def _for_check(self, conditions: Conditions) -> Conditions:
         """Returns the step's own conditions, unless its rounding or its loss scale would get in a check's way."""
@@ -275,3 +298,15 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
     def _keep(self, entries: list[Entry[P]]) -> None:
         self._entries = entries
         self._by_shapes.clear()
+
+
+def _advice(changes: str, misses: Misses) -> str:
+    """Says how to avoid more builds like the latest."""
+    if misses:
+        return (
+            f"The last build was because {misses.reason()}. Each way through such branches is a build of its own, "
+            'which it is not under torch.compile(model, backend="onnxrt").'
+        )
+    if changes:
+        return f"The last build was for a new value of {changes}. If you can, hold that in a tensor."
+    return "Each new size of an axis that the model fixes builds again. Pad such axes."

@@ -3,10 +3,12 @@
 import enum
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from ort_trainer._base.nesting import Layout
 from ort_trainer._engine.trial import Trial
+from ort_trainer._graph.assumptions import Readings
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
@@ -30,6 +32,7 @@ class Call:
 class Batch(NamedTuple):
     call: Call
     tensors: list[TensorRef]
+    readings: Readings = MappingProxyType({})  # what runs on the wrong side of a branch have found out
 
 
 class Verdict(enum.Enum):

@@ -7,6 +7,7 @@ from ort_trainer._base.errors import ORTTrainerError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._engine.finder import BuildSettings, Found, ProgramFinder
 from ort_trainer._engine.frontend import Batch, Capture, Frontend
+from ort_trainer._engine.misses import Misses, WrongSideError
 from ort_trainer._engine.situation import Situation
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.tensor_ref import TensorRef
@@ -48,18 +49,22 @@ class Programs(ProgramFinder[Program, tuple[ForwardGraph, Outcome]]):
     ) -> tuple[ForwardGraph, Outcome]:
         entry, noise_shapes = found
         outcome = checked or entry.program.run(batch.tensors, noise_shapes, conditions)
+        if outcome.miss is not None:
+            raise WrongSideError(outcome.miss)
         if batch.call.arguments:  # the call has those of its latest batch, and the tensors have to go with them
             self._offer_example(batch, entry.situation.training)
         return entry.program.forward, outcome
 
-    def _find(self, situation: Situation, batch: Batch, conditions: Conditions, build: ExitStack) -> Found[Program]:
+    def _find(
+        self, situation: Situation, batch: Batch, conditions: Conditions, misses: Misses, build: ExitStack
+    ) -> Found[Program]:
         if self._desc is not None:
             self._desc.check_shapes({name: x.shape for name, x in zip(batch.call.names, batch.tensors, strict=True)})
-        return super()._find(situation, batch, conditions, build)
+        return super()._find(situation, batch, conditions, misses, build)
 
-    def _note_build(self, batch: Batch, training: bool, changes: str) -> None:
+    def _note_build(self, batch: Batch, training: bool, advice: str) -> None:
         self._offer_example(Batch(batch.call, list(map(self._host_copy, batch.tensors))), training)
-        super()._note_build(batch, training, changes)
+        super()._note_build(batch, training, advice)
 
     def _offer_example(self, batch: Batch, training: bool) -> None:
         if training or not self._example_is_for_training:

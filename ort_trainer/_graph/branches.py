@@ -6,11 +6,14 @@
 
 import onnx_ir as ir
 
-from ort_trainer._graph import passes
+from ort_trainer._graph import add_input, operands, passes
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.ports import Port, Role
 
 GATE = "Gate"
 CHOOSE = "Choose"
+
+IS_CHECKING = Port(Role.SETTING, "is_checking").name
 
 
 def _select(op: Builder, node: ir.Node) -> ir.Value:
@@ -23,3 +26,18 @@ FLAT_FORMS: dict[str, passes.Rewrite] = {GATE: passes.first_input, CHOOSE: _sele
 
 def has_branches(graph: ir.Graph) -> bool:
     return any(node.op_type in FLAT_FORMS for node in graph)
+
+
+def let_checks_decide(graph: ir.Graph) -> None:
+    """Makes each `Choose` take its first side, which has the layers, if the new input IS_CHECKING is true."""
+    flags = dict.fromkeys(operands(node)[0] for node in graph if node.op_type == CHOOSE)
+    if not flags:
+        return
+    is_checking = add_input(graph, IS_CHECKING, ir.DataType.BOOL, [])
+    op = Builder(graph, find_sizes=False)
+    for flag in flags:
+        uses = list(flag.uses())
+        op.cursor = next(node for node in graph if flag in node.inputs)
+        decided = op.Or(flag, is_checking)
+        for use in uses:
+            use.node.replace_input_with(use.idx, decided)

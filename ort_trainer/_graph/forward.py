@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_trainer._base import nesting
+from ort_trainer._graph.assumptions import Assumption
 from ort_trainer._graph.guards import ProbeGuards, ShapeGuards
 
 _DESCRIPTION = "ort_trainer.forward_graph"  # in a serialized model's metadata
@@ -67,6 +68,7 @@ class ForwardGraph:
     complex_outputs: frozenset[int] = frozenset()  # the graph gives these with a last axis for the two parts
     varying_numbers: str | None = None  # the state tensor that holds the Python numbers which change between steps
     split: Split | None = None  # in the place of a loss
+    assumptions: tuple[Assumption, ...] = ()  # if there are any, the model's last output is ANSWERS
     # Only a graph that was made from an ONNX file has these.
     probe: ProbeGuards | None = None  # judges batches, in the place of `guards.admit`
     named_outputs: Mapping[str, int] = field(default_factory=dict)  # the position of the output for each name
@@ -107,6 +109,7 @@ class ForwardGraph:
             "complex_outputs": sorted(self.complex_outputs),
             "varying_numbers": self.varying_numbers,
             "split": None if self.split is None else vars(self.split),
+            "assumptions": self.assumptions,
             "probe": None if self.probe is None else self.probe.to_json(),
             "named_outputs": self.named_outputs,
         }
@@ -141,6 +144,7 @@ class ForwardGraph:
             complex_outputs=frozenset(description.get("complex_outputs", ())),
             varying_numbers=description["varying_numbers"],
             split=None if split is None else Split(**{name: _as_tuples(items) for name, items in split.items()}),
+            assumptions=tuple(Assumption(*_as_tuples(fields)) for fields in description.get("assumptions", ())),
             probe=None if description["probe"] is None else ProbeGuards.from_json(description["probe"]),
             named_outputs=description["named_outputs"],
         )

@@ -14,6 +14,8 @@ from ort_trainer._base.validation import warn
 from ort_trainer._compile.gradients import BUFFER_FAULTS, LOSS_SCALE, SQUARED_NORM
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
 from ort_trainer._compile.reach import REACHED, unreached
+from ort_trainer._graph.assumptions import ANSWERS, Miss, answer_count, find_miss
+from ort_trainer._graph.branches import IS_CHECKING
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role, with_role
@@ -51,6 +53,7 @@ class Outcome:
     buffers: Mapping[str, TensorRef]  # the new values of the state that the forward pass changes
     buffers_finite: bool
     state: Mapping[str, TensorRef]  # what the run has read
+    miss: Miss | None = None  # if the graph has the wrong side of a branch. Then nothing else in here is right
 
 
 class Program:
@@ -111,7 +114,7 @@ class Program:
             step = self.step if plain.target == self._device.target else self._step_for(plain.target)
             return self._bind(step, plain).run(batch, noise_shapes, conditions)
         outcome = (self._bound or self.open()).run(batch, noise_shapes, conditions)
-        if not math.isfinite(outcome.gradient_norm) and self.step.multiplies_masks:
+        if not math.isfinite(outcome.gradient_norm) and self.step.multiplies_masks and outcome.miss is None:
             # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
             step = self._step_for(dataclasses.replace(self._device.target, exact_masks=True))
             exact = self._bind(step, self._device)
@@ -127,7 +130,7 @@ class Program:
         return step
 
     def _bind(self, step: PackedStep, device: Device) -> "_BoundStep":
-        bound = _BoundStep(step, device, self.gradients, self._buffers, self.forward.varying_numbers)
+        bound = _BoundStep(step, device, self.gradients, self._buffers, self.forward)
         bound.bind_state(self.state)
         return bound
 
@@ -156,7 +159,7 @@ class _BoundStep:
         device: Device,
         gradients: Mapping[str, TensorRef],
         buffers: Mapping[str, TensorRef],
-        varying_numbers: str | None,
+        forward: ForwardGraph,
     ) -> None:
         self._session = load(step.model, device)
         self._step = step
@@ -164,7 +167,8 @@ class _BoundStep:
         self._gradients = gradients
         self._has_doubles = has_doubles(gradients.values())
         self._buffers = buffers
-        self._varying_numbers = varying_numbers
+        self._varying_numbers = forward.varying_numbers
+        self._assumptions = forward.assumptions
         self._batch_names = step.model.numbered(Role.BATCH)
         self._drawn_outside = list(step.model.numbered(Role.NOISE))  # kernels draw for the other sites
         self._has_varying_ratio = any(site.ratio_position is not None for site in step.noise)
@@ -174,6 +178,8 @@ class _BoundStep:
         self._squared_norm = self._host_port(SQUARED_NORM, np.zeros((), np.float32))
         self._buffer_faults = self._host_port(BUFFER_FAULTS, np.zeros((), np.float32))
         self._index_faults = self._host_port(INDEX_FAULTS, np.zeros(len(step.index_origins), np.float32))
+        self._answers = self._host_port(ANSWERS, np.zeros(answer_count(forward.assumptions)))
+        self._is_checking = self._host_port(IS_CHECKING, np.zeros((), bool))
         self._optional = list(with_role(step.optional_gradients, Role.GRADIENT))
         self._reached = self._host_port(REACHED, np.ones(len(self._optional), np.float32))
 
@@ -188,6 +194,7 @@ class _BoundStep:
             session.feed(name, batch[index])
         draws = self._feed_noise(noise_shapes, conditions.stream) if noise_shapes else None
         self._loss_scale[()] = conditions.loss_scale
+        self._is_checking[()] = conditions.stream is None
         try:
             session.run()
             outputs = self._outputs()
@@ -203,7 +210,8 @@ class _BoundStep:
         if norm == math.inf or self._has_doubles:
             norm = exact_norm(self._gradients.values(), self._device)
         gradients = self._reached_gradients() if self._optional else self._gradients
-        return Outcome(outputs, gradients, norm, self._buffers, not self._buffer_faults, self._state)
+        miss = find_miss(self._assumptions, self._answers.tolist()) if self._assumptions else None
+        return Outcome(outputs, gradients, norm, self._buffers, not self._buffer_faults, self._state, miss)
 
     def _reached_gradients(self) -> Mapping[str, TensorRef]:
         absent = unreached(self._optional, self._reached)

@@ -12,6 +12,8 @@ from ort_trainer._base.errors import DeviceError
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
 from ort_trainer._compile.reach import REACHED, unreached
+from ort_trainer._graph.assumptions import ANSWERS, Miss, find_miss
+from ort_trainer._graph.branches import IS_CHECKING
 from ort_trainer._graph.forward import ForwardGraph, Split
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role
@@ -26,6 +28,7 @@ from ort_trainer._runtime.step_cache import StepCache
 Tensors = Mapping[str, TensorRef]  # by the names of their ports
 
 _NO_NUMBERS = np.zeros(0)
+_SETTINGS = (NOISE_KEYS, IS_CHECKING)
 
 
 def input_label(index: int) -> str:
@@ -127,7 +130,13 @@ class SplitProgram:
         labels |= {name: input_label(index) for index, name in enumerate(self._batch_names)}
         buffers = {name: tensors[Port(Role.NEXT, name).name] for name in self._forward.written}
         gradients = {labels[source]: gradient for source, gradient in found.items()}
-        return Outcome(outputs, gradients, math.nan, buffers, True, self.state)
+        return Outcome(outputs, gradients, math.nan, buffers, True, self.state, self.miss_in(tensors))
+
+    def miss_in(self, results: Tensors) -> Miss | None:
+        """Tells from a forward pass's results whether the graph has the wrong side of a branch."""
+        if not self._forward.assumptions:
+            return None
+        return find_miss(self._forward.assumptions, self.device.to_host(results[ANSWERS]).tolist())
 
     def _compile(self, graph: ForwardGraph, device: Device) -> "Passes":
         # No status tells of a masked infinity here, as it does in a whole step. Our own kernels select in any case.
@@ -149,7 +158,7 @@ class Passes:
         reads = []
         self._sources: dict[str, str] = {}  # for each gradient, the input that it belongs to
         if (backward := step.backward) is not None:
-            own = {NOISE_KEYS, *backward.names(Role.COTANGENT).values(), *backward.names(Role.NOISE).values()}
+            own = {*_SETTINGS, *backward.names(Role.COTANGENT).values(), *backward.names(Role.NOISE).values()}
             reads = [name for name in backward.inputs if name not in own]
             for role, source in ((Role.GRADIENT, Role.STATE), (Role.INPUT_GRADIENT, Role.BATCH)):
                 self._sources |= {name: Port(source, key).name for key, name in backward.names(role).items()}
@@ -198,7 +207,7 @@ class _Pass:
         self._types = model.types
         self._device = device
         self._drawn_outside = model.numbered(Role.NOISE)  # kernels draw for the other sites
-        self._inputs = [name for name in model.inputs if name not in (NOISE_KEYS, *self._drawn_outside.values())]
+        self._inputs = [name for name in model.inputs if name not in (*_SETTINGS, *self._drawn_outside.values())]
         self._seconds = 0.0  # of the last run
         self._places: dict[str, tuple] = {}  # where each input was bound last
         saved = [name for name in model.names(Role.SAVED).values() if name not in self._inputs]
@@ -207,8 +216,10 @@ class _Pass:
         self._requested = [*self._owned, *saved]
         self._request_outputs()
         self._keys = np.zeros(len(step.noise), np.uint64)
-        if NOISE_KEYS in model.inputs:
-            session.bind_input(NOISE_KEYS, TensorRef.of_array(self._keys))
+        self._is_checking = np.zeros((), bool)
+        for name, setting in zip(_SETTINGS, (self._keys, self._is_checking), strict=True):
+            if name in model.inputs:
+                session.bind_input(name, TensorRef.of_array(setting))
         self._index_faults = np.zeros(len(step.index_origins) if INDEX_FAULTS in model.outputs else 0, np.float32)
         if self._index_faults.size:
             session.bind_output(INDEX_FAULTS, TensorRef.of_array(self._index_faults))
@@ -216,6 +227,7 @@ class _Pass:
     def run(self, inputs: Tensors, noise: Noise, into: Tensors) -> dict[str, TensorRef]:
         session = self._session
         self._keys[:] = noise.keys
+        self._is_checking[()] = noise.is_pinned
         draws = dict(self._draws(noise))  # alive until the run is over
         self._bind(inputs, self._inputs)
         self._bind(draws, draws)

@@ -118,11 +118,13 @@ def _differences(
     device: Device,
     theirs: Reference,
 ) -> list[str] | None:
-    """Returns a line for each difference that rounding does not explain, or None if the reference is not finite."""
+    """Returns a line for each difference that rounding does not explain, or None if the reference cannot tell."""
     norms = {name: _norm(gradient) for name, gradient in theirs.gradients.items()}
     if not all(map(math.isfinite, (_norm(theirs.values.get("the loss", torch.zeros(()))), *norms.values()))):
         return None
     outcome = run()
+    if outcome.miss is not None and not outcome.miss.answered[-1].can_force:
+        return None  # with the check's draws, PyTorch has gone another way than the graph
     state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
     outputs = [as_tensor(output) for index, output in enumerate(outcome.outputs) if index not in graph.python_outputs]
     values = named_values(functional, outputs, graph.loss_index and graph.among_tensors(graph.loss_index), state)

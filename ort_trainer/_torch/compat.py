@@ -291,6 +291,11 @@ def new_size(sizes: ShapeEnv, name: str, example: int) -> Any:
     return sizes.create_symintnode(symbol, hint=example, source=source)
 
 
+def first_expression(number: Any) -> Any:
+    """Returns a symbolic number's formula as it was made, before any symbol was found to equal another."""
+    return number.node._expr
+
+
 # The translation
 
 

@@ -32,6 +32,7 @@ from ort_trainer._torch.capture.reference import Reference
 from ort_trainer._torch.check import check_against_pytorch
 from ort_trainer._torch.model_watch import ModelWatch, VaryingNumbers
 from ort_trainer._torch.tensors import as_ref, as_tensor
+from ort_trainer._torch.tracing.questions import OnValues
 from ort_trainer._torch.watch.places import Path, UnwritableError
 from ort_trainer._torch.weights import ModuleWeights
 
@@ -44,6 +45,8 @@ _MAX_STRUCTURES = 4
 
 
 class ModuleFrontend:
+    on_values = OnValues.REPORT  # for the graphs of steps
+
     def __init__(
         self,
         model: nn.Module,
@@ -90,7 +93,7 @@ class ModuleFrontend:
         changed: list[Path] = [] if outdated is None else outdated.changed_numbers()
         for varying in self.numbers.choices(changed):
             try:
-                captured = ModuleCapture(self, *self.export(batch.call, cpu_tensors(batch), training, varying, check))
+                captured = ModuleCapture(self, *self.export(batch, training, self.on_values, varying, check))
             except (UnsupportedModelError, UnwritableError) as error:
                 if not varying:
                     raise
@@ -113,22 +116,30 @@ class ModuleFrontend:
 
     def forward(self, call: Call, inputs: Sequence[Tensor], training: bool) -> tuple[FunctionalModel, ForwardGraph]:
         """Exports the model, with all its Python numbers as constants."""
-        run, graph = self.export(call, inputs, training)
+        run, graph = self.export(Batch(call, list(map(as_ref, inputs))), training, OnValues.ENFORCE)
         return run.functional, graph
 
     def export(
         self,
-        call: Call,
-        inputs: Sequence[Tensor],
+        batch: Batch,
         training: bool,
+        on_values: OnValues,
         varying: Sequence[Path] = (),
         check: Conditions | None = None,
     ) -> tuple[EagerRun, ForwardGraph]:
         """The Python numbers in the `varying` places become inputs, and all others constants."""
-        functional = replace(self._functional(call, training), python=PythonState([*varying]))
+        functional = self._functional(batch.call, training)
+        functional = replace(functional, python=PythonState([*varying]), forced=batch.readings)
+        inputs = cpu_tensors(batch)
+        if batch.readings:  # they come from a run with other draws, which the reference must not compute with
+            check = None
         with plain_autograd(), self.weights.on_host():
             run = self._observe(functional, inputs, check)
-            return run, capture(run.functional, inputs, is_compiled=self.cache.has)
+            stream = check and check.stream
+            graph = capture(run.functional, inputs, is_compiled=self.cache.has, on_values=on_values, stream=stream)
+        if run.functional.forced:  # the check's run may go another way than the eager run has
+            run.reference = None
+        return run, graph
 
     @contextlib.contextmanager
     def running_pytorch(self) -> Iterator[None]:
@@ -268,9 +279,10 @@ class ModuleCapture:
 
     def explain(self, batch: Batch, error: RunError) -> Exception:
         """Runs the batch in PyTorch, which has the better account of what is wrong with it."""
+        functional = replace(self._watch.functional, forced=batch.readings)
         try:
             with self._frontend.running_pytorch():
-                run_eagerly(self._watch.functional, cpu_tensors(batch), self._frontend.usual_inputs)
+                run_eagerly(functional, cpu_tensors(batch), self._frontend.usual_inputs)
         except InputError as diagnosis:
             return diagnosis
         return UnsupportedModelError(f"ONNX Runtime failed on a batch that PyTorch can run: {error}")

@@ -24,6 +24,7 @@ from ort_trainer._torch.check import check_against_pytorch
 from ort_trainer._torch.compat import own_parameters
 from ort_trainer._torch.frontend import ModuleCapture, ModuleFrontend, cpu_tensors
 from ort_trainer._torch.tensors import as_ref, as_tensor, state_ref
+from ort_trainer._torch.tracing.questions import OnValues
 from ort_trainer._torch.weights import ModuleWeights
 
 
@@ -47,6 +48,7 @@ class TorchLoss:
     ) -> None:
         self.loss_fn = loss_fn
         self.frontend = ModuleFrontend(OnnxOutputs(scored), loss_fn, None, weights, device)
+        self.frontend.on_values = OnValues.REFUSE  # the graph becomes a part of the file's, which reports no answers
 
     def situation(self, training: bool) -> Hashable:
         return self.frontend.situation(training)
@@ -57,8 +59,7 @@ class TorchLoss:
             yield _TorchLossCapture(self, captured, training)
 
     def capture(self, batch: LossBatch, training: bool) -> LossCapture:
-        arguments = _as_batch(batch)
-        run, graph = self.frontend.export(arguments.call, cpu_tensors(arguments), training)
+        run, graph = self.frontend.export(_as_batch(batch), training, OnValues.REFUSE)
         return _TorchLossCapture(self, ModuleCapture(self.frontend, run, graph), training)
 
 
@@ -90,7 +91,7 @@ class _TorchLossCapture(LossCapture):
         with plain_autograd(), self._frontend.weights.on_host():
             labels = list(map(_copy, batch.labels))
             functional = run_eagerly(self._with_outputs_as_weights(batch), labels)
-            forward = capture(functional, labels)
+            forward = capture(functional, labels, on_values=OnValues.REFUSE)
             state = {name: state_ref(tensor.contiguous()) for name, tensor in functional.state.items()}
             program = Program(forward, state, cpu, GradientMemory(cpu))
             shapes = program.noise_shapes(forward.guards.admit([label.shape for label in labels]) or {})

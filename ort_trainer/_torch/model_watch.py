@@ -118,6 +118,8 @@ class ModelWatch:
         """Tells whether `ignore_if_unused` has a chance with the differences that the last review found."""
         if not self._differences or frozenset(self._differences) in self._known_to_matter:
             return False
+        if self.functional.python.has_other_sides:  # which the eager runs would not go down
+            return False
         if not self._modes.is_as_at_capture():  # what is unused in these modes may be used in those
             return False
         return all(place is not None and self._can_be_blanked(place) for place in self._differences.values())

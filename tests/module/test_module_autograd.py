@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import weakref
 
 import pytest
@@ -380,8 +381,8 @@ def test_a_call_that_fails_changes_nothing():
     wrapped(torch.arange(5))
     with pytest.raises(InputError, match="values from 5 to 9"):
         wrapped(torch.arange(5, 10))
-    with pytest.raises(UnsupportedModelError, match="branches or loops on the values"):
-        ORTModule(Lambda(lambda self, x: x if self.net(x).sum() > 0 else -x, net=model))(torch.arange(5))
+    with pytest.raises(UnsupportedModelError, match="Python needs a value"):
+        ORTModule(Lambda(lambda self, x: x * math.atan(self.net(x).sum().item()), net=model))(torch.arange(5))
     assert model[1].num_batches_tracked == 1
 
 

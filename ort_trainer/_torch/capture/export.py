@@ -13,14 +13,17 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ort_trainer._base import progress
 from ort_trainer._base.errors import ORTTrainerError, UnsupportedModelError
 from ort_trainer._graph import half_ports, passes
+from ort_trainer._graph.assumptions import Assumption, enforce_assumptions, gather_answers
 from ort_trainer._graph.forward import DeferredModel, ForwardGraph
 from ort_trainer._graph.ports import Port, Role
+from ort_trainer._torch.capture.branching import USE_THE_BACKEND, Branching, RetraceError
 from ort_trainer._torch.capture.custom_functions import traced_backward_passes
-from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
+from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.capture.python_trace import traced_forward, traced_state
 from ort_trainer._torch.capture.semantics import TrainingSemantics, traceable_momentum
@@ -30,6 +33,7 @@ from ort_trainer._torch.operators.stock import OTHER_OPERATIONS
 from ort_trainer._torch.tracing.askers import LIBRARY_FOLDERS
 from ort_trainer._torch.tracing.guards import read_guards
 from ort_trainer._torch.tracing.halves import wide_default
+from ort_trainer._torch.tracing.questions import OnValues
 from ort_trainer._torch.tracing.running import tracing
 from ort_trainer._torch.tracing.trace import Trace, finish
 from ort_trainer._torch.tracing.tracer import Tracer
@@ -63,13 +67,34 @@ def capture(
     *,
     batch_statistics: bool = True,
     is_compiled: Callable[[str], bool] = lambda digest: False,
+    on_values: OnValues = OnValues.ENFORCE,
+    stream: tuple[int, ...] | None = None,
 ) -> ForwardGraph:
     """Exports the model for as many shapes as it allows. Raises UnsupportedModelError if it allows none.
 
     With `batch_statistics` off, normalization layers use their running statistics even in training mode. A graph whose
-    digest `is_compiled` is not translated until someone reads its model.
+    digest `is_compiled` is not translated until someone reads its model. `stream` is that of the eager run.
     """
     _keep_autograd_usable_after_a_fork()
+    branching = Branching(functional, inputs, on_values, stream)
+    while True:
+        try:
+            graph = _most_general(functional, inputs, branching, batch_statistics, is_compiled)
+        except RetraceError:
+            with _silenced():
+                branching.prepare()
+        else:
+            branching.settle()
+            return graph
+
+
+def _most_general(
+    functional: FunctionalModel,
+    inputs: Sequence[Tensor],
+    branching: Branching,
+    batch_statistics: bool,
+    is_compiled: Callable[[str], bool],
+) -> ForwardGraph:
     failures = []
     varying = _varying_axes(functional, inputs)
     attempts = (tuple(map(free.among, inputs, varying)) for free in _ATTEMPTS)
@@ -77,16 +102,17 @@ def capture(
         semantics = TrainingSemantics(functional.module_state, batch_statistics=batch_statistics)
         try:
             with progress.stage("tracing"), _silenced(), plain_autograd(), traced_state(functional):
-                graph = _trace(functional, semantics, inputs, free_axes)
+                graph = _trace(functional, semantics, branching, inputs, free_axes)
             if not is_compiled(graph.digest):
                 _ = graph.model  # now, since fewer free sizes may help where a translation fails
             return graph
-        except ORTTrainerError:
+        except (ORTTrainerError, RetraceError):
             raise
         except Exception as error:
             passes.refuse(semantics.problems)
             failures.append(error)
             if isinstance(error, GuardOnDataDependentSymNode):  # fixed sizes would not help
+                branching.ask_for_readings()
                 break
     raise UnsupportedModelError(_explain(functional, failures[-1])) from failures[-1]
 
@@ -126,6 +152,7 @@ def _silenced() -> Iterator[None]:
 def _trace(
     functional: FunctionalModel,
     semantics: TrainingSemantics,
+    branching: Branching,
     examples: Sequence[Tensor],
     free_axes: Sequence[Sequence[int]],
 ) -> ForwardGraph:
@@ -133,15 +160,20 @@ def _trace(
     state = {name: tracer.add_input(tensor) for name, tensor in functional.detached_state().items()}
     leaves = {} if functional.caller is None else functional.caller.leaves(examples)
     inputs = [tracer.add_input(leaves.get(index, example), free_axes[index]) for index, example in enumerate(examples)]
-    with tracing(tracer):
-        with (
-            semantics,
-            traced_forward(functional, state),
-            traced_backward_passes(semantics.report),
-            traceable_momentum(functional.module_state),
-        ):
-            result = functional.run(state, inputs)
-        tensors = [output if isinstance(output, Tensor) else torch.full((), output) for output in result.outputs]
+
+    def forward(following: TorchFunctionMode | None) -> tuple[Result, list[Tensor]]:
+        with tracing(tracer):
+            with (
+                semantics,
+                traced_forward(functional, state, reads_values=following is not None),
+                traced_backward_passes(semantics.report),
+                traceable_momentum(functional.module_state),
+            ):
+                result = functional.run(state, inputs, following=following)
+            return result, [x if isinstance(x, Tensor) else torch.full((), x) for x in result.outputs]
+
+    traced = branching.trace(tracer, inputs, forward)
+    result, tensors = traced.result, traced.outputs
     passes.refuse(semantics.problems)
     _refuse_baked_state(functional, tracer.tensors_from_outside())
     outputs = {Port(Role.OUTPUT, index): tracer.value_of(tensor) for index, tensor in enumerate(tensors)}
@@ -154,12 +186,14 @@ def _trace(
     _refuse_written_attributes(functional, written)
     outputs |= {Port(Role.NEXT, name): after[name] for name in written}
     ports = [Port(Role.STATE, name) for name in state] + [Port(Role.BATCH, index) for index in range(len(inputs))]
-    trace = finish(tracer.recorder, list(outputs.values()))
+    trace = finish(tracer.recorder, [*outputs.values(), *traced.answers])
     batch_types = [value.type for value in trace.inputs[len(state) :]]
     numbers = functional.python.numbers
     functional.python.halves = computing_halves(trace)
+    enforced = branching.enforced
     return ForwardGraph(
-        source=_deferred_model(tracer, trace, ports, list(outputs), functional.python.halves),
+        source=_deferred_model(tracer, trace, ports, list(outputs), functional.python.halves, enforced),
+        assumptions=() if enforced else traced.assumptions,
         guards=read_guards(tracer.recorder.symbols, batch_types, trace.dims),
         output_count=len(tensors),
         written=tuple(written),
@@ -183,21 +217,31 @@ def _running_origin(module_state: ModuleState) -> Origin:
 
 
 def _deferred_model(
-    tracer: Tracer, trace: Trace, inputs: list[Port], outputs: list[Port], halves: frozenset[torch.dtype]
+    tracer: Tracer,
+    trace: Trace,
+    inputs: list[Port],
+    outputs: list[Port],
+    halves: frozenset[torch.dtype],
+    enforced: Sequence[Assumption],
 ) -> DeferredModel:
-    names = [port.name for port in inputs], [port.name for port in outputs]
+    answers = [f"answer.{index}" for index in range(len(trace.outputs) - len(outputs))]
+    names = [port.name for port in inputs], [port.name for port in outputs] + answers
 
     def translate() -> ir.Model:
         from ort_trainer._torch.translation import assembly  # it imports onnxscript, which is slow
 
         with progress.stage("translating"), _silenced(), wide_default():
             model = assembly.translate(widened(trace, halves), *names)
-        ported = zip([*inputs, *outputs], [*trace.inputs, *trace.outputs], strict=True)
+        if answers:
+            gather_answers(model, len(answers))
+        if enforced:
+            enforce_assumptions(model, enforced)
+        ported = zip([*inputs, *outputs], [*trace.inputs, *trace.outputs], strict=False)
         types = {port.name: value.type.dtype for port, value in ported}
         half_ports.note(model, {name: from_torch_dtype(dtype) for name, dtype in types.items() if dtype in HALVES})
         return model
 
-    digest = hashlib.sha256(repr((trace.digest(), names)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((trace.digest(), names, enforced)).encode()).hexdigest()
     copied = (x.float() if x.is_floating_point() else x for x in tracer.tensors_from_outside())  # NumPy lacks bfloat16
     return DeferredModel(translate, digest, [tensor.numpy(force=True) for tensor in copied])
 
@@ -236,7 +280,7 @@ def _explain(functional: FunctionalModel, error: BaseException) -> str:
         if not frame.f_code.co_filename.startswith((*LIBRARY_FOLDERS, "<")):
             line = f" at {frame.f_code.co_filename}:{number}"
     if isinstance(error, GuardOnDataDependentSymNode):
-        reason = "it branches or loops on the values in a tensor. Compute both sides and choose with torch.where."
+        reason = f"Python needs a value here that no build could stand for, such as a fraction.\n{USE_THE_BACKEND}"
     else:
         while error.__cause__ is not None:
             error = error.__cause__

@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ort_trainer._base import nesting
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Layout
 from ort_trainer._engine.frontend import Call
+from ort_trainer._graph.assumptions import Readings
 from ort_trainer._torch.capture.caller import Caller
+from ort_trainer._torch.capture.control_flow import plain_control_flow
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.capture.outputs import sort_output, split_outputs
+from ort_trainer._torch.capture.readings import Forcing
 from ort_trainer._torch.capture.stores import Collector, Store
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
 from ort_trainer._torch.on_cpu import cpu_autocast
@@ -45,6 +49,7 @@ class PythonState:
     edits_arguments: bool = False  # it puts something into a list or dict that it was given
     cut_buffers: list[str] = field(default_factory=list)  # get values with gradients, which a `Caller` does not see
     has_custom_backward: bool = False
+    has_other_sides: bool = False  # whether the graph has sides of branches that the `forced` way does not take
     halves: frozenset[torch.dtype] = frozenset()  # the 16-bit types that the graph computes in float32
     modes: tuple[bool, ...] = ()  # of the modules, while the forward ran
     switch_is_plain: bool = True  # whether setting those has changed nothing else
@@ -83,6 +88,7 @@ class FunctionalModel:
     # The modules keep their own parameters, and only operators get substitutes. See `substitution.may_tell_apart`.
     keeps_parameters: bool = False
     python: PythonState = field(default_factory=PythonState)
+    forced: Readings = field(default_factory=dict)  # what the forward is to read from its tensors, whatever they hold
     caller: Caller | None = None  # if the loss is not ours to compute. Then `training` is set, whatever the mode
 
     @property
@@ -119,8 +125,20 @@ class FunctionalModel:
         """Returns new leaves over the state's storage, so that a run sets no `.grad` and calls no tensor hook."""
         return {name: tensor.detach().requires_grad_(name in self.trainable) for name, tensor in self.state.items()}
 
-    def run(self, state: Mapping[str, Tensor], inputs: Sequence[Tensor], *, backward: bool = False) -> Result:
-        """Runs the model and the loss on these tensors, and changes the values of none of them."""
+    def run(
+        self,
+        state: Mapping[str, Tensor],
+        inputs: Sequence[Tensor],
+        *,
+        backward: bool = False,
+        following: TorchFunctionMode | None = None,
+    ) -> Result:
+        """Runs the model and the loss on these tensors, and changes the values of none of them.
+
+        `following` is a mode of `readings.py`, in the place of the one that applies `forced`.
+        """
+        if following is None and self.forced:
+            following = Forcing(self.module_state, self.forced)
         state = self._with_writable_copied(state)
         substitution = Substitution(self.state, state, self.python.requires_grad_read)
         leaves = {} if self.caller is None else self.caller.leaves(inputs)
@@ -135,7 +153,13 @@ class FunctionalModel:
         given = None if self.caller is None else _leaves_of((args, kwargs))
         own = self._kept_parameters()
         with self.module_state.replaced_by(state | own) as read_back, lent_attributes(self.state, state):
-            with _running_a_model(), self._for_caller(), substitution, self.python.mode_reads.recording():
+            with (
+                _running_a_model(),
+                self._for_caller(),
+                substitution,
+                self.python.mode_reads.recording(),
+                following or contextlib.nullcontext(),
+            ):
                 returned = self.model(*args, **kwargs)
                 loss = self._apply_loss_fn(returned, *label) if label else None
             after = read_back()
@@ -253,7 +277,8 @@ def _running_a_model() -> Iterator[None]:
     before = is_running_a_model()
     try:
         _running.is_inside = True
-        yield
+        with plain_control_flow():
+            yield
     finally:
         _running.is_inside = before
 

@@ -1,9 +1,11 @@
 """The calls of the forward that an eager run consists of: one, and a second if that writes to Python state."""
 
 import contextlib
+import dis
 import reprlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -168,6 +170,8 @@ class _ObservedCalls:
         except ORTTrainerError:
             raise
         except Exception as error:
+            if _raised_by(error) in self.observer.calls.readers:  # as in `if loss.isnan(): raise`
+                raise
             module, blamed = self.observer.failure or ("the forward", set())
             details = "".join(f"\n  {line}" for line in self._describe_inputs(blamed))
             raise InputError(f"PyTorch cannot run this batch. In {module}: {error}{details}") from error
@@ -188,6 +192,16 @@ class _ObservedCalls:
                 if not isinstance(value, Tensor):
                     yield f"input {name!r} is no tensor, but the {type(value).__name__} {reprlib.repr(value)}"
             yield from (f"input {name!r} is no tensor, but {value}" for name, value in call.flags)
+
+
+def _raised_by(error: Exception) -> CodeType | None:
+    """Returns the function whose `raise` or `assert` the error is from, if it is from one."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_next is not None:
+        frames = frames.tb_next
+    assert frames is not None
+    code = frames.tb_frame.f_code
+    return code if dis.opname[code.co_code[frames.tb_lasti]] == "RAISE_VARARGS" else None
 
 
 class _NoDraws(Draws):

@@ -1,8 +1,10 @@
 """Looks at every operator of an eager run, for what an export would lose."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,7 +15,9 @@ from ort_trainer._graph.passes import refuse
 from ort_trainer._torch.capture.fingerprints import Fingerprints
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.capture.operator_calls import OperatorCall
+from ort_trainer._torch.capture.readings import READERS
 from ort_trainer._torch.compat import storage_address, tree_leaves
+from ort_trainer._torch.tracing.askers import nearest_user
 
 # A tensor's sources are the names of the inputs that it was computed from, and these two.
 _WEIGHTS = object()
@@ -34,12 +38,16 @@ class _CallTracker(TorchFunctionMode):
         super().__init__()
         self.current: Any = None
         self.has_read_data = False  # into Python
+        self.readers: set[CodeType] = set()  # the user's functions that have done so, and their callers
         self.observes_gradients = False
         self.integers_read: set[int] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.current = function
         self.observes_gradients |= function in _OBSERVING_GRADIENTS
+        if function in READERS:
+            frame = nearest_user(sys._getframe())
+            self.readers |= {frame.f_code, (frame.f_back or frame).f_code}
         if function not in READS_INTO_PYTHON:
             return function(*args, **(kwargs or {}))
         self.has_read_data = True
@@ -110,7 +118,7 @@ class Observer(Fingerprints):
 
     def _run(self, call: OperatorCall) -> Any:
         if call.operator.is_higher_order:
-            self._refuse(f"torch.{call.operator.name} is not built. Compute both sides and choose with torch.where")
+            self._refuse(f"torch.{call.operator.name} is not built. Write it with Python's own loops")
         if call.operator.func is not _LIFT:
             self._inspect(call)
         sources = self._sources_of(call.operands) if call.operator.reads_values else _NO_SOURCES

@@ -33,11 +33,11 @@ def traced_state(functional: FunctionalModel) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def traced_forward(functional: FunctionalModel, state: Mapping[str, Tensor]) -> Iterator[None]:
-    """Surrounds the forward inside a trace, so that the proxies in it work."""
+def traced_forward(functional: FunctionalModel, state: Mapping[str, Tensor], reads_values: bool) -> Iterator[None]:
+    """Surrounds the forward inside a trace, so that the proxies in it work, and `int(tensor)` stays a symbol."""
     python = functional.python
     with contextlib.ExitStack() as stack:
-        if python.tape is not None or python.records:
+        if python.tape is not None or python.records or reads_values:
             stack.enter_context(functions_accepting_proxies(Walk(functional.roots(), python.reads), python.reads))
         if python.records:
             stack.enter_context(_ArraysForRecords())

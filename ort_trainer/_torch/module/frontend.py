@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ort_trainer._base.errors import InputError, UnsupportedModelError
 from ort_trainer._engine.finder import Entry, Found, ProgramFinder
 from ort_trainer._engine.frontend import Batch, Call, Capture, Facts, Verdict
+from ort_trainer._engine.misses import WrongSideError
 from ort_trainer._engine.optimizer import ConfigOptimizer
 from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._engine.trial import Trial
@@ -150,6 +151,11 @@ class SplitPrograms(ProgramFinder[SplitProgram, ForwardRun]):
 
     _max_sessions = 8  # one step of a loop may call a module in several ways
 
+    def run(self, batch: Batch, training: bool, conditions: Conditions) -> ForwardRun:
+        # All runs for one call draw alike, or a random branch would favour the side that is tried last.
+        self._stream: tuple[int, ...] | None = None
+        return super().run(batch, training, conditions)
+
     def _new_program(self, capture: Capture, training: bool) -> SplitProgram:
         return SplitProgram(capture.graph, capture.state, self._device, self._cache)
 
@@ -175,8 +181,12 @@ class SplitPrograms(ProgramFinder[SplitProgram, ForwardRun]):
         entry, noise_shapes = found
         program = entry.program
         assert isinstance(entry.capture, ModuleCapture)
-        noise = program.noise(noise_shapes, _next_stream(self._device) if noise_shapes else None)
+        if noise_shapes and self._stream is None:
+            self._stream = _next_stream(self._device)
+        noise = program.noise(noise_shapes, self._stream)
         results = program.expected.run_forward(program.inputs(batch.tensors), noise)
+        if (miss := program.miss_in(results)) is not None:
+            raise WrongSideError(miss)
         return ForwardRun(program, entry.capture, results, noise)
 
 

@@ -1,6 +1,7 @@
 """Python's arithmetic on sizes as ONNX nodes: division rounds down, and fractions are float64."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +84,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **{f"bitwise_{name}": _function(f"Bitwise{name.title()}") for name in ("and", "or", "xor")},
     **{name: _of_fraction(name.title()) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
     **{name: _logical(name.title()) for name in ("and", "or")},
+    "log2": lambda x: _divide(_of_fraction("Log")(x), math.log(2)),
     "ne": _arithmetic(lambda a, b: op.Not(op.Equal(a, b))),
     "not": lambda x: op.Not(x),
     "abs": lambda x: op.Abs(x),

@@ -13,7 +13,7 @@ from ort_trainer._torch import compat
 
 LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 
-_MESSENGERS = (*compat.SYMBOLIC_NUMBER_MODULES, __name__, f"{__package__}.symbols")
+_MESSENGERS = (*compat.SYMBOLIC_NUMBER_MODULES, __name__, f"{__package__}.symbols", f"{__package__}.questions")
 _BEFORE_A_JUMP = ("TO_BOOL", "COMPARE_OP", "NOT_TAKEN", "EXTENDED_ARG")
 
 
@@ -29,6 +29,13 @@ def answer_that_passes() -> bool | None:
     users = [frame for frame in askers if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS)]
     answers = map(_answer_for, (askers[0], *users[:1]))  # a tensor's truth value is asked for through PyTorch
     return next((answer for answer in answers if answer is not None), None)
+
+
+def nearest_user(frame: FrameType) -> FrameType:
+    """Returns the innermost frame, from this one on, that is neither PyTorch's nor ours."""
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+        frame = frame.f_back
+    return frame
 
 
 def _askers() -> list[FrameType]:

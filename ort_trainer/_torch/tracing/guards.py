@@ -66,7 +66,7 @@ def read_guards(symbols: Symbols, batch: Sequence[TensorType], types: Iterable[T
         example=example,
         branches=tuple(branches),
         precautions=tuple(precautions),
-        dims={str(dim): term for dim in known if (term := _term_or_none(dim)) is not None},
+        dims={str(dim): term for dim in known if (term := term_or_none(dim)) is not None},
     )
 
 
@@ -107,13 +107,13 @@ def _concerns_layout(condition: sympy.Basic) -> bool:
 
 
 def _is_computable(condition: sympy.Basic) -> bool:
-    term = _term_or_none(condition)
+    term = term_or_none(condition)
     return term is not None and is_computable(term)
 
 
 def _condition_term(condition: sympy.Basic, example_sizes: dict[sympy.Symbol, int]) -> Term:
     """Translates a condition. One with an unknown function is taken to hold for the example's sizes alone."""
-    if (term := _term_or_none(condition)) is not None:
+    if (term := term_or_none(condition)) is not None:
         return term
     sizes = sorted((str(symbol), example_sizes.get(symbol, -1)) for symbol in condition.free_symbols)
     return Formula("and", tuple(Formula("eq", pair) for pair in sizes))
@@ -123,7 +123,7 @@ def _expression(dim: int | torch.SymInt) -> sympy.Expr:
     return dim.node.expr if isinstance(dim, torch.SymInt) else sympy.Integer(dim)
 
 
-def _term_or_none(expression: sympy.Basic) -> Term | None:
+def term_or_none(expression: sympy.Basic) -> Term | None:
     try:
         return _term(expression)
     except _UnknownFunctionError:

@@ -124,10 +124,20 @@ class Recorder:
             number, dtype = self.symbols.create_unbacked_symfloat(), torch.float64
         else:
             number = self.symbols.create_unbacked_symint()
-        result = Number(self._inference.type_of(dtype if dtype.is_floating_point else torch.int64, ()))
-        self.calls.append(Call("item", [self.without_gradient(value)], {}, [result], self.origin))
-        self.numbers[self.calls[-1]] = number
+        operand = self.without_gradient(value)
+        self.numbers[self.record_number("item", [operand], dtype if dtype.is_floating_point else torch.int64)] = number
         return number
+
+    def record_number(self, function: str, args: Sequence[Any], dtype: torch.dtype) -> Call:
+        """Records a function that gives a Python number."""
+        self.calls.append(Call(function, args, {}, [Number(self._inference.type_of(dtype, ()))], self.origin))
+        return self.calls[-1]
+
+    def start_over(self) -> None:
+        """Begins a new list of calls, on the same inputs and sizes."""
+        self.calls = []
+        self._stopped.clear()
+        self._items.clear()
 
 
 def _is_small(constant: Tensor | None) -> bool:

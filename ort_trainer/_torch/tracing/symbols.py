@@ -28,6 +28,7 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
         super().__init__(specialize_zero_one=False, duck_shape=False)
         self.asked_by_model: list[sympy.Basic] = []  # the guards that are branches in the user's code
         self.long_guards: list[sympy.Basic] = []  # those that PyTorch does not know of
+        self.answer_on_data: Callable[[Any], Any] = lambda question: None  # None if it has no answer
         self._is_inferring = False
         self._may_pretend = False  # that a size is not 1, although it is in the example
         self._has_pretended = False
@@ -82,20 +83,12 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
             try:
                 answer = super().evaluate_expr(question, hint, *args, **kwargs)
             except compat.GuardOnDataDependentSymNode:
-                if (answer := self._asserted_answer(question)) is None:
+                if (answer := self.answer_on_data(question)) is None:
                     raise
             guards = [guard.expr for guard in self.guards[known:]]
         if guards and askers.is_model_asking():
             self.asked_by_model += guards
         return answer
-
-    def _asserted_answer(self, question: Any) -> Any:
-        """Lets an `assert` on data pass, as it has in the eager run."""
-        answer = askers.answer_that_passes() if question.is_Relational or question.is_Boolean else None
-        if answer is None:
-            return None
-        self.guard_or_defer_runtime_assert(question if answer else sympy.Not(question), "assert")
-        return sympy.sympify(answer)
 
     def _general_answer(self, question: Any, hint: Any, default: bool | None) -> Any:
         """PyTorch gives a `default` answer with a question where its code is right for all sizes with that answer."""

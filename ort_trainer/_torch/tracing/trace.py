@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 
+from ort_trainer._torch import compat
 from ort_trainer._torch.tracing.guards import function_name
 from ort_trainer._torch.tracing.recorder import Recorder
 from ort_trainer._torch.tracing.symbols import expression_of
@@ -90,11 +91,11 @@ class _Numbers:
     def add(self, call: Call, item: Any) -> None:
         """`item` is the symbolic number that the call has given, if any."""
         self._origin = call.origin
-        args, kwargs = mapped(SYMBOLIC_NUMBERS, self._argument, (call.args, call.kwargs))
+        args, kwargs = mapped((*SYMBOLIC_NUMBERS, sympy.Basic), self._argument, (call.args, call.kwargs))
         self.calls.append(Call(call.target, args, kwargs, call.results, call.origin))
         for value in call.results:
             self._note_sizes(value)
-        for symbol in () if item is None else item.node.expr.free_symbols:
+        for symbol in () if item is None else item.node.expr.free_symbols | compat.first_expression(item).free_symbols:
             if symbol not in self._sources and isinstance(result := call.results[0], Number):
                 self._computed.setdefault(symbol, result)
 
@@ -103,9 +104,11 @@ class _Numbers:
             self._seen_types.add(value.type)
             for axis, size in enumerate(value.type.shape):
                 self._sources.setdefault(expression_of(size), (value, axis))
+                if not isinstance(size, int):  # a question has the symbols of its own time
+                    self._sources.setdefault(compat.first_expression(size), (value, axis))
 
     def _argument(self, number: Any) -> Any:
-        computed = self._compute(number.node.expr)
+        computed = self._compute(number if isinstance(number, sympy.Basic) else number.node.expr)
         return float(computed) if isinstance(number, torch.SymFloat) and isinstance(computed, int) else computed
 
     def _compute(self, expression: Any) -> Any:

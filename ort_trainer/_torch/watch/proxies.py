@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -77,12 +77,20 @@ def _accepting_proxies(function: Callable[..., Any], *, is_builtin: bool = False
     return call
 
 
+def _is_data(value: Any) -> bool:
+    """Tells whether it is a tensor, or a number that a trace has taken out of one."""
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return value.node.hint is None if is_symbolic else isinstance(value, torch.Tensor)
+
+
 class _NumberType(type):
     """Wraps `float` or `int`, which are called, but also appear in `isinstance` and in comparisons of types."""
 
     def __call__(cls, *operands: Any, **options: Any) -> Any:
-        if cls.__base__ is float and len(operands) == 1 and isinstance(operands[0], torch.Tensor):
-            return torch.sym_float(operands[0].item())  # which a trace can follow
+        if len(operands) == 1 and not options and _is_data(number := operands[0]):  # which a trace can follow
+            number = number.item() if isinstance(number, torch.Tensor) else number
+            number = torch.sym_ite(number, 1, 0) if isinstance(number, torch.SymBool) else number
+            return torch.sym_float(number) if cls.__base__ is float else torch.sym_int(number)
         return _accepting_proxies(cls.__base__)(*operands, **options)  # type: ignore[arg-type]
 
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -95,14 +103,25 @@ class _NumberType(type):
         return hash(cls.__base__)
 
 
+def _length(sized: Any) -> Any:
+    """Leaves the number of rows of a selection such as `x[mask]` a symbol."""
+    is_selection = isinstance(sized, torch.Tensor) and sized.dim() and _is_data(sized.shape[0])
+    return sized.shape[0] if is_selection else _accepting_proxies(len, is_builtin=True)(sized)
+
+
 _BUILTINS: dict[str, Any] = {
     "min": _accepting_proxies(min, is_builtin=True),
     "max": _accepting_proxies(max, is_builtin=True),
-    "len": _accepting_proxies(len, is_builtin=True),
+    "len": _length,
     "isinstance": _accepting_proxies(isinstance, is_builtin=True),
     "float": _NumberType("float", (float,), {}),
     "int": _NumberType("int", (int,), {}),
 }
+
+
+def _is_of_math(value: Any) -> bool:
+    """Tells whether it is a function of `math`, or what the trace has put in the place of one."""
+    return isinstance(value, BuiltinFunctionType | FunctionType) and value.__module__ == "math"
 
 
 @contextlib.contextmanager
@@ -115,8 +134,7 @@ def functions_accepting_proxies(walk: Walk, reads: Reads) -> Iterator[None]:
                     used.namespace[name] = _BUILTINS[name]
                     stack.callback(used.namespace.pop, name, None)
         for place in list(walk.places.values()):
-            is_math_function = isinstance(place.value, BuiltinFunctionType) and place.value.__self__ is math
-            if is_math_function and isinstance(place.holder, dict):
+            if _is_of_math(place.value) and isinstance(place.holder, dict):
                 place.write(_accepting_proxies(place.value))
                 stack.callback(place.write, place.value)
         yield

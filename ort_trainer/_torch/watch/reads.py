@@ -66,6 +66,16 @@ class Reads:
         twin.globals = {key: UsedGlobals(g.namespace, set(g.read), set(g.called)) for key, g in self.globals.items()}
         return twin
 
+    def update(self, other: "Reads") -> None:
+        """Adds what another run has read."""
+        for name, theirs in vars(other).items():
+            if isinstance(theirs, set | bool) or name == "code":
+                setattr(self, name, getattr(self, name) | theirs)
+        for key, used in other.globals.items():
+            ours = self.globals.setdefault(key, UsedGlobals(used.namespace))
+            ours.read |= used.read
+            ours.called |= used.called
+
     @contextlib.contextmanager
     def recording(self, listener: Listener) -> Iterator[None]:
         """Records the code that runs inside. The listener gets a function's names before that function runs."""

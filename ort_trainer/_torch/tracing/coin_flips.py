@@ -1,0 +1,70 @@
+"""Finds the questions that random draws alone decide, such as whether to drop a layer."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from ort_trainer._torch import compat
+from ort_trainer._torch.operators import markers
+from ort_trainer._torch.tracing.questions import Question, Questions
+from ort_trainer._torch.tracing.recorder import Recorder
+from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, Call, Value, leaves, mapped
+
+# The least and the greatest draw.
+_EXTREMES = {markers.uniform_like: (0.0, 1 - 2.0**-24), markers.normal_like: (-6.0, 6.0)}
+
+
+class CoinFlip(NamedTuple):
+    key: str  # of its only reading
+    readings: dict[int, float]  # for each answer, a reading that gives it
+
+
+def find_coin_flips(recorder: Recorder, questions: Questions, batch: Iterable[Value]) -> Iterator[CoinFlip]:
+    """Leaves out a question that always has the same answer, as at a drop rate of 0."""
+    producers = {value: call for call in recorder.calls for value in call.results}
+    items = {s: call for call, number in recorder.numbers.items() for s in compat.first_expression(number).free_symbols}
+    batch = set(batch)
+    for question in questions.asked.values():
+        if (symbol := _only_symbol(question)) not in items:
+            continue
+        calls, inputs = _sources(items[symbol].args[0], producers, recorder.calls)
+        is_random = any(call.target in _EXTREMES for call in calls)
+        if not is_random or any(value in batch or value.is_differentiable for value in inputs):
+            continue
+        are_known = not inputs and not any(isinstance(x, SYMBOLIC_NUMBERS) for call in calls for x in call.operands())
+        extremes = [_at_extreme(calls, end) for end in (0, 1)] if are_known else [0.0, 1.0]
+        readings: dict[Any, float] = {questions.answer_with(question.formula, {symbol: x}): x for x in extremes}
+        if len(readings) == 2:
+            yield CoinFlip(question.keys[0], readings)
+
+
+def _only_symbol(question: Question) -> sympy.Symbol | None:
+    return next(iter(question.readings)) if question.is_yes_or_no and len(question.readings) == 1 else None
+
+
+def _sources(value: Value, producers: dict[Value, Call], order: Sequence[Call]) -> tuple[list[Call], list[Value]]:
+    """Returns the calls that compute the value, in order, and the graph's inputs among their operands."""
+    values = {value}
+    pending = [value]
+    while pending:
+        if (call := producers.get(pending.pop())) is not None:
+            unseen = {operand for operand in call.operands() if isinstance(operand, Value)} - values
+            values |= unseen
+            pending += unseen
+    calls = {producers[found] for found in values if found in producers}
+    return [call for call in order if call in calls], [found for found in values if found.is_input]
+
+
+def _at_extreme(calls: Sequence[Call], end: int) -> float:
+    """Computes the last call's result, with every draw at one end of its range."""
+    known: dict[Value, Any] = {}
+    for call in calls:
+        args, kwargs = mapped(Value, lambda value: known.get(value, value.constant), (call.args, call.kwargs))
+        if call.target in _EXTREMES:
+            results = torch.full_like(args[0], _EXTREMES[call.target][end])
+        else:
+            results = call.target(*args, **kwargs)
+        known.update(zip(call.results, leaves(results), strict=True))
+    return float(known[calls[-1].results[0]])

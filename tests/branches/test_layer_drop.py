@@ -1,0 +1,148 @@
+"""Layers that a coin flip skips. PyTorch is told which ones a step has taken, and must then agree with it."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+from ort_trainer import InputError, ORTModule, ORTTrainer, UnsupportedModelError
+from tests.live.twin import counted_builds
+from tests.support import Lambda, assert_identical
+
+DEPTH = 6
+
+
+class Stack(nn.Module):
+    """Each layer counts its calls in a buffer of its BatchNorm."""
+
+    def __init__(self, is_dropped, shortcut=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.is_dropped, self.shortcut = is_dropped, shortcut
+        self.stem = nn.Linear(4, 8)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 8, bias=False)) for _ in range(DEPTH)
+        )
+
+    def forward(self, x):
+        x, penalty = self.stem(x), torch.zeros(())
+        for index, layer in enumerate(self.layers):
+            if self.training and self.is_dropped(index):
+                x = self.shortcut(x) if self.shortcut else x
+                continue
+            x = x + layer(x)
+            penalty = penalty + x.detach().mean() * x.abs().mean()
+            if x.isnan().any():
+                raise FloatingPointError
+        return x.square().mean() + penalty
+
+    def calls(self):
+        return torch.stack([layer[0].num_batches_tracked for layer in self.layers])
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.5, eps=1e-4)
+
+
+def own_loop(model, wrapped=None):
+    optimizer = adamw(model)
+
+    def step(x):
+        optimizer.zero_grad()
+        loss = (wrapped or model)(x)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+STEPS = {
+    "trainer": lambda model: ORTTrainer(model, optim_config=adamw(model)).train_step,
+    "module": lambda model: own_loop(model, ORTModule(model)),
+}
+
+
+def of_tensor(_):
+    return torch.rand([]) < 0.4
+
+
+def of_item(index):
+    return not torch.rand(1).item() <= 0.8 - index / 20
+
+
+@pytest.mark.parametrize(
+    ("way_in", "is_dropped", "shortcut"),
+    [("trainer", of_tensor, None), ("trainer", of_item, torch.tanh), ("module", of_tensor, torch.tanh)],
+)
+def test_one_build_takes_every_path(way_in, is_dropped, shortcut):
+    ours, theirs = Stack(is_dropped, shortcut), Stack(None, shortcut)
+    our_step, their_step = STEPS[way_in](ours), own_loop(theirs)
+    paths = []
+    with counted_builds() as built:
+        for step in range(25):
+            x = torch.randn(8 + step % 3, 4)
+            before = ours.calls()
+            loss = our_step(x)
+            paths.append((ours.calls() == before).tolist())
+            theirs.is_dropped = paths[-1].__getitem__
+            torch.testing.assert_close(loss, their_step(x), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-4)
+    assert len(built) == 1
+    assert len(set(map(tuple, paths))) > 12
+    assert 0.2 < torch.tensor(paths).float().mean() < 0.55
+
+
+def test_a_skipped_layer_does_not_run():
+    def forward(m, x, rows):
+        x = m.net(x)
+        if torch.rand([]) >= 0.5:
+            x = m.table(rows) + x
+        return x.square().mean()
+
+    model = Lambda(forward, net=nn.Linear(4, 4), table=nn.Embedding(3, 4))
+    trainer = ORTTrainer(model, optim_config=adamw(model), options={"utils": {"seed": 0}})
+    trainer.train_step(torch.randn(2, 4), torch.tensor([0, 1]))
+    passed = []
+    for _ in range(20):
+        with contextlib.suppress(InputError):
+            passed.append(trainer.train_step(torch.randn(2, 4), torch.tensor([0, 3])))  # which is out of range
+            break
+        trainer.train_step(torch.randn(2, 4), torch.tensor([0, 1]))
+    assert passed
+
+
+def test_a_resumed_run_drops_the_same_layers(tmp_path):
+    first, second = Stack(of_tensor), Stack(of_tensor)
+    trainers = [ORTTrainer(model, optim_config=adamw(model)) for model in (first, second)]
+    x = torch.randn(8, 4)
+    for _ in range(3):
+        trainers[0].train_step(x)
+    trainers[0].save_checkpoint(tmp_path / "run.ckpt")
+    trainers[1].load_checkpoint(tmp_path / "run.ckpt")
+    assert_identical(*([trainer.train_step(x) for _ in range(5)] for trainer in trainers))
+    assert_identical(first.state_dict(), second.state_dict())
+
+
+class AtMostOne(Stack):
+    def forward(self, x):
+        x, dropped = self.stem(x), 0
+        for layer in self.layers:
+            if torch.rand([]) < 0.4 and not dropped:
+                dropped += 1
+            else:
+                x = x + layer(x)
+        return x.square().mean()
+
+
+def test_choices_that_depend_on_one_another_are_not_merged():
+    model = AtMostOne(None)
+    with pytest.raises(UnsupportedModelError, match=r"(?s)6 random choices.*onnxrt"):
+        STEPS["trainer"](model)(torch.randn(8, 4))
+    del model.layers[2:]
+    step = STEPS["trainer"](model)
+    for _ in range(30):
+        before = model.calls()
+        step(torch.randn(8, 4))
+        assert (model.calls() - before).sum() >= 1
