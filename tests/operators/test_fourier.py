@@ -61,9 +61,10 @@ def test_fixed_lengths(lengths):
     assert_agree(functions, (2, 100), (3, 90))
 
 
-def test_long_lengths_that_vary():
-    functions = {"rfft": lambda x: fft.rfft(x, norm="ortho"), "irfft": lambda x: fft.irfft(rotated(x), norm="ortho")}
-    assert_agree(functions, (2, 1500), (3, 4099), (2, 1200))
+@pytest.mark.parametrize("lengths", [(1500, 4099, 1200), (512, 96, 4128)], ids=["uneven", "round"])
+def test_long_lengths_that_vary(lengths):
+    functions = {"rfft": lambda x: fft.rfft(x, norm="ortho"), "irfft": lambda x: fft.irfft(rotated(x), x.shape[1])}
+    assert_agree(functions, *zip((2, 3, 2), lengths, strict=True))
 
 
 def test_spectrograms_and_their_inverses():
@@ -109,7 +110,7 @@ def test_an_exported_file_takes_other_lengths_in_an_old_opset(tmp_path):
 
     model = Lambda(forward, gain=torch.tensor(2j))
     trainer = ORTTrainer(model, optim_config=optim.SGDConfig(), loss_fn=lambda y, target: F.mse_loss(y[0], target))
-    trainer.train_step(torch.randn(2, 600), torch.randn(2, 600))
+    trainer.train_step(torch.randn(2, 640), torch.randn(2, 640))
     trainer.export_for_inference(tmp_path / "model.onnx", opset=12)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     x = torch.randn(3, 777)

@@ -15,6 +15,7 @@ from ort_trainer._torch.exporting import inference, trainable
 from ort_trainer._torch.exporting.ports import has_label, interface_of, output_names
 from ort_trainer._torch.exporting.single_tokens import has_tokens
 from ort_trainer._torch.frontend import ModuleFrontend, cpu_tensors
+from ort_trainer._torch.operators.dft import for_uneven_lengths
 from ort_trainer._torch.tensors import as_real, as_ref, state_ref
 
 
@@ -26,6 +27,7 @@ class ModuleSource:
     def needs_example(self, *, with_loss: bool) -> bool:
         return True
 
+    @for_uneven_lengths()
     def trainable_model(self, example: Batch | None) -> PortableModel:
         call, inputs = self._widened(example)
         weights = self._frontend.weights
@@ -35,6 +37,7 @@ class ModuleSource:
             functional = dataclasses.replace(functional, trainable=weights.trainable)
             return trainable.export(functional, inputs, self._threads)
 
+    @for_uneven_lengths()
     def inference_model(self, example: Batch | None, *, check: bool) -> PortableModel:
         call, inputs = self._widened(example)
         if _is_one_sample(inputs) and has_tokens(inputs):
@@ -43,6 +46,7 @@ class ModuleSource:
                 return self._inference_model(call, _doubled(inputs), check=check, is_doubled=True)
         return self._inference_model(call, inputs, check=check, is_doubled=False)
 
+    @for_uneven_lengths()
     def bundle_graphs(self, example: Batch) -> tuple[Batch, NamedGraph, NamedGraph]:
         call, inputs = self._widened(example)
         evaluating, evaluation = self._frontend.forward(call, inputs, training=False)

@@ -8,8 +8,9 @@ prime or a symbol, is a single product if it is short, and else a convolution of
 """
 
 import contextlib
+import contextvars
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -24,11 +25,14 @@ Size = Any  # an int or a torch.SymInt
 Parts = tuple[Tensor, Any]  # real and imaginary. The second is None for zeros, or where it is not wanted
 
 _SMALL_FACTOR = 32
+_BLOCK = _SMALL_FACTOR * _SMALL_FACTOR
 _MAX_UNSPLIT = 128  # up to this length, one product is quicker than two
 _MAX_FACTOR = 512
 _MAX_UNSPLIT_SYMBOL = 1024
 # Up to this many elements, a stage's matrices include its twiddle factors, which spares six passes over the data.
 _MAX_FOLDED = 1 << 20
+
+_may_assume_round = contextvars.ContextVar("may_assume_round", default=True)
 
 
 class Transform(NamedTuple):
@@ -55,9 +59,7 @@ def each(function: Any, x: Parts) -> Parts:
 def _factors(length: Size) -> list[Size] | None:
     """Returns few factors of about equal size, or None if one would be too large."""
     if not isinstance(length, int):
-        # Only the short way needs a guard, against a matrix that fills the memory.
-        is_short = length.node.hint is not None and length.node.hint <= _MAX_UNSPLIT_SYMBOL
-        return [length] if is_short and length <= _MAX_UNSPLIT_SYMBOL else None
+        return _factors_of_symbol(length)
     if length <= _MAX_UNSPLIT:
         return [length]
     primes = sorted(sympy.factorint(length, multiple=True), reverse=True)
@@ -65,6 +67,27 @@ def _factors(length: Size) -> list[Size] | None:
     for prime in primes:
         factors[factors.index(min(factors))] *= prime
     return [factor for factor in factors if factor > 1] if max(factors) <= _MAX_FACTOR else None
+
+
+def _factors_of_symbol(length: torch.SymInt) -> list[Size] | None:
+    """Goes by the example. Most lengths are round and never change, and for another kind the guards cause a build."""
+    if (example := length.node.hint) is None:
+        return None
+    step = math.gcd(example, _SMALL_FACTOR if example <= _SMALL_FACTOR * _MAX_UNSPLIT else _BLOCK)
+    is_round = step >= _SMALL_FACTOR and 2 * _MAX_UNSPLIT < example <= step * _MAX_FACTOR
+    if is_round and _may_assume_round.get() and length % step == 0 and length <= step * _MAX_FACTOR:
+        return [*(_factors(step) or ()), length // step]
+    return [length] if example <= _MAX_UNSPLIT_SYMBOL and length <= _MAX_UNSPLIT_SYMBOL else None
+
+
+@contextlib.contextmanager
+def for_uneven_lengths() -> Iterator[None]:
+    """Surrounds the trace for a file, which cannot be built again when a length is not round."""
+    token = _may_assume_round.set(False)
+    try:
+        yield
+    finally:
+        _may_assume_round.reset(token)
 
 
 def _known_now(*sizes: Size) -> contextlib.AbstractContextManager[Any]:
@@ -114,7 +137,8 @@ def _in_stages(transform: Transform, x: Parts, factors: Sequence[Size]) -> Parts
         takes_complex = index > 0 or x[1] is not None
         gives_complex = not (is_last and transform.is_real)
         rest = math.prod(factors[index + 1 :]) * columns
-        stacked = stacked.view(*[done][:index], (1 + takes_complex) * read, rest)
+        batch = [done] if index else []
+        stacked = stacked.view(*batch, (1 + takes_complex) * read, rest)
         is_folded = not index or (isinstance(factor, int) and 4 * done * factor * factor <= _MAX_FOLDED)
         if not is_folded:
             with _known_now(done, factor):
@@ -143,9 +167,8 @@ def _by_convolution(transform: Transform, x: Parts) -> Parts:
     length, sign, count, is_real = transform
     given = x[0].shape[0]
     dtype = x[0].dtype
-    block = _SMALL_FACTOR * _SMALL_FACTOR
-    factors = [_SMALL_FACTOR, _SMALL_FACTOR, (given + count + block - 1) // block]
-    size = block * factors[-1]
+    factors = [_SMALL_FACTOR, _SMALL_FACTOR, (given + count + _BLOCK - 1) // _BLOCK]
+    size = _BLOCK * factors[-1]
 
     def chirp(places: Tensor, sign: int) -> Parts:
         return _turns((places * places).unsqueeze(1), 2 * length, sign, dtype)
