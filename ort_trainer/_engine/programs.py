@@ -40,7 +40,7 @@ class Programs(ProgramFinder[Program, tuple[ForwardGraph, Outcome]]):
 
     def _new_program(self, capture: Capture, training: bool) -> Program:
         program = Program(capture.graph, capture.state, self._device, self.gradient_memory, self._cache)
-        if training and not program.gradients:
+        if training and not program.gradients and not capture.graph.may_train_nothing:
             raise NothingTrainsError
         return program
 

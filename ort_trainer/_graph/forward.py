@@ -69,6 +69,7 @@ class ForwardGraph:
     varying_numbers: str | None = None  # the state tensor that holds the Python numbers which change between steps
     split: Split | None = None  # in the place of a loss
     assumptions: tuple[Assumption, ...] = ()  # if there are any, the model's last output is ANSWERS
+    may_train_nothing: bool = False  # whether it is a side whose loss is a constant that PyTorch can call `backward` on
     # Only a graph that was made from an ONNX file has these.
     probe: ProbeGuards | None = None  # judges batches, in the place of `guards.admit`
     named_outputs: Mapping[str, int] = field(default_factory=dict)  # the position of the output for each name
@@ -110,6 +111,7 @@ class ForwardGraph:
             "varying_numbers": self.varying_numbers,
             "split": None if self.split is None else vars(self.split),
             "assumptions": self.assumptions,
+            "may_train_nothing": self.may_train_nothing,
             "probe": None if self.probe is None else self.probe.to_json(),
             "named_outputs": self.named_outputs,
         }
@@ -145,6 +147,7 @@ class ForwardGraph:
             varying_numbers=description["varying_numbers"],
             split=None if split is None else Split(**{name: _as_tuples(items) for name, items in split.items()}),
             assumptions=tuple(Assumption(*_as_tuples(fields)) for fields in description.get("assumptions", ())),
+            may_train_nothing=description.get("may_train_nothing", False),
             probe=None if description["probe"] is None else ProbeGuards.from_json(description["probe"]),
             named_outputs=description["named_outputs"],
         )

@@ -1,5 +1,6 @@
 """Forwards that ask about the values in their tensors, on batches that go each way."""
 
+import logging
 import math
 
 import numpy as np
@@ -71,7 +72,24 @@ def wrong_side_fails(m, h, way):
     return h
 
 
+def forgiving(m, h, way):
+    try:
+        return m.b(h) if way.any() else h
+    except Exception:
+        return h
+
+
+def logs(m, h, way):
+    if way.any():
+        logging.getLogger(__name__).debug(f"{h.sum():.2f} and {h.max().item():.2f} in {way.sum().long().item():3d}")
+    return h
+
+
 BRANCHES = {
+    "inside try": (forgiving, 2),
+    "message": (logs, 2),
+    "key": (lambda m, h, way: {0: m.a, 2: m.b}.get(way[0].long().item(), torch.tanh)(h), 3),
+    "name": (lambda m, h, way: getattr(m, {"0": "a"}.get(str(int(way[0])), "b"))(h), 3),
     "any": (lambda m, h, way: m.b(h) if (way > 1).any() else h, 2),
     "item": (lambda m, h, way: m.b(h) / top if (top := way.max().item()) > 0.5 else h, 2),
     "nested": (lambda m, h, way: h if not way[0] else h * 2 if way.mean() < 2.5 else m.b(h), 3),
@@ -107,6 +125,13 @@ def test_a_pointer_into_a_queue_needs_one_build():
         return model
 
     assert_follows_pytorch(make, builds=1)
+
+
+def test_a_side_may_train_nothing():
+    def forward(m, h, way):
+        return h if way.any() else torch.zeros(h.shape, requires_grad=True)
+
+    assert_follows_pytorch(lambda: model_of(forward), builds=2, ways=(0, 2, 0, 2))
 
 
 def test_a_module_follows_both_ways_with_open_calls():

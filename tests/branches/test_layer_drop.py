@@ -1,6 +1,8 @@
 """Layers that a coin flip skips. PyTorch is told which ones a step has taken, and must then agree with it."""
 
 import contextlib
+import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -123,6 +125,37 @@ def test_a_resumed_run_drops_the_same_layers(tmp_path):
     trainers[1].load_checkpoint(tmp_path / "run.ckpt")
     assert_identical(*([trainer.train_step(x) for _ in range(5)] for trainer in trainers))
     assert_identical(first.state_dict(), second.state_dict())
+
+
+def test_a_sequence_to_sequence_model_with_layer_drop():
+    """If no decoder layer runs, the encoder gets no gradient either."""
+    import transformers
+
+    sizes = {"vocab_size": 20, "d_model": 8, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "dropout": 0.0}
+    sizes |= {f"{part}_{size}": 2 for part in ("encoder", "decoder") for size in ("layers", "attention_heads")}
+    torch.manual_seed(0)
+    ours = transformers.BartForConditionalGeneration(
+        transformers.BartConfig(**sizes, encoder_layerdrop=0.3, decoder_layerdrop=0.6, init_std=0.3)
+    ).train()
+    theirs, wrapped = copy.deepcopy(ours), ORTModule(ours)
+    layers = [*ours.model.encoder.layers, *ours.model.decoder.layers]
+    paths = set()
+    with counted_builds() as built:
+        for step in range(20):
+            ids = torch.randint(3, 20, (2, 4 + step % 2))
+            loss = wrapped(input_ids=ids, labels=ids).loss
+            loss.backward()
+            path = [float(layer.fc1.weight.grad is not None) for layer in layers]
+            with mock.patch("torch.rand", side_effect=map(torch.tensor, path)):
+                expected = theirs(input_ids=ids, labels=ids).loss
+            expected.backward()
+            results = [(x, [p.grad for p in model.parameters()]) for x, model in ((loss, ours), (expected, theirs))]
+            torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+            ours.zero_grad()
+            theirs.zero_grad()
+            paths.add(tuple(path))
+    assert len(built) == 1
+    assert len(paths) > 4 and (0, 0, 0, 0) in paths
 
 
 class AtMostOne(Stack):

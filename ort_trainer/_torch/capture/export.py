@@ -194,6 +194,7 @@ def _trace(
     return ForwardGraph(
         source=_deferred_model(tracer, trace, ports, list(outputs), functional.python.halves, enforced),
         assumptions=() if enforced else traced.assumptions,
+        may_train_nothing=bool(traced.assumptions) and any(tensor.requires_grad for tensor in tensors),
         guards=read_guards(tracer.recorder.symbols, batch_types, trace.dims),
         output_count=len(tensors),
         written=tuple(written),

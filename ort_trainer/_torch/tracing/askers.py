@@ -1,5 +1,6 @@
 """Looks up the call stack for the code that has asked a question about a symbol."""
 
+import contextlib
 import dis
 import os
 import sys
@@ -13,6 +14,7 @@ from ort_trainer._torch import compat
 
 LIBRARY_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 
+_PYTHONS_OWN = ("<", contextlib.__file__)  # generated code, and decorators
 _MESSENGERS = (*compat.SYMBOLIC_NUMBER_MODULES, __name__, f"{__package__}.symbols", f"{__package__}.questions")
 _BEFORE_A_JUMP = ("TO_BOOL", "COMPARE_OP", "NOT_TAKEN", "EXTENDED_ARG")
 
@@ -29,6 +31,11 @@ def answer_that_passes() -> bool | None:
     users = [frame for frame in askers if not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS)]
     answers = map(_answer_for, (askers[0], *users[:1]))  # a tensor's truth value is asked for through PyTorch
     return next((answer for answer in answers if answer is not None), None)
+
+
+def has_reached_the_model(error: Exception) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(not frame.f_code.co_filename.startswith((*LIBRARY_FOLDERS, *_PYTHONS_OWN)) for frame in frames)
 
 
 def nearest_user(frame: FrameType) -> FrameType:

@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import functools
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -226,31 +225,9 @@ def _chunk_starts(start: int, stop: Any, step: int) -> Any:
     return starts
 
 
-def _of_number(original: Callable[[Any], Any], symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def function(x: Any, *rest: Any) -> Any:
-        x = x.item() if isinstance(x, TracedTensor) else x
-        is_data = isinstance(x, torch.SymInt | torch.SymFloat) and example_of(x) is None
-        return symbolic(torch.sym_float(x)) if is_data and not rest else original(x, *rest)
-
-    return function
-
-
-# SymPy takes every number for a finite one, and so would answer the plain questions itself.
-_LARGEST = sys.float_info.max
-_MATH: dict[str, Callable[[Any], Any]] = {
-    "isfinite": lambda x: bool(x <= _LARGEST and x >= -_LARGEST),
-    "isinf": lambda x: bool(x > _LARGEST or x < -_LARGEST),
-    "isnan": lambda x: not (x <= _LARGEST or x > 0),
-    "sqrt": lambda x: x.__sym_sqrt__(),
-    "exp": lambda x: math.e**x,
-    "log": lambda x: x.__sym_log2__() * math.log(2),
-}
-
-
 @contextlib.contextmanager
 def symbolic_builtins() -> Iterator[None]:
-    """Keeps `max`, `min`, `range` and functions of `math` from asking for the values of sizes and tensors."""
+    """Keeps `max`, `min`, `range` and `math.pow` from asking for the values of sizes and tensors."""
     largest = _extreme(max, torch.maximum, torch.sym_max, "min")
     least = _extreme(min, torch.minimum, torch.sym_min, "max")
     power = math.pow
@@ -259,9 +236,8 @@ def symbolic_builtins() -> Iterator[None]:
         is_traced = any(isinstance(x, (TracedTensor, *SYMBOLIC_NUMBERS)) for x in (base, exponent))
         return base**exponent if is_traced else power(base, exponent)
 
-    of_math: dict[str, Any] = {name: _of_number(getattr(math, name), symbolic) for name, symbolic in _MATH.items()}
     with (
         mock.patch.multiple(builtins, max=largest, min=least, range=_RangeType("range", (), {})),
-        mock.patch.multiple(math, pow=symbolic_power, **of_math),
+        mock.patch.object(math, "pow", symbolic_power),
     ):
         yield

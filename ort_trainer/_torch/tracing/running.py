@@ -9,6 +9,7 @@ import torch
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.operators.packing import unchecked_packed_states
+from ort_trainer._torch.tracing.numbers_of_data import numbers_of_data
 from ort_trainer._torch.tracing.python_calls import PythonCalls, symbolic_builtins
 from ort_trainer._torch.tracing.tracer import Tracer
 
@@ -29,11 +30,13 @@ def tracing(tracer: Tracer) -> Iterator[None]:
             mock.patch(compat.CAUSAL_MASK_DETECTOR, _is_declared_causal),
             unchecked_packed_states(),
             symbolic_builtins(),
+            numbers_of_data(),
             compat.whole_operators(),
             tracer,
             PythonCalls(tracer.layouts),
         ):
             yield
+        tracer.recorder.symbols.raise_if_caught()
     finally:
         torch.distributions.Distribution.set_default_validate_args(validate)
 

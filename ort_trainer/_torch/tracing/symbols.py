@@ -29,6 +29,7 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
         self.asked_by_model: list[sympy.Basic] = []  # the guards that are branches in the user's code
         self.long_guards: list[sympy.Basic] = []  # those that PyTorch does not know of
         self.answer_on_data: Callable[[Any], Any] = lambda question: None  # None if it has no answer
+        self._unanswered: list[Exception] = []
         self._is_inferring = False
         self._may_pretend = False  # that a size is not 1, although it is in the example
         self._has_pretended = False
@@ -70,6 +71,12 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
         finally:
             self._is_inferring = before
 
+    def raise_if_caught(self) -> None:
+        """Raises again for a question without an answer, if the model's own `except` has hidden that."""
+        unanswered, self._unanswered = self._unanswered, []
+        for error in filter(askers.has_reached_the_model, unanswered):
+            raise error
+
     def evaluate_expr(self, question: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         answer = self._general_answer(question, hint, kwargs.get("fallback_value"))
         if answer is not None:
@@ -82,8 +89,9 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
             known = len(self.guards)
             try:
                 answer = super().evaluate_expr(question, hint, *args, **kwargs)
-            except compat.GuardOnDataDependentSymNode:
+            except compat.GuardOnDataDependentSymNode as error:
                 if (answer := self.answer_on_data(question)) is None:
+                    self._unanswered.append(error)
                     raise
             guards = [guard.expr for guard in self.guards[known:]]
         if guards and askers.is_model_asking():

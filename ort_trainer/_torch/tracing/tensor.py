@@ -93,6 +93,9 @@ class TracedTensor(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.alias.type.shape)}, dtype={self.alias.type.dtype})"
 
