@@ -33,7 +33,8 @@ def build(code, inputs, result, dynamic):
             declare(name, tensor, dynamic and tensor.is_floating_point() and not (is_kernel and name != "a"))
         )
     proto.graph.input.append(declare("seed", result, False))
-    proto.graph.output[0].CopyFrom(declare("y", result, dynamic))
+    is_backward = "Grad<" in code  # a rule adds these nodes, and knows their shapes
+    proto.graph.output[0].CopyFrom(declare("y", result, dynamic and not is_backward))
     model = ir.from_proto(proto)
     for node in model.graph:  # the exporter types our own nodes
         for index, value in enumerate(node.outputs if node.domain == DOMAIN else ()):

@@ -438,3 +438,35 @@ row(
     lambda a, b, ends: torch.stack([x.T @ y for x, y in zip(groups(a, ends), groups(b, ends), strict=True)]),
     *(normal(7, 4), normal(7, 5), ENDS),
 )
+
+
+def _gather_grad(grad, indices, shape):
+    return grad.new_zeros(shape.tolist()).index_add(0, indices, grad)
+
+
+def _max_pool_grad(grad, x, _):
+    winners = F.max_pool2d(x, 2, return_indices=True)[1]
+    return F.max_unpool2d(grad, winners, 2, output_size=x.shape)
+
+
+# The composites of a backward pass, for second derivatives. Integers stand in for what gets no gradient.
+WINDOW = attributes(group=1, kernel_shape=[2, 2], strides=[2, 2], pads=[0, 0, 0, 0], dilations=[1, 1])
+row(f"{DOMAIN}.Mask(a, b)", torch.mul, normal(4, 3), normal(4, 1) > 0)
+row(f"{DOMAIN}.WithZeroSlope(a, b)", lambda x, other: x + 0 * other, normal(3), normal(3))
+row(f"t = Cast<to=1>(b) y = {DOMAIN}.ReluGrad(a, t)", lambda grad, y: grad * (y > 0), normal(3), ints(0, 2, 0))
+row(f"{DOMAIN}.GatherGrad<axis=0>(a, b, c)", _gather_grad, normal(3, 2), ints(3, 0, 3), ints(4, 2))
+row(
+    f"{DOMAIN}.ConvInputGrad{WINDOW}(a, b, c)",
+    lambda grad, weight, shape: torch.nn.grad.conv2d_input(shape.tolist(), weight, grad, 2),
+    *(normal(2, 3, 2, 2), normal(3, 2, 2, 2), ints(2, 2, 5, 4)),
+)
+row(
+    f"{DOMAIN}.ConvWeightGrad{WINDOW}(a, b)",
+    lambda grad, x: torch.nn.grad.conv2d_weight(x, (3, 2, 2, 2), grad, 2),
+    *(normal(2, 3, 2, 2), normal(2, 2, 5, 4)),
+)
+row(
+    f"t = Cast<to=1>(b) u = Cast<to=1>(c) y = {DOMAIN}.MaxPoolGrad{WINDOW.replace('group=1', 'ceil_mode=0')}(a, t, u)",
+    lambda grad, x, y: _max_pool_grad(grad, x.float(), y),
+    *(normal(1, 1, 2, 2), torch.arange(16).view(1, 1, 4, 4), ints([[[5, 7], [13, 15]]])),
+)

@@ -217,12 +217,8 @@ REFUSED = {
     "previous call kept": (carrying, {"previous": None}),
     "in place, under no_grad": (clamping_unrecorded, {}),
     "in place, under no_grad or through detach": (lambda m, x: m.a(x).detach().mul_(2).sum() + m.b(x).sum(), {}),
-    "edits the parameter 'a.weight'": (lambda m, x: (m.a.weight.data.clamp_(-0.1, 0.1), m.a(x).sum())[1], {}),
     "gradient hook": (hooking, {}),
-    "differentiates inside": (
-        lambda m, x: torch.autograd.grad(m.a(x).square().sum(), m.a.weight, create_graph=True)[0].sum(),
-        {},
-    ),
+    r"calls backward\(\)": (lambda m, x: (m.a(x).sum().backward(), m.b(x).sum())[1], {}),
     "torch.Generator": (lambda m, x: (m.a(x) * torch.rand(4, generator=torch.Generator())).sum(), {}),
     "(?s)lgamma.*cummax": (lambda m, x: m.a(x).lgamma().cummax(0).values.sum(), {}),
 }

@@ -10,6 +10,7 @@ from ort_trainer._compile.autodiff import differentiated_values
 from ort_trainer._compile.cut import cut_off_backward
 from ort_trainer._compile.fusions import fuse
 from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
+from ort_trainer._compile.inner_gradients import add_inner_gradients
 from ort_trainer._compile.lowering import lower
 from ort_trainer._compile.lowering.attention import expand_attention
 from ort_trainer._compile.lowering.branches import nest_branches
@@ -83,6 +84,11 @@ def _feed_noise(step: StepGraph, request: _Request) -> None:
     step.noise = feed_noise(step.model, request.supply_noise, request.forward.guards.knows)
     if request.supply_noise is None:
         branches.let_checks_decide(step.model.graph)  # their pinned draws might skip every layer
+
+
+def _add_inner_gradients(step: StepGraph, request: _Request) -> None:
+    """Adds a backward pass for each call of `autograd.grad` in the forward."""
+    add_inner_gradients(step.model)
 
 
 def _fuse(step: StepGraph, request: _Request) -> None:
@@ -171,6 +177,7 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "mark_products": _mark_products,
     "guard_indices": _guard_indices,
     "feed_noise": _feed_noise,
+    "add_inner_gradients": _add_inner_gradients,
     "fuse": _fuse,
     "expand": _expand,
     "report_reach": _report_reach,

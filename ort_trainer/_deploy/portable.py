@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ort_trainer._compile import inner_gradients
 from ort_trainer._compile.lowering import ctc, elementwise, grouped, normalization
 from ort_trainer._graph import DOMAIN, add_input, attribute, half_ports, operands, passes, ports, scalar_of, traits
 from ort_trainer._graph.branches import FLAT_FORMS
@@ -16,6 +17,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
     With `switched`, a new last input turns dropout on. Without, a dropout in the graph always drops.
     """
     passes.keep_outputs(model, list(ports.by_position(model.graph, Role.OUTPUT).values()))
+    inner_gradients.add_inner_gradients(model)
     switch = add_input(model.graph, TRAINING_MODE, ir.DataType.BOOL, []) if switched else None
 
     def dropout(op: Builder, node: ir.Node) -> ir.Value:
@@ -28,6 +30,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
         **FLAT_FORMS,
         **grouped.RULES,
         **ctc.RULES,
+        **inner_gradients.STANDARD_FORMS,
         "Dropout": dropout,
         "CheckRange": lambda op, node: _noted(op.Identity(node.inputs[0]), "nonnegative"),
         "BatchNormTraining": normalization.RULES["BatchNormTraining"],

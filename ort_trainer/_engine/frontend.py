@@ -18,6 +18,14 @@ from ort_trainer._runtime.program import Conditions, RunError
 Facts = tuple[tuple[str, Hashable], ...]
 
 
+class RequiringGradient(NamedTuple):
+    """A tensor of a trainer's batch that requires a gradient. It gets none, but the forward may ask for one."""
+
+    position: int
+    first: int  # the first position of this very tensor
+    is_leaf: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """A batch without its tensors. Batches of one form share a call."""
@@ -27,6 +35,7 @@ class Call:
     # The layout's named parts, as the latest batch had them. They are Python state, like the model's attributes.
     arguments: dict[str, Any] = field(default_factory=dict)
     flags: tuple[tuple[str, bool | None], ...] = ()  # the arguments that are a part of the layout
+    requiring_gradients: tuple[RequiringGradient, ...] = ()
 
 
 class Batch(NamedTuple):

@@ -1,5 +1,6 @@
 """All that changes as a run goes on, and the one place where a step changes it."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from ort_trainer._base.validation import warn
 from ort_trainer._engine.accumulation import Accumulator
 from ort_trainer._engine.agreement import RankState
+from ort_trainer._engine.edited_weights import applied_edits
 from ort_trainer._engine.frozen import FrozenWeights
 from ort_trainer._engine.optimizer import Groups
 from ort_trainer._engine.ranks import MessageKind, Ranks
@@ -107,7 +109,13 @@ class TrainState:
         warning = None if is_finite and buffers_finite else self._nonfinite_warning(step, is_finite)
         if closes:
             totals = self._totals(outcome, groups, settings) if is_finite else None
-            self._close(totals, count, step, groups, settings, warning)
+            if buffers_finite and (edited := self.weights.trainable.intersection(outcome.buffers)):
+                with applied_edits(edited, outcome, self.weights.device):
+                    self._close(totals, count, step, groups, settings, warning)
+                others = {name: tensor for name, tensor in outcome.buffers.items() if name not in edited}
+                outcome = dataclasses.replace(outcome, buffers=others)
+            else:
+                self._close(totals, count, step, groups, settings, warning)
         else:
             self._accumulate(outcome, is_finite, warning)
         if buffers_finite and (outcome.buffers or replicas is not None):
@@ -137,6 +145,8 @@ class TrainState:
         """Notes buffers that are about to change. Earlier checkpoints lack one that does not persist, yet rewind it."""
         if self.written.issuperset(names):
             return
+        if parameters := self.weights.parameters & set(names):
+            self.frozen.note_changes(parameters)
         for name in set(names).difference(self.written, self.weights.saved, self.weights.parameters):
             self.unwritten[name] = self.weights.device.to_host(refs[name]).copy()
         self.written.update(names)

@@ -2,8 +2,8 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from ort_trainer._base import nesting
 from ort_trainer._base.errors import InputError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Constant, Container, Layout, Named, Opaque
-from ort_trainer._engine.frontend import Call
+from ort_trainer._engine.frontend import Call, RequiringGradient
 from ort_trainer._torch.tensors import TENSOR_TYPES, bindable, is_bindable
 from ort_trainer._torch.watch.values import is_plain, plain_summary
 
@@ -92,7 +92,7 @@ class BatchReader:
         self._desc = desc
         self._label_name = "label" if desc is None else desc.inputs[-1].name
         self._forms: dict[tuple[bool, Any], _Form] = {}
-        self._calls: dict[tuple[bool, Layout], Call] = {}
+        self._calls: dict[Hashable, Call] = {}
         # The latest form of a training batch, which settles whether one for evaluation has a label.
         self._training_count: int | None = None  # of arguments, label included
         self._training_inputs: Layout = None  # without the label
@@ -103,6 +103,8 @@ class BatchReader:
             form = self._forms.get((training, len(args))) or self._learn(len(args), training)
             return form.call, [args[index] for index in form.order]
         call, tensors = self.split(args, kwargs, training)
+        if requiring := _requiring_gradients(tensors):
+            call = self._calls.setdefault((call, requiring), replace(call, requiring_gradients=requiring))
         for index, tensor in enumerate(tensors):
             if type(tensor) is not Tensor or not is_bindable(tensor):
                 tensors[index] = bindable(tensor, call.names[index], training, self._device)
@@ -253,6 +255,15 @@ class BatchReader:
             positional = [p.name for p in self._signature.parameters.values() if p.kind in kinds]
         positional += [f"input_{index}" for index in range(len(positional), len(arguments.args))]
         return [*positional[: len(arguments.args)], *arguments.kwargs, *(self._label_name for _ in arguments.label)]
+
+
+def _requiring_gradients(tensors: list[Any]) -> tuple[RequiringGradient, ...]:
+    firsts: dict[int, int] = {}
+    return tuple(
+        RequiringGradient(position, firsts.setdefault(id(tensor), position), tensor.is_leaf)
+        for position, tensor in enumerate(tensors)
+        if getattr(tensor, "requires_grad", False)
+    )
 
 
 def _uses_labels_for_own_loss_only(model: nn.Module) -> bool:

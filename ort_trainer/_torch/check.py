@@ -159,7 +159,10 @@ def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], draws: Dra
         state = functional.detached_state()
         inputs = functional.private_inputs(inputs)
         if nudge:
-            _nudge([*(state[name] for name in state if not functional.may_write(name)), *inputs], nudge, wide_run)
+            weights = [
+                name for name in state if name in functional.module_state.parameters or not functional.may_write(name)
+            ]
+            _nudge([*(state[name] for name in weights), *inputs], nudge, wide_run)
         with wide_run if functional.python.halves else contextlib.nullcontext(), PinnedRandomness(draws):
             result = functional.run(state, inputs, backward=functional.training)
     reference = take_reference(functional, state, result, draws)

@@ -20,3 +20,12 @@ def test_gradients_scaled_by_frequency(train):
 
     bags = {mode: nn.EmbeddingBag(7, 2, mode=mode, padding_idx=2, scale_grad_by_freq=True) for mode in ("mean", "sum")}
     train(Lambda(forward, table=nn.Embedding(7, 2, padding_idx=1, scale_grad_by_freq=True), **bags), batches())
+
+
+@each_way
+def test_max_norm_edits_the_rows_that_are_looked_up(train):
+    def forward(model, ids):
+        return model.table(ids).sin().sum() + model.table(6 - ids).cos().sum() + model.bags(ids).sin().sum()
+
+    tables = {"table": nn.Embedding(9, 3, max_norm=0.8), "bags": nn.EmbeddingBag(9, 3, max_norm=1.5, norm_type=1)}
+    train(Lambda(forward, **tables), batches())

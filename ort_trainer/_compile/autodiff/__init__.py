@@ -13,6 +13,7 @@ from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers
     products,
     recurrent,
     reductions,
+    second_order,
 )
 from ort_trainer._compile.autodiff.driver import differentiate, differentiated_values, pull_back
 from ort_trainer._compile.autodiff.rules import RULES

@@ -9,6 +9,7 @@ from ort_trainer._compile.autodiff.rules import (
     NOT_DIFFERENTIABLE,
     RULES,
     Gradients,
+    Rule,
     gradient_rule,
     unbroadcast,
 )
@@ -34,9 +35,15 @@ def differentiate(
 
 
 def pull_back(
-    graph: ir.Graph, seeds: Mapping[ir.Value, Callable[[Builder], ir.Value]], weights: Sequence[ir.Value]
+    graph: ir.Graph,
+    seeds: Mapping[ir.Value, Callable[[Builder], ir.Value]],
+    weights: Sequence[ir.Value],
+    rules: Mapping[str, Rule] = RULES,
 ) -> dict[ir.Value, ir.Value]:
-    """Does what `differentiate` does for any results. Each comes with a function that adds its gradient."""
+    """Does what `differentiate` does for any results. Each comes with a function that adds its gradient.
+
+    The `weights` may be any values of the graph.
+    """
     active = _depending_on(graph, weights)
     if active.isdisjoint(seeds):
         return {}
@@ -45,11 +52,11 @@ def pull_back(
     grads = {result: add_seed(op) for result, add_seed in seeds.items() if result in active}
     problems = []
     for node in reversed(forward):
-        if not any(output in grads for output in node.outputs):
+        if not any(output in grads for output in node.outputs) or _is_start(node, active):
             continue
         last = graph[-1]
         try:
-            contributions = _apply_rule(op, node, [grads.pop(output, None) for output in node.outputs], active)
+            contributions = _apply_rule(op, node, [grads.get(output) for output in node.outputs], active, rules)
         except UnsupportedNodeError as error:
             problems.append(f"{origin(node)}: {error}")
             # Placeholders let the walk go on, so that one error can name every problem.
@@ -72,13 +79,18 @@ def differentiated_values(graph: ir.Graph, results: Iterable[ir.Value], weights:
     return dataflow.upstream(results, only=active.__contains__) & active
 
 
+def _is_start(node: ir.Node, active: set[ir.Value]) -> bool:
+    """Tells whether its result has a gradient only because that is asked for."""
+    return node.op_type in NOT_DIFFERENTIABLE or active.isdisjoint(dataflow.read_by(node))
+
+
 def _apply_rule(
-    op: Builder, node: ir.Node, output_grads: Gradients, active: set[ir.Value]
+    op: Builder, node: ir.Node, output_grads: Gradients, active: set[ir.Value], rules: Mapping[str, Rule]
 ) -> list[tuple[ir.Value, ir.Value]]:
-    if node.op_type not in RULES:
+    if node.op_type not in rules:
         raise UnsupportedNodeError(f"there is no gradient rule for {node.op_type}")
     contributions = []
-    for value, grad in zip(operands(node), RULES[node.op_type](op, node, *output_grads), strict=False):
+    for value, grad in zip(operands(node), rules[node.op_type](op, node, *output_grads), strict=False):
         if grad is None or value is None or value not in active:
             continue
         if node.op_type in BROADCASTING:

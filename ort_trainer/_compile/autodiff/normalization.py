@@ -65,7 +65,7 @@ def _frozen_batch_norm(op: Builder, node: ir.Node, grad: ir.Value, *_: None) -> 
     ]
 
 
-def _standardized(op: Builder, x: ir.Value, grad: ir.Value, axes: list[int], epsilon: float) -> list[ir.Value]:
+def standardized(op: Builder, x: ir.Value, grad: ir.Value, axes: list[int], epsilon: float) -> list[ir.Value]:
     """Returns (x - mean) / deviation over these axes, and the gradient for x if `grad` is the one for that."""
     centered = op.Sub(x, op.ReduceMean(x, axes))
     deviation = op.Sqrt(op.Add(op.ReduceMean(op.Mul(centered, centered), axes), epsilon))
@@ -77,13 +77,13 @@ def _standardized(op: Builder, x: ir.Value, grad: ir.Value, axes: list[int], eps
 @gradient_rule("InstanceNormalization")
 def _instance_norm(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     x, scale = operands(node, 2)
-    normal, grad_x = _standardized(op, x, grad, list(range(2, op.rank(x))), attribute(node, "epsilon", 1e-5))
+    normal, grad_x = standardized(op, x, grad, list(range(2, op.rank(x))), attribute(node, "epsilon", 1e-5))
     return [op.Mul(grad_x, op.along_channels(scale, x)), op.channel_sum(op.Mul(grad, normal)), op.channel_sum(grad)]
 
 
 @gradient_rule("MeanVarianceNormalization")
 def _mean_variance_norm(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    return _standardized(op, operands(node)[0], grad, list(attribute(node, "axes", [0, 2, 3])), 1e-18)[1:]
+    return standardized(op, operands(node)[0], grad, list(attribute(node, "axes", [0, 2, 3])), 1e-18)[1:]
 
 
 @gradient_rule("LpNormalization")

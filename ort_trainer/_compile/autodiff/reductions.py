@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, constant_axes, gradient_rule, masked, sign
-from ort_trainer._graph import attribute, operands
+from ort_trainer._graph import attribute, constant_of, operands
 from ort_trainer._graph.builder import Builder
 
 
@@ -17,6 +17,8 @@ def _axes(op: Builder, node: ir.Node) -> list[int]:
 
 def _aligned(op: Builder, node: ir.Node, reduced: ir.Value) -> ir.Value:
     """Puts the reduced axes back, at size 1, into a value that is shaped like the node's result."""
+    if attribute(node, "keepdims", 1) and constant_of(operands(node, 2)[1]) is None and reduced.shape is not None:
+        return reduced
     axes = _axes(op, node)
     return op.reshape(reduced, [1 if axis in axes else dim for axis, dim in enumerate(op.dims(operands(node)[0]))])
 

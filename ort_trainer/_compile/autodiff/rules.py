@@ -69,5 +69,7 @@ def unbroadcast(op: Builder, grad: ir.Value, target: ir.Value) -> ir.Value:
         is_one = op.Equal(op.shape(aligned[axis] for axis in undecided), 1)
         # A new first axis is always among them: ONNX Runtime 1.19 takes no axes of an empty tensor for all of them.
         axes = op.Concat([0], op.Compress([axis + 1 for axis in undecided], is_one), axis=0)
-        return op.reshape(op.ReduceSum(op.Unsqueeze(grad, [0]), axes, keepdims=1), wanted)
+        summed = op.ReduceSum(op.Unsqueeze(grad, [0]), axes, keepdims=1)
+        summed.shape = ir.Shape([1, *aligned])
+        return op.reshape(summed, wanted)
     return op.reshape(grad, wanted) if extra else grad

@@ -73,6 +73,7 @@ def _sigmoid(op: Builder, node: ir.Node) -> ir.Value:
 
 RULES: dict[str, Rewrite] = {
     "StopGradient": first_input,
+    "WithZeroSlope": first_input,
     "CustomGradient": lambda op, node: node.inputs[: len(node.outputs)],
     "RecurrentGrad": lambda op, node: node.inputs[-len(node.outputs) :],
     "PaddedEmbedding": lambda op, node: op.Gather(*node.inputs),

@@ -47,6 +47,7 @@ def update_graph(groups: list[TrainedGroup], written: Mapping[str, str], state: 
     totals = {name: Port(Role.GRADIENT, name).name for group in groups for name in group.members}
     stages = UpdateBuilder(op, now | {key: given(key, layout.MODEL + name) for name, key in totals.items()})
     following = _new_buffers(op, {key: given(name, key) for name, key in written.items()}, now)
+    edited = now | following  # an update starts from what the forward pass has made of a weight
     count = op.constant(1)
     closes = op.constant(True, ir.DataType.BOOL)
     if layout.WINDOW_COUNT in now:
@@ -61,7 +62,7 @@ def update_graph(groups: list[TrainedGroup], written: Mapping[str, str], state: 
     is_finite = op.Less(norm, math.inf)
     applies = op.And(closes, is_finite)
     gradients = {name: stages.read(key) for name, key in totals.items()}
-    following |= _choose(op, applies, lambda inner: _updated(inner, groups, now, gradients, norm, divisor), now)
+    following |= _choose(op, applies, lambda inner: _updated(inner, groups, edited, gradients, norm, divisor), edited)
     following[layout.ALL_FINITE] = op.Or(applies, op.And(now[layout.ALL_FINITE], is_finite))
     following[layout.STEP] = op.Add(now[layout.STEP], 1)
     for name, value in following.items():

@@ -139,6 +139,8 @@ class Branching:
             raise
         except Exception:  # the batch that takes this way will raise it
             return False
+        ours.edits_parameters |= theirs.edits_parameters
+        ours.differentiates |= theirs.differentiates
         ours.python.reads.update(theirs.python.reads)
         ours.python.has_custom_backward |= theirs.python.has_custom_backward
         ours.python.records += [record for record in theirs.python.records if record not in ours.python.records]

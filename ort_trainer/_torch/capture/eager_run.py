@@ -16,7 +16,7 @@ from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
 from ort_trainer._torch.capture import kept_sizes, store_search, written_state
 from ort_trainer._torch.capture.ablation import Ablation
-from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState
+from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState, RunAgainError
 from ort_trainer._torch.capture.observed_calls import observe_calls
 from ort_trainer._torch.capture.reference import Reference, named_values
 from ort_trainer._torch.capture.substitution import may_tell_apart
@@ -59,6 +59,8 @@ def observe(
     functional = replace(functional, python=python)
     try:
         seen = observe_calls(functional, inputs, usual, check)
+    except RunAgainError as error:
+        return observe(replace(functional, **error.fields), inputs, usual, check)
     except InputError as error:
         if functional.keeps_parameters or not isinstance(error.__cause__, KeyError | AttributeError):
             raise

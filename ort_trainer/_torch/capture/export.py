@@ -1,6 +1,7 @@
 """Exports a functional model to a forward graph."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -156,6 +157,8 @@ def _trace(
     examples: Sequence[Tensor],
     free_axes: Sequence[Sequence[int]],
 ) -> ForwardGraph:
+    # Copies cost a trace nothing, and it may take a branch that the eager run has not.
+    functional = dataclasses.replace(functional, edits_parameters=True)
     tracer = Tracer(functools.partial(_running_origin, functional.module_state))
     state = {name: tracer.add_input(tensor) for name, tensor in functional.detached_state().items()}
     leaves = {} if functional.caller is None else functional.caller.leaves(examples)
@@ -181,10 +184,11 @@ def _trace(
     split = None
     if functional.caller is not None:
         split, trainable = split_for_caller(functional, tracer, state, inputs, result, outputs)
-    after = {name: tracer.value_of(result.state[name]) for name in state if functional.may_write(name)}
-    written = [name for name, value in after.items() if value is not tracer.value_of(state[name])]
+    written = [
+        name for name in filter(functional.may_write, state) if tracer.is_changed(result.state[name], state[name])
+    ]
     _refuse_written_attributes(functional, written)
-    outputs |= {Port(Role.NEXT, name): after[name] for name in written}
+    outputs |= {Port(Role.NEXT, name): tracer.value_of(result.state[name]) for name in written}
     ports = [Port(Role.STATE, name) for name in state] + [Port(Role.BATCH, index) for index in range(len(inputs))]
     trace = finish(tracer.recorder, [*outputs.values(), *traced.answers])
     batch_types = [value.type for value in trace.inputs[len(state) :]]

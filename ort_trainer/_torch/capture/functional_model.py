@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._base import nesting
-from ort_trainer._base.errors import ConfigError
+from ort_trainer._base.errors import ConfigError, UnsupportedModelError
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.nesting import Layout
-from ort_trainer._engine.frontend import Call
+from ort_trainer._engine.frontend import Call, RequiringGradient
 from ort_trainer._graph.assumptions import Readings
 from ort_trainer._torch.capture.caller import Caller
 from ort_trainer._torch.capture.control_flow import plain_control_flow
@@ -60,6 +60,14 @@ class PythonState:
     tape: Tape | None = None
 
 
+class RunAgainError(UnsupportedModelError):
+    """The forward does something for which its model needs other values in these fields."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(f"The forward needs {', '.join(fields)} in this run, but did not in the first.")
+        self.fields = fields
+
+
 @dataclass
 class Result:
     outputs: list[Tensor]
@@ -87,6 +95,8 @@ class FunctionalModel:
     keep_eval_mode: bool = False
     # The modules keep their own parameters, and only operators get substitutes. See `substitution.may_tell_apart`.
     keeps_parameters: bool = False
+    edits_parameters: bool = False  # then a run has copies of them, as it always has of the buffers
+    differentiates: bool = False  # the forward calls `autograd.grad`, and may ask about state that does not train
     python: PythonState = field(default_factory=PythonState)
     forced: Readings = field(default_factory=dict)  # what the forward is to read from its tensors, whatever they hold
     caller: Caller | None = None  # if the loss is not ours to compute. Then `training` is set, whatever the mode
@@ -111,7 +121,7 @@ class FunctionalModel:
             yield
 
     def may_write(self, name: str) -> bool:
-        return name not in self.module_state.parameters and not self.state[name].requires_grad
+        return self.edits_parameters if name in self.module_state.parameters else not self.state[name].requires_grad
 
     @property
     def unedited_inputs(self) -> frozenset[int]:
@@ -140,13 +150,16 @@ class FunctionalModel:
         if following is None and self.forced:
             following = Forcing(self.module_state, self.forced)
         state = self._with_writable_copied(state)
+        if self.differentiates:
+            untrained = [name for name in state.keys() - self.trainable if self.state[name].requires_grad]
+            state |= {name: state[name].detach().requires_grad_() for name in untrained}
         substitution = Substitution(self.state, state, self.python.requires_grad_read)
         leaves = {} if self.caller is None else self.caller.leaves(inputs)
         inputs = [leaves.get(index, tensor) for index, tensor in enumerate(inputs)]
         inputs = [tensor if index in self.unedited_inputs else tensor.clone() for index, tensor in enumerate(inputs)]
         args, kwargs, *label = nesting.join(
             self.call.layout,
-            iter(inputs),
+            iter(_with_gradients(inputs, self.call.requiring_gradients)),
             lambda name: _private_copy(self.call.arguments[name], substitution.substitutes),
         )
         collector = self._collector()
@@ -281,6 +294,18 @@ def _running_a_model() -> Iterator[None]:
             yield
     finally:
         _running.is_inside = before
+
+
+def _with_gradients(inputs: Sequence[Tensor], requiring: Sequence[RequiringGradient]) -> list[Tensor]:
+    """Makes the batch's tensors require gradients as the user's own do, for `autograd.grad` in the forward."""
+    tensors = list(inputs)
+    for position, first, is_leaf in requiring:
+        if position != first:
+            tensors[position] = tensors[first]
+        else:
+            leaf = tensors[position].detach().requires_grad_()
+            tensors[position] = leaf if is_leaf else leaf.clone()
+    return tensors
 
 
 def _leaves_of(nest: Any) -> dict[int, Any]:

@@ -16,7 +16,7 @@ from ort_trainer._base.errors import InputError, ORTTrainerError
 from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.program import Conditions
 from ort_trainer._torch.capture import store_search, written_state
-from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
+from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, RunAgainError, plain_autograd
 from ort_trainer._torch.capture.global_generators import GlobalGenerators
 from ort_trainer._torch.capture.reference import Reference, take_reference
 from ort_trainer._torch.capture.rehearsal import RehearsingObserver
@@ -100,6 +100,7 @@ class _ObservedCalls:
             if problems := list(generators.problems(observer.draws)):
                 refuse(problems, _spec_augment_advice(functional))
             refuse(_lost_effects(functional, result))
+            _notice_replaced_parameters(functional, result)
             if functional.caller is not None and observer.calls.observes_gradients:
                 refuse([_INNER_GRADIENTS])
             with reads.paused():
@@ -224,8 +225,24 @@ def _lost_effects(functional: FunctionalModel, result: Result) -> Iterator[str]:
         after = result.state[name]
         if not isinstance(after, Tensor) or (after.shape, after.dtype) != (before.shape, before.dtype):
             yield f"the forward gives {name!r} another shape or type. Make it at its final size beforehand."
-        elif name in functional.module_state.parameters and after.data_ptr() != before.data_ptr():
-            yield f"the forward replaces the parameter {name!r}. Do that between steps."
+
+
+def _notice_replaced_parameters(functional: FunctionalModel, result: Result) -> None:
+    """Has the run start again if the forward has set the `.data` of a parameter, or put another in its place."""
+    after = {name: result.state[name] for name in functional.state if name in functional.module_state.parameters}
+    if not functional.edits_parameters:
+        if any(tensor.data_ptr() != functional.state[name].data_ptr() for name, tensor in after.items()):
+            raise RunAgainError(edits_parameters=True)
+        return
+    owners: dict[int, str] = {}
+    refuse(
+        f"the forward makes the parameters {first!r} and {name!r} share their memory. Write one with copy_ instead."
+        for name, tensor in after.items()
+        if tensor.numel() and (first := owners.setdefault(tensor.data_ptr(), name)) != name
+    )
+    # The run's own copy of a trained parameter is no leaf. In PyTorch, no optimizer holds a new one.
+    if replaced := {name for name in functional.trainable.intersection(after) if after[name].is_leaf}:
+        raise RunAgainError(trainable=functional.trainable - replaced)
 
 
 def _has_custom_backward(outputs: Sequence[Tensor]) -> bool:

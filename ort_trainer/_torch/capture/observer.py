@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ort_trainer._graph.passes import refuse
 from ort_trainer._torch.capture.fingerprints import Fingerprints
-from ort_trainer._torch.capture.functional_model import FunctionalModel
+from ort_trainer._torch.capture.functional_model import FunctionalModel, RunAgainError, is_running_a_model
 from ort_trainer._torch.capture.operator_calls import OperatorCall
 from ort_trainer._torch.capture.readings import READERS
 from ort_trainer._torch.compat import storage_address, tree_leaves
@@ -27,15 +27,16 @@ _NO_SOURCES: frozenset[Any] = frozenset()
 READS_INTO_PYTHON = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__float__, Tensor.__int__, Tensor.__array__}
 _OBSERVING_GRADIENTS = {Tensor.register_hook, Tensor.retain_grad}
 _LIFT = torch.ops.aten.lift_fresh.default  # its operand is new, as from torch.tensor
-# These clamp a tensor of their own under no_grad, which their rewrites account for.
-_EXPORTED_WHOLE = (torch.cosine_similarity, torch.nn.functional.gaussian_nll_loss)
+# These edit tensors of their own under no_grad, which their rewrites account for.
+_EXPORTED_WHOLE = (torch.cosine_similarity, torch.nn.functional.gaussian_nll_loss, torch.autograd.grad)
 
 
 class _CallTracker(TorchFunctionMode):
     """Knows the running PyTorch function, and whether values have left their tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, functional: FunctionalModel) -> None:
         super().__init__()
+        self._functional = functional
         self.current: Any = None
         self.has_read_data = False  # into Python
         self.readers: set[CodeType] = set()  # the user's functions that have done so, and their callers
@@ -44,6 +45,8 @@ class _CallTracker(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.current = function
+        if function is torch.autograd.grad and not self._functional.differentiates:
+            raise RunAgainError(differentiates=True)
         self.observes_gradients |= function in _OBSERVING_GRADIENTS
         if function in READERS:
             frame = nearest_user(sys._getframe())
@@ -65,7 +68,7 @@ class Observer(Fingerprints):
     def __init__(self, functional: FunctionalModel, state: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> None:
         super().__init__([*state.values(), *inputs])
         self._functional = functional
-        self.calls = _CallTracker()
+        self.calls = _CallTracker(functional)
         self._is_forward_only = True
         weights = frozenset[Any]([_WEIGHTS])
         self._sources: dict[int, frozenset[Any]] = self._new_table()
@@ -75,6 +78,8 @@ class Observer(Fingerprints):
         self._read_only: dict[int, str] = self._new_table()
         self._read_only |= {storage_address(tensor): name for name, tensor in state.items()}
         self._read_only |= {storage_address(inputs[i]): functional.call.names[i] for i in functional.unedited_inputs}
+        self._parameters = {storage_address(state[name]) for name in functional.module_state.parameters}
+        # For the memory of each tensor that requires a gradient: False for a leaf, which may be edited.
         self._carrying_gradient: dict[int, bool] = self._new_table()
         self._outside: list[weakref.ref[Tensor]] = []
         # Each storage from outside. Once it has been written to, it has a tensor over it and a copy of its old values.
@@ -131,6 +136,8 @@ class Observer(Fingerprints):
             blamed = {source for source in self._sources_of(suspects) if isinstance(source, str)}
             self.failure = self._functional.module_state.running_label(), blamed
             raise
+        if not is_running_a_model() and not self._parameters.isdisjoint(map(storage_address, call.operands)):
+            self._carrying_gradient |= dict.fromkeys(map(storage_address, call.results), False)  # a run's own copy
         for storage in map(storage_address, call.results + call.written):
             self._sources[storage] = self._sources.get(storage, _NO_SOURCES) | sources
         return result
@@ -155,17 +162,19 @@ class Observer(Fingerprints):
             if storage in self._backups:
                 self._outside.append(weakref.ref(tensor))
             if tensor.requires_grad:
-                self._carrying_gradient[storage] = True
+                self._carrying_gradient.setdefault(storage, not tensor.is_leaf or storage in self._backups)
         for tensor in call.written:
             self._inspect_write(tensor)
 
     def _inspect_write(self, tensor: Tensor) -> None:
         storage = storage_address(tensor)
+        if storage in self._parameters:
+            raise RunAgainError(edits_parameters=True)
         if storage in self._read_only:
             self._refuse(f"it edits the parameter {self._read_only[storage]!r} in place. Do that between steps")
         is_recorded = tensor.requires_grad and torch.is_grad_enabled()
         is_excused = is_recorded or not self._is_forward_only or self.calls.current in _EXPORTED_WHOLE
-        if storage in self._carrying_gradient and not is_excused:
+        if self._carrying_gradient.get(storage) and not is_excused:
             self._refuse(
                 "it edits a tensor that carries a gradient in place, under no_grad or through detach() or .data. "
                 "Edit a clone"

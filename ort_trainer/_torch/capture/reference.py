@@ -39,5 +39,7 @@ def named_values(
 ) -> dict[str, Tensor]:
     values = {"the loss" if index == loss else f"output {index}": value for index, value in enumerate(outputs)}
     if functional.training:
-        values |= {f"the buffer {name!r}": tensor for name, tensor in state.items() if functional.may_write(name)}
+        for name in filter(functional.may_write, state):
+            kind = "parameter" if name in functional.module_state.parameters else "buffer"
+            values[f"the {kind} {name!r}"] = state[name]
     return {name: as_real(torch.as_tensor(value).detach().cpu()) for name, value in values.items()}

@@ -15,12 +15,12 @@ from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.compat import redispatch_function, statically_known_true
 from ort_trainer._torch.operators import ctc, losses, markers, packing, recurrent
 
-_NESTED_BACKWARD = "it differentiates inside the forward, which is not built. Train that part in PyTorch"
+_NESTED_BACKWARD = "it calls backward() inside the forward, which is not built. Use torch.autograd.grad there"
 _REFUSED: dict[Any, str] = {
-    **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
+    **dict.fromkeys((torch.autograd.backward, Tensor.backward), _NESTED_BACKWARD),
     Tensor.register_hook: "its gradient hook would never run. Use a torch.autograd.Function instead",
 }
-_DETACHING = {Tensor.detach_, Tensor.data.__set__}  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def is_python_functional(function: Any) -> bool:
@@ -46,18 +46,14 @@ class TrainingSemantics(TorchFunctionMode):
                 return redispatch_function(function, types, args, kwargs)
         if function in _REFUSED:
             self.report(_REFUSED[function])
-        if function == Tensor.data.__set__ and args[0] is args[1]:  # type: ignore[attr-defined]
+        if function == _SET_DATA and args[0] is args[1]:
             return None  # as in a `module.to(dtype)` that has nothing to convert
-        if function in _DETACHING and args[0].requires_grad:
+        if (function is Tensor.detach_ and args[0].requires_grad) or (function == _SET_DATA and not args[0].is_leaf):
             self.report("it detaches or replaces a tensor in place. Write x = x.detach() instead")
         if function in (torch.batch_norm, torch.instance_norm) and not self._batch_statistics:
             has_running_statistics = args[3] is not None
             args = (*args[:5], args[5] and not has_running_statistics, *args[6:])
         return _REWRITES.get(function, function)(*args, **kwargs)
-
-
-def _set_data(x: Tensor, data: Tensor) -> None:
-    x.detach().copy_(data.detach())
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
@@ -142,7 +138,6 @@ def _max_pool1d(
 
 _REWRITES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     **ctc.REWRITES,
     **packing.REWRITES,
     **recurrent.REWRITES,

@@ -1,7 +1,7 @@
 """Reads from a trace what a caller's autograd has to know of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -25,9 +25,9 @@ def split_for_caller(
     caller = functional.caller
     assert caller is not None
     after = enumerate(map(tracer.value_of, result.inputs))
-    edited = {index: value for index, value in after if value is not tracer.value_of(inputs[index])}
+    edited = {index: value for index, value in after if tracer.is_changed(result.inputs[index], inputs[index])}
     outputs |= {Port(Role.OUTPUT, len(result.outputs) + index): value for index, value in edited.items()}
-    reached = _upstream(tracer, outputs.values(), only=lambda value: value.is_differentiable)
+    reached = tracer.recorder.upstream(outputs.values(), only=lambda value: value.is_differentiable)
     functional.python.cut_buffers = _cut_buffers(functional, tracer, state, result, reached)
     differentiable = {int(port.key): value for port, value in outputs.items() if value.is_differentiable}
     split = Split(
@@ -58,9 +58,10 @@ def _cut_buffers(
     """Returns the state whose new value has a gradient. Refuses it if that gradient would come from a later call."""
     before = {name: tracer.value_of(tensor) for name, tensor in state.items()}
     after = {name: tracer.value_of(tensor) for name, tensor in result.state.items()}
-    written = [name for name in state if after[name] is not before[name]]
+    buffers = [name for name in state if name not in functional.module_state.parameters]
+    written = [name for name in buffers if tracer.is_changed(result.state[name], state[name])]
     cut = [name for name in written if after[name].is_differentiable]
-    read = _upstream(tracer, reached, only=lambda _: True) if cut else set()
+    read = tracer.recorder.upstream(reached, only=lambda _: True) if cut else set()
     refuse(
         f"the forward keeps gradients in the buffer {name!r} from one call to the next. Store value.detach(), or pass "
         "that state in and return it."
@@ -68,11 +69,3 @@ def _cut_buffers(
         if not functional.may_write(name) or (name in cut and before[name] in read)
     )
     return cut
-
-
-def _upstream(tracer: Tracer, results: Iterable[Value], only: Callable[[Value], bool]) -> set[Value]:
-    found = set(filter(only, results))
-    for call in reversed(tracer.recorder.calls):
-        if not found.isdisjoint(call.results):
-            found.update(operand for operand in call.operands() if isinstance(operand, Value) and only(operand))
-    return found

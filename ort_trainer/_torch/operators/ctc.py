@@ -54,7 +54,7 @@ class _Alignments(torch.autograd.Function):
         return losses.masked_fill(is_impossible, 0.0 if zero_infinity else math.inf)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         log_probs, classes, is_frame, emissions, ahead, last, skips_out, is_impossible = ctx.saved_tensors
         shares = (ahead + markers.ctc_arrivals(emissions, last, skips_out, True)).softmax(2)
         expected = torch.zeros_like(log_probs).scatter_add(2, classes.expand(shares.shape), shares)

@@ -87,6 +87,15 @@ choose = _define("choose(Tensor flag, Tensor if_true, Tensor if_false) -> Tensor
 # For each frame and state of a CTC alignment, the log-probability of the paths that lead there from `first`.
 ctc_arrivals = _define("ctc_arrivals(Tensor emissions, Tensor first, Tensor skips, bool reverse) -> Tensor", _copy)
 
+# A tensor that has been made to require a gradient. The site sets it apart from others with the same values.
+leaf = _define("leaf(Tensor x, int site) -> Tensor", _copy)
+
+# What `autograd.grad` returns.
+gradients = _define(
+    "gradients(Tensor[] results, Tensor[] seeds, Tensor[] sources, bool create_graph) -> Tensor[]",
+    lambda _, __, sources, ___: [source.clone() for source in sources],
+)
+
 # Stands for the gradient of `result` until autodiff supplies it.
 cotangent = _define("cotangent(Tensor result, int site) -> Tensor", _copy)
 

@@ -33,7 +33,7 @@ class Packing:
         self.count = getattr(batch_sizes, _COUNT)
         self._rows = rows
         self._sequences = torch.arange(self.count)
-        self.lengths = (self._sequences < batch_sizes.unsqueeze(1)).sum(0)
+        self.lengths = (self._sequences < batch_sizes.unsqueeze(1)).long().sum(0)
         times = torch.arange(batch_sizes.shape[0] if steps is None else steps).unsqueeze(1)
         self.is_step = times < self.lengths
         times = (self.lengths - 1 - times if reverse else times) * self.is_step
@@ -60,7 +60,7 @@ def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, T
     following = torch.cat([lengths, lengths.new_ones(1)]).index_select(0, torch.arange(1, count + 1))
     lengths = failing_unless((lengths >= following) & (lengths <= steps), lengths)
     is_step = torch.arange(_as_size(lengths[0])).unsqueeze(1) < lengths
-    batch_sizes = is_step.sum(1)
+    batch_sizes = is_step.long().sum(1)
     setattr(batch_sizes, _COUNT, count)
     places = is_step.flatten().nonzero().flatten()
     compat.assume(places.shape[0] >= 1)

@@ -77,7 +77,7 @@ def _layers(
             outputs.append(output)
             finals.append(final)
         x = torch.cat(outputs, -1)
-    return x, *(torch.stack(states) for states in zip(*finals, strict=True))
+    return x, *(torch.cat([state.unsqueeze(0) for state in states]) for states in zip(*finals, strict=True))
 
 
 def _stack(kind: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:

@@ -150,6 +150,11 @@ def _attach(results: Any, cotangents: Any, arguments: Any, gradients: Any) -> An
     return emit(DOMAIN, "CustomGradient", [*results, *cotangents, *arguments, *gradients], outputs=len(results))
 
 
+def _gradients(results: Any, seeds: Any, sources: Any, create_graph: bool) -> Any:
+    attributes = {"create_graph": int(create_graph)}
+    return emit(DOMAIN, "Gradients", [*results, *seeds, *sources], attributes, outputs=len(sources))
+
+
 _ADDED_PRODUCTS = (aten.addmv.default, aten.addbmm.default, aten.baddbmm.default)
 _INDEXED = (
     aten.gather.default,
@@ -171,6 +176,8 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.stop: lambda x: emit(DOMAIN, "StopGradient", [x])[0],
     markers.cotangent: lambda result, site: emit(DOMAIN, "Cotangent", [result], {"site": site})[0],
     markers.attach: _attach,
+    markers.leaf: lambda x, site: emit(DOMAIN, "StopGradient", [x], {"site": site})[0],
+    markers.gradients: _gradients,
     markers.gate: lambda x, flag, side: emit(DOMAIN, branches.GATE, [x, flag], {"side": int(side)})[0],
     markers.choose: lambda *operands: emit(DOMAIN, branches.CHOOSE, operands)[0],
     markers.batch_norm: lambda *args: emit(DOMAIN, "BatchNormTraining", args[:3], {"epsilon": args[3]}, outputs=3),

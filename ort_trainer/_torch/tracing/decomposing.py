@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators import complex_numbers, doubles, fourier, grouped, spectrograms, stock
+from ort_trainer._torch.operators import complex_numbers, doubles, fourier, grouped, lists, spectrograms, stock
 from ort_trainer._torch.operators.decompositions import DECOMPOSITIONS, PREFER_DECOMPOSITION
 from ort_trainer._torch.operators.translations import TRANSLATIONS
 from ort_trainer._torch.tracing.shapes import product
@@ -30,6 +30,8 @@ def _for_real_numbers(operator: Any) -> list[Callable[..., Any]]:
         return [_squeeze]
     if operator.name() in grouped.DECOMPOSITIONS_BY_NAME:
         return [grouped.DECOMPOSITIONS_BY_NAME[operator.name()]]
+    if operator.name().startswith(lists.PREFIX):
+        return [lists.decomposition_of(operator)]
     ours = [table[operator] for table in (doubles.DECOMPOSITIONS, DECOMPOSITIONS) if operator in table]
     return ours if operator in TRANSLATIONS else [*ours, functools.partial(_unless_translated, operator)]
 

@@ -33,8 +33,7 @@ class Memory:
         self._separate_copies(target.root())
         tracked = target.root(within_autograd=True)
         is_unseen = tracked.parent is not None or not torch.is_grad_enabled()
-        if is_unseen and self.read(target.root()).is_differentiable:
-            raise NotImplementedError("it edits a tensor that carries a gradient in place, without autograd")
+        before = self.read(target.root()) if is_unseen else None
         alias = target
         written = {alias: value}
         while alias.parent is not None:
@@ -46,10 +45,25 @@ class Memory:
             written[alias] = value
         for other in alias.tree():
             other.value = written.get(other)
+        if before is not None and before.is_differentiable:
+            for other in alias.tree():
+                other.value = None
+            alias.value = self.with_gradient_of(before, value)
         if written[tracked].is_differentiable:
             for other in tracked.tree(within_autograd=True):
                 if (tensor := other.tensor()) is not None and not tensor.requires_grad:
                     tensor.requires_grad_()
+
+    def with_gradient_of(self, old: Value, new: Value) -> Value:
+        """Returns a leaf's value after an edit that autograd does not see. Its gradient goes on to the old value."""
+        if old in self._recorder.leaves:  # nothing lies behind it, and the next read makes another
+            return new
+        if not old.is_leaf:
+            raise NotImplementedError("it edits a tensor that carries a gradient in place, without autograd")
+        with torch.enable_grad():
+            edited = self._trace(lambda x, data: data + (x - x.detach()), new_tensor(old), new_tensor(new))
+        edited.is_leaf = True
+        return edited
 
     def _separate_copies(self, root: Alias) -> None:
         """Gives memory of their own to the results of `reshape` and `contiguous` that are copies in PyTorch."""

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.operators import fourier, spectrograms
-from ort_trainer._torch.tracing.layouts import Layouts
+from ort_trainer._torch.tracing.inner_gradients import traced_grad
 from ort_trainer._torch.tracing.symbols import example_of
 from ort_trainer._torch.tracing.tensor import TracedTensor
+from ort_trainer._torch.tracing.tracer import Tracer
 from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, leaves
 
 aten = torch.ops.aten
@@ -26,14 +27,18 @@ _GRADIENT_FUNCTION = object()  # enough for `x.grad_fn is None`
 
 
 class PythonCalls(TorchFunctionMode):
-    def __init__(self, layouts: Layouts) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self._layouts = layouts
+        self._layouts = tracer.layouts
+        self._rewrites: dict[Any, Callable[..., Any]] = _REWRITES | {
+            Tensor.data.__set__: tracer.set_data,  # type: ignore[attr-defined]
+            torch.autograd.grad: functools.partial(traced_grad, tracer),
+        }
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.is_contiguous and isinstance(args[0], TracedTensor):
             args = self._layouts.example(args[0].alias), *args[1:]
-        return _REWRITES.get(function, function)(*args, **(kwargs or {}))
+        return self._rewrites.get(function, function)(*args, **(kwargs or {}))
 
 
 def _tensor(data: Any, **options: Any) -> Tensor:
@@ -100,7 +105,7 @@ def _view(x: Tensor, indices: list[Any]) -> Tensor:
 def _is_leaf(x: Tensor) -> bool:
     """Answers in the place of autograd, which is off."""
     value = x.alias.value if isinstance(x, TracedTensor) else None
-    return not x.requires_grad or (value is not None and (value.is_input or not value.is_differentiable))
+    return not x.requires_grad or (value is not None and (value.is_leaf or not value.is_differentiable))
 
 
 def _as_list(x: Tensor) -> Any:

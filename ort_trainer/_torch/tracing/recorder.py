@@ -1,7 +1,7 @@
 """Records calls on values. It leaves out those that change nothing, and computes those of small constants."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,7 @@ class Recorder:
         self.calls: list[Call] = []
         self.numbers: dict[Call, Any] = {}  # the symbolic number that each call of `item` has given
         self.origin = Origin("the model", False)  # of the calls that come next
+        self.leaves: dict[Value, Value] = {}  # each that the forward has made require a gradient, with its original
         self._inference = Inference(self.symbols)
         self._stopped: dict[Value, Value] = {}
         self._items: dict[Value, Any] = {}
@@ -53,6 +54,7 @@ class Recorder:
 
     def add_input(self, dtype: torch.dtype, shape: Sequence[Size], is_differentiable: bool) -> Value:
         self.inputs.append(Value(self._inference.type_of(dtype, shape), is_differentiable, is_input=True))
+        self.inputs[-1].is_leaf = True
         return self.inputs[-1]
 
     def constant(self, tensor: Tensor) -> Value:
@@ -106,6 +108,21 @@ class Recorder:
         if value not in self._stopped:
             self._stopped[value] = self.record(markers.stop, [value], {}, False)
         return self._stopped[value]
+
+    def new_leaf(self, value: Value) -> Value:
+        site = sum(call.target is markers.leaf for call in self.calls)
+        leaf: Value = self.record(markers.leaf, [value, site], {}, True)
+        leaf.is_leaf = True
+        self.leaves[leaf] = value
+        return leaf
+
+    def upstream(self, results: Iterable[Value], only: Callable[[Value], bool]) -> set[Value]:
+        """Returns the results and all that they are computed from, by way of values that pass the test."""
+        found = set(filter(only, results))
+        for call in reversed(self.calls):
+            if not found.isdisjoint(call.results):
+                found.update(operand for operand in call.operands() if isinstance(operand, Value) and only(operand))
+        return found
 
     def number_in(self, value: Value) -> Any:
         """Returns the only element as a symbolic number."""

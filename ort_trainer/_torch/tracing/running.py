@@ -33,7 +33,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
             numbers_of_data(),
             compat.whole_operators(),
             tracer,
-            PythonCalls(tracer.layouts),
+            PythonCalls(tracer),
         ):
             yield
         tracer.recorder.symbols.raise_if_caught()

@@ -49,9 +49,29 @@ class Tracer(compat.UncompiledDispatchMode):
         """Returns what an operator would read from the tensor now."""
         traced = self._traced(tensor)
         value = self._memory.read(traced.alias)
+        if not value.is_differentiable and traced.requires_grad:
+            value = traced.alias.value = self.recorder.new_leaf(value)
         if value.is_differentiable and not (traced.requires_grad and torch.is_grad_enabled()):
             return self.recorder.without_gradient(value)
         return value
+
+    def is_changed(self, tensor: Tensor, original: Tensor) -> bool:
+        """Tells whether a copy has come to hold other elements than its original."""
+        value = self._memory.read(self._traced(tensor).alias)
+        return self.recorder.leaves.get(value, value) is not self._memory.read(self._traced(original).alias)
+
+    def set_data(self, tensor: Tensor, data: Tensor) -> None:
+        """Does what `tensor.data = data` does: its earlier views keep their values, and it keeps its gradient."""
+        traced = self._traced(tensor)
+        data = data.detach()
+        with torch.enable_grad():
+            old, new = self.value_of(traced), self.value_of(data)
+        if new is self.recorder.without_gradient(old):  # as `Module.to` does, if it has nothing to convert
+            return
+        edited = new_tensor(self._memory.with_gradient_of(old, new)) if traced.requires_grad else self._traced(data)
+        requires_grad = traced.requires_grad
+        traced.become(edited)
+        traced.requires_grad_(requires_grad)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

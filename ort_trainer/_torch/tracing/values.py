@@ -28,6 +28,7 @@ class Value:
     is_differentiable: bool = False
     constant: torch.Tensor | None = None
     is_input: bool = False
+    is_leaf: bool = False  # to autograd: an input, or what has been made to require a gradient
 
 
 class Number(Value):

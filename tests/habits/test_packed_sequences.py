@@ -1,0 +1,76 @@
+"""Packed sequences and projecting LSTMs against PyTorch's."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import rnn
+
+from tests.habits.ways_in import each_way, in_module, in_trainer
+from tests.support import Lambda
+
+LENGTHS = [3, 6, 3], [1, 2, 5, 2], [4], [1, 1]
+
+
+def batch(lengths, spare=1):
+    shape = len(lengths), max(lengths) + spare
+    return torch.randn(*shape, 4), torch.tensor(lengths), torch.randint(4, shape)
+
+
+def weighed(*tensors):
+    """A sum that tells the places of the elements apart."""
+    return sum((x.flatten() * torch.arange(x.numel()).sin()).sum() for x in tensors)
+
+
+def tagger(model, x, lengths, tags):
+    packed = rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+    first = x[:, 0, :3].expand(4, -1, -1).contiguous()
+    packed, (hidden, cell) = model.lstm(packed, (model.start * first, first.cos()))
+    packed, last = model.gru(packed)
+    packed, state = model.relu(packed._replace(data=packed.data.tanh()))
+    packed_tags = rnn.pack_padded_sequence(tags, lengths, batch_first=True, enforce_sorted=False)
+    padded, found = rnn.pad_packed_sequence(packed, padding_value=0.5)
+    return F.cross_entropy(packed.data, packed_tags.data) + weighed(hidden, cell, last, state, padded / found[:, None])
+
+
+@each_way
+def test_layers_of_each_kind_with_one_build(train):
+    layers = {
+        "lstm": nn.LSTM(4, 3, 2, bidirectional=True),
+        "gru": nn.GRU(6, 2, bias=False, bidirectional=True),
+        "relu": nn.RNN(4, 4, nonlinearity="relu"),
+    }
+    train(Lambda(tagger, start=torch.randn(3), **layers), list(map(batch, LENGTHS)))
+
+
+@pytest.mark.parametrize("train", [in_trainer, in_module])
+def test_a_packed_sequence_in_the_batch(train):
+    def forward(model, packed, target):
+        packed, (hidden, _) = model.lstm(packed)
+        return weighed(rnn.pad_packed_sequence(packed)[0]) + F.mse_loss(hidden[-1], target)
+
+    sequences = [[torch.randn(length, 4) for length in lengths] for lengths in LENGTHS]
+    batches = [(rnn.pack_sequence(rows, enforce_sorted=False), torch.randn(len(rows), 3)) for rows in sequences]
+    train(Lambda(forward, lstm=nn.LSTM(4, 3, bidirectional=True)), batches)
+
+
+def test_a_list_of_sequences():
+    def forward(model, *sequences):
+        packed = rnn.pack_sequence([model.table(ids) for ids in sequences], enforce_sorted=False)
+        return weighed(model.gru(packed)[1], *rnn.unpack_sequence(packed))
+
+    batches = [[torch.randint(5, (length,)) for length in lengths] for lengths in ([2, 5, 3], [6, 2, 4], [3, 3, 7])]
+    in_trainer(Lambda(forward, table=nn.Embedding(5, 4), gru=nn.GRU(4, 3)), batches)
+
+
+@each_way
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_an_lstm_with_a_projection(train):
+    def forward(model, x, lengths, _):
+        output, state = model.lstm(x)
+        packed = rnn.pack_padded_sequence(output, lengths, batch_first=True, enforce_sorted=False)
+        packed, final = model.second(packed, tuple(part[:1] for part in state))
+        return weighed(output, packed.data, *state, *final)
+
+    lstm = nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3)
+    train(Lambda(forward, lstm=lstm, second=nn.LSTM(6, 5, bias=False, proj_size=3)), list(map(batch, LENGTHS)))
