@@ -79,6 +79,13 @@ def test_the_torch_compile_guide():
     assert names["output"].grad_fn.name() == "ORTModuleFunctionBackward"
 
 
+def test_the_branches_guide():
+    names = run(*examples(GUIDES / "branches.md"))
+    with pytest.raises(ValueError, match="a broken sample"):
+        names["trainer"].train_step(names["x"] * torch.nan, names["x"])
+    assert names["trainer"].train_step_info.step == 10
+
+
 def test_the_optimizers_guide():
     names = run_guide("optimizers.md")
     info = names["trainer"].train_step_info

@@ -157,6 +157,19 @@ def test_a_language_model_takes_one_token_and_no_labels(rows, use_cache, names, 
         torch.testing.assert_close(run(**feeds), {"logits": model.eval()(**feeds).logits})
 
 
+def test_an_encoder_decoder_model_takes_its_decoders_input_for_the_labels(tmp_path):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0))
+    trainer = ORTTrainer(model, optim_config=optim.SGDConfig())
+    trainer.eval_step(input_ids=torch.randint(20, (2, 5)), labels=torch.tensor([[3, 4, 5], [6, 7, -100]]))
+    run, _ = exported(trainer, tmp_path)
+    for rows, tokens in (1, 1), (3, 1), (3, 4):
+        feeds = {"input_ids": torch.randint(20, (rows, 6)), "decoder_input_ids": torch.randint(20, (rows, tokens))}
+        torch.testing.assert_close(run(**feeds)["logits"], model.eval()(**feeds).logits)
+
+
 @pytest.mark.parametrize(
     "longer", [lambda scores, mask: scores * 2, lambda scores, mask: scores * mask[..., None]], ids=["always", "padded"]
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from ort_trainer import InputError, ORTModule, ORTTrainer, UnsupportedModelError
+from tests.bundle.bundles import Runner
 from tests.live.twin import counted_builds
 from tests.support import Lambda, assert_identical
 
@@ -74,23 +76,31 @@ def of_item(index):
     return not torch.rand(1).item() <= 0.8 - index / 20
 
 
+def assert_follows_its_paths(ours, our_step, steps, tolerance=1e-4):
+    """Returns, for each step, which layers it has dropped."""
+    theirs = Stack(None, ours.shortcut)
+    their_step = own_loop(theirs)
+    close = functools.partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance, check_device=False)
+    paths = []
+    for step in range(steps):
+        x = torch.randn(8 + step % 3, 4)
+        before = ours.calls()
+        loss = our_step(x)
+        paths.append((ours.calls() == before).tolist())
+        theirs.is_dropped = paths[-1].__getitem__
+        close(loss, their_step(x))
+    close(ours.state_dict(), theirs.state_dict())
+    return paths
+
+
 @pytest.mark.parametrize(
     ("way_in", "is_dropped", "shortcut"),
     [("trainer", of_tensor, None), ("trainer", of_item, torch.tanh), ("module", of_tensor, torch.tanh)],
 )
 def test_one_build_takes_every_path(way_in, is_dropped, shortcut):
-    ours, theirs = Stack(is_dropped, shortcut), Stack(None, shortcut)
-    our_step, their_step = STEPS[way_in](ours), own_loop(theirs)
-    paths = []
+    ours = Stack(is_dropped, shortcut)
     with counted_builds() as built:
-        for step in range(25):
-            x = torch.randn(8 + step % 3, 4)
-            before = ours.calls()
-            loss = our_step(x)
-            paths.append((ours.calls() == before).tolist())
-            theirs.is_dropped = paths[-1].__getitem__
-            torch.testing.assert_close(loss, their_step(x), rtol=1e-4, atol=1e-5)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-4)
+        paths = assert_follows_its_paths(ours, STEPS[way_in](ours), steps=25)
     assert len(built) == 1
     assert len(set(map(tuple, paths))) > 12
     assert 0.2 < torch.tensor(paths).float().mean() < 0.55
@@ -125,6 +135,17 @@ def test_a_resumed_run_drops_the_same_layers(tmp_path):
     trainers[1].load_checkpoint(tmp_path / "run.ckpt")
     assert_identical(*([trainer.train_step(x) for _ in range(5)] for trainer in trainers))
     assert_identical(first.state_dict(), second.state_dict())
+
+
+def test_a_bundle_drops_the_same_layers(tmp_path):
+    model, x = Stack(of_tensor), torch.randn(8, 4)
+    trainer = ORTTrainer(model, optim_config=torch.optim.SGD(model.parameters(), lr=0.01))
+    trainer.train_step(x)
+    with pytest.warns(UserWarning, match="branches on the values"), pytest.warns(UserWarning, match="decay still"):
+        trainer.export_training_bundle(tmp_path / "bundle")
+    runner = Runner(tmp_path / "bundle")
+    for _ in range(4):
+        assert runner.step(x) == pytest.approx(trainer.train_step(x).item(), rel=1e-4)
 
 
 def test_a_sequence_to_sequence_model_with_layer_drop():

@@ -137,8 +137,9 @@ class BundleExport:
         if train_state.scaling.is_mixed or device.name != HOST or train_state.ranks.size > 1:
             return
         _, outcome = self._programs.run(batch, True, train_state.training_conditions())
+        reached = {name: tensor.numpy() for name, tensor in outcome.gradients.items()}  # layer drop may skip some
         gaps = {
-            name: float(np.linalg.norm(arrays[Port(Role.GRADIENT, name).name] - outcome.gradients[name].numpy()))
+            name: float(np.linalg.norm(arrays[Port(Role.GRADIENT, name).name] - reached.get(name, 0)))
             for name in gradient.trained
         }
         is_close = math.hypot(*gaps.values()) <= _TOLERANCE * outcome.gradient_norm + 1e-6

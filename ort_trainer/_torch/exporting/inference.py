@@ -32,6 +32,7 @@ from ort_trainer._torch.exporting.single_tokens import admits, find_right_sizes,
 _Batch = tuple[Call, list[Tensor]]
 
 _NONE = Constant(type(None), None)
+_LABELS, _DECODER_INPUT = "labels", "decoder_input_ids"
 
 
 class NeedsMoreSamplesError(UnsupportedModelError):
@@ -89,8 +90,22 @@ def without_labels(functional: FunctionalModel, inputs: list[Tensor]) -> _Batch:
     if functional.loss_fn is not None or not (losses := _losses(functional, (call, inputs))):
         return call, inputs
     # The label is the argument without which the model runs, but gives no loss. Of several, the graph has to tell.
-    found = [batch for batch in _omissions(call, inputs) if _is_gone(losses, _losses(functional, batch))]
-    return found[0] if len(found) == 1 else (call, inputs)
+    for candidates in (_omissions(call, inputs), _with_decoder_inputs(call, inputs)):
+        if found := [batch for batch in candidates if _is_gone(losses, _losses(functional, batch))]:
+            return found[0] if len(found) == 1 else (call, inputs)
+    return call, inputs
+
+
+def _with_decoder_inputs(call: Call, inputs: list[Tensor]) -> Iterator[_Batch]:
+    """Yields the batch with the decoder's own input in the place of the labels, from which T5 and its like make it."""
+    positional, keywords = parts_of(call)
+    assert isinstance(keywords, Container) and keywords.keys is not None
+    if _LABELS not in keywords.keys or _LABELS not in call.names or _DECODER_INPUT in keywords.keys:
+        return
+    renamed = {_LABELS: _DECODER_INPUT}
+    keywords = keywords._replace(keys=tuple(renamed.get(str(key), key) for key in keywords.keys))
+    tokens = [x.clamp(min=0) if name == _LABELS else x for name, x in zip(call.names, inputs, strict=True)]  # no -100
+    yield _with_parts(call, (positional, keywords), tuple(renamed.get(name, name) for name in call.names)), tokens
 
 
 def _with_parts(call: Call, parts: Sequence[Layout], names: tuple[str, ...]) -> Call:
