@@ -7,6 +7,7 @@ import math
 
 import onnx_ir as ir
 
+from ort_trainer._compile.grid_samples import as_gathers
 from ort_trainer._graph import attribute, constant_of, is_used, operands, passes, traits
 from ort_trainer._graph.builder import INT64, Builder
 from ort_trainer._onnx.einsum import as_products
@@ -19,8 +20,10 @@ def to_usual_forms(model: ir.Model) -> None:
     rules: dict[str, passes.Rewrite] = {
         **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _automatic_padding),
         **dict.fromkeys(traits.RECURRENCES, usual_layers),
+        "AffineGrid": _affine_grid,
         "ConvTranspose": _transposed_padding,
         "Einsum": as_products,
+        "GridSample": as_gathers,
         "NegativeLogLikelihoodLoss": lambda op, node: _likelihood_as_in(op, node, operands(node)[0]),
         "Resize": _resize_of_all_axes,
         "SoftmaxCrossEntropyLoss": _cross_entropy,
@@ -112,6 +115,21 @@ def _resize_of_all_axes(op: Builder, node: ir.Node) -> ir.Value | None:
     else:
         scales = op.ScatterElements(op.constant([1] * op.rank(x), scales.dtype), axes, scales)
     return op.Resize(x, None, scales, sizes, **_without(node, "axes"))
+
+
+def _affine_grid(op: Builder, node: ir.Node) -> ir.Value:
+    theta, size = operands(node)
+    rank = op.rank(node.outputs[0]) - 2
+    columns = op.Unsqueeze(op.swap(theta, 1, 2), list(range(2, 2 + rank)))
+    grid = op.Gather(columns, op.constant(rank), axis=1)
+    for axis in range(rank):
+        steps = op.cast(op.Gather(size, 2 + axis), theta.dtype)
+        last = op.Sub(steps, 1.0)
+        centered = op.Sub(op.Mul(op.Range(0.0, steps, 1.0), 2.0), last)
+        line = op.Div(centered, op.Max(last, 1.0) if attribute(node, "align_corners", 0) else steps)
+        line = op.Unsqueeze(line, list(range(1, 1 + rank - axis)))
+        grid = op.Add(grid, op.Mul(line, op.Gather(columns, op.constant(rank - 1 - axis), axis=1)))
+    return grid
 
 
 def _cross_entropy(op: Builder, node: ir.Node) -> list[ir.Value]:

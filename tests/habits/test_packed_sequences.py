@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
 
+from ort_trainer import InputError
 from tests.habits.ways_in import each_way, in_module, in_trainer
 from tests.support import Lambda
 
@@ -41,6 +42,27 @@ def test_layers_of_each_kind_with_one_build(train):
         "relu": nn.RNN(4, 4, nonlinearity="relu"),
     }
     train(Lambda(tagger, start=torch.randn(3), **layers), list(map(batch, LENGTHS)))
+
+
+def encoder(model, x, lengths, _):
+    packed, last = model.layer(rnn.pack_padded_sequence(x.transpose(0, 1), lengths))
+    padded, _ = rnn.pad_packed_sequence(packed, batch_first=True, total_length=x.shape[1])
+    return F.mse_loss(padded, x) + F.mse_loss(last[0], x[:, 0])
+
+
+def test_sorted_lengths_and_total_length():
+    batches = [batch(sorted(lengths, reverse=True), spare) for spare, lengths in enumerate(LENGTHS[:2])]
+    trainer = in_trainer(Lambda(encoder, layer=nn.RNN(4, 4)), batches)
+    for lengths, message in ([2, 3], "sorted in decreasing order"), ([2, 0], "greater than 0"):
+        with pytest.raises(InputError, match=message):
+            trainer.train_step(*batch(lengths))
+
+
+def test_lengths_as_a_list():
+    def forward(model, x, lengths, tags):
+        return encoder(model, x, lengths.tolist(), tags)
+
+    in_trainer(Lambda(forward, layer=nn.GRU(4, 4)), [batch(lengths) for lengths in ([5, 2, 1], [3, 3, 3], [7, 4, 4])])
 
 
 @pytest.mark.parametrize("train", [in_trainer, in_module])

@@ -15,6 +15,7 @@ from ort_trainer._torch.operators import (
     elementary,
     embeddings,
     fourier,
+    grids,
     grouped,
     indexing,
     losses,
@@ -106,6 +107,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **clamping.DECOMPOSITIONS,
     **complex_numbers.DECOMPOSITIONS,
     **elementary.DECOMPOSITIONS,
+    **grids.DECOMPOSITIONS,
     **grouped.DECOMPOSITIONS,
     **embeddings.DECOMPOSITIONS,
     **fourier.DECOMPOSITIONS,
@@ -119,10 +121,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **reductions.DECOMPOSITIONS,
     **resizing.DECOMPOSITIONS,
     **spectrograms.DECOMPOSITIONS,
-    **{
-        operator: clamping.with_flat_clamps(decomposition_table[operator])
-        for operator in (aten.grid_sampler_2d.default, aten.multi_margin_loss.default)
-    },
+    aten.multi_margin_loss.default: clamping.with_flat_clamps(decomposition_table[aten.multi_margin_loss.default]),
     **{operator: functools.partial(sample, _marked_draw) for operator, sample in randomness.SAMPLERS.items()},
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _group_norm,
@@ -148,8 +147,6 @@ PREFER_DECOMPOSITION = (
     aten.dropout.default,
     aten.roll.default,
     aten.pixel_unshuffle.default,
-    aten.grid_sampler.default,
-    aten.grid_sampler_2d.default,
     # These would use running statistics in training mode.
     aten.native_batch_norm.default,
     aten._native_batch_norm_legit.default,

@@ -29,7 +29,7 @@ def _arange(start: Any, end: Any, step: Any = 1, dtype: int = NO_DTYPE, **_: Any
     return op.Cast(values, to=ir.DataType.FLOAT if dtype == NO_DTYPE else dtype)
 
 
-def _linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+def linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     """Returns the points, rounded where PyTorch's kernel rounds, since they are often cut to indices."""
     dtype = dtype or torch.get_default_dtype()
     step_type = dtype if dtype.is_floating_point else torch.float64
@@ -71,7 +71,7 @@ _FILLS = {
 }
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.linspace.default: _linspace,
+    aten.linspace.default: linspace,
     aten.eye.default: _eye,
     aten.eye.m: _eye,
 }
