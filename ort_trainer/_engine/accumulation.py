@@ -26,12 +26,12 @@ class Accumulator:
         self.sums: dict[str, TensorRef] = {}
         self.norm_bound = 0.0  # the sum of their norms, which the norm of `sums` cannot exceed
 
-    def add(self, gradients: Gradients, norm: float) -> None:
+    def add(self, gradients: Gradients, norm: float, varies: bool = False) -> None:
         """Takes in a micro-batch. From one whose norm is not finite, they are only counted."""
         self.nonfinite |= not math.isfinite(norm)
         if not self.nonfinite:
             totals = [self.sum_for(name, gradient) for name, gradient in gradients.items()]
-            self._into_sums.add(totals, list(gradients.values()))
+            self._into_sums.add(totals, list(gradients.values()), varies)
             self.norm_bound += norm
         self.count += 1
 
@@ -44,10 +44,10 @@ class Accumulator:
             self._device.fill(self.sums[name], 0)
         return self.sums[name]
 
-    def add_to(self, gradients: Gradients) -> dict[str, TensorRef]:
+    def add_to(self, gradients: Gradients, varies: bool = False) -> dict[str, TensorRef]:
         """Adds the sums to these gradients, and keeps them as they are. Returns the total for each weight of either."""
         if names := shared_names(gradients, self.sums):
-            self._into_gradients.add([gradients[name] for name in names], [self.sums[name] for name in names])
+            self._into_gradients.add([gradients[name] for name in names], [self.sums[name] for name in names], varies)
         return {**self.sums, **gradients}
 
 

@@ -71,8 +71,9 @@ class Replicas:
 
         Returns whether the gradients of all ranks are finite, and whether those buffers are.
         """
-        own = math.isfinite(outcome.gradient_norm), outcome.buffers_finite
+        own = math.isfinite(outcome.gradient_norm), outcome.buffers_finite, outcome.varies
         statuses = self.sync(MessageKind.TRAIN_STEP, rank_state, accumulator, own, outcome.buffers)
+        outcome.varies = any(status[2] for status in statuses)  # so that all ranks round their update alike
         buffers_finite = bool(statuses[0][1])
         if buffers_finite:
             buffers = {name: self._refs[name] for name in self.shared_buffers}
@@ -107,12 +108,12 @@ class Replicas:
                 self._compare(unshared, leftovers, any_has_loaded)
         return [message[end:] for message in messages]
 
-    def all_reduce(self, gradients: Gradients, accumulator: Accumulator) -> Gradients:
+    def all_reduce(self, gradients: Gradients, accumulator: Accumulator, varies: bool) -> Gradients:
         """Returns the sums over all ranks of these gradients and the accumulated ones, which stay as they are."""
         buckets = self._buckets
         buckets.take(gradients)
         earlier = {name: buckets.gradients[name] for name in self._fitting(accumulator.sums)}
-        accumulator.add_to(earlier)
+        accumulator.add_to(earlier, varies)
         return buckets.all_reduce(self.ranks, gradients.keys() | earlier.keys())
 
     def exchange_shards(self, updated: Collection[str]) -> None:

@@ -179,7 +179,7 @@ class TrainState:
         if warning is not None:
             warn(warning, RuntimeWarning)
         self._updater.check_state()
-        self.accumulator.add(outcome.gradients, outcome.gradient_norm if is_finite else math.nan)
+        self.accumulator.add(outcome.gradients, outcome.gradient_norm if is_finite else math.nan, outcome.varies)
         self.info.all_finite &= is_finite
 
     def _totals(self, last: Outcome | None, groups: Groups, settings: StepSettings) -> Totals | None:
@@ -187,21 +187,24 @@ class TrainState:
         accumulator = self.accumulator
         if accumulator.nonfinite:
             return None
-        totals = Totals({}, 0.0) if last is None else Totals(last.gradients, last.gradient_norm, read=last.state)
+        totals = Totals({}, 0.0)
+        if last is not None:
+            totals = Totals(last.gradients, last.gradient_norm, read=last.state, varies=last.varies)
         if self._replicas is not None:
-            totals.gradients = self._replicas.all_reduce(totals.gradients, accumulator)
-            totals.norm = self._updater.norm_of(totals.gradients)
+            totals.gradients = self._replicas.all_reduce(totals.gradients, accumulator, totals.varies)
+            totals.norm = self._updater.norm_of(totals)
             if _lowest_limit(groups, settings) != math.inf:
                 # All scale by the norm of rank 0, since a GPU rounds it differently each time.
                 totals.norm = self.ranks.poll(totals.norm)[0][0]
         elif accumulator.count:
             norm_bound = accumulator.norm_bound + (0.0 if last is None else last.gradient_norm)
-            if norm_bound < _SAFE_NORM and self._updater.can_fuse(groups):  # so no warning can be due
+            is_safe = norm_bound < _SAFE_NORM  # so no warning can be due
+            if is_safe and not totals.varies and self._updater.can_fuse(groups):
                 totals.sums = accumulator.sums
                 totals.norm = None
             else:
-                totals.gradients = accumulator.add_to(totals.gradients)
-                totals.norm = self._updater.norm_of(totals.gradients)
+                totals.gradients = accumulator.add_to(totals.gradients, totals.varies)
+                totals.norm = self._updater.norm_of(totals)
         return totals
 
     def _close(

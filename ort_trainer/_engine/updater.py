@@ -31,6 +31,7 @@ class Totals:
     sums: Gradients | None = None
     # The state that the step has just read, if there was a step. It is a new object whenever a weight has moved.
     read: object = None
+    varies: bool = False  # see `Outcome`
 
 
 def clipping_for(group: Group, settings: StepSettings) -> Clipping | None:
@@ -67,8 +68,8 @@ class Updater:
                 if key != STEP and not fits:
                     raise ConfigError(f"The optimizer's {key!r} for {name!r} does not fit the weight. Make a new one.")
 
-    def norm_of(self, gradients: Gradients) -> float:
-        return self._programs.norm(gradients)
+    def norm_of(self, totals: Totals) -> float:
+        return self._programs.norm(totals.gradients, totals.varies)
 
     def can_fuse(self, groups: Groups) -> bool:
         """Tells whether `apply` can add sums and measure the norm itself."""
@@ -141,7 +142,7 @@ class _Plan:
         self._refs = weights.refs()
         self._algorithms = algorithms
         self._clips = clips or [False] * len(groups)
-        self._inputs = totals.gradients, totals.sums and dict(totals.sums), algorithms, clips
+        self._inputs = totals.gradients, totals.sums and dict(totals.sums), totals.varies, algorithms, clips
         self._read = totals.read
         self._starts_momentum = False
         self._updated: list[TensorRef] = []
@@ -151,7 +152,7 @@ class _Plan:
         self._with_rows = [subgroup for subgroup in self._subgroups if subgroup.rows]
         self._tensors, spec = self._specify(totals, gradients)
         self._mark_written = weights.device.write_marker(self._updated)
-        self.program = programs.program_for(spec)
+        self.program = programs.program_for(spec, totals.varies)
         # Nothing can fail from here on, so the optimizer may have its new entries.
         for name, entries in self._new_entries.items():
             self._optimizer.update_state(name, entries)
@@ -161,7 +162,7 @@ class _Plan:
         return self._optimizer.has_watched_state() and self._weights.refs() is self._refs
 
     def serves(self, totals: Totals, algorithms: list[Algorithm], clips: list[bool] | None) -> bool:
-        if self._starts_momentum or (totals.gradients, totals.sums, algorithms, clips) != self._inputs:
+        if self._starts_momentum or (totals.gradients, totals.sums, totals.varies, algorithms, clips) != self._inputs:
             return False
         has_same_read = totals.read is not None and totals.read is self._read  # which spares a look at each weight
         if not (self._optimizer.has_watched_state() if has_same_read else self.has_current_memory()):

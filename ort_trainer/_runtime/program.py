@@ -54,6 +54,7 @@ class Outcome:
     buffers_finite: bool
     state: Mapping[str, TensorRef]  # what the run has read
     miss: Miss | None = None  # if the graph has the wrong side of a branch. Then nothing else in here is right
+    varies: bool = False  # whether the next run of the same program may reach other weights
 
 
 class Program:
@@ -211,7 +212,8 @@ class _BoundStep:
             norm = exact_norm(self._gradients.values(), self._device)
         gradients = self._reached_gradients() if self._optional else self._gradients
         miss = find_miss(self._assumptions, self._answers.tolist()) if self._assumptions else None
-        return Outcome(outputs, gradients, norm, self._buffers, not self._buffer_faults, self._state, miss)
+        are_finite = not self._buffer_faults
+        return Outcome(outputs, gradients, norm, self._buffers, are_finite, self._state, miss, bool(self._optional))
 
     def _reached_gradients(self) -> Mapping[str, TensorRef]:
         absent = unreached(self._optional, self._reached)

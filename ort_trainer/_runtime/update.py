@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import exact_norm, has_doubles
 
 _MAX_PROGRAMS = 8
+_MAX_PIECES = 64
 
 _shape = attrgetter("shape")
 _dtype = attrgetter("dtype")
@@ -66,26 +67,65 @@ class UpdateProgram:
                 self._session.release(name)
 
 
+class PiecewiseProgram:
+    """Runs a spec one weight at a time. Its pieces serve any set of weights, where a whole program serves only one."""
+
+    def __init__(self, piece_for: Callable[[UpdateSpec], UpdateProgram], spec: UpdateSpec) -> None:
+        assert not any(group.clips for group in spec.groups)
+
+        def piece(positions: Sequence[int], **stages: Any) -> UpdateSpec:
+            types = tuple(spec.types[position] for position in positions) if spec.types else ()
+            return UpdateSpec(tuple(spec.shapes[position] for position in positions), types=types, **stages)
+
+        self._piece_for = piece_for
+        # Each piece has the positions of its tensors, and of its group if it has one.
+        self._pieces: list[tuple[UpdateSpec, Sequence[int], list[int]]] = []
+        self._pieces += [(piece(pair, accumulated=((0, 1),)), pair, []) for pair in spec.accumulated]
+        self._pieces += [(piece([position], measured=(0,)), [position], []) for position in spec.measured]
+        for index, group in enumerate(spec.groups):
+            for row in group.rows:
+                alone = group._replace(rows=(tuple(range(len(row))),))
+                self._pieces.append((piece(row, groups=(alone,)), row, [index]))
+
+    def run(self, tensors: tuple[TensorRef, ...], scalars: Sequence[Mapping[str, float]] = ()) -> float:
+        programs = [self._piece_for(spec) for spec, _, _ in self._pieces]  # all compile before anything changes
+        norms = [
+            program.run(tuple(tensors[position] for position in positions), [scalars[index] for index in groups])
+            for program, (_, positions, groups) in zip(programs, self._pieces, strict=True)
+        ]
+        for program in set(programs):
+            program.release()
+        return math.hypot(*norms)
+
+    def release(self) -> None:
+        """Does nothing, since no piece keeps its tensors."""
+
+
 class UpdatePrograms:
     """Keeps the programs that were used last. Each stays bound to the tensors of its last run."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.program_for = functools.lru_cache(_MAX_PROGRAMS)(functools.partial(UpdateProgram, device))
+        self._whole_for = functools.lru_cache(_MAX_PROGRAMS)(functools.partial(UpdateProgram, device))
+        self._piece_for = functools.lru_cache(_MAX_PIECES)(functools.partial(UpdateProgram, device))
 
-    def add(self, totals: Sequence[TensorRef], addends: Sequence[TensorRef]) -> None:
+    def program_for(self, spec: UpdateSpec, varies: bool = False) -> UpdateProgram | PiecewiseProgram:
+        """`varies` says that the next step may have other weights, as with layer drop."""
+        return PiecewiseProgram(self._piece_for, spec) if varies else self._whole_for(spec)
+
+    def add(self, totals: Sequence[TensorRef], addends: Sequence[TensorRef], varies: bool = False) -> None:
         """Adds each addend to the total at its position."""
         tensors = *totals, *addends
         pairs = tuple(enumerate(range(len(totals), len(tensors))))
         spec = UpdateSpec(tuple(map(_shape, tensors)), accumulated=pairs, types=tuple(map(_dtype, tensors)))
-        self.program_for(spec).run(tensors)
+        self.program_for(spec, varies).run(tensors)
 
-    def norm(self, gradients: Mapping[str, TensorRef]) -> float:
+    def norm(self, gradients: Mapping[str, TensorRef], varies: bool = False) -> float:
         """Returns the joint norm, which is finite if all gradients are."""
         # In the order of the names, so that the rounding does not depend on which gradient came first.
         tensors = tuple(map(gradients.__getitem__, sorted(gradients)))
         if has_doubles(tensors):
             return exact_norm(tensors, self._device)
         spec = UpdateSpec(tuple(map(_shape, tensors)), measured=tuple(range(len(tensors))))
-        norm = self.program_for(spec).run(tensors)
+        norm = self.program_for(spec, varies).run(tensors)
         return norm if math.isfinite(norm) else exact_norm(tensors, self._device)

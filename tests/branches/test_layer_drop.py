@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ort_trainer import InputError, ORTModule, ORTTrainer, UnsupportedModelError
+from ort_trainer._runtime import update
 from tests.bundle.bundles import Runner
 from tests.live.twin import counted_builds
 from tests.support import Lambda, assert_identical
@@ -104,6 +105,31 @@ def test_one_build_takes_every_path(way_in, is_dropped, shortcut):
     assert len(built) == 1
     assert len(set(map(tuple, paths))) > 12
     assert 0.2 < torch.tensor(paths).float().mean() < 0.55
+
+
+def test_windows_clipping_and_a_rate_that_varies(native):
+    """Neither the step nor the update is compiled again for each path."""
+    ours = Stack(lambda _: torch.rand([]) < ours.rate / 2)
+    theirs = Stack(None)
+    optimizer = adamw(theirs)
+    options = {"batch": {"gradient_accumulation_steps": 2}, "utils": {"max_grad_norm": 0.1}}
+    trainer = ORTTrainer(ours, optim_config=adamw(ours), options=options)
+    with (
+        counted_builds() as built,
+        mock.patch.object(update, "compile_update", wraps=update.compile_update) as compiled,
+    ):
+        for step in range(30):
+            x, before, ours.rate = torch.randn(8, 4), ours.calls(), 0.8 + step / 100
+            trainer.train_step(x)
+            theirs.is_dropped = (ours.calls() == before).tolist().__getitem__
+            (theirs(x) / 2).backward()
+            if step % 2:
+                nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-4)
+    assert len(built) == 2  # the second takes the rate as an input
+    assert compiled.call_count <= 4 * 3  # four stages, for three shapes
 
 
 def test_a_skipped_layer_does_not_run():

@@ -114,6 +114,35 @@ def test_weights_that_one_rank_or_none_uses_and_freezing_in_a_window():
     assert run_ranks(2, branches) == [None, None]
 
 
+def dropped_layers(rank, size):
+    def forward(m, x):
+        ran = x.new_zeros(3)
+        for index, layer in enumerate(m.layers):
+            if torch.rand([]) > 0.6:
+                x = x + layer(x)
+                ran[index] = 1
+        return m.head(x), ran
+
+    def first_weights():
+        return torch.stack([layer[0].weight.detach() for layer in model.layers])
+
+    model = Lambda(forward, layers=nn.ModuleList(mlp(6, 6) for _ in range(3)), head=mlp())
+    trainer = trainer_for(model, loss_fn=lambda outputs, y: F.cross_entropy(outputs[0], y), utils={"seed": 1})
+    seen = []
+    for batch in joined_batches(6):
+        before = first_weights()
+        ran = trainer.train_step(*share(batch, rank, size))[2]
+        seen.append((ran.bool(), (first_weights() != before).any((1, 2))))
+    return seen, model.state_dict()
+
+
+def test_a_layer_moves_if_any_rank_runs_it():
+    (first, weights), (second, other_weights) = run_ranks(2, dropped_layers)
+    assert_identical(weights, other_weights)
+    assert_identical([a | b for (a, _), (b, _) in zip(first, second, strict=True)], [moved for _, moved in first])
+    assert not all(moved.all() for _, moved in first)
+
+
 def masks(rank, size):
     model = Lambda(lambda m, x: F.dropout(x * m.weight), weight=torch.ones(256))
     trainer = trainer_for(model, loss_fn="mse", utils={"seed": 5})

@@ -6,7 +6,7 @@ Python before each step. So the graph is fed the very values that PyTorch would 
 
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,15 +32,23 @@ class Tape:
         self.values = list(numbers)  # followed by the result of each operation
         self._graph_input = graph_input.numpy()  # a vector of float64
         self._operations: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._recorded: dict[Hashable, int] = {}  # the index in `values` of each operation's result
         self._fixed: list[tuple[int, Any]] = []
         self._input_positions: dict[int, int] = {}  # by index in `values`
         self._outputs: list[tuple[int, Opaque]] = []
         self._last_replayed: list[Any] | None = None
 
     def record(self, function: Callable[..., Any], *operands: Any) -> "NumberProxy":
-        self.values.append(function(*_resolve(operands, self.values)))
-        self._operations.append((function, operands))
-        return NumberProxy(self, len(self.values) - 1)
+        """An operation on numbers is recorded once, so that several traces of one forward share their inputs."""
+        key = (
+            function,
+            *map(_identity, operands),
+        )
+        if key not in self._recorded:
+            self.values.append(function(*_resolve(operands, self.values)))
+            self._operations.append((function, operands))
+            self._recorded[key] = len(self.values) - 1
+        return NumberProxy(self, self._recorded[key])
 
     def fix(self, number: "NumberProxy") -> Any:
         """Returns the number's value, for which alone the graph is then right."""
@@ -190,6 +198,12 @@ def _with_tensors_or_sizes(function: Callable[..., Any], operands: tuple[Any, ..
     if function in _WITH_SIZES_IN_GRAPH:
         return SizeArithmetic(function, operands)
     return _SYMBOLIC_CASTS.get(function, function)(*map(fixed, operands))
+
+
+def _identity(operand: Any) -> Hashable:
+    if type(operand) is NumberProxy:
+        return operand.index
+    return repr(operand) if is_number(operand) else object()
 
 
 def _resolve(operands: tuple[Any, ...], values: list[Any]) -> list[Any]:
