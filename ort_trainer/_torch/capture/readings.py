@@ -1,9 +1,11 @@
 """Follows the numbers that a forward takes out of tensors, under keys that eager runs and traces share."""
 
 import collections
+import functools
 import operator
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -31,6 +33,12 @@ _CONVERSIONS: dict[Any, Callable[[Any], Any]] = {
     Tensor.__float__: float,
 }
 READERS = frozenset({*_CONVERSIONS, *COMPARISONS_OF_WHOLES, Tensor.item, Tensor.tolist})
+
+
+@functools.lru_cache(maxsize=1024)
+def _columns(code: CodeType) -> list[str]:
+    """Tells the expressions of a line apart. The instruction of one call depends on its callee, and on warming up."""
+    return [f"{start}-{end}" for _, _, start, end in code.co_positions()]
 
 
 class _Following(TorchFunctionMode):
@@ -69,7 +77,7 @@ class _Following(TorchFunctionMode):
     def _next_key(self, kind: str) -> str:
         frame = nearest_user(sys._getframe())
         place = f"{self._module_state.running_label()} at {frame.f_code.co_filename}:{frame.f_lineno}"
-        site = f"{place} #{frame.f_lasti}.{kind}"
+        site = f"{place} #{_columns(frame.f_code)[frame.f_lasti // 2]}.{kind}"
         self._counts[site] += 1
         return f"{site}.{self._counts[site]}"
 

@@ -41,13 +41,17 @@ class PythonCalls(TorchFunctionMode):
         return self._rewrites.get(function, function)(*args, **(kwargs or {}))
 
 
+def _has_symbols(data: Any) -> bool:
+    """Tells whether PyTorch would ask for a value to make a tensor of this, as it does of tensors in a list."""
+    return not isinstance(data, Tensor) and _are_computed(*leaves(data))
+
+
 def _tensor(data: Any, **options: Any) -> Tensor:
-    has_symbols = any(isinstance(leaf, SYMBOLIC_NUMBERS) for leaf in leaves(data))
-    return (compat.tensor_of_symbols if has_symbols else torch.tensor)(data, **options)
+    return (compat.tensor_of_symbols if _has_symbols(data) else torch.tensor)(data, **options)
 
 
 def _as_tensor(data: Any, *args: Any, **options: Any) -> Tensor:
-    if not any(isinstance(leaf, SYMBOLIC_NUMBERS) for leaf in leaves(data)):
+    if not _has_symbols(data):
         return torch.as_tensor(data, *args, **options)
     return _tensor(data, **dict(zip(("dtype", "device"), args, strict=False)), **options)
 
