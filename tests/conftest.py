@@ -14,6 +14,7 @@ import torch
 from ort_trainer import _native
 from ort_trainer._base import cache_folder, progress
 from ort_trainer._torch import devices
+from ort_trainer._torch.tracing import decomposing
 from tests.cuda.behind_host import GpuBehindHost
 from tests.support import unavailable
 
@@ -89,6 +90,15 @@ def gpu_kernels(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def determinants_without_rule(monkeypatch):
+    """Has `linalg.det` become ONNX's Det, for the tests of an operator that has no gradient rule."""
+    monkeypatch.delitem(decomposing.DECOMPOSITIONS, torch.ops.aten.linalg_det.default)
+    decomposing.decompositions_of.cache_clear()
+    yield
+    decomposing.decompositions_of.cache_clear()
 
 
 @pytest.fixture

@@ -470,3 +470,15 @@ row(
     lambda grad, x, y: _max_pool_grad(grad, x.float(), y),
     *(normal(1, 1, 2, 2), torch.arange(16).view(1, 1, 4, 4), ints([[[5, 7], [13, 15]]])),
 )
+
+for upper in (0, 1):
+    row(
+        f"{DOMAIN}.TriangularSolve<upper={upper}>(a, b)",
+        functools.partial(torch.linalg.solve_triangular, upper=bool(upper)),
+        *(unit(2, 4, 4) + 2 * torch.eye(4), normal(2, 4, 3)),
+    )
+row(
+    f"y, pivots, order = {DOMAIN}.Elimination<pivot=1>(a)",
+    lambda a, _: torch.linalg.lu_factor(a)[0],
+    *(unit(2, 4, 4) + 2 * torch.eye(4).roll(1, 0), torch.zeros(2, 4, dtype=torch.int64)),  # which types the indices
+)

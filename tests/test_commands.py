@@ -54,8 +54,8 @@ def test_operators_that_the_stock_export_gets_wrong():
         "nn.functional.avg_pool3d": "right",
         "nn.functional.multilabel_margin_loss": "right",
         "scatter_reduce.mean": "right",
-        # One sample is the norm of order 0, a count, which has no gradient.
-        "linalg.norm": "refused (The loss depends on no trainable weight",
+        # Its only samples that are not random are empty.
+        "bernoulli": "refused (The loss depends on no trainable weight",
     }
     call = [sys.executable, ROOT / "tools" / "opinfo_coverage.py", f"^({'|'.join(expected)})$", "--jobs", "1"]
     result = subprocess.run(call, capture_output=True, text=True, timeout=600)

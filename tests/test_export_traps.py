@@ -220,7 +220,7 @@ REFUSED = {
     "gradient hook": (hooking, {}),
     r"calls backward\(\)": (lambda m, x: (m.a(x).sum().backward(), m.b(x).sum())[1], {}),
     "torch.Generator": (lambda m, x: (m.a(x) * torch.rand(4, generator=torch.Generator())).sum(), {}),
-    "(?s)lgamma.*cummax": (lambda m, x: m.a(x).lgamma().cummax(0).values.sum(), {}),
+    "(?s)igamma.*nextafter": (lambda m, x: x.exp().igamma(m.a(x).exp()[:, :1]).nextafter(x).sum(), {}),
 }
 
 

@@ -11,6 +11,8 @@ from tests.support import ROOT, Lambda, assert_follows_pytorch
 
 PAGE = ROOT / "docs" / "reference" / "operators.md"
 
+pytestmark = pytest.mark.usefixtures("determinants_without_rule")
+
 
 @pytest.fixture(autouse=True)
 def restored_table():

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._compile import inner_gradients
-from ort_trainer._compile.lowering import ctc, elementwise, grouped, normalization
+from ort_trainer._compile.lowering import ctc, elementwise, grouped, matrices, normalization
 from ort_trainer._graph import DOMAIN, add_input, attribute, half_ports, operands, passes, ports, scalar_of, traits
 from ort_trainer._graph.branches import FLAT_FORMS
 from ort_trainer._graph.builder import Builder
@@ -31,6 +31,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
         **grouped.RULES,
         **ctc.RULES,
         **inner_gradients.STANDARD_FORMS,
+        **matrices.RULES,
         "Dropout": dropout,
         "CheckRange": lambda op, node: _noted(op.Identity(node.inputs[0]), "nonnegative"),
         "BatchNormTraining": normalization.RULES["BatchNormTraining"],

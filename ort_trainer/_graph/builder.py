@@ -231,7 +231,7 @@ class Builder:
         if node.domain:
             self.graph.opset_imports.setdefault(node.domain, 1)
             return
-        if node.op_type == "Scan":  # its body reads values that inference for one node cannot see
+        if node.op_type in ("Scan", "Loop"):  # its body reads values that inference for one node cannot see
             return
         key = _inference_key(node)
         if key is None or key not in self._inferred:

@@ -48,13 +48,14 @@ def steps_back(output):
 @pytest.mark.parametrize(
     ("name", "middle"),
     [
-        ("lgamma", lambda h, w: torch.lgamma(h + 3)),  # no translation
+        ("igamma", lambda h, w: torch.igamma(w.detach()[0].exp(), h + 3)),  # no translation
         ("linalg_det", lambda h, w: h * torch.linalg.det(w)),  # no gradient rule
         ("acos", lambda h, w: (h * 1j).acos().abs()),  # complex tensors pass to it and from it
         ("note", lambda h, w: note(h)),
         ("vmap", lambda h, w: torch.vmap(torch.sin)(h)),
     ],
 )
+@pytest.mark.usefixtures("determinants_without_rule")
 def test_one_operator_runs_in_pytorch_with_one_warning(name, middle):
     function = around(middle)
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -78,6 +79,7 @@ def test_a_custom_operator_runs_once_in_each_call():
     assert len(CALLS) == 2
 
 
+@pytest.mark.usefixtures("determinants_without_rule")
 def test_a_missing_gradient_beside_a_loss_is_found_before_the_backward_pass():
     with pytest.warns(match="linalg_det"):
         assert_same(lambda x, w: ((x @ w).sum(), torch.linalg.det(w) * x), *calls(3), options=None)

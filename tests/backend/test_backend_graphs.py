@@ -97,7 +97,7 @@ FUNCTIONS = {
     "strides across a break": strides_across_a_break,
     "edits its inputs": edits_its_inputs,
     "overwrites an input": overwrites_an_input,
-    "detached, without a gradient rule": lambda x, w: ((x @ w).sum(), torch.linalg.det(w).detach()),
+    "detached": lambda x, w: ((x @ w).sum(), torch.linalg.det(w).detach()),
     "edits a weight": edits_a_weight,
     "reshapes in place": reshapes_in_place,
     "grad modes": grad_modes,

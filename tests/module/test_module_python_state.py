@@ -116,7 +116,7 @@ def keep_sum(self, x, log):
 
 
 def keep_what_has_no_graph(self, x, log):
-    self.values = torch.linalg.svdvals(x)
+    self.values = torch.igamma(x.abs(), x.abs())
     return self.net(x)
 
 

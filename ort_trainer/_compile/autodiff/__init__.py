@@ -9,6 +9,7 @@ from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers
     indexing,
     layout,
     losses,
+    matrices,
     normalization,
     products,
     recurrent,

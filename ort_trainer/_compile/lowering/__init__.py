@@ -15,6 +15,7 @@ from ort_trainer._compile.lowering import (
     grouped,
     indexing,
     losses,
+    matrices,
     native,
     normalization,
     precision,
@@ -26,7 +27,7 @@ from ort_trainer._graph import DOMAIN, passes
 from ort_trainer._graph.target import Target
 
 _EXPANSIONS = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
-_EXPANSIONS |= grouped.RULES | ctc.RULES | draws.RULES
+_EXPANSIONS |= grouped.RULES | ctc.RULES | matrices.RULES | draws.RULES
 
 
 @dataclass

@@ -16,6 +16,8 @@ from torch import Tensor
 from ort_trainer._torch import compat
 from ort_trainer._torch.operators import markers
 from ort_trainer._torch.operators.emitting import op
+from ort_trainer._torch.operators.ordering import cumulative_product
+from ort_trainer._torch.operators.promotion import on_floats
 from ort_trainer._torch.operators.randomness import is_random
 
 aten = torch.ops.aten
@@ -255,6 +257,7 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.eq: _equal,
     aten.ne: lambda x, y: ~_equal(x, y),
     aten._to_copy: _converted,
+    aten.cumprod: cumulative_product,
     aten.rsqrt: lambda z: z.sqrt().reciprocal(),
     aten.sigmoid: lambda z: ((z / 2).tanh() + 1) / 2,
     aten.log2: lambda z: z.log() / math.log(2),
@@ -308,6 +311,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.complex.default: lambda a, b: joined(*torch.broadcast_tensors(a, b)),
     aten.polar.default: lambda radius, angle: _polar(radius, angle),
     aten.angle.default: _angle,
+    aten.hypot.default: on_floats(hypot),
 }
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {

@@ -20,6 +20,9 @@ from ort_trainer._torch.operators import (
     indexing,
     losses,
     markers,
+    matrices,
+    ordering,
+    orthogonal,
     packing,
     pooling,
     promotion,
@@ -28,6 +31,7 @@ from ort_trainer._torch.operators import (
     ranges,
     reductions,
     resizing,
+    special,
     spectrograms,
 )
 
@@ -114,12 +118,16 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **indexing.DECOMPOSITIONS,
     **losses.DECOMPOSITIONS,
     **packing.DECOMPOSITIONS,
+    **matrices.DECOMPOSITIONS,
+    **ordering.DECOMPOSITIONS,
+    **orthogonal.DECOMPOSITIONS,
     **pooling.DECOMPOSITIONS,
     **promotion.DECOMPOSITIONS,
     **quantization.DECOMPOSITIONS,
     **ranges.DECOMPOSITIONS,
     **reductions.DECOMPOSITIONS,
     **resizing.DECOMPOSITIONS,
+    **special.DECOMPOSITIONS,
     **spectrograms.DECOMPOSITIONS,
     aten.multi_margin_loss.default: clamping.with_flat_clamps(decomposition_table[aten.multi_margin_loss.default]),
     **{operator: functools.partial(sample, _marked_draw) for operator, sample in randomness.SAMPLERS.items()},
@@ -154,7 +162,6 @@ PREFER_DECOMPOSITION = (
     aten._native_batch_norm_legit_functional.default,
     aten._native_batch_norm_legit_no_training.default,
     aten.native_group_norm.default,
-    aten.special_erfcx.default,  # has none, and so is refused: the translation overflows
     *(overload for op in (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d) for overload in (op.default, op.Sequence)),
     # These are other names, whose translations would miss the casts of the usual ones.
     *(overload for op in (aten.divide, aten.multiply, aten.subtract) for overload in (op.Tensor, op.Scalar)),

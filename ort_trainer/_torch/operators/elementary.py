@@ -104,6 +104,15 @@ def _round_to_decimals(x: Tensor, *, decimals: int) -> Any:
     return (x / unit).round() * unit
 
 
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    size = markers.stop(x).double().abs()
+    is_regular = (size > 0) & (size < math.inf)
+    size = torch.where(is_regular, size, 0.5)
+    nearest = size.log2().round().clamp(max=1023)
+    exponent = nearest + (size >= 2**nearest)
+    return (x.double() / 2**nearest / 2 ** (exponent - nearest)).to(x.dtype), exponent.int()
+
+
 def _unless_whole(x: Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else x.clone()
 
@@ -119,6 +128,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
         on_floats(_xlog1py),
     ),
     **dict.fromkeys((aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default), _unless_whole),
+    aten.frexp.Tensor: _frexp,
     aten.round.decimals: _round_to_decimals,
     aten.logaddexp.default: on_floats(_logaddexp),
     aten.logaddexp2.default: on_floats(functools.partial(_logaddexp, log_of_base=math.log(2))),

@@ -1,7 +1,8 @@
 """Indexing and ordering operators in terms of gathers and plain scatters."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -134,6 +135,33 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.expand(shape)[mask.expand(shape)]
 
 
+def _with_wide_indices(operator: Any, x: Tensor, indices: Sequence[Tensor | None], /, *args: Any) -> Any:
+    """ONNX's GatherND and ScatterND take only int64."""
+    if not any(index is not None and index.dtype == torch.int32 for index in indices):
+        return NotImplemented
+    return operator(x, [i.long() if i is not None and i.dtype == torch.int32 else i for i in indices], *args)
+
+
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).view(x.shape)
+
+
+def _filled(x: Tensor, value: Any = 0) -> Any:
+    """As in PyTorch, what is overwritten gets a gradient of zeros, and so its weights still decay."""
+    return x.masked_fill(torch.ones((), dtype=torch.bool), value) if x.requires_grad else NotImplemented
+
+
+def _pairwise_distances(x: Tensor, p: float = 2.0) -> Tensor:
+    rows = x.shape[0]
+    count = rows * (rows - 1) // 2
+    each = torch.arange(rows)
+    starts = each * (2 * rows - 1 - each) // 2  # of the pairs in which that row comes first
+    first = each.new_zeros(count + 1).scatter_add(0, starts, torch.ones_like(each)).cumsum(0).narrow(0, 0, count) - 1
+    second = torch.arange(count) - starts[first] + first + 1
+    distances: Tensor = torch.linalg.vector_norm(x.index_select(0, first) - x.index_select(0, second), p, 1)
+    return distances
+
+
 def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
     return aten.sort.default(x, dim, descending)  # which becomes a TopK, and that is stable
 
@@ -147,6 +175,10 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.repeat_interleave.self_int: _repeat_each,
     aten.sort.stable: _stable_sort,
     aten.unbind.int: _unbind,
+    **{op: functools.partial(_with_wide_indices, op) for op in (aten.index.Tensor, aten.index_put.default)},
+    aten.put.default: _put,
+    **dict.fromkeys((aten.fill.Scalar, aten.zero.default), _filled),
+    aten._pdist_forward.default: _pairwise_distances,
     aten.index_fill.int_Scalar: _index_fill,
     aten.index_fill.int_Tensor: _index_fill,
     aten.scatter_reduce.two: _scatter_reduce,

@@ -109,3 +109,20 @@ attach = _define(
     "attach(Tensor[] results, Tensor[] cotangents, Tensor[] arguments, Tensor[] gradients) -> Tensor[]",
     lambda results, *_: [result.clone() for result in results],
 )
+
+# Matrices with one batch axis. `_compile/lowering/matrices.py` says what these compute.
+triangular_solve = _define("triangular_solve(Tensor a, Tensor b, bool upper) -> Tensor", lambda a, b, _: b.clone())
+elimination = _define(
+    "elimination(Tensor a, bool pivot) -> (Tensor, Tensor, Tensor)",
+    lambda a, _: (a.clone(), *(a.new_zeros(a.shape[0], a.shape[axis], dtype=torch.int64) for axis in (2, 1))),
+)
+exchanges = _define("exchanges(Tensor order, Tensor pivots) -> Tensor", _copy)
+reflections = _define(
+    "reflections(Tensor a) -> (Tensor, Tensor)",
+    lambda a: (a.clone(), a.new_zeros(a.shape[0], a.shape[1] if a.shape[1] <= a.shape[2] else a.shape[2])),
+)
+rotations = _define("rotations(Tensor a) -> Tensor", lambda a: a.new_zeros(a.shape[0], a.shape[2], a.shape[2]))
+# It has no translation, so a model is refused only if it needs them.
+vectors_of_svd_or_eigh = _define(
+    "vectors_of_svd_or_eigh(Tensor a, SymInt[] shape) -> Tensor", lambda a, shape: a.new_zeros(shape)
+)

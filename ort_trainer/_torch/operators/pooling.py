@@ -39,6 +39,26 @@ def _adaptive_max(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, Tensor
     return x, places
 
 
+def _fractional_max(x: Tensor, kernel: Sequence[int], output_size: Sequence[int], samples: Tensor) -> Any:
+    """`samples` has a number for each axis of each plane, which decides where its windows start."""
+    rank = len(kernel)
+    planes, plane = x.shape[:-rank], x.shape[-rank:]
+    shifts = samples.reshape(*planes, *[1] * (2 * rank), rank).unbind(-1)
+    places: Any = 0  # with an axis of windows for each axis, and then one of the places in a window for each
+    for axis, (size, width, count) in enumerate(zip(plane, kernel, output_size, strict=True)):
+        shift = shifts[1 - axis if rank == 2 else axis]
+        step = torch.scalar_tensor(size - width, dtype=shift.dtype) / torch.sym_max(count - 1, 1)
+        window = torch.arange(count).view([-1] + [1] * (2 * rank - axis - 1))
+        starts = torch.where(
+            window == count - 1, size - width, ((window + shift) * step).long() - (shift * step).long()
+        )
+        places = places * size + starts + torch.arange(width).view([-1] + [1] * (rank - axis - 1))
+    places, flat = places.flatten(-rank), x.flatten(-rank)
+    windows = flat.gather(-1, places.flatten(-rank - 1)).view(places.shape)
+    values, winners = windows.max(-1, keepdim=True)
+    return values.squeeze(-1), places.gather(-1, winners).squeeze(-1)
+
+
 def _average_with_divisor(
     operator: Any,
     rank: int,
@@ -68,6 +88,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.adaptive_max_pool1d.default: _adaptive_max,
     aten.adaptive_max_pool2d.default: _adaptive_max,
     aten.adaptive_max_pool3d.default: _adaptive_max,
+    aten.fractional_max_pool2d.default: _fractional_max,
+    aten.fractional_max_pool3d.default: _fractional_max,
     aten.avg_pool2d.default: functools.partial(_average_with_divisor, aten.avg_pool2d.default, 2),
     aten.avg_pool3d.default: functools.partial(_average_with_divisor, aten.avg_pool3d.default, 3),
 }
