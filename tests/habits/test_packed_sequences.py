@@ -58,11 +58,23 @@ def test_sorted_lengths_and_total_length():
             trainer.train_step(*batch(lengths))
 
 
-def test_lengths_as_a_list():
-    def forward(model, x, lengths, tags):
-        return encoder(model, x, lengths.tolist(), tags)
+def test_lengths_as_lists_and_arrays():
+    def forward(model, x, lengths, _):
+        array = lengths.cpu().numpy()
+        first = rnn.pack_padded_sequence(x, lengths.tolist(), True, False)
+        second = rnn.pack_padded_sequence(x.cos(), lengths=array, batch_first=True, enforce_sorted=False)
+        return weighed(model.layer(first)[1], model.layer(second)[1])
 
-    in_trainer(Lambda(forward, layer=nn.GRU(4, 4)), [batch(lengths) for lengths in ([5, 2, 1], [3, 3, 3], [7, 4, 4])])
+    in_trainer(Lambda(forward, layer=nn.GRU(4, 4)), list(map(batch, LENGTHS)))
+
+
+def test_a_list_that_has_other_uses_serves_one_number_of_sequences():
+    def forward(model, x, lengths, tags):
+        lengths = lengths.tolist()
+        return weighed(model.layer(rnn.pack_padded_sequence(x, lengths, True))[1]) / sum(lengths + lengths)
+
+    batches = [batch(lengths) for lengths in ([5, 2, 1], [3, 3, 3], [7, 4])]
+    in_trainer(Lambda(forward, layer=nn.GRU(4, 4)), batches, builds=2)
 
 
 @pytest.mark.parametrize("train", [in_trainer, in_module])

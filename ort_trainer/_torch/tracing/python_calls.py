@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ort_trainer._torch import compat
 from ort_trainer._torch.operators import fourier, spectrograms
 from ort_trainer._torch.tracing.inner_gradients import traced_grad
+from ort_trainer._torch.tracing.lengths import is_only_for_lengths
 from ort_trainer._torch.tracing.symbols import example_of
 from ort_trainer._torch.tracing.tensor import TracedTensor
 from ort_trainer._torch.tracing.tracer import Tracer
@@ -38,6 +39,8 @@ class PythonCalls(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.is_contiguous and isinstance(args[0], TracedTensor):
             args = self._layouts.example(args[0].alias), *args[1:]
+        if function is Tensor.numpy and is_only_for_lengths():
+            return args[0]
         return self._rewrites.get(function, function)(*args, **(kwargs or {}))
 
 

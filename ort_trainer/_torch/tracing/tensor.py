@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
+from ort_trainer._torch.tracing.lengths import is_only_for_lengths
 from ort_trainer._torch.tracing.values import TensorType, Value
 
 
@@ -88,6 +89,8 @@ class TracedTensor(Tensor):
         raise RuntimeError("a tensor is used outside the thread or the forward pass that made it")
 
     def tolist(self) -> Any:
+        if is_only_for_lengths():
+            return self
         return [row.tolist() for row in self.unbind()] if self.dim() else self.item()
 
     def __deepcopy__(self, memo: Any) -> Tensor:
