@@ -46,6 +46,16 @@ def test_draws_after_a_fixed_seed_are_constants():
     assert_follows_pytorch(linear(forward), rows())
 
 
+def test_loops_over_a_list_of_grids():
+    def forward(m, x, grids):
+        parts = x.split([height * width for height, width in grids.tolist()])
+        peaks = torch.tensor([part.detach().max() for part in parts])
+        return sum(m.layer(part).square().mean() for part in parts if len(part) > 1) * peaks.sum()
+
+    grids = [torch.tensor([[2, 2], [1, 1]]), torch.tensor([[1, 3], [2, 1]])]
+    assert_follows_pytorch(linear(forward), [(torch.randn(5, 4), grid) for grid in grids])
+
+
 UNREPEATABLE = {
     "a draw before the seed": (lambda: (np.random.rand(), np.random.seed(0))[0], "numpy.random"),
     "no seed": (lambda: (np.random.seed(0), np.random.seed(), np.random.rand())[2], "numpy.random"),
@@ -59,5 +69,5 @@ def test_other_seeded_draws_are_refused(name):
     draw, reason = UNREPEATABLE[name]
     np.random.seed(0)  # so that the first of them ends where it began
     trainer = ORTTrainer(linear(lambda m, x: m.layer(x).sum() * draw()), optim_config=optim.SGDConfig())
-    with pytest.raises(UnsupportedModelError, match=reason):
+    with pytest.raises(UnsupportedModelError, match=f"(?s){reason}.*onnxrt"):
         trainer.train_step(*rows()[0])

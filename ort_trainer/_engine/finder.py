@@ -4,7 +4,7 @@ import abc
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -237,7 +237,7 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
         self, batch: Batch, training: bool, outdated: Capture | None, check: Conditions | None
     ) -> tuple[Capture, P]:
         with heap.rare_collections():
-            with progress.stage("capturing the model"):
+            with progress.stage("capturing the model"), _ending_refusals_with(self.frontend.way_out()):
                 capture, program = self._first_that_compiles(batch, training, outdated, check)
             if training:
                 self._save_step_graphs(capture.graph)
@@ -310,3 +310,13 @@ def _advice(changes: str, misses: Misses) -> str:
     if changes:
         return f"The last build was for a new value of {changes}. If you can, hold that in a tensor."
     return "Each new size of an axis that the model fixes builds again. Pad such axes."
+
+
+@contextlib.contextmanager
+def _ending_refusals_with(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedModelError as error:
+        if advice not in str(error):
+            error.args = (f"{error}\n{advice}",)
+        raise

@@ -109,5 +109,8 @@ class Frontend(Protocol):
         conditions of the trial that follows, if one does, so that a run of the model can serve as its reference.
         """
 
+    def way_out(self) -> str:
+        """Returns advice for any refused build, which needs no change to the model. It may be empty."""
+
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
         """Returns a run's outputs as the user expects them from a step."""

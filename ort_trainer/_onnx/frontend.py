@@ -87,6 +87,9 @@ class FileFrontend:
         for loss in self.loss.captures(example, training, None if outdated is None else outdated.live):
             yield FileCapture(self, specialized, loss, training)
 
+    def way_out(self) -> str:
+        return ""
+
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
         if len(outputs) == 1:
             return self._from_ref(outputs[0])

@@ -24,6 +24,7 @@ from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.batches import BatchReader
 from ort_trainer._torch.build_warnings import BuildWarnings
 from ort_trainer._torch.capture.ablation import Ablation
+from ort_trainer._torch.capture.branching import USE_THE_BACKEND
 from ort_trainer._torch.capture.eager_run import EagerRun, observe, run_eagerly
 from ort_trainer._torch.capture.export import capture
 from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState, plain_autograd
@@ -101,6 +102,9 @@ class ModuleFrontend:
                 continue
             captured.numbers_tried = changed, varying
             yield captured
+
+    def way_out(self) -> str:
+        return USE_THE_BACKEND
 
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
         results: list[Any] = list(map(as_tensor, outputs))

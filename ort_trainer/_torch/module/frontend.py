@@ -56,6 +56,10 @@ class CallFrontend(ModuleFrontend):
         self._choice: object = None  # what `_trainable` was derived from
         self._trainable: frozenset[str] = frozenset()
 
+    def way_out(self) -> str:
+        is_in_the_backend = self._caller.free_axes is not None
+        return "" if is_in_the_backend else super().way_out()
+
     def read_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_grad_enabled: bool, declared: Declared | None
     ) -> tuple[Batch, list]:
