@@ -38,7 +38,7 @@ from ort_trainer._torch.tracing.questions import OnValues
 from ort_trainer._torch.tracing.running import tracing
 from ort_trainer._torch.tracing.trace import Trace, finish
 from ort_trainer._torch.tracing.tracer import Tracer
-from ort_trainer._torch.tracing.values import HALVES, Origin
+from ort_trainer._torch.tracing.values import HALVES, Call, Origin
 from ort_trainer._torch.tracing.widening import computing_halves, widened
 
 
@@ -279,6 +279,9 @@ def _explain(functional: FunctionalModel, error: BaseException) -> str:
     place = "the model"
     line = ""
     for frame, number in traceback.walk_tb(error.__traceback__):
+        if isinstance(call := frame.f_locals.get("call"), Call):  # its translation has failed
+            place, line = call.origin.label, f", in {call.target}"
+            break
         owner = frame.f_locals.get("self")
         if isinstance(owner, nn.Module) and owner in functional.module_state.modules:
             place = functional.module_state.label(owner)
