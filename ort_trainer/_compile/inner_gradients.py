@@ -12,7 +12,7 @@ from ort_trainer._compile.autodiff import RULES, pull_back
 from ort_trainer._compile.autodiff.normalization import standardized
 from ort_trainer._compile.autodiff.rules import Gradients, Rule, unbroadcast
 from ort_trainer._compile.lowering import convolution, elementwise, indexing, losses, normalization
-from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, operands, passes, traits
+from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, dataflow, operands, passes, traits
 from ort_trainer._graph.builder import Builder
 
 # Their gradients are piecewise constant, and PyTorch gives zeros for the slope of that.
@@ -66,19 +66,41 @@ def _total(parts: list[ir.Value], op: Builder) -> ir.Value:
 
 
 def _rules(create_graph: bool) -> Mapping[str, Rule]:
-    rules = RULES | {"CustomGradient": _refusal("a torch.autograd.Function or the CTC loss")}
+    rules = RULES | {"CustomGradient": _custom_gradient}
     if create_graph:
         rules |= dict.fromkeys(_PIECEWISE_LINEAR, _with_zero_slope)
         rules |= {"LayerNormalization": _layer_norm, "BatchNormTraining": _batch_norm}
-        rules |= dict.fromkeys(traits.RECURRENCES, _refusal("a recurrent layer, with create_graph=True,"))
+        rules |= dict.fromkeys(traits.RECURRENCES, _refuse_recurrence)
     return rules
 
 
-def _refusal(what: str) -> Rule:
-    def refuse(*_: object) -> Gradients:
-        raise UnsupportedNodeError(f"autograd.grad through {what} is not built. Compute that term in PyTorch")
+def _refuse_recurrence(*_: object) -> Gradients:
+    raise UnsupportedNodeError(
+        "autograd.grad with create_graph=True cannot pass through a recurrent layer. Loop over its cell, such as "
+        "LSTMCell, or train this model in PyTorch."
+    )
 
-    return refuse
+
+def _custom_gradient(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:
+    """Copies the nodes of the Function's backward, since the outer pass needs them too."""
+    inputs = operands(node)
+    count = len(node.outputs)
+    placeholders, rest = inputs[count : 2 * count], inputs[2 * count :]
+    arguments, argument_grads = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    backward = dataflow.downstream(op.graph, placeholders) & dataflow.upstream(argument_grads)
+    nodes = dataflow.producers(backward.difference(placeholders))
+    copies = {
+        placeholder: op.zeros_like(result) if grad is None else grad
+        for result, placeholder, grad in zip(inputs, placeholders, grads, strict=False)
+    }
+    for original in [found for found in op.graph if found in nodes]:
+        read = [copies.get(x, x) for x in operands(original)]
+        copied = op.node(
+            original.op_type, read, original.attributes, outputs=len(original.outputs), domain=original.domain
+        )
+        copies |= {old: op.typed_as(new, old) for old, new in zip(original.outputs, copied, strict=True)}
+    found = [unbroadcast(op, copies.get(grad, grad), x) for x, grad in zip(arguments, argument_grads, strict=True)]
+    return [None] * (2 * count) + found
 
 
 def _with_zero_slope(op: Builder, node: ir.Node, *grads: ir.Value | None) -> Gradients:

@@ -42,6 +42,15 @@ def test_all_forms_with_one_build(train):
     train(Lambda(every_form, layer=nn.Linear(4, 5)), batches)
 
 
+def test_an_adversarial_input():
+    def forward(model, x, *rest):
+        x = x.clone().requires_grad_()
+        loss = plain(model, x, *rest)
+        return loss + plain(model, x + torch.autograd.grad(loss, x, retain_graph=True)[0], *rest)
+
+    in_trainer(Lambda(forward, layer=nn.Linear(4, 5)), [batch(9, [9, 7], [3, 1]), batch(6, [6, 5, 6], [2, 1, 2])])
+
+
 def plain(model, x, *rest):
     return F.ctc_loss(model.layer(x).log_softmax(2), *rest)
 

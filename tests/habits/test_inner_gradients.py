@@ -87,6 +87,41 @@ def test_adversarial_inputs(train):
     train(Lambda(forward, gru=nn.GRU(3, 4, batch_first=True), norm=nn.LayerNorm(4), head=nn.Linear(4, 3)), rows())
 
 
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(x, factor)
+        return x * factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, factor = ctx.saved_tensors
+        return Scale.apply(grad, factor), grad * x
+
+
+class SteepExp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.exp()
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0] * 2
+
+
+@pytest.mark.parametrize("train", [in_trainer, in_module])
+def test_second_derivatives_of_custom_functions(train):
+    def forward(model, x, _):
+        x = x.clone().requires_grad_()
+        hidden = model.first(x)
+        y = model.last(Scale.apply(SteepExp.apply(hidden), hidden.sin())).tanh()
+        return y.mean() + slope(y, x).square().mean()
+
+    train(Lambda(forward, first=nn.Linear(6, 4), last=nn.Linear(4, 1)), rows())
+
+
 def test_a_loss_that_differentiates_by_an_input_of_the_batch():
     # The biases get zeros or no gradient, and only the first kind lets them decay.
     net = nn.Sequential(nn.Linear(6, 8), nn.LeakyReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))

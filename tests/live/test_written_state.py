@@ -308,3 +308,15 @@ def test_a_stored_size_is_the_one_that_pytorch_has(forward, builds):
             run.step(rows=rows)
 
     assert_same_as_pytorch(script, builds=builds)
+
+
+def test_a_forward_may_look_into_a_namespace_with_the_builtins():
+    namespace = {}
+    exec("def scale(y): return y * 2", namespace)
+
+    def script(run):
+        run.start(net(lambda model, y: namespace["scale"](y)))
+        run.step()
+        run.step()
+
+    assert_same_as_pytorch(script, builds=1)

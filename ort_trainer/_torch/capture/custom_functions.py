@@ -40,13 +40,20 @@ class _Context:
         """Does nothing: a missing gradient is always zeros."""
 
 
-def traced_backward_passes(report: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+def traced_backward_passes(report: Callable[[str], None], *, twice: bool) -> contextlib.AbstractContextManager[None]:
+    """With `twice`, each backward can be differentiated in turn."""
     sites = itertools.count()
+    depth = 0  # a backward may apply further Functions, and those in turn without end
 
     def apply(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        nonlocal depth
         if function is CheckpointFunction:  # recomputing changes no gradient
             return args[0](*args[2:])
-        return _trace(function, *_by_position(function, args, kwargs), report, sites)
+        depth += 1
+        try:
+            return _trace(function, *_by_position(function, args, kwargs), report, sites, twice and depth == 1)
+        finally:
+            depth -= 1
 
     return redirect_custom_functions(apply)
 
@@ -74,7 +81,12 @@ def _backward(function: Any, context: _Context, incoming: list[Tensor | None]) -
 
 
 def _trace(
-    function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], report: Callable[[str], None], sites: Iterator[int]
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    report: Callable[[str], None],
+    sites: Iterator[int],
+    twice: bool,
 ) -> Any:
     """Runs the Function's forward, then its backward on markers for the incoming gradients, and ties the two."""
     context = _Context(args, report)
@@ -97,21 +109,47 @@ def _trace(
     ]
     if all(statically_known_true(results[index].numel() == 0) for index in differentiable):
         return returned  # `checkpoint` in PyTorch 2.11 uses such a Function, whose backward raises
-    incoming = [torch.zeros_like(result) if isinstance(result, Tensor) else None for result in results]
+    own = list(results)
     for index in differentiable:
         results[index] = results[index].clone()  # the backward may edit what it has saved
-        incoming[index] = markers.cotangent(results[index], next(sites))
     with torch.no_grad():
-        outgoing = _backward(function, context, incoming)
+        results = _with_backward(function, context, args, results, differentiable, sites)
+    if twice:  # PyTorch then runs the backward with gradients, on the real arguments and results
+        real = {
+            id(saved): x for saved, x in zip((*own, *detached), (*results, *args), strict=True) if saved is not None
+        }
+        context.saved_tensors = tuple(real.get(id(saved), saved) for saved in context.saved_tensors)
+        results = _with_backward(function, context, args, results, differentiable, sites)
+    return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _with_backward(
+    function: Any,
+    context: _Context,
+    args: tuple[Any, ...],
+    results: list[Any],
+    differentiable: list[int],
+    sites: Iterator[int],
+) -> list[Any]:
+    """Returns the results, tied to the backward. That is traced in the present grad mode."""
+    incoming = [torch.zeros_like(result) if isinstance(result, Tensor) else None for result in results]
+    placeholders = [markers.cotangent(results[index], next(sites)) for index in differentiable]
+    for index, placeholder in zip(differentiable, placeholders, strict=True):
+        # With gradients, the placeholder has to pass for a tensor that has one.
+        incoming[index] = (
+            torch.where(torch.tensor(True), placeholder, results[index]) if torch.is_grad_enabled() else placeholder
+        )
+    outgoing = _backward(function, context, incoming)
     outgoing = outgoing if isinstance(outgoing, tuple | list) else (outgoing,)
     reached = [index for index, need in enumerate(context.needs_input_grad) if need and outgoing[index] is not None]
-    if reached:
+    if not reached:
+        return results
+    with torch.enable_grad():
         attached = markers.attach(
             [results[index] for index in differentiable],
-            [incoming[index] for index in differentiable],
+            placeholders,
             [args[index] for index in reached],
             [outgoing[index].to(args[index].dtype) for index in reached],
         )
-        for index, result in zip(differentiable, attached, strict=True):
-            results[index] = result
-    return tuple(results) if isinstance(returned, tuple) else results[0]
+    by_index = dict(zip(differentiable, attached, strict=True))
+    return [by_index.get(index, result) for index, result in enumerate(results)]

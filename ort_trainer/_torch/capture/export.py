@@ -169,7 +169,7 @@ def _trace(
             with (
                 semantics,
                 traced_forward(functional, state, reads_values=following is not None),
-                traced_backward_passes(semantics.report),
+                traced_backward_passes(semantics.report, twice=functional.differentiates),
                 traceable_momentum(functional.module_state),
             ):
                 result = functional.run(state, inputs, following=following)

@@ -1,6 +1,7 @@
 """Finds every place that a forward may read, by following the recorded names from the model and the loss."""
 
 import argparse
+import builtins
 import functools
 import os
 import sys
@@ -171,6 +172,8 @@ class Walk:
                 self._add_variables(place, vars(value))
         elif issubclass(kind, np.ndarray):
             place.summary = values.array_summary(value)
+        elif value is vars(builtins):  # in any `globals()`. A trace patches it, and undoing that would empty it
+            place.summary = Opaque(value)
         elif kind in _IMMUTABLE_PARTS:
             place.summary = kind
             for name in _IMMUTABLE_PARTS[kind]:
