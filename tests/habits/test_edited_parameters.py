@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ort_trainer import InputError, ORTTrainer, UnsupportedModelError
+from tests.backend.compiling import assert_trains_alike
 from tests.bundle.bundles import Runner
 from tests.habits.ways_in import each_way
 from tests.support import Lambda, assert_identical, mlp
@@ -64,6 +65,13 @@ def sgd(model):
 @each_way
 def test_frozen_and_trained_parameters(train):
     train(distilling(), batches())
+
+
+@pytest.mark.filterwarnings("ignore:The backend 'onnxrt'")
+def test_under_the_backend():
+    assert_trains_alike(
+        distilling(), [{"x": torch.randn(4, 6), "labels": torch.randint(3, (4,))} for _ in range(3)], None
+    )
 
 
 def test_accumulation_and_resume_without_frozen_weights(tmp_path):

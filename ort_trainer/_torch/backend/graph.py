@@ -86,6 +86,7 @@ class _Reader:
         self._module = module
         self._stand_ins: dict[fx.Node, Any] = {}
         self._examples: dict[Value, Any] = {}
+        self._listed_writes: set[int | None] = set()
 
     def read(self, example_inputs: Sequence[Any]) -> Graph:
         graph = Graph([], {}, [], None)
@@ -100,6 +101,8 @@ class _Reader:
                 graph = graph._replace(returned=self._arguments(node.args[0]))
             elif not self._take_part(node):
                 graph.operations.append(self._operation(node))
+        for value in tensors_among(list(self._examples)):
+            value.is_written |= value.memory in self._listed_writes
         return graph
 
     def _arguments(self, nest: Any) -> Any:
@@ -147,6 +150,8 @@ class _Reader:
         if name in REDEFINING:
             for value in tensors_among(operands[:1]):
                 value.sizes = value.order = None
+        if name.startswith("_foreach_") and name.endswith("_"):  # Dynamo's examples do not count these writes
+            self._listed_writes |= {value.memory for value in tensors_among(values_in(args[0]))}
         results = [value for value in values_in(returned) if value not in operands]
         return Operation(name, function, args, dict(kwargs), operands, returned, results, _location(node))
 

@@ -145,8 +145,8 @@ class ORTModuleFunction(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise BackwardError(
                 "ONNX Runtime computes no second derivatives here, so create_graph=True cannot pass through this "
-                "module. For a gradient penalty or the like, compute that term with the original: `model.module`, "
-                "or the model from before torch.compile."
+                "module. For a gradient penalty or the like, call autograd.grad in the forward of an ORTModule, or "
+                "compute that term with the original: `model.module`, or the model from before torch.compile."
             )
         if not ctx.call.is_open:
             raise BackwardError(
