@@ -2,11 +2,12 @@
 
 - `Gate(x, flag, side=)` is x. A gradient passes back through it only in a run where the flag equals `side`.
 - `Choose(flag, a, b)` is a if the flag is true, and else b. Whatever carries a gradient into a side passes a gate.
+  Its attribute `is_drawn` says that noise decides the flag, and not the batch.
 """
 
 import onnx_ir as ir
 
-from ort_trainer._graph import add_input, operands, passes
+from ort_trainer._graph import add_input, attribute, operands, passes
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.ports import Port, Role
 
@@ -29,8 +30,8 @@ def has_branches(graph: ir.Graph) -> bool:
 
 
 def let_checks_decide(graph: ir.Graph) -> None:
-    """Makes each `Choose` take its first side, which has the layers, if the new input IS_CHECKING is true."""
-    flags = dict.fromkeys(operands(node)[0] for node in graph if node.op_type == CHOOSE)
+    """Makes each drawn `Choose` take its first side, which has the layers, if the new input IS_CHECKING is true."""
+    flags = dict.fromkeys(operands(node)[0] for node in graph if node.op_type == CHOOSE and attribute(node, "is_drawn"))
     if not flags:
         return
     is_checking = add_input(graph, IS_CHECKING, ir.DataType.BOOL, [])

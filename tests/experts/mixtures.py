@@ -68,6 +68,55 @@ def by_splitting(m, x, chosen, shares):
     return (y[order.argsort()].view(-1, 2, WIDTH) * shares.unsqueeze(-1)).sum(1)
 
 
+def _add_expert(m, index, y, x, chosen, shares):
+    rows, rank = torch.where(chosen == index)
+    y.index_add_(0, rows, m.experts[index](x[rows]) * shares[rows, rank, None])
+
+
+def if_any(m, x, chosen, shares):
+    y = torch.zeros_like(x)
+    for rank in range(2):
+        for index, expert in enumerate(m.experts):
+            mask = chosen[:, rank] == index
+            if mask.any():
+                y[mask] += expert(x[mask]) * shares[mask, rank].unsqueeze(1)
+    return y
+
+
+def unless_empty(m, x, chosen, shares):
+    y = torch.zeros_like(x)
+    for index, expert in enumerate(m.experts):
+        rows, rank = torch.where(chosen == index)
+        if rows.numel() == 0:
+            continue
+        y = y.index_add(0, rows, expert(x[rows]) * shares[rows, rank, None])
+    return y
+
+
+def by_counts(m, x, chosen, shares):
+    y = torch.zeros_like(x)
+    counts = torch.bincount(chosen.flatten(), minlength=len(m.experts)).tolist()
+    for index in range(len(m.experts)):
+        if counts[index] > 0:
+            _add_expert(m, index, y, x, chosen, shares)
+    return y
+
+
+def over_nonzero(m, x, chosen, shares):
+    """It has a slot behind the last expert, which no row chooses."""
+    y = torch.zeros_like(x)
+    for index in F.one_hot(chosen, len(m.experts) + 1).sum((0, 1)).nonzero():
+        _add_expert(m, index[0], y, x, chosen, shares)
+    return y
+
+
+def over_unique(m, x, chosen, shares):
+    y = torch.zeros_like(x)
+    for index in chosen.unique().tolist():
+        _add_expert(m, index, y, x, chosen, shares)
+    return y
+
+
 def batches(sizes=(9, 1, 2, 30, 1, 3)):
     """The small ones leave some experts idle."""
     return [(3 * torch.randn(size, WIDTH),) for size in sizes]

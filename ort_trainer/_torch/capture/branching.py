@@ -1,8 +1,8 @@
 """Traces a forward that branches on the values in its tensors. See docs/internals/branches.md."""
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -11,17 +11,17 @@ from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._graph.assumptions import Assumption, Readings, place_of
 from ort_trainer._graph.passes import refuse
-from ort_trainer._torch import compat
+from ort_trainer._torch.capture.both_sides import Traced, Trial, merge, readings_for, symbols_in
 from ort_trainer._torch.capture.eager_run import run_eagerly
 from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState, Result, plain_autograd
 from ort_trainer._torch.capture.readings import Forcing, Hinting
 from ort_trainer._torch.capture.rng import Draws, PinnedRandomness
-from ort_trainer._torch.tracing.coin_flips import CoinFlip, find_coin_flips
-from ort_trainer._torch.tracing.merging import Merger, NotMergeableError, Run
+from ort_trainer._torch.tracing.coin_flips import Flip, find_coin_flips
+from ort_trainer._torch.tracing.merging import NotMergeableError
 from ort_trainer._torch.tracing.questions import OnValues, Question, Questions
-from ort_trainer._torch.tracing.tensor import new_tensor
+from ort_trainer._torch.tracing.skips import find_skips, without_skips_like
 from ort_trainer._torch.tracing.tracer import Tracer
-from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, Call, Value
+from ort_trainer._torch.tracing.values import Call, Value
 from ort_trainer._torch.watch.undo import Undo
 
 USE_THE_BACKEND = 'torch.compile(model, backend="onnxrt") takes such a model as it is.'
@@ -37,25 +37,6 @@ class RetraceError(Exception):
     """The trace has found out something with which `Branching.prepare` gets a better one."""
 
 
-@dataclass
-class Traced:
-    result: Result
-    outputs: list[Tensor]
-    assumptions: tuple[Assumption, ...] = ()
-    answers: Sequence[Value] = ()  # for the output ANSWERS
-
-
-@dataclass
-class _Trial:
-    """One of several runs in the same tracer."""
-
-    traced: Traced
-    questions: Questions
-    calls: list[Call]
-    ends: list[Value]  # the outputs, then the inputs and the state as the forward leaves them
-    known_sizes: int  # how many equalities of sizes were known at its start. They decide which calls are left out
-
-
 class Branching:
     def __init__(
         self, functional: FunctionalModel, inputs: Sequence[Tensor], on_values: OnValues, stream: tuple[int, ...] | None
@@ -69,7 +50,9 @@ class Branching:
         self._functional = functional
         self._inputs = inputs
         self._stream = stream
-        self._flips: list[CoinFlip] | None = None  # until they have been looked for
+        self._flips: list[Flip] | None = None  # until they have been looked for
+        self._question_limit = math.inf  # ends a loop that other answers have made endless
+        self._questions: Questions  # of the latest trial
 
     def ask_for_readings(self) -> None:
         """Raises RetraceError if a question that had no answer may get one."""
@@ -96,8 +79,8 @@ class Branching:
         if self._readings is None:
             self._readings = self._read(self._functional.forced)
             return
-        for answer in (0, 1):
-            forced = {**self._functional.forced, **self._forcing([answer] * len(self._flips or ()))}
+        for answer in (0, 1) if self._coins else ():
+            forced = {**self._functional.forced, **readings_for(self._coins, [answer] * len(self._coins))}
             if not self._observe(forced):
                 self._give_up_merging()
                 return
@@ -109,14 +92,19 @@ class Branching:
         if self._readings is None:
             tracer.recorder.symbols.answer_on_data = Questions(tracer.recorder, self.on_values).answer
             return Traced(*forward(None))
-        if self._flips:
+        while self._flips:
             try:
                 return self._merged(tracer, forward)
-            except NotMergeableError:
-                self._give_up_merging()
+            except Exception as error:
+                self._merge_fewer(error)
         trial = self._trial(tracer, forward, {})
         if self._flips is None:
-            self._flips = list(find_coin_flips(tracer.recorder, trial.questions, map(tracer.value_of, batch)))
+            coins = find_coin_flips(tracer.recorder, trial.questions, map(tracer.value_of, batch))
+            found = {flip.key: flip for flip in (*find_skips(tracer.recorder, trial.questions), *coins)}
+            asked = dict.fromkeys(question.keys[0] for question in trial.questions.asked.values())
+            self._flips = [found[key] for key in asked if key in found]
+            if len(self._coins) < len(self._flips):
+                self._question_limit = 8 * len(trial.questions.asked) + 256
             if self._flips:
                 raise RetraceError
         self._forced = {}
@@ -149,8 +137,24 @@ class Branching:
             has_same_hooks and theirs.state.keys() == ours.state.keys() and theirs.python.stores == ours.python.stores
         )
 
+    @property
+    def _coins(self) -> list[Flip]:
+        return [flip for flip in self._flips or () if flip.is_drawn]
+
+    def _merge_fewer(self, error: Exception) -> None:
+        """Makes assumptions of the flips that may be why a merge has failed. Skips go before coins."""
+        flips = self._flips or []
+        is_mismatch = isinstance(error, NotMergeableError)
+        if len(flips) > len(self._coins):
+            last = None if is_mismatch else next(reversed(self._questions.asked.values()), None)
+            self._flips = without_skips_like(last, flips)
+        elif is_mismatch:
+            self._give_up_merging()
+        else:
+            raise error
+
     def _give_up_merging(self) -> None:
-        flips, self._flips = self._flips or [], []
+        flips, self._flips = self._coins, []
         if len(flips) > _MAX_UNMERGED_FLIPS:
             reason = (
                 f"{place_of(flips[0].key)}: it makes {len(flips)} random choices, as layer drop does, which change "
@@ -158,60 +162,39 @@ class Branching:
             )
             refuse([reason], USE_THE_BACKEND)
 
-    def _forcing(self, answers: Sequence[int]) -> dict[str, float]:
-        return {flip.key: flip.readings[answer] for flip, answer in zip(self._flips or (), answers, strict=True)}
-
-    def _trial(self, tracer: Tracer, forward: Forward, forced: Readings) -> _Trial:
+    def _trial(self, tracer: Tracer, forward: Forward, forced: Readings) -> Trial:
         functional = self._functional
         recorder = tracer.recorder
         recorder.start_over()
-        known_sizes = len(recorder.symbols.replacements)
-        questions = Questions(recorder, self.on_values)
+        questions = self._questions = Questions(recorder, self.on_values, self._question_limit)
         recorder.symbols.answer_on_data = questions.answer
         with Undo(functional.roots(), functional.python.reads):
             result, outputs = forward(Hinting(functional.module_state, {**(self._readings or {}), **forced}, questions))
         ends = list(map(tracer.value_of, (*outputs, *result.inputs, *result.state.values())))
-        return _Trial(Traced(result, outputs), questions, recorder.calls, ends, known_sizes)
+        return Trial(Traced(result, outputs), questions, recorder.calls, ends)
 
     def _merged(self, tracer: Tracer, forward: Forward) -> Traced:
-        keys = [(flip.key,) for flip in self._flips or ()]
-        trials: dict[tuple[int, ...], _Trial] = {}
+        flips = self._flips or []
+        has_skips = not all(flip.is_drawn for flip in flips)
+        merged = merge(tracer.recorder, flips, lambda forced: self._trial(tracer, forward, forced))
+        if has_skips and not self._has_watched(tracer.recorder.calls):
+            raise NotMergeableError
+        self._has_other_sides = merged.has_other_sides or has_skips
+        longer = readings_for(flips, merged.longer)
+        self._forced = {flip.key: longer[flip.key] for flip in self._coins}
+        return self._with_assumptions(merged.traced, merged.questions, merged.calls, merged.skippable)
 
-        def trial_for(answers: tuple[int, ...]) -> _Trial:
-            if answers not in trials or trials[answers].known_sizes != len(tracer.recorder.symbols.replacements):
-                trials[answers] = self._trial(tracer, forward, self._forcing(answers))
-            return trials[answers]
-
-        def run_of(trial: _Trial) -> Run:
-            questions = [question for question in trial.questions.asked.values() if question.keys in keys]
-            if [question.keys for question in questions] != keys or len(set(keys)) < len(keys):
-                raise NotMergeableError
-            return Run(trial.calls, questions, trial.ends)
-
-        noes, ayes = (run_of(trial_for((answer,) * len(keys))).segments[1:] for answer in (0, 1))
-        longer = tuple(int(len(aye) > len(no)) for no, aye in zip(noes, ayes, strict=True))
-        base = trial_for(longer)
-
-        def run_with(flipped: Collection[int]) -> Run:
-            trial = trial_for(tuple(answer ^ (index in flipped) for index, answer in enumerate(longer)))
-            if _form(trial.traced.result) != _form(base.traced.result):
-                raise NotMergeableError
-            return run_of(trial)
-
-        merger = _merger(tracer, run_of(base), run_with)
-        ends, skippable = merger.record()
-        self._has_other_sides = merger.has_other_sides
-        self._forced = self._forcing(longer)
-        questions = [question for question in base.questions.asked.values() if question.keys not in keys]
-        computing = _symbols_in(tracer.recorder.calls)
-        if any(not computing.isdisjoint(q.readings) for q in base.questions.asked.values() if q.keys in keys):
-            raise NotMergeableError  # the draw is more than a coin, so that no eager run could be made to follow
-        return self._with_assumptions(_with_ends(base.traced, ends), questions, base.calls, skippable)
+    def _has_watched(self, calls: Sequence[Call]) -> bool:
+        """Tells whether the eager run has run the code of every module here. It has left out the idle experts."""
+        state = self._functional.module_state
+        labels = {call.origin.label for call in calls}
+        codes = (getattr(module.forward, "__code__", None) for module in state.modules if state.label(module) in labels)
+        return all(code is None or id(code) in self._functional.python.reads.code for code in codes)
 
     def _with_assumptions(
         self, traced: Traced, questions: Sequence[Question], calls: Sequence[Call], skippable: dict[Value, Value]
     ) -> Traced:
-        computing = _symbols_in(calls)
+        computing = symbols_in(calls)
         assumptions = []
         forced = dict(self._forced)
         for question in questions:
@@ -223,37 +206,3 @@ class Branching:
         self._assumptions = tuple(assumptions)
         answers = [skippable.get(value, value) for question in questions for value in question.results]
         return replace(traced, assumptions=self._assumptions, answers=answers)
-
-
-def _merger(tracer: Tracer, base: Run, run_with: Callable[[Collection[int]], Run]) -> Merger:
-    """Flips every other question at once, which two traces cover. If that misleads, it flips one at a time."""
-    everything = range(len(base.questions))
-    alternating = [everything[::2], everything[1::2]]
-    in_pairs = [index for index in everything if index % 4 < 2]
-    for lessons in (alternating, [[index] for index in everything]):
-        merger = Merger(tracer.recorder, base)
-        for flipped in filter(None, lessons):
-            merger.learn(run_with(flipped), flipped)
-        with contextlib.suppress(NotMergeableError):
-            for flipped in (everything, *alternating, in_pairs):
-                merger.verify(run_with(flipped), flipped)
-            return merger
-    raise NotMergeableError
-
-
-def _form(result: Result) -> object:
-    return result.layout, result.model_layout, result.loss_index
-
-
-def _with_ends(traced: Traced, ends: Sequence[Value]) -> Traced:
-    tensors: Iterator[Tensor] = map(new_tensor, ends)
-    outputs = [next(tensors) for _ in traced.outputs]
-    inputs = [next(tensors) for _ in traced.result.inputs]
-    state = dict(zip(traced.result.state, tensors, strict=True))
-    return Traced(replace(traced.result, inputs=inputs, state=state), outputs)
-
-
-def _symbols_in(calls: Sequence[Call]) -> set[object]:
-    """Returns the symbols that the calls compute with. A question's call has a bare formula, and does not count."""
-    numbers = (operand for call in calls for operand in call.operands() if isinstance(operand, SYMBOLIC_NUMBERS))
-    return {symbol for number in numbers for symbol in compat.first_expression(number).free_symbols}

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ort_trainer._graph.assumptions import Readings, place_of
+from ort_trainer._torch.capture.chosen import ChosenLoops
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.tracing.askers import nearest_user
 from ort_trainer._torch.tracing.python_calls import COMPARISONS_OF_WHOLES
@@ -49,6 +50,7 @@ class _Following(TorchFunctionMode):
         self._module_state = module_state
         self._follows_sizes = follows_sizes
         self._counts = collections.Counter[str]()
+        self._loops = ChosenLoops()
 
     def _take(self, key: str, number: Any) -> Any:
         """Returns the number that the forward gets."""
@@ -60,7 +62,10 @@ class _Following(TorchFunctionMode):
             return bool(self._read(COMPARISONS_OF_WHOLES[function](*args, **kwargs).item()))
         if function in _CONVERSIONS and args[0].numel() == 1:
             return _CONVERSIONS[function](self._read(args[0].item()))
+        if (turns := self._loops.turns(function, args, sys._getframe(1))) is not None:
+            return turns
         result = function(*args, **kwargs)
+        self._loops.note(function, args, kwargs, result)
         if function in READERS:
             return self._read(result)
         if self._follows_sizes and (tensors := [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]):

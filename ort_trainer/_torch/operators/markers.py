@@ -83,7 +83,9 @@ recurrent = _define(
 
 # The two sides of a branch, as in `_graph/branches.py`. The flag is a Boolean scalar.
 gate = _define("gate(Tensor x, Tensor flag, bool side) -> Tensor", _copy)
-choose = _define("choose(Tensor flag, Tensor if_true, Tensor if_false) -> Tensor", lambda _, x, __: x.clone())
+choose = _define(
+    "choose(Tensor flag, Tensor if_true, Tensor if_false, bool is_drawn) -> Tensor", lambda _, x, *__: x.clone()
+)
 grid_sample = _define(
     "grid_sample(Tensor image, Tensor grid, str mode, str padding, bool align_corners) -> Tensor",
     lambda image, grid, *_: image.new_zeros(*image.shape[:2], *grid.shape[1:-1]),

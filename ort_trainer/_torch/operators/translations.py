@@ -185,7 +185,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.leaf: lambda x, site: emit(DOMAIN, "StopGradient", [x], {"site": site})[0],
     markers.gradients: _gradients,
     markers.gate: lambda x, flag, side: emit(DOMAIN, branches.GATE, [x, flag], {"side": int(side)})[0],
-    markers.choose: lambda *operands: emit(DOMAIN, branches.CHOOSE, operands)[0],
+    markers.choose: lambda *args: emit(DOMAIN, branches.CHOOSE, args[:3], {"is_drawn": int(args[3])})[0],
     markers.batch_norm: lambda *args: emit(DOMAIN, "BatchNormTraining", args[:3], {"epsilon": args[3]}, outputs=3),
     markers.frozen_batch_norm: lambda *args: emit("", "BatchNormalization", args[:5], {"epsilon": args[5]})[0],
     markers.cross_entropy: _cross_entropy,

@@ -16,12 +16,15 @@ from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, Call, Value, lea
 _EXTREMES = {markers.uniform_like: (0.0, 1 - 2.0**-24), markers.normal_like: (-6.0, 6.0)}
 
 
-class CoinFlip(NamedTuple):
+class Flip(NamedTuple):
+    """A question whose two sides one graph should have."""
+
     key: str  # of its only reading
     readings: dict[int, float]  # for each answer, a reading that gives it
+    is_drawn: bool = True  # or else the batch decides it, and no run may be given another answer
 
 
-def find_coin_flips(recorder: Recorder, questions: Questions, batch: Iterable[Value]) -> Iterator[CoinFlip]:
+def find_coin_flips(recorder: Recorder, questions: Questions, batch: Iterable[Value]) -> Iterator[Flip]:
     """Leaves out a question that always has the same answer, as at a drop rate of 0."""
     producers = {value: call for call in recorder.calls for value in call.results}
     items = {s: call for call, number in recorder.numbers.items() for s in compat.first_expression(number).free_symbols}
@@ -37,7 +40,7 @@ def find_coin_flips(recorder: Recorder, questions: Questions, batch: Iterable[Va
         extremes = [_at_extreme(calls, end) for end in (0, 1)] if are_known else [0.0, 1.0]
         readings: dict[Any, float] = {questions.answer_with(question.formula, {symbol: x}): x for x in extremes}
         if len(readings) == 2:
-            yield CoinFlip(question.keys[0], readings)
+            yield Flip(question.keys[0], readings)
 
 
 def _only_symbol(question: Question) -> sympy.Symbol | None:

@@ -131,17 +131,17 @@ class Merger:
                 for new, old in zip(self._of_data(other), self._of_data(mine), strict=False):
                     symbols.setdefault(new, old)
 
-    def record(self) -> tuple[list[Value], dict[Value, Value]]:
+    def record(self, are_drawn: Sequence[bool]) -> tuple[list[Value], dict[Value, Value]]:
         """Gives the recorder the merged calls. Returns the results, and what stands for those of skipped questions."""
         self._recorder.start_over()
         answers: dict[Value, Value] = {}
         self._add(self._base.segments[0], self._read)
         for index, (question, branch) in enumerate(zip(self._base.questions, self._branches, strict=True)):
-            answers |= self._add_branch(index, question, branch)
+            answers |= self._add_branch(index, question, branch, are_drawn[index])
             self._add(branch.common, self._read)
         return list(self._recorder.calls.pop().args), answers
 
-    def _add_branch(self, index: int, question: Question, branch: _Branch) -> dict[Value, Value]:
+    def _add_branch(self, index: int, question: Question, branch: _Branch, is_drawn: bool) -> dict[Value, Value]:
         recorder = self._recorder
         recorder.origin = question.call.origin
         flag = recorder.record_number("eq", [question.results[0], question.answer], torch.bool).results[0]
@@ -150,13 +150,14 @@ class Merger:
         for value, found in self._exits.items():
             if found.branch == index:
                 _require(_have_same_type(value, found.otherwise))
-                self._merged[value] = self._choose(flag, longer(value), other(found.otherwise))
+                self._merged[value] = self._choose(flag, longer(value), other(found.otherwise), is_drawn)
         results = [value for call in (*branch.longer, *branch.other) for value in call.results]
         self._unreachable.update(value for value in results if value not in self._merged)
         unasked = recorder.constant(torch.tensor(torch.nan, dtype=torch.float64))
         _require(all(call.target != ASK for call in branch.other))
-        asking = (call for call in branch.longer if call.target == ASK)
-        return {call.results[0]: self._choose(flag, call.results[0], unasked) for call in asking}
+        asking = [call for call in branch.longer if call.target == ASK]
+        _require(is_drawn or not asking)  # an eager run that skips the side would number those questions otherwise
+        return {call.results[0]: self._choose(flag, call.results[0], unasked, is_drawn) for call in asking}
 
     def _side(self, calls: Sequence[Call], flag: Value, side: bool) -> Callable[[Value], Value]:
         """Adds the calls. Returns the function that gives a value as that side reads it."""
@@ -190,8 +191,8 @@ class Merger:
         _require(value not in self._unreachable)
         return self._merged.get(value, value)
 
-    def _choose(self, flag: Value, longer: Value, other: Value) -> Value:
-        return self._marked(markers.choose, [flag, longer, other], longer)
+    def _choose(self, flag: Value, longer: Value, other: Value, is_drawn: bool) -> Value:
+        return self._marked(markers.choose, [flag, longer, other, is_drawn], longer)
 
     def _marked(self, marker: Any, args: list[Any], like: Value) -> Value:
         result = Value(like.type, like.is_differentiable)

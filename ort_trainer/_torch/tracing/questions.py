@@ -1,6 +1,7 @@
 """Answers what a forward asks about the values in its tensors, as an eager run has, and records each question."""
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,7 +55,9 @@ def is_condition(formula: Any) -> bool:
 class Questions:
     """Those of one run of the forward."""
 
-    def __init__(self, recorder: Recorder, on_values: OnValues) -> None:
+    def __init__(self, recorder: Recorder, on_values: OnValues, limit: float = math.inf) -> None:
+        """The question after the `limit` raises."""
+        self._limit = limit
         self.asked: dict[Any, Question] = {}  # by formula
         self._recorder = recorder
         self._on_values = on_values
@@ -91,6 +94,8 @@ class Questions:
         return int(evaluate(term, {str(symbol): value for symbol, value in (sizes | exact).items()}))  # type: ignore[misc]
 
     def _new_question(self, formula: Any) -> Question | None:
+        if len(self.asked) >= self._limit:
+            raise RuntimeError("it does not stop asking about the values in its tensors")
         symbols = self._of_data(formula)
         is_fraction = not is_condition(formula) and not formula.is_integer  # which no later batch would repeat
         if is_fraction or not all(symbol in self._readings for symbol in symbols):

@@ -74,6 +74,8 @@ class Recorder:
         if operator.namespace == markers.NAMESPACE or torch.Tag.nondeterministic_seeded in operator.tags:
             return NotImplemented
         args, kwargs = mapped(Value, lambda value: value.constant, (args, kwargs))
+        if operator is aten.view.default:  # which always works on a traced tensor
+            operator = aten.reshape.default
         results = operator(*args, **kwargs)
         if not all(_is_small(result) for result in leaves(results) if isinstance(result, Tensor)):
             return NotImplemented
