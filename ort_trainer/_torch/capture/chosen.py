@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_trainer._torch.tracing.askers import nearest_user
 from ort_trainer._torch.tracing.symbols import example_of
 
 _MAX_EXPERTS = 512
@@ -40,7 +41,7 @@ class ChosenLoops:
         items = ([number] if is_column else number for number in _lazily(numbers))
         if function is Tensor.unbind and caller.f_code is Tensor.__iter__.__code__:
             return (torch.tensor(item, dtype=tensor.dtype, device=tensor.device) for item in items)
-        return items if function is Tensor.tolist and _loops_over_result(caller) else None
+        return items if function is Tensor.tolist and _loops_over_result(nearest_user(caller)) else None
 
     def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         x = args[0] if args else None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.tracing.lengths import is_only_for_lengths
@@ -91,6 +92,8 @@ class TracedTensor(Tensor):
     def tolist(self) -> Any:
         if is_only_for_lengths():
             return self
+        if has_torch_function((self,)):  # the modes see one call, as they do in an eager run
+            return handle_torch_function(Tensor.tolist, (self,), self)
         return [row.tolist() for row in self.unbind()] if self.dim() else self.item()
 
     def __deepcopy__(self, memo: Any) -> Tensor:
