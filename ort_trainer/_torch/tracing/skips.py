@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ort_trainer._graph.assumptions import place_of
 from ort_trainer._torch.tracing.coin_flips import Flip
@@ -17,7 +18,7 @@ def find_skips(recorder: Recorder, questions: Questions) -> Iterator[Flip]:
     for question in questions.asked.values():
         if question.is_yes_or_no and len(question.readings) == 1:
             (symbol,) = question.readings
-            readings = {questions.answer_with(question.formula, {symbol: count}): count for count in (0, 1)}
+            readings: dict[Any, float] = {questions.answer_with(question.formula, {symbol: n}): n for n in (0, 1)}
             if symbol.is_integer and readings.keys() == {0, 1}:
                 places[place_of(question.keys[0])].append((question, readings))
     for asked in places.values():
