@@ -130,12 +130,6 @@ def _as_array(x: Tensor, **options: Any) -> Any:
         return contents.clone().numpy(**options)
 
 
-def _format(x: Tensor, specification: str) -> str:
-    """Gives a constant's number, as in `experts[f"expert_{index}"]`. PyTorch does that for no subclass."""
-    is_known = isinstance(x, TracedTensor) and getattr(x.alias.value, "constant", None) is not None
-    return format(x.item(), specification) if is_known and not x.dim() else Tensor.__format__(x, specification)
-
-
 def _are_computed(*numbers: Any) -> bool:
     return any(isinstance(number, (TracedTensor, *SYMBOLIC_NUMBERS)) for number in numbers)
 
@@ -182,7 +176,6 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     **{function: _asking(comparison) for function, comparison in COMPARISONS_OF_WHOLES.items()},
     Tensor.is_leaf.__get__: _is_leaf,  # type: ignore[attr-defined]
     Tensor.grad_fn.__get__: lambda x: None if _is_leaf(x) else _GRADIENT_FUNCTION,  # type: ignore[union-attr]
-    Tensor.__format__: _format,
     Tensor.tolist: _as_list,
     Tensor.numpy: _as_array,
     Tensor.__array__: lambda x, dtype=None: np.asarray(_as_array(x), dtype),

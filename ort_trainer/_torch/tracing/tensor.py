@@ -100,7 +100,8 @@ class TracedTensor(Tensor):
         return self.detach().clone()
 
     def __format__(self, specification: str) -> str:
-        return repr(self)
+        is_known = getattr(self.alias.value, "constant", None) is not None  # as in `experts[f"expert_{index}"]`
+        return format(self.item(), specification) if is_known and not self.dim() else repr(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.alias.type.shape)}, dtype={self.alias.type.dtype})"
