@@ -34,7 +34,8 @@ def prepare(call: Call, given: Callable[[Value], ir.Value]) -> tuple[Any, list[A
         if isinstance(argument, list | tuple):
             return [convert(key, item) for item in argument]
         value = given(argument) if isinstance(argument, Value) else argument
-        if key in dtypes and _assumed_dtype(argument) != dtypes[key]:
+        is_bound = target is aten.clamp.Tensor and isinstance(argument, int | float)
+        if key in dtypes and (is_bound or _assumed_dtype(argument) != dtypes[key]):
             return _cast(value, argument, dtypes[key])
         if isinstance(argument, Number) and argument.type.dtype.is_floating_point and target not in _EXACT_READERS:
             return _cast(value, argument, dtypes.get(key) or _first_floating_dtype(call))
@@ -55,6 +56,8 @@ def _promotion(call: Call) -> tuple[Any, dict[int | str, torch.dtype]]:
     dtypes = {**promoted.args_dtypes, **promoted.kwargs_dtypes}
     arguments: dict[Any, Any] = {**dict(enumerate(call.args)), **call.kwargs}
     numbers = [key for key, dtype in dtypes.items() if _is_other_number(arguments[key], dtype)]
+    if numbers and call.target is aten.clamp.default:  # no overload takes one bound as a tensor and one as a number
+        numbers = [key for key in dtypes if key != 0]
     for key in numbers:
         (kwargs if isinstance(key, str) else args)[key] = torch.empty((), dtype=dtypes[key], device="meta")
     return exporter.overload_for(call.target.overloadpacket, tuple(args), kwargs) if numbers else call.target, dtypes
