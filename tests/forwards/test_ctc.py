@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ort_trainer import InputError
-from tests.habits.ways_in import each_way, in_trainer
+from tests.forwards.ways_in import each_way, in_trainer
 from tests.support import Lambda
 
 
@@ -42,6 +42,7 @@ def test_all_forms_with_one_build(train):
     train(Lambda(every_form, layer=nn.Linear(4, 5)), batches)
 
 
+@pytest.mark.slow
 def test_an_adversarial_input():
     def forward(model, x, *rest):
         x = x.clone().requires_grad_()
@@ -55,6 +56,7 @@ def plain(model, x, *rest):
     return F.ctc_loss(model.layer(x).log_softmax(2), *rest)
 
 
+@pytest.mark.slow
 def test_lengths_in_lists_become_inputs():
     batches = [batch(12, [12 - step, 9 + step], [1 + step, 4 - step]) for step in range(4)]
     batches = [(x, targets, frames.tolist(), tuple(labels.tolist())) for x, targets, frames, labels in batches]

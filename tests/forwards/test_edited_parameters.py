@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from ort_trainer import InputError, ORTTrainer, UnsupportedModelError
 from tests.backend.compiling import assert_trains_alike
 from tests.bundle.bundles import Runner
-from tests.habits.ways_in import each_way
+from tests.forwards.ways_in import each_way_always
 from tests.support import Lambda, assert_identical, mlp
 
 
@@ -62,11 +62,22 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.1)
 
 
-@each_way
+@each_way_always
 def test_frozen_and_trained_parameters(train):
     train(distilling(), batches())
 
 
+def test_the_backend_keeps_writes_to_lists():
+    def average(model, x):
+        with torch.no_grad():
+            torch._foreach_mul_(list(model.slow.parameters()), 0.5)
+        return (model.fast(x) * model.slow(x)).sum()
+
+    model = Lambda(average, fast=nn.Linear(6, 2), slow=nn.Linear(6, 2).requires_grad_(False))
+    assert_trains_alike(model, [{"x": torch.randn(4, 6)} for _ in range(2)])
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The backend 'onnxrt'")
 def test_under_the_backend():
     assert_trains_alike(

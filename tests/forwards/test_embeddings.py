@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.habits.ways_in import each_way
+from tests.forwards.ways_in import each_way
 from tests.support import Lambda
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.habits.ways_in import each_way, in_trainer
+from tests.forwards.ways_in import each_way, in_trainer
 from tests.onnx_files.files import exported, sgd, weights_of
 from tests.support import Lambda
 
@@ -34,6 +34,7 @@ def test_every_mode_and_padding():
     in_trainer(sampling(["bilinear", "nearest", "bicubic"]), batches, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_volumes():
     in_trainer(sampling(["bilinear"]), [batch(2, (5, 4, 3), (3, 6, 2)), batch(3, (2, 7, 4), (4, 2, 3))], tolerance=1e-4)
 

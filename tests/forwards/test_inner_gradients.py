@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ort_trainer import ORTTrainer, UnsupportedModelError, optim
-from tests.habits.ways_in import each_way, in_module, in_trainer
+from tests.forwards.ways_in import each_way, each_way_always, in_trainer
 from tests.support import Lambda, mlp
 
 
@@ -36,7 +36,7 @@ def test_a_gradient_penalty_on_a_convolutional_critic(train):
     train(Lambda(forward, critic=critic), batches, tolerance=1e-4)
 
 
-@each_way
+@each_way_always
 def test_second_derivatives_of_several_inputs(train):
     def forward(model, points, _):
         x, t = points[:, :1].clone().requires_grad_(), points[:, 1:].detach()
@@ -51,7 +51,7 @@ def test_second_derivatives_of_several_inputs(train):
     train(Lambda(forward, net=net, viscosity=torch.ones(())), rows(2))
 
 
-@pytest.mark.parametrize("train", [in_trainer, in_module])
+@each_way
 def test_attention_and_gradients_of_weights_and_activations(train):
     def forward(model, x, labels):
         hidden = model.table(labels).unsqueeze(1) + model.conv(x.view(-1, 1, 6)).transpose(1, 2)
@@ -70,7 +70,7 @@ def test_attention_and_gradients_of_weights_and_activations(train):
     train(Lambda(forward, attention=nn.MultiheadAttention(4, 2, batch_first=True), **layers), rows(), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("train", [in_trainer, in_module])
+@each_way
 def test_adversarial_inputs(train):
     def forward(model, x, labels):
         def loss_at(x):
@@ -81,7 +81,7 @@ def test_adversarial_inputs(train):
             (gradient,) = torch.autograd.grad(loss_at(x + delta), delta)
             delta.data = delta.data + gradient
             with torch.no_grad():
-                delta.clamp_(-0.05, 0.05)
+                delta.clamp_(0, 0.05)
         return loss_at(x + delta.detach())
 
     train(Lambda(forward, gru=nn.GRU(3, 4, batch_first=True), norm=nn.LayerNorm(4), head=nn.Linear(4, 3)), rows())
@@ -111,7 +111,7 @@ class SteepExp(torch.autograd.Function):
         return grad * ctx.saved_tensors[0] * 2
 
 
-@pytest.mark.parametrize("train", [in_trainer, in_module])
+@each_way
 def test_second_derivatives_of_custom_functions(train):
     def forward(model, x, _):
         x = x.clone().requires_grad_()

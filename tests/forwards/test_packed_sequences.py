@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
 
-from ort_trainer import InputError
-from tests.habits.ways_in import each_way, in_module, in_trainer
+from ort_trainer import InputError, ORTTrainer, optim
+from tests.forwards.ways_in import each_way, in_trainer
+from tests.live.twin import our_log
 from tests.support import Lambda
 
 LENGTHS = [3, 6, 3], [1, 2, 5, 2], [4], [1, 1]
@@ -28,7 +29,7 @@ def tagger(model, x, lengths, tags):
     first = x[:, 0, :3].expand(4, -1, -1).contiguous()
     packed, (hidden, cell) = model.lstm(packed, (model.start * first, first.cos()))
     packed, last = model.gru(packed)
-    packed, state = model.relu(packed._replace(data=packed.data.tanh()))
+    packed, state = model.plain(packed._replace(data=packed.data.tanh()))
     packed_tags = rnn.pack_padded_sequence(tags, lengths, batch_first=True, enforce_sorted=False)
     padded, found = rnn.pad_packed_sequence(packed, padding_value=0.5)
     return F.cross_entropy(packed.data, packed_tags.data) + weighed(hidden, cell, last, state, padded / found[:, None])
@@ -39,7 +40,7 @@ def test_layers_of_each_kind_with_one_build(train):
     layers = {
         "lstm": nn.LSTM(4, 3, 2, bidirectional=True),
         "gru": nn.GRU(6, 2, bias=False, bidirectional=True),
-        "relu": nn.RNN(4, 4, nonlinearity="relu"),
+        "plain": nn.RNN(4, 4),
     }
     train(Lambda(tagger, start=torch.randn(3), **layers), list(map(batch, LENGTHS)))
 
@@ -52,7 +53,7 @@ def encoder(model, x, lengths, _):
 
 def test_sorted_lengths_and_total_length():
     batches = [batch(sorted(lengths, reverse=True), spare) for spare, lengths in enumerate(LENGTHS[:2])]
-    trainer = in_trainer(Lambda(encoder, layer=nn.RNN(4, 4)), batches)
+    trainer = in_trainer(Lambda(encoder, layer=nn.RNN(4, 4, nonlinearity="relu")), batches)
     for lengths, message in ([2, 3], "sorted in decreasing order"), ([2, 0], "greater than 0"):
         with pytest.raises(InputError, match=message):
             trainer.train_step(*batch(lengths))
@@ -68,6 +69,7 @@ def test_lengths_as_lists_and_arrays():
     in_trainer(Lambda(forward, layer=nn.GRU(4, 4)), list(map(batch, LENGTHS)))
 
 
+@pytest.mark.slow
 def test_a_list_that_has_other_uses_serves_one_number_of_sequences():
     def forward(model, x, lengths, tags):
         lengths = lengths.tolist()
@@ -77,7 +79,7 @@ def test_a_list_that_has_other_uses_serves_one_number_of_sequences():
     in_trainer(Lambda(forward, layer=nn.GRU(4, 4)), batches, builds=2)
 
 
-@pytest.mark.parametrize("train", [in_trainer, in_module])
+@each_way
 def test_a_packed_sequence_in_the_batch(train):
     def forward(model, packed, target):
         packed, (hidden, _) = model.lstm(packed)
@@ -88,6 +90,19 @@ def test_a_packed_sequence_in_the_batch(train):
     train(Lambda(forward, lstm=nn.LSTM(4, 3, bidirectional=True)), batches)
 
 
+@pytest.mark.slow
+def test_dropout_between_layers_has_the_masks_of_pytorch():
+    def forward(model, x, lengths, _):
+        packed = model.lstm(rnn.pack_padded_sequence(x, lengths, True, False))[0]
+        return weighed(F.dropout(packed.data))
+
+    model = Lambda(forward, lstm=nn.LSTM(4, 3, 2, dropout=0.5))
+    with our_log("The exported model agrees") as agreements:
+        ORTTrainer(model, optim_config=optim.SGDConfig()).train_step(*batch(LENGTHS[0]))
+    assert agreements
+
+
+@pytest.mark.slow
 def test_a_list_of_sequences():
     def forward(model, *sequences):
         packed = rnn.pack_sequence([model.table(ids) for ids in sequences], enforce_sorted=False)

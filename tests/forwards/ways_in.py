@@ -35,4 +35,6 @@ def for_cuda(model, batches, **settings):
     assert not [node for graph in stand_in.models for node in nodes_without_kernel(graph)]
 
 
-each_way = pytest.mark.parametrize("train", [in_trainer, in_module, for_cuda])
+_SLOW = [pytest.param(way, marks=pytest.mark.slow) for way in (in_module, for_cuda)]
+each_way = pytest.mark.parametrize("train", [in_trainer, *_SLOW])
+each_way_always = pytest.mark.parametrize("train", [in_trainer, in_module, for_cuda])

@@ -43,7 +43,9 @@ def _grid_sample(image: Any, grid: Any, mode: str, padding: str, align_corners: 
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default), _sample),
+    aten.grid_sampler.default: _sample,
+    aten.grid_sampler_2d.default: _sample,
+    aten.grid_sampler_3d.default: _sample,
     aten.affine_grid_generator.default: _affine_grid,
 }
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {markers.grid_sample: _grid_sample}

@@ -31,7 +31,8 @@ class PythonCalls(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._layouts = tracer.layouts
-        self._rewrites: dict[Any, Callable[..., Any]] = _REWRITES | {
+        self._rewrites: dict[Any, Callable[..., Any]] = {
+            **_REWRITES,
             Tensor.data.__set__: tracer.set_data,  # type: ignore[attr-defined]
             torch.autograd.grad: functools.partial(traced_grad, tracer),
         }
