@@ -48,6 +48,11 @@ class TensorRef:
     def graph_shape(self) -> tuple[int, ...]:
         return (*self.shape, 2) if self.dtype in PART_TYPES else self.shape
 
+    def in_parts(self) -> "TensorRef":
+        """Returns the tensor as a graph has it, over the same memory."""
+        dtype = PART_TYPES.get(self.dtype, self.dtype)
+        return TensorRef(self.address, self.graph_shape, dtype, self.device, self.owner)
+
     def flat(self, start: int, stop: int) -> "TensorRef":
         """Returns a vector over these elements of the same memory."""
         address = self.address + start * self.dtype.bitwidth // 8

@@ -85,6 +85,7 @@ PRODUCTS_AND_LAYOUTS = {
     "choices": lambda z, w: torch.where(w.real > 0, z, 1j) + z.masked_fill(w.imag > 0, 2 - 1j),
     "factories": lambda z, w: z * torch.ones_like(z) + z.new_full(z.shape, 1j) + torch.zeros_like(w, dtype=torch.float),
     "diagonals": lambda z, w: torch.diag_embed(z).diagonal(0, 1, 2) + torch.eye(4, dtype=torch.cfloat)[0],
+    "systems": lambda z, w: torch.linalg.solve(z.mH @ z + torch.eye(4), w[0]) + (w[:2, :2] + 9).tril().inverse().sum(),
     "edits": edited,
     "assignments": assigned,
 }
@@ -203,3 +204,15 @@ def test_an_operator_that_is_not_built_is_named():
     model = Lambda(lambda self, x: torch.complex(self.weight, x).acos().real.sum(), weight=torch.ones(3))
     with pytest.raises(UnsupportedModelError, match=r"acos.* is not built for complex numbers"):
         ORTTrainer(model, optim_config=optim.SGDConfig()).train_step(torch.ones(3))
+
+
+def test_a_bundle_holds_complex_weights(tmp_path):
+    model = Spectral()
+    trainer = ORTTrainer(model, optim_config=torch.optim.AdamW(model.parameters()), loss_fn=distance)
+    first, second, _ = spectra()
+    trainer.train_step(*first)
+    trainer.export_training_bundle(tmp_path / "bundle")
+    saved = copy.deepcopy(model.state_dict())
+    trainer.train_step(*second)
+    trainer.load_checkpoint(tmp_path / "bundle")
+    assert_identical(model.state_dict(), saved)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ort_trainer import ORTTrainer
-from tests.support import Lambda
+from tests.support import Lambda, assert_follows_pytorch
 from tests.sweeps import assert_later_batches_agree
 
 
@@ -77,3 +77,10 @@ def test_one_build_serves_a_batch_of_one_row(rows):
     }
     first, *later = (torch.randn(count, 3, 4) for count in rows)
     assert_later_batches_agree(functions, first, later, atol=1e-5, gradient_atol=1e-4)
+
+
+def test_a_library_that_goes_by_the_module_of_a_class_and_code_from_exec():
+    namespace = {"torch": torch}
+    exec("def squashed(x): return globals()[type(x).__module__].tanh(x)", namespace)
+    model = Lambda(lambda self, x: namespace["squashed"](x * self.weight).sum(), weight=torch.ones(3))
+    assert_follows_pytorch(model, [(torch.randn(3),)])

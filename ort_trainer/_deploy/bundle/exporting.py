@@ -129,7 +129,7 @@ class BundleExport:
         """Runs all three graphs, and compares the gradients with the trainer's, which have a check of their own."""
         train_state = self._train_state
         device = self._weights.device
-        inputs = (widened(device.to_host(tensor)) for tensor in batch.tensors)
+        inputs = (widened(device.to_host(tensor.in_parts())) for tensor in batch.tensors)
         arrays = self._state.tensors | dict(zip(batch.call.names, inputs, strict=True))
         arrays |= run_plainly(graphs["gradient"], arrays, device.target.threads)
         run_plainly(graphs["update"], arrays, device.target.threads)

@@ -16,7 +16,7 @@ from ort_trainer._torch.exporting.ports import has_label, interface_of, output_n
 from ort_trainer._torch.exporting.single_tokens import has_tokens
 from ort_trainer._torch.frontend import ModuleFrontend, cpu_tensors
 from ort_trainer._torch.operators.dft import for_uneven_lengths
-from ort_trainer._torch.tensors import as_real, as_ref, state_ref
+from ort_trainer._torch.tensors import as_ref, state_ref
 
 
 class ModuleSource:
@@ -56,7 +56,7 @@ class ModuleSource:
         names = evaluation_names = output_names(training, gradient.layout, gradient.loss_index)
         if evaluation.layout != gradient.layout:
             evaluation_names = output_names(evaluating, evaluation.layout, evaluation.loss_index)
-        batch = Batch(call, list(map(as_ref, map(as_real, inputs))))
+        batch = Batch(call, list(map(as_ref, inputs)))
         return batch, _named(training, gradient, names), _named(evaluating, evaluation, evaluation_names)
 
     def _inference_model(self, call: Call, inputs: list[Tensor], *, check: bool, is_doubled: bool) -> PortableModel:

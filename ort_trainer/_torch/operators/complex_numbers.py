@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators import markers
+from ort_trainer._torch.operators import indexing, markers
 from ort_trainer._torch.operators.emitting import op
+from ort_trainer._torch.operators.matrices import holds_vectors, identity
 from ort_trainer._torch.operators.ordering import cumulative_product
 from ort_trainer._torch.operators.promotion import on_floats
 from ort_trainer._torch.operators.randomness import is_random
@@ -148,7 +149,7 @@ def _equal(x: Any, y: Any) -> Any:
 def _scale(a: Tensor, b: Tensor) -> Tensor:
     """Returns a divisor after which the squares of both neither overflow nor vanish."""
     limits = torch.finfo(a.dtype)
-    return (markers.stop(a).abs() + markers.stop(b).abs()).clamp(limits.tiny, limits.max)
+    return (markers.stop(a).abs() + markers.stop(b).abs()).clamp(limits.tiny, limits.max / 2)
 
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:
@@ -203,6 +204,19 @@ def _variance(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return real + imaginary
 
 
+def _solve(a: Tensor, b: Tensor, *, left: bool = True) -> Tensor:
+    """Solves the real system of twice the size."""
+    if holds_vectors(b, a):
+        return _solve(a, b.unsqueeze(-1)).squeeze(-1)
+    if not left:
+        return _solve(a.mT, b.mT).mT
+    real, imaginary = parts(a)
+    doubled = torch.cat([torch.cat([real, -imaginary], -1), torch.cat([imaginary, real], -1)], -2)
+    targets = torch.cat(parts(b), -2)
+    targets = targets.view((1,) * (a.dim() - b.dim()) + targets.shape)  # so that they are not taken for vectors
+    return joined(*torch.linalg.solve(doubled, targets).split_with_sizes([a.shape[-1]] * 2, -2))
+
+
 _OF_PARTS: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
     aten.abs: hypot,
     aten.angle: lambda a, b: torch.atan2(b, a),
@@ -238,7 +252,7 @@ _KEEPING_TYPE = _packets(
 )
 _ON_EACH_PART = _packets(
     "view _unsafe_view expand permute transpose t unsqueeze squeeze slice select split_with_sizes unbind cat stack "
-    "index index_select gather masked_select embedding where repeat flip roll tril triu diagonal diag_embed unfold "
+    "index index_select gather embedding where repeat repeat_interleave flip roll tril triu diagonal diag_embed unfold "
     "neg sum mean cumsum trace full scalar_tensor zeros zeros_like new_zeros empty empty_like new_empty"
 )
 _BY_PACKET: dict[Any, Callable[..., Any]] = {
@@ -258,6 +272,10 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.ne: lambda x, y: ~_equal(x, y),
     aten._to_copy: _converted,
     aten.cumprod: cumulative_product,
+    aten.masked_select: indexing.DECOMPOSITIONS[aten.masked_select.default],
+    aten.linalg_solve: _solve,
+    aten.linalg_inv: lambda a: _solve(a, identity(a.shape[-1], a).expand(a.shape)),
+    aten.exp2: lambda z: (z * math.log(2)).exp(),
     aten.rsqrt: lambda z: z.sqrt().reciprocal(),
     aten.sigmoid: lambda z: ((z / 2).tanh() + 1) / 2,
     aten.log2: lambda z: z.log() / math.log(2),

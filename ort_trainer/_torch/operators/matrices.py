@@ -45,6 +45,11 @@ def diagonal(x: Tensor) -> Tensor:
     return x.diagonal(0, -2, -1)
 
 
+def holds_vectors(b: Tensor, a: Tensor) -> bool:
+    """Tells how PyTorch reads the right side of a system with the matrices `a`."""
+    return b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
+
+
 def with_gradient_of(value: Tensor, formula: Tensor) -> Tensor:
     return markers.stop(value) + (formula - markers.stop(formula))
 
@@ -146,7 +151,7 @@ def _lu_solve(factors: Tensor, pivots: Tensor, b: Tensor, **options: bool) -> Te
 
 
 def _solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> tuple[Tensor, ...]:
-    is_vector = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
+    is_vector = holds_vectors(b, a)
     factors, pivots, permutation = _eliminated(a)
     x = _solved(factors, permutation, b.unsqueeze(-1) if is_vector else b, left)
     return x.squeeze(-1) if is_vector else x, factors, pivots, _first_failure(diagonal(factors) == 0)

@@ -107,7 +107,7 @@ def _commonest(rows: Tensor) -> Tensor:
     keys, order = _keys(rows).sort(-1)
     previous = keys.index_select(-1, (torch.arange(rows.shape[-1]) - 1).clamp(min=0))
     runs = (keys != previous).cumsum(-1)
-    longest = torch.zeros_like(runs).scatter_add(-1, runs, torch.ones_like(runs)).argmax(-1, keepdim=True)
+    longest = torch.zeros_like(runs).scatter_add(-1, runs, torch.ones_like(runs)).double().argmax(-1, keepdim=True)
     return order.gather(-1, (runs <= longest).sum(-1, keepdim=True) - 1)
 
 

@@ -14,6 +14,7 @@ from ort_trainer._torch.operators import markers
 from ort_trainer._torch.operators.emitting import emit
 from ort_trainer._torch.operators.matrices import (
     cholesky,
+    holds_vectors,
     identity,
     in_one_batch,
     mirrored,
@@ -71,16 +72,22 @@ def _right_vectors(a: Tensor) -> Tensor:
     return in_one_batch(markers.rotations, [a / size.masked_fill(size == 0, 1)])[0]
 
 
+def _column_norms(a: Tensor) -> Tensor:
+    """Older runtimes have no ReduceL2 in float64."""
+    squares = (a * a).sum(-2)
+    return squares.masked_fill(squares == 0, 1).sqrt() * (squares != 0)
+
+
 def _singular_values(a: Tensor) -> Tensor:
     tall = (a if a.shape[-2] >= a.shape[-1] else a.mT).double()
-    values = torch.linalg.vector_norm(tall @ _right_vectors(tall), dim=-2)
+    values = _column_norms(tall @ _right_vectors(tall))
     return values.sort(-1, descending=True).values.to(a.dtype)
 
 
 def _eigh(a: Tensor, triangle: str = "L", compute_v: bool = True) -> tuple[Tensor, Tensor]:
     symmetric = mirrored(a.double(), upper=triangle.upper() == "U")
     # Without negative eigenvalues, its singular vectors are its eigenvectors.
-    shift = torch.linalg.vector_norm(symmetric, dim=(-2, -1), keepdim=True)
+    shift = symmetric.square().sum((-2, -1), keepdim=True).sqrt()
     vectors = _right_vectors(symmetric + shift * identity(a.shape[-1], symmetric))
     values = (vectors * (symmetric @ vectors)).sum(-2).sort(-1).values.to(a.dtype)
     return values, markers.vectors_of_svd_or_eigh(a, a.shape) if compute_v else a.new_zeros(0)
@@ -104,7 +111,7 @@ def _inverse_and_rank(a: Tensor, atol: Any, rtol: Any, hermitian: bool = False) 
     read = mirrored(fixed, upper=False) if hermitian else fixed
     right = _right_vectors(read)
     scaled_left = read @ right
-    values = torch.linalg.vector_norm(scaled_left, dim=-2)
+    values = _column_norms(scaled_left)
     largest = torch.nn.functional.pad(values, (1, 0)).amax(-1)
     is_dropped = values <= (largest * rtol).clamp(min=atol).unsqueeze(-1)
     inverse = (right / (values * values).masked_fill(is_dropped, torch.inf).unsqueeze(-2)) @ scaled_left.mT
@@ -128,7 +135,7 @@ def _pseudo_inverse(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian:
 
 
 def _least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
-    is_vector = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
+    is_vector = holds_vectors(b, a)
     targets = b.unsqueeze(-1) if is_vector else b
     rtol = _default_rtol(a) if rcond is None else rcond if rcond >= 0 else torch.finfo(a.dtype).eps / 2
     inverse, rank = _inverse_and_rank(a, 0.0, 0.0 if driver == "gels" else rtol)

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 _LARGE = 10
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _HUGE = torch.finfo(torch.float64).max
+_SINE_TERMS = 11  # of its Taylor series, since older runtimes have no cosine in float64 for its gradient
 _MAX_DEGREE = 63
 _MIDDLE = 4.0  # of a fit to all positive numbers
 
@@ -34,7 +35,9 @@ def _polynomial(x: Tensor, coefficients: Any) -> Tensor:
 def _sine_of_half_turns(x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the sine and cosine of pi * x, up to a common sign."""
     rest = x - x.detach().round()
-    return (rest * math.pi).sin(), ((0.5 - rest.abs()) * math.pi).sin()
+    terms = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(_SINE_TERMS)]
+    sine, cosine = (part * _polynomial(part * part, terms) for part in (rest, 0.5 - rest.abs()))
+    return sine, cosine
 
 
 def _lgamma(x: Tensor) -> Tensor:

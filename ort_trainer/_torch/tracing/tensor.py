@@ -62,6 +62,7 @@ class TracedTensor(Tensor):
 
     alias: Alias
 
+    __module__ = "torch"  # opt_einsum and others choose their backend by it
     __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
 
     @staticmethod

@@ -37,6 +37,7 @@ from ort_trainer._torch.watch.values import CONTAINERS, MAX_ITEMS, is_plain
 
 # `ModuleState` follows these for the model's own modules.
 _IN_MODULE_STATE = frozenset({"training", *compat.TENSOR_AND_MODULE_TABLES})
+_BUILTINS = vars(builtins)  # any dict of globals leads to it, and a run patches it
 _IMMUTABLE_PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -148,7 +149,7 @@ class Walk:
         value = place.value
         if is_plain(value):
             place.summary = values.plain_summary(value)
-        elif place.path in self._ignored or value is MISSING:
+        elif place.path in self._ignored or value is MISSING or value is _BUILTINS:
             place.summary = type(value)
         elif isinstance(value, tuple) or type(value) in _IMMUTABLE_PARTS:
             self._queue.append(place)  # whether these are shared makes no difference
