@@ -92,7 +92,7 @@ def test_in_an_own_loop():
 
 @pytest.mark.parametrize(
     ("function", "size", "reason"),
-    [(lambda a: linalg.svd(a).U, 3, "vectors_of_svd_or_eigh"), (linalg.svdvals, 300, "up to 256 rows")],
+    [(lambda a: linalg.svd(a).U, 3, "vectors_of_svd_or_eigh"), (linalg.svdvals, 200, "up to 128 rows")],
 )
 def test_refusals(function, size, reason):
     model = Lambda(lambda self, a: function(a * self.one).sum(), one=torch.ones(()))

@@ -68,6 +68,8 @@ ORDERING = {
     # PyTorch leaves open which of equal elements these pick.
     "kthvalue": lambda x: x.kthvalue(2).values.detach(),
     "mode": lambda x: x.nan_to_num().mode(1).values.detach(),
+    "search": lambda x: torch.searchsorted(x.nan_to_num().sort(1).values, x, right=True),
+    "search a vector": lambda x: torch.searchsorted(torch.arange(x.shape[1]) - 2, x, out_int32=True),
     "fmax": lambda x: torch.fmax(x, x.flip(0)) + 2 * torch.fmin(x, x.flip(1)),
     "hypot": lambda x: torch.hypot(x * 1e30, x.flip(0) * 1e30) / 1e30,
     "pdist": lambda x: F.pdist(x.nan_to_num(0, 0, 0)),

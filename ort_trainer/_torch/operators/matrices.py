@@ -18,7 +18,7 @@ from ort_trainer._torch.operators.emitting import emit
 aten = torch.ops.aten
 
 # The graph loops over rows, which for larger matrices takes seconds where LAPACK takes milliseconds.
-_MAX_ROWS = 1024
+_MAX_ROWS = 512
 # The exponential is a Taylor series of a matrix that is halved so often, and is then squared as often.
 _HALVINGS = 20
 _PLAIN_SQUARINGS = 6

@@ -1,4 +1,4 @@
-"""Running products and extremes, and the elements at a rank."""
+"""Running products and extremes, the elements at a rank, and searches in sorted rows."""
 
 import functools
 import math
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.operators import markers
+from ort_trainer._torch.operators.promotion import as_tensor
 
 aten = torch.ops.aten
 
@@ -111,6 +112,24 @@ def _commonest(rows: Tensor) -> Tensor:
     return order.gather(-1, (runs <= longest).sum(-1, keepdim=True) - 1)
 
 
+def _search(
+    rows: Tensor, sought: Any, *, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Tensor:
+    """Bisects: it finds the binary digits of each count, from the highest."""
+    dtype = torch.result_type(rows, sought)
+    sought = as_tensor(sought, dtype)
+    rows = rows.to(dtype) if sorter is None else rows.to(dtype).gather(-1, sorter)
+    keys = _keys(sought.reshape(sought.numel()) if rows.dim() == 1 else sought)
+    length = rows.shape[-1]
+    bounds = F.pad(_keys(rows), (1, 0))  # so that each count is the position of the last element that it covers
+    counts = torch.zeros_like(keys, dtype=torch.int64)
+    for reach in reversed(_reaches(length + 1)):
+        more = (counts + reach).clamp(max=length)
+        last = bounds.gather(-1, more)
+        counts = torch.where(last <= keys if right or side == "right" else last < keys, more, counts)
+    return counts.view(sought.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
 def _extreme_number(is_ahead: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     return torch.where(is_ahead(a, b) | (b != b), a, b)
 
@@ -125,6 +144,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.median.default: functools.partial(_median_of_all, skips_nan=False),
     aten.nanmedian.default: functools.partial(_median_of_all, skips_nan=True),
     aten.mode.default: functools.partial(_picked, _commonest),
+    **dict.fromkeys((aten.searchsorted.Tensor, aten.searchsorted.Scalar), _search),
     aten.fmax.default: functools.partial(_extreme_number, torch.ge),
     aten.fmin.default: functools.partial(_extreme_number, torch.le),
 }

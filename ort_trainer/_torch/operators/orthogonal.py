@@ -25,7 +25,7 @@ from ort_trainer._torch.operators.matrices import (
 
 aten = torch.ops.aten
 
-_MAX_ROTATED_ROWS = 256  # Jacobi's method takes some ten times as many rounds as there are rows
+_MAX_ROTATED_ROWS = 128  # Jacobi's method takes some ten times as many rounds as there are rows
 
 
 def _reflected(packed: Tensor, scales: Tensor, x: Tensor, transpose: bool = False) -> Tensor:
