@@ -84,3 +84,12 @@ def test_a_library_that_goes_by_the_module_of_a_class_and_code_from_exec():
     exec("def squashed(x): return globals()[type(x).__module__].tanh(x)", namespace)
     model = Lambda(lambda self, x: namespace["squashed"](x * self.weight).sum(), weight=torch.ones(3))
     assert_follows_pytorch(model, [(torch.randn(3),)])
+
+
+def test_a_forward_that_fails_only_when_it_is_told_of_the_trace():
+    def forward(m, x, mask=None):
+        if mask is None and not torch.compiler.is_compiling():  # as in Switch Transformers
+            mask = torch.ones(x.shape[0])
+        return (m.linear(x) * mask[:, None]).square().mean()
+
+    assert_follows_pytorch(Lambda(forward, linear=nn.Linear(3, 2)), [(torch.randn(n, 3),) for n in (4, 2)])

@@ -5,7 +5,7 @@ become an `If` each, and the first hands its activations to the second.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -27,17 +27,17 @@ def nest_branches(model: ir.Model) -> None:
     graph = model.graph
     passes.prune(model)
     sides = _sides_of_nodes(graph)
-    members: dict[ir.Value, dict[ir.Node, bool | None]] = defaultdict(dict)  # None for a Choose
+    rounds = _rounds(graph, sides)
+    parts: dict[tuple[int, ir.Value], dict[ir.Node, bool | None]] = defaultdict(dict)  # None for a Choose
     for node in graph:
         if node.op_type == CHOOSE:
-            members[operands(node)[0]][node] = None
+            parts[rounds[node], operands(node)[0]][node] = None
         elif node in sides:
-            members[sides[node].flag][node] = sides[node].is_true
+            parts[rounds[node], sides[node].flag][node] = sides[node].is_true
     op = Builder(graph, find_sizes=False)
-    for nodes in members.values():
-        for part in _parts(graph, nodes):
-            _add_if(op, {node: nodes[node] for node in part})
-        graph.sort()
+    for key in sorted(parts, key=lambda key: key[0]):
+        _add_if(op, parts[key])
+    graph.sort()
     passes.prune(model)
 
 
@@ -68,22 +68,21 @@ def _is_tensor(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType)
 
 
-def _parts(graph: ir.Graph, members: Mapping[ir.Node, object]) -> Iterator[list[ir.Node]]:
-    """Splits a branch into parts that can each run at once. Nodes run as late as they can, so that little is kept."""
+def _rounds(graph: ir.Graph, sides: Mapping[ir.Node, _Side]) -> dict[ir.Node, int]:
+    """A branch's nodes of one round can run at once. They run as late as they can, so that little is kept."""
     ready = {value: _AFTER_THE_CUT for value in graph.inputs if has_role(value, Role.COTANGENT)}
     rounds = {}
     for node in graph:
         earliest = max((ready.get(value, 0) for value in dataflow.read_by(node)), default=0)
-        if node in members and node.op_type == CHOOSE:
+        if node.op_type == CHOOSE:
             rounds[node] = earliest
             earliest += 1
         ready.update(dict.fromkeys(node.outputs, earliest))
-    for node in reversed(list(members)):
-        for source in dataflow.producers(dataflow.read_by(node)):
-            if source in members and source.op_type != CHOOSE:
+    for node in reversed(graph):
+        if node in rounds:
+            for source in sides.keys() & dataflow.producers(dataflow.read_by(node)):
                 rounds[source] = min(rounds[node], rounds.get(source, rounds[node]))
-    for number in sorted(set(rounds.values())):
-        yield [node for node in members if rounds[node] == number]
+    return rounds
 
 
 def _add_if(op: Builder, part: Mapping[ir.Node, bool | None]) -> None:

@@ -43,6 +43,7 @@ class Branching:
     ) -> None:
         """`stream` is that of the eager run which has gone before."""
         self.on_values = on_values
+        self.announces = True  # that it is tracing, on which libraries leave out their branches on values
         self._readings: dict[str, float] | None = None  # until a trace has asked for one
         self._forced: Readings = {}  # with which an eager run goes the way of the latest trace
         self._has_other_sides = False

@@ -84,9 +84,19 @@ def capture(
         except RetraceError:
             with _silenced():
                 branching.prepare()
+        except UnsupportedModelError as error:
+            if not branching.announces or not _is_raised_by_model(error.__cause__):
+                raise
+            branching.announces = False
         else:
             branching.settle()
             return graph
+
+
+def _is_raised_by_model(error: BaseException | None) -> bool:
+    """The eager run has passed, so such a failure may lie on a way that the model takes only when it is compiled."""
+    frames = [] if error is None else [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and not frames[-1].f_code.co_filename.startswith((*LIBRARY_FOLDERS, "<"))
 
 
 def _most_general(
@@ -165,7 +175,7 @@ def _trace(
     inputs = [tracer.add_input(leaves.get(index, example), free_axes[index]) for index, example in enumerate(examples)]
 
     def forward(following: TorchFunctionMode | None) -> tuple[Result, list[Tensor]]:
-        with tracing(tracer):
+        with tracing(tracer, announces=branching.announces):
             with (
                 semantics,
                 traced_forward(functional, state, reads_values=following is not None),

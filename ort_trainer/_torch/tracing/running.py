@@ -15,13 +15,13 @@ from ort_trainer._torch.tracing.tracer import Tracer
 
 
 @contextlib.contextmanager
-def tracing(tracer: Tracer) -> Iterator[None]:
-    """Hands every operator to the tracer."""
+def tracing(tracer: Tracer, *, announces: bool = True) -> Iterator[None]:
+    """Hands every operator to the tracer. If it `announces` that, `torch.compiler.is_compiling` says yes."""
     validate = compat.distributions_validate()
     try:
         torch.distributions.Distribution.set_default_validate_args(False)  # validation branches on data
         with (
-            compat.announced_export(),
+            compat.announced_export() if announces else contextlib.nullcontext(),
             compat.fractions_in_order(),
             compat.pooling_of_any_size(),
             # Choosing among these kernels compares sizes, which would become guards such as "batch >= 16".
