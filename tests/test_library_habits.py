@@ -56,6 +56,20 @@ def test_loops_over_a_list_of_grids():
     assert_follows_pytorch(linear(forward), [(torch.randn(5, 4), grid) for grid in grids])
 
 
+def test_masks_beside_other_indices():
+    def forward(m, x):
+        y = m.layer(x)
+        rows, columns = x[:, 0] > 0, x[0] > 0
+        first, second, third, fourth = (torch.stack([y, y * x]) for _ in range(4))
+        first[:, rows] = y[rows].sin()
+        second[:, x > 0] = y[0, 0]
+        third[:, 1, columns] = first[:, 0, columns]
+        fourth[torch.tensor([[1], [0]]), :, columns] = 2.0
+        return torch.stack([first, second, third, fourth]).square().mean()
+
+    assert_follows_pytorch(linear(forward), [*rows(), (-torch.ones(2, 4),)])
+
+
 UNREPEATABLE = {
     "a draw before the seed": (lambda: (np.random.rand(), np.random.seed(0))[0], "numpy.random"),
     "no seed": (lambda: (np.random.seed(0), np.random.seed(), np.random.rand())[2], "numpy.random"),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_trainer._torch.compat import assume
 from ort_trainer._torch.operators import markers
 from ort_trainer._torch.operators.embeddings import rows_for_bags
 
@@ -135,11 +136,29 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.expand(shape)[mask.expand(shape)]
 
 
-def _with_wide_indices(operator: Any, x: Tensor, indices: Sequence[Tensor | None], /, *args: Any) -> Any:
-    """ONNX's GatherND and ScatterND take only int64."""
-    if not any(index is not None and index.dtype == torch.int32 for index in indices):
-        return NotImplemented
-    return operator(x, [i.long() if i is not None and i.dtype == torch.int32 else i for i in indices], *args)
+def _with_plain_indices(operator: Any, x: Tensor, indices: Sequence[Tensor | None], /, *args: Any) -> Any:
+    """ONNX's GatherND and ScatterND take only int64, and the stock translations a mask only as the one index."""
+    dtypes = {index.dtype for index in indices if index is not None}
+    if torch.bool in dtypes and len(indices) > 1:
+        return operator(x, _positions(x, indices), *args)
+    if torch.int32 in dtypes:
+        return operator(x, [None if index is None else index.long() for index in indices], *args)
+    return NotImplemented
+
+
+def _positions(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Replaces each mask by the positions that it selects."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype != torch.bool:
+            positions.append(index)
+            continue
+        for size, masked in zip(index.shape, x.shape[len(positions) :], strict=False):
+            assume(size == masked, lambda: "a mask must have the shape of the axes that it indexes")
+        positions += index.nonzero().unbind(1)
+    # The stock translations would broadcast an empty index to size 1.
+    alike = iter(torch.broadcast_tensors(*(index for index in positions if index is not None)))
+    return [None if index is None else next(alike) for index in positions]
 
 
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
@@ -175,7 +194,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.repeat_interleave.self_int: _repeat_each,
     aten.sort.stable: _stable_sort,
     aten.unbind.int: _unbind,
-    **{op: functools.partial(_with_wide_indices, op) for op in (aten.index.Tensor, aten.index_put.default)},
+    **{op: functools.partial(_with_plain_indices, op) for op in (aten.index.Tensor, aten.index_put.default)},
     aten.put.default: _put,
     **dict.fromkeys((aten.fill.Scalar, aten.zero.default), _filled),
     aten._pdist_forward.default: _pairwise_distances,
