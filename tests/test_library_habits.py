@@ -70,6 +70,38 @@ def test_masks_beside_other_indices():
     assert_follows_pytorch(linear(forward), [*rows(), (-torch.ones(2, 4),)])
 
 
+def test_a_convolution_of_volumes_without_a_bias():
+    model = Lambda(lambda m, x: m.layer(x).square().mean(), layer=nn.Conv3d(2, 3, 2, 2, bias=False))
+    assert_follows_pytorch(model, [(torch.randn(count, 2, 2, 4, 4),) for count in (3, 2)])
+
+
+def test_a_flattened_grid_of_constants():
+    def forward(m, x):
+        grid, _ = torch.meshgrid(torch.arange(2.0), torch.arange(2.0), indexing="ij")
+        return (m.layer(x) * grid.flatten()).square().mean()
+
+    assert_follows_pytorch(linear(forward), rows())
+
+
+def test_a_branch_on_a_length_that_a_tensor_has_padded():
+    def forward(m, x):
+        y = nn.functional.pad(m.layer(x).T, (1, -x.shape[0] % m.stride))
+        return y.square().mean() if y.shape[1] > 5 else y.sum()
+
+    assert_follows_pytorch(linear(forward, stride=nn.Buffer(torch.tensor(4))), rows())
+
+
+def test_rounding_to_digits_is_pythons():
+    def forward(m, x, numbers):
+        rounded = [round(number, 2) for number in numbers.tolist()]
+        return m.layer(x).sum(), torch.tensor(rounded, dtype=torch.float64)
+
+    numbers = [2.675, 0.125, 0.375, -1.005, 0.285, 8.345, 1 / 3]
+    trainer = ORTTrainer(linear(forward), optim_config=optim.SGDConfig())
+    _, rounded = trainer.train_step(*rows()[0], torch.tensor(numbers, dtype=torch.float64))
+    assert rounded.tolist() == [round(number, 2) for number in numbers]
+
+
 UNREPEATABLE = {
     "a draw before the seed": (lambda: (np.random.rand(), np.random.seed(0))[0], "numpy.random"),
     "no seed": (lambda: (np.random.seed(0), np.random.seed(), np.random.rand())[2], "numpy.random"),

@@ -224,7 +224,7 @@ def _lost_effects(functional: FunctionalModel, result: Result) -> Iterator[str]:
     for name, before in functional.state.items():
         after = result.state[name]
         if not isinstance(after, Tensor) or (after.shape, after.dtype) != (before.shape, before.dtype):
-            yield f"the forward gives {name!r} another shape or type. Make it at its final size beforehand."
+            yield f"the forward gives {name!r} another shape or type. Call the model once before it trains."
 
 
 def _notice_replaced_parameters(functional: FunctionalModel, result: Result) -> None:

@@ -4,7 +4,7 @@ import collections
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -42,6 +42,14 @@ def _columns(code: CodeType) -> list[str]:
     return [f"{start}-{end}" for _, _, start, end in code.co_positions()]
 
 
+def _possible_sizes(operands: Any) -> Iterator[Tensor]:
+    """Yields the tensors of one integer in lists and slices, as in `pad(x, (0, extra))`. PyTorch reads those itself."""
+    for leaf in leaves([operand for operand in operands if isinstance(operand, list | tuple | slice)]):
+        for part in (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,):
+            if isinstance(part, Tensor) and part.dim() == 0 and part.dtype in (torch.int32, torch.int64):
+                yield part
+
+
 class _Following(TorchFunctionMode):
     """It must be the innermost mode, so that it sees the forward's own calls and no others."""
 
@@ -64,6 +72,9 @@ class _Following(TorchFunctionMode):
             return _CONVERSIONS[function](self._read(args[0].item()))
         if (turns := self._loops.turns(function, args, sys._getframe(1))) is not None:
             return turns
+        if self._follows_sizes and function not in READERS:
+            for scalar in _possible_sizes((*args, *kwargs.values())):
+                self._take(self._next_key("operand"), scalar.item())
         result = function(*args, **kwargs)
         self._loops.note(function, args, kwargs, result)
         if function in READERS:

@@ -101,6 +101,11 @@ def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return torch.nn.functional.linear((a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
 
 
+def _conv3d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any) -> Any:
+    """The stock translation makes up a bias of the wrong shape."""
+    return aten.conv3d.default(x, weight, weight.new_zeros(weight.shape[0]), *args) if bias is None else NotImplemented
+
+
 def _marked_draw(distribution: str, shape: Sequence[int]) -> Tensor:
     marker = markers.uniform_like if distribution == "uniform" else markers.normal_like
     draws: Tensor = marker(torch.zeros(shape, dtype=torch.float32))
@@ -134,6 +139,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.group_norm.default: _group_norm,
     aten._safe_softmax.default: _safe_softmax,
+    aten.conv3d.default: _conv3d,
     aten.cdist.default: _distances,
     aten.bilinear.default: _bilinear,
     aten.cosine_similarity.default: _cosine_similarity,

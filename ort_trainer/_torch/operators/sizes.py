@@ -12,6 +12,7 @@ from ort_trainer._torch.operators import division
 from ort_trainer._torch.operators.emitting import constant, op
 
 _BOOL, _INT64, _DOUBLE = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.DOUBLE
+_MAX_DIGITS = 11  # up to which a power of ten has 26 significant bits
 
 
 def is_fraction(x: Any) -> bool:
@@ -52,12 +53,23 @@ def _of_fraction(op_type: str) -> Callable[..., Any]:
 
 
 def _rounding(function: Callable[..., Any]) -> Callable[..., Any]:
-    def translate(x: Any, digits: int | None = None) -> Any:
-        if digits is not None:
-            raise NotImplementedError("round() to a number of digits is not built for numbers that change")
-        return function(x) if is_fraction(x) else x
+    return lambda x: function(x) if is_fraction(x) else x
 
-    return translate
+
+def _round(x: Any, digits: int | None = None) -> Any:
+    if digits is None:
+        return op.Round(as_type(x, _DOUBLE)) if is_fraction(x) else x
+    if not isinstance(digits, int) or not 0 <= digits <= _MAX_DIGITS:
+        raise NotImplementedError(f"round() of a number that changes is built for 0 to {_MAX_DIGITS} digits")
+    x, scale = as_type(x, _DOUBLE), constant(10.0**digits, _DOUBLE)
+    scaled = op.Mul(x, scale)
+    # Python rounds the exact product. Where ours has become a tie, what it has lost decides (Dekker's product).
+    spread = op.Mul(x, constant(2.0**27 + 1, _DOUBLE))
+    high = op.Sub(spread, op.Sub(spread, x))
+    lost = op.Add(op.Sub(op.Mul(high, scale), scaled), op.Mul(op.Sub(x, high), scale))
+    is_tie = op.Equal(op.Sub(scaled, op.Floor(scaled)), constant(0.5, _DOUBLE))
+    push = op.Mul(op.Mul(op.Sign(lost), op.Cast(is_tie, to=_DOUBLE)), constant(0.5, _DOUBLE))
+    return op.Div(op.Round(op.Add(scaled, push)), scale)
 
 
 def _logical(op_type: str) -> Callable[..., Any]:
@@ -93,7 +105,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     "truediv": _divide,
     "ceil": _rounding(_of_fraction("Ceil")),
     "floor": _rounding(_of_fraction("Floor")),
-    "round": _rounding(_of_fraction("Round")),
+    "round": _round,
     "trunc": lambda x: as_type(x, _INT64),
     "float": lambda x: x,
     "where": _where,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.tracing.symbols import example_of
+from ort_trainer._torch.tracing.symbols import example_of, expression_of
 from ort_trainer._torch.tracing.tensor import Alias, TracedTensor, View
 from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, as_key, leaves, mapped
 
@@ -51,6 +51,8 @@ class Layouts:
         """Tells whether this call of `reshape` or `contiguous` copies in PyTorch."""
         example = self.example(base)
         with compat.plain_tensors():
+            if example.is_contiguous():  # its made-up sizes, where they depend on data, need not fit the call's
+                return False
             result = view.operator(example, *mapped(SYMBOLIC_NUMBERS, _example_size, view.args), **view.kwargs)
             return result.untyped_storage() is not example.untyped_storage()
 
@@ -89,7 +91,14 @@ def _alias_of(tensor: TracedTensor) -> Alias:
 
 def _example_size(size: Any) -> Any:
     example = example_of(size)
-    return _ANY_SIZE if example is None else example
+    if example is not None:
+        return example
+    if not isinstance(size, torch.SymInt):
+        return _ANY_SIZE
+    formula, known = expression_of(size), size.node.shape_env.backed_var_to_val
+    if not isinstance(formula, int):  # such sizes must still fit one another, as in a reshape
+        formula = formula.xreplace({symbol: known.get(symbol, _ANY_SIZE) for symbol in formula.free_symbols})
+    return int(formula)
 
 
 def _layout_of(tensor: Tensor) -> Layout:

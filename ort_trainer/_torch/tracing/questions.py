@@ -69,7 +69,7 @@ class Questions:
         formula = compat.first_expression(number)
         symbols = self._of_data(formula)
         if len(symbols) == 1 and (formula.is_Symbol or isinstance(number, torch.SymBool)):
-            self._readings.setdefault(symbols[0], reading)
+            self._recorder.symbols.readings[symbols[0]] = self._readings.setdefault(symbols[0], reading).value
 
     def answer(self, formula: Any) -> Any:
         """Returns None if there is no answer that a graph could be built for."""

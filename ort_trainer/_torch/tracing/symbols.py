@@ -29,6 +29,7 @@ class Symbols(compat.ShapeEnvWithoutPlaces):
         self.asked_by_model: list[sympy.Basic] = []  # the guards that are branches in the user's code
         self.long_guards: list[sympy.Basic] = []  # those that PyTorch does not know of
         self.answer_on_data: Callable[[Any], Any] = lambda question: None  # None if it has no answer
+        self.readings: dict[sympy.Symbol, float] = {}  # what an eager run has had for those that depend on data
         self._unanswered: list[Exception] = []
         self._is_inferring = False
         self._may_pretend = False  # that a size is not 1, although it is in the example
