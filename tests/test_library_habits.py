@@ -88,7 +88,9 @@ def test_a_branch_on_a_length_that_a_tensor_has_padded():
         y = nn.functional.pad(m.layer(x).T, (1, -x.shape[0] % m.stride))
         return y.square().mean() if y.shape[1] > 5 else y.sum()
 
-    assert_follows_pytorch(linear(forward, stride=nn.Buffer(torch.tensor(4))), rows())
+    model = linear(forward)
+    model.register_buffer("stride", torch.tensor(4))
+    assert_follows_pytorch(model, rows())
 
 
 def test_rounding_to_digits_is_pythons():
@@ -100,6 +102,19 @@ def test_rounding_to_digits_is_pythons():
     trainer = ORTTrainer(linear(forward), optim_config=optim.SGDConfig())
     _, rounded = trainer.train_step(*rows()[0], torch.tensor(numbers, dtype=torch.float64))
     assert rounded.tolist() == [round(number, 2) for number in numbers]
+
+
+def test_a_write_after_reshapes_of_sizes_that_depend_on_data():
+    def forward(m, x):
+        count = (x > 0).sum()
+        if not count:
+            raise ValueError
+        both = torch.cat([x.new_ones(count, 4), m.layer(x)])
+        rest = both.narrow(0, count, both.shape[0] - count.item()).T.reshape(2 * x.shape[0], 2)
+        both[0] = 0
+        return rest.square().mean() + both.sum()
+
+    assert_follows_pytorch(linear(forward), rows())
 
 
 UNREPEATABLE = {

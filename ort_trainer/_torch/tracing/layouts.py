@@ -51,8 +51,6 @@ class Layouts:
         """Tells whether this call of `reshape` or `contiguous` copies in PyTorch."""
         example = self.example(base)
         with compat.plain_tensors():
-            if example.is_contiguous():  # its made-up sizes, where they depend on data, need not fit the call's
-                return False
             result = view.operator(example, *mapped(SYMBOLIC_NUMBERS, _example_size, view.args), **view.kwargs)
             return result.untyped_storage() is not example.untyped_storage()
 
@@ -95,9 +93,10 @@ def _example_size(size: Any) -> Any:
         return example
     if not isinstance(size, torch.SymInt):
         return _ANY_SIZE
-    formula, known = expression_of(size), size.node.shape_env.backed_var_to_val
+    formula, symbols = expression_of(size), size.node.shape_env
     if not isinstance(formula, int):  # such sizes must still fit one another, as in a reshape
-        formula = formula.xreplace({symbol: known.get(symbol, _ANY_SIZE) for symbol in formula.free_symbols})
+        guesses = {symbol: max(symbols.readings.get(symbol, 0), _ANY_SIZE) for symbol in formula.free_symbols}
+        formula = formula.xreplace(guesses | symbols.backed_var_to_val)
     return int(formula)
 
 
