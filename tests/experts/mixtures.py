@@ -93,6 +93,17 @@ def unless_empty(m, x, chosen, shares):
     return y
 
 
+def up_to_capacity(m, x, chosen, shares):
+    y, capacity = torch.zeros_like(x), 2
+    for index, expert in enumerate(m.experts):
+        rows = (chosen == index).any(-1).nonzero().squeeze(-1)
+        if len(rows) > capacity:
+            rows = rows[:capacity]
+        if len(rows) > 0:
+            y.index_add_(0, rows, expert(x[rows]) * shares[rows, :1])
+    return y
+
+
 def by_counts(m, x, chosen, shares):
     y = torch.zeros_like(x)
     counts = torch.bincount(chosen.flatten(), minlength=len(m.experts)).tolist()

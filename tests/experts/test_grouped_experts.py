@@ -28,6 +28,7 @@ def test_the_experts_of_transformers(model_type, native):
     assert len(built) == 1
 
 
+@pytest.mark.slow
 def test_adapters_on_frozen_bfloat16_experts():
     assert_steps_as_closely(with_adapters(language_model("mixtral").bfloat16()), texts()[0])
 

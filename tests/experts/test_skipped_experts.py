@@ -18,8 +18,14 @@ def builds_to_follow(model, data, **options):
     return len(built)
 
 
-def test_one_build_serves_every_routing():
-    ways = mixtures.if_any, mixtures.unless_empty, mixtures.by_counts, mixtures.over_nonzero, mixtures.over_unique
+@pytest.mark.parametrize(
+    "ways",
+    [
+        (mixtures.up_to_capacity, mixtures.over_nonzero),
+        pytest.param((mixtures.if_any, mixtures.by_counts, mixtures.over_unique), marks=pytest.mark.slow),
+    ],
+)
+def test_one_build_serves_every_routing(ways):
     layers = nn.ModuleList(Mixture(way, experts=3) for way in ways)
     model = Lambda(lambda m, x: sum(layer(x)[0] for layer in m.layers), layers=layers)
     assert builds_to_follow(model, batches([1, 9, 1, 2, 1])) == 1

@@ -11,6 +11,7 @@ import torch
 from ort_trainer._graph.sizes import evaluate
 from ort_trainer._torch import compat
 from ort_trainer._torch.tracing import askers
+from ort_trainer._torch.tracing.capacities import only_spares_a_slice
 from ort_trainer._torch.tracing.guards import term_or_none
 from ort_trainer._torch.tracing.recorder import Recorder
 from ort_trainer._torch.tracing.values import Call, Value
@@ -73,6 +74,8 @@ class Questions:
 
     def answer(self, formula: Any) -> Any:
         """Returns None if there is no answer that a graph could be built for."""
+        if is_condition(formula) and only_spares_a_slice():
+            return sympy.true
         passing = askers.answer_that_passes() if is_condition(formula) else None
         if passing is None or self._on_values is OnValues.REPORT:
             if formula not in self.asked and (question := self._new_question(formula)) is not None:
