@@ -12,7 +12,7 @@ def forward(self, x):
     y = x @ self.weight
     spectrum = fft.rfft(y, dim=0).abs().mean() + fft.irfft(fft.rfft(y, 400) * self.filter).square().mean()
     square = y.T @ y + torch.eye(4)
-    factored = linalg.solve(square, x[0]).sum() + linalg.qr(y)[1].sum() + linalg.svdvals(y).sum()
+    factored = linalg.solve(square, x[0]).sum() * square.det().log() + linalg.qr(y)[1].sum() + linalg.svdvals(y).sum()
     return spectrum + factored + y.exp().lgamma().mean() + y.cumprod(1).mean() + y.median(0).values.sum()
 
 

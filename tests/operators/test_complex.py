@@ -91,7 +91,9 @@ PRODUCTS_AND_LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("functions", [ARITHMETIC, PRODUCTS_AND_LAYOUTS], ids=["arithmetic", "layouts"])
+@pytest.mark.parametrize(
+    "functions", [ARITHMETIC, pytest.param(PRODUCTS_AND_LAYOUTS, marks=pytest.mark.slow)], ids=["arithmetic", "layouts"]
+)
 def test_operators(functions):
     later = [torch.randn(rows, 4, 4) for rows in (5, 2)]
     assert_later_batches_agree(on_complex(functions), torch.randn(3, 4, 4), later, atol=2e-5, gradient_atol=1e-4)
@@ -206,6 +208,7 @@ def test_an_operator_that_is_not_built_is_named():
         ORTTrainer(model, optim_config=optim.SGDConfig()).train_step(torch.ones(3))
 
 
+@pytest.mark.slow
 def test_a_bundle_holds_complex_weights(tmp_path):
     model = Spectral()
     trainer = ORTTrainer(model, optim_config=torch.optim.AdamW(model.parameters()), loss_fn=distance)

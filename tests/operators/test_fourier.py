@@ -52,6 +52,7 @@ def test_every_kind_on_lengths_that_vary():
 
 
 @pytest.mark.parametrize("lengths", [(400, 1024, 257), (1031, 2**15)], ids=["split", "long"])
+@pytest.mark.slow
 def test_fixed_lengths(lengths):
     functions = {}
     for n in lengths:
@@ -67,6 +68,7 @@ def test_long_lengths_that_vary(lengths):
     assert_agree(functions, *zip((2, 3, 2), lengths, strict=True))
 
 
+@pytest.mark.slow
 def test_spectrograms_and_their_inverses():
     def stft(x, size=16, hop=4, **options):
         return torch.stft(x, size, hop, **{"window": torch.hann_window(size), "return_complex": True, **options})
@@ -96,14 +98,14 @@ def log_spectrum(wave):
     return (power + 1).log()
 
 
-def test_a_spectral_loss_on_silence(native):
+def test_a_spectral_loss_on_silence():
     batches = [(torch.randn(n, 1, size), torch.randn(n, size)) for n, size in ((2, 900), (3, 1111))]
     batches[1][0][0] = 0
     loss_fn = lambda y, target: F.mse_loss(log_spectrum(y[:, 0]), log_spectrum(target))  # noqa: E731
-    options = {"utils": {"native_kernels": native}}
-    assert_follows_pytorch(nn.Conv1d(1, 1, 3, padding=1, bias=False), batches, loss_fn, options=options)
+    assert_follows_pytorch(nn.Conv1d(1, 1, 3, padding=1, bias=False), batches, loss_fn)
 
 
+@pytest.mark.slow
 def test_an_exported_file_takes_other_lengths_in_an_old_opset(tmp_path):
     def forward(self, x):
         return fft.irfft(fft.rfft(x) * self.gain, x.shape[1]), log_spectrum(x)

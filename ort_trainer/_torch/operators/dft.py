@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators.complex_numbers import product
+from ort_trainer._torch.operators.complex_parts import product
 
 Size = Any  # an int or a torch.SymInt
 Parts = tuple[Tensor, Any]  # real and imaginary. The second is None for zeros, or where it is not wanted

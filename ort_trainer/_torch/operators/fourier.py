@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators.complex_numbers import joined, parts
+from ort_trainer._torch.operators.complex_parts import joined, parts
 from ort_trainer._torch.operators.dft import Parts, Size, Transform, each
 
 aten = torch.ops.aten

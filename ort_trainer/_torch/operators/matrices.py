@@ -182,7 +182,7 @@ def _determinant(a: Tensor) -> Tensor:
 
 def _signed_log_determinant(a: Tensor) -> tuple[Tensor, ...]:
     factors, pivots, _ = _eliminated(a)
-    sign = markers.stop(diagonal(factors)).sign().prod(-1) * _sign_of(pivots, a)
+    sign = markers.stop(diagonal(factors)).sign().float().prod(-1) * _sign_of(pivots, a)
     return sign, diagonal(factors).abs().log().sum(-1), factors, pivots
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.operators.complex_numbers import joined, parts, product
+from ort_trainer._torch.operators.complex_parts import joined, parts, product
 from ort_trainer._torch.operators.dft import Size, each
 from ort_trainer._torch.operators.fourier import along_first_axis
 
