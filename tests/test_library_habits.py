@@ -65,6 +65,7 @@ def test_masks_beside_other_indices():
         second[:, x > 0] = y[0, 0]
         third[:, 1, columns] = first[:, 0, columns]
         fourth[torch.tensor([[1], [0]]), :, columns] = 2.0
+        fourth[torch.tensor([[0]]), 0, (x[-1] > 0).nonzero()[:, 0]] = 3.0
         return torch.stack([first, second, third, fourth]).square().mean()
 
     assert_follows_pytorch(linear(forward), [*rows(), (-torch.ones(2, 4),)])

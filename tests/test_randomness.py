@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ort_trainer import ORTTrainer, optim
+from ort_trainer import InputError, ORTTrainer, optim
 from ort_trainer._runtime.noise import draw, site_keys
 from tests.support import Lambda
 
@@ -115,6 +115,32 @@ def test_other_distributions():
     assert_rate(one_hot[:, 1] > 0.5, 0.75)
     assert_rate(shifted < 3, 0.8413)
     assert_rate(alpha < 0, 0.2)
+
+
+def test_permutations_and_categories():
+    trainer = sampler(
+        lambda m, x: torch.randperm(x.shape[0]) + 0 * x[:, 0],
+        lambda m, x: torch.multinomial(x, 2),
+        lambda m, x: torch.multinomial(x[0], x.shape[0], replacement=True),
+        lambda m, x: torch.distributions.Categorical(x).sample(),
+    )
+    weights = torch.tensor([1.0, 0.0, 2.0, 5.0]).repeat(20000, 1)
+    _, order, pairs, *samples = trainer.train_step(weights)
+    assert order.sort().values.tolist() == list(range(20000))
+    assert_rate(order[:10000] < 5000, 0.25)
+    assert (pairs[:, 0] != pairs[:, 1]).all()
+    assert_rate(pairs[pairs[:, 0] == 3, 1] == 2, 2 / 3)
+    for sample in (pairs[:, 0], *samples):
+        assert sample.unique().tolist() == [0, 2, 3]
+        assert_rate(sample == 3, 5 / 8)
+    assert trainer.train_step(weights[:7])[1].shape == (7,)
+
+
+def test_negative_weights_of_categories_are_an_error():
+    trainer = sampler(lambda m, x: x.gather(1, x.multinomial(1)))
+    trainer.train_step(torch.ones(2, 3))
+    with pytest.raises(InputError):
+        trainer.train_step(torch.tensor([[1.0, -1.0, 1.0], [1.0, 1.0, 1.0]]))
 
 
 def test_the_stream_is_the_one_that_released_checkpoints_were_trained_on():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ort_trainer._torch import compat
-from ort_trainer._torch.backend.graph import REDEFINING, Graph, Operation, tensors_among
+from ort_trainer._torch.backend.graph import REDEFINING, Graph, Method, Operation, tensors_among
 from ort_trainer._torch.backend.values import NumberValue, TensorValue, Value
 from ort_trainer._torch.operators.grouped import DECOMPOSITIONS_BY_NAME
 from ort_trainer._torch.tracing.values import HALVES
@@ -33,6 +33,8 @@ _SAMPLERS = {
     torch.randn,
     torch.randint,
     torch.randperm,
+    torch.multinomial,
+    Method("multinomial"),
     torch.rand_like,
     torch.randn_like,
     torch.randint_like,

@@ -140,7 +140,9 @@ def _with_plain_indices(operator: Any, x: Tensor, indices: Sequence[Tensor | Non
     """ONNX's GatherND and ScatterND take only int64, and the stock translations a mask only as the one index."""
     dtypes = {index.dtype for index in indices if index is not None}
     if torch.bool in dtypes and len(indices) > 1:
-        return operator(x, _positions(x, indices), *args)
+        return operator(x, _alike(_positions(x, indices)), *args)
+    if operator is aten.index_put.default and not _are_alike(indices):
+        return operator(x, _alike(indices), *args)
     if torch.int32 in dtypes:
         return operator(x, [None if index is None else index.long() for index in indices], *args)
     return NotImplemented
@@ -156,9 +158,17 @@ def _positions(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | Non
         for size, masked in zip(index.shape, x.shape[len(positions) :], strict=False):
             assume(size == masked, lambda: "a mask must have the shape of the axes that it indexes")
         positions += index.nonzero().unbind(1)
-    # The stock translations would broadcast an empty index to size 1.
-    alike = iter(torch.broadcast_tensors(*(index for index in positions if index is not None)))
-    return [None if index is None else next(alike) for index in positions]
+    return positions
+
+
+def _are_alike(indices: Sequence[Tensor | None]) -> bool:
+    return len({str(index.shape) for index in indices if index is not None}) == 1  # comparing sizes would guard them
+
+
+def _alike(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Broadcasts them. The stock translations would give an empty one the size 1."""
+    shape = torch.broadcast_shapes(*(index.shape for index in indices if index is not None))
+    return [None if index is None else index.expand(shape) for index in indices]
 
 
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:

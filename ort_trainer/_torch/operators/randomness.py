@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ort_trainer._torch.operators import markers
+from ort_trainer._torch.operators.indexing import failing_unless
 
 aten = torch.ops.aten
 
@@ -56,6 +57,22 @@ def _integers(draw: Draw, low: int, high: int, size: Sequence[int], dtype: Any =
     return (torch.floor(draw("uniform", size).double() * (high - low)) + low).to(dtype or torch.int64)
 
 
+def _permutation(draw: Draw, count: int, dtype: Any = None, **_: Any) -> Tensor:
+    coarse, fine = draw("uniform", (2, count)).double()  # one float32 alone would often tie
+    return (coarse + fine * 2**-24).argsort(stable=True).to(dtype or torch.int64)
+
+
+def _multinomial(draw: Draw, weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
+    weights = weights.detach().double()
+    totals = weights.sum(-1, keepdim=True)
+    if replacement:
+        places = draw("uniform", (*weights.shape[:-1], count)) * totals
+        chosen = torch.searchsorted(weights.cumsum(-1), places, right=True)
+    else:  # a race, in which each arrives after an exponential time at its own rate
+        chosen = (weights / _exponential(draw, weights.float())).topk(count).indices
+    return failing_unless((weights >= 0) & (totals > 0) & (totals < math.inf), chosen)
+
+
 def _native_dropout(draw: Draw, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     p = 0.0 if train is False else p
     keep = draw("uniform", x.shape) >= p
@@ -88,6 +105,8 @@ SAMPLERS: dict[Any, Callable[..., Any]] = {
     aten.normal.Tensor_Tensor: _normal_around,
     aten.randint.default: lambda draw, high, size, **options: _integers(draw, 0, high, size, **options),
     aten.randint.low: _integers,
+    aten.randperm.default: _permutation,
+    aten.multinomial.default: _multinomial,
     aten.native_dropout.default: _native_dropout,
 }
 
