@@ -29,7 +29,7 @@ def scaling(forward):
 
 def test_a_model_with_a_state_space_matches():
     result = compare(ARCHITECTURES["mamba2"])
-    assert (result.outcome, result.detail) == ("match", "")
+    assert (result.outcome, result.detail, result.builds) == ("match", "", 1)
 
 
 @pytest.mark.parametrize("fault", [1.002, float("nan")])

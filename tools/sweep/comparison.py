@@ -1,8 +1,13 @@
 """Trains one architecture beside a twin in PyTorch, and judges the results."""
 
+import contextlib
 import copy
 import functools
+import io
+import logging
 import time
+from collections.abc import Iterator
+from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +32,7 @@ class Result(NamedTuple):
     detail: str = ""
     seconds: float = 0.0
     error: float = 0.0  # the largest relative difference
+    builds: int = 0
 
 
 class Tensors(NamedTuple):
@@ -48,6 +54,26 @@ class Gap(NamedTuple):
 
 
 def compare(architecture: Architecture) -> Result:
+    with _trainers_log() as records:
+        result = _compare(architecture)
+    return result._replace(builds=sum(record.getMessage().startswith("Building") for record in records))
+
+
+@contextlib.contextmanager
+def _trainers_log() -> Iterator[list[logging.LogRecord]]:
+    logger = logging.getLogger("ort_trainer")
+    handler, level = BufferingHandler(capacity=10_000), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # or each build would show its progress
+            yield handler.buffer
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+
+
+def _compare(architecture: Architecture) -> Result:
     model, twin = architecture.model(), architecture.model()
     remove_randomness(model)
     remove_randomness(twin)

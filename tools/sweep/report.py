@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 def line(row: Row) -> str:
     def words(result: Result) -> str:
-        within = f"within {result.error:.0e}" if result.outcome == "match" else ""
+        within = f"within {result.error:.0e}, builds: {result.builds}" if result.outcome == "match" else ""
         return " ".join(f"{result.outcome} in {result.seconds:.0f} s {within} {result.detail}".split())
 
     return f"{row.name}: {words(row.compared)}" + (f"; with randomness: {words(row.random)}" if row.random else "")
@@ -71,7 +71,8 @@ def _summary(rows: Mapping[str, Row]) -> Iterator[str]:
         f"So {len(matches)} of {len(rows)} match, or {len(matches) / len(rows):.1%}, on the CPU with PyTorch "
         f"{version('torch')} and ONNX Runtime {version('onnxruntime')}. The largest difference in a match is "
         f"{max(row.compared.error for row in matches):.0e}. Of those that match, {len(random)} have randomness by "
-        f"default, and {random.count('trains')} of these train with it."
+        f"default, and {random.count('trains')} of these train with it. A † marks a model that needs "
+        "another [build](../guides/builds.md) for its second batch, as one does that loops over its length."
     )
 
 
@@ -80,8 +81,9 @@ def _library(name: str, groups: Mapping[str, list[Architecture]], rows: Mapping[
     yield "| Kind | Models |"
     yield "|---|---|"
     for kind, group in groups.items():
-        names = sorted(row.name.removeprefix("timm/") for row in group if rows[row.name].compared.outcome == "match")
-        yield f"| {kind} | {', '.join(f'`{name}`' for name in names)} |"
+        matches = [rows[row.name] for row in group if rows[row.name].compared.outcome == "match"]
+        names = (f"`{row.name.removeprefix('timm/')}`{'†' * (row.compared.builds > 1)}" for row in matches)
+        yield f"| {kind} | {', '.join(sorted(names))} |"
 
 
 def _failures(rows: Mapping[str, Row]) -> Iterator[str]:
