@@ -87,6 +87,7 @@ def logs(m, h, way):
 
 BRANCHES = {
     "inside try": (forgiving, 2),
+    "after a power": (lambda m, h, way: h * (v := way[0].item() - 1) ** 2 * (3 if v < 0 else 1), 2),
     "message": (logs, 2),
     "key": (lambda m, h, way: {0: m.a, 2: m.b}.get(way[0].long().item(), torch.tanh)(h), 3),
     "name": (lambda m, h, way: getattr(m, {"0": "a"}.get(str(int(way[0])), "b"))(h), 3),
@@ -132,6 +133,21 @@ def test_a_side_may_train_nothing():
         return h if way.any() else torch.zeros(h.shape, requires_grad=True)
 
     assert_follows_pytorch(lambda: model_of(forward), builds=2, ways=(0, 2, 0, 2))
+
+
+def test_an_attribute_that_changes_while_its_side_is_not_taken():
+    def forward(m, h, way):
+        rows = h[way > 1]
+        return h + rows.sum(0) * m.scales[0] if len(rows) else h
+
+    losses = []
+    for kind in (PyTorchLoop, ORTTrainer):
+        model = model_of(forward)
+        trainer = trainer_of(model, kind)
+        for batch, scales in zip(batches((2, 0, 2)), ((1,), (2, 2), (2, 2)), strict=True):
+            model.scales = scales
+            losses.append(trainer.train_step(*batch)[0])
+    torch.testing.assert_close(losses[3:], losses[:3])
 
 
 def test_a_module_follows_both_ways_with_open_calls():

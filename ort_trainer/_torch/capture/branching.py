@@ -68,7 +68,8 @@ class Branching:
     def settle(self) -> None:
         """Has the model's later eager runs go the way of the latest trace."""
         self._functional.forced = self._forced
-        self._functional.python.has_other_sides = self._has_other_sides
+        can_force = all(assumption.can_force for assumption in self._assumptions)
+        self._functional.python.has_other_sides = self._has_other_sides or not can_force
         if self.enforced:
             warn(
                 f"{self.enforced[0].place} branches on the values in a tensor. What is written has the side that the "

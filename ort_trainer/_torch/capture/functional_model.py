@@ -49,7 +49,7 @@ class PythonState:
     edits_arguments: bool = False  # it puts something into a list or dict that it was given
     cut_buffers: list[str] = field(default_factory=list)  # get values with gradients, which a `Caller` does not see
     has_custom_backward: bool = False
-    has_other_sides: bool = False  # whether the graph has sides of branches that the `forced` way does not take
+    has_other_sides: bool = False  # whether the graph has sides of branches that an eager run may not take
     halves: frozenset[torch.dtype] = frozenset()  # the 16-bit types that the graph computes in float32
     modes: tuple[bool, ...] = ()  # of the modules, while the forward ran
     switch_is_plain: bool = True  # whether setting those has changed nothing else

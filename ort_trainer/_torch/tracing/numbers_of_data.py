@@ -37,6 +37,7 @@ def numbers_of_data() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(math, **of_math))
         stack.enter_context(_for_the_model(torch.SymFloat, "__format__", lambda *_: "..."))
+        stack.enter_context(_for_the_model(torch.SymFloat, "__pow__", _power))
         for kind, value_of in ((torch.SymInt, int), (torch.SymBool, bool)):
             stack.enter_context(_for_the_model(kind, "__hash__", functools.partial(_hash, value_of)))
             for method in ("__format__", "__str__"):
@@ -63,6 +64,12 @@ def _for_the_model(kind: type, name: str, replacement: Callable[..., Any]) -> co
         return (replacement if is_users and example_of(number) is None else original)(number, *args)
 
     return mock.patch.object(kind, name, method)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """PyTorch would take the base for positive from here on, and answer later questions so."""
+    is_number = isinstance(exponent, int | float | torch.SymInt | torch.SymFloat)
+    return base.__float_pow__(torch.sym_float(exponent)) if is_number else NotImplemented
 
 
 def _hash(value_of: Callable[[Any], int], number: Any) -> int:
