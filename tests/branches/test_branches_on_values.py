@@ -204,6 +204,16 @@ def test_a_raise_reaches_the_user_and_changes_nothing(function, error):
     assert not built
 
 
+def test_a_slice_that_was_taken_for_whole_is_checked():
+    trainer = trainer_of(model_of(lambda m, h, way: h + h[:, : int(way[0])]))
+    whole, broadcast, short = batches((4, 1, 2))
+    trainer.train_step(*whole)
+    with pytest.raises(UnsupportedModelError, match="failed on a batch that PyTorch can run"):
+        trainer.train_step(*broadcast)
+    with pytest.raises(InputError, match="must match"):
+        trainer.train_step(*short)
+
+
 def test_a_bad_batch_is_still_blamed():
     trainer = trainer_of(model_of(lambda m, h, way: h + m.b.weight[way.long()] if h.abs().sum() > 0 else h))
     good, bad = batches((0, 9))

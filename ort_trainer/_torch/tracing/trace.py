@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -12,7 +12,7 @@ import torch
 from ort_trainer._torch import compat
 from ort_trainer._torch.tracing.guards import function_name
 from ort_trainer._torch.tracing.recorder import Recorder
-from ort_trainer._torch.tracing.symbols import expression_of
+from ort_trainer._torch.tracing.symbols import example_of, expression_of, is_same
 from ort_trainer._torch.tracing.values import SYMBOLIC_NUMBERS, Call, Number, Origin, TensorType, Value, as_key, mapped
 
 _NUMBER_TYPES = {dtype: TensorType(dtype, (), ()) for dtype in (torch.bool, torch.int64, torch.float64)}
@@ -65,8 +65,9 @@ def contents_of(constant: torch.Tensor) -> bytes:
 
 def finish(recorder: Recorder, outputs: Sequence[Value]) -> Trace:
     numbers = _Numbers(recorder.inputs)
-    for call in recorder.calls:
-        numbers.add(call, recorder.numbers.get(call))
+    for recorded in recorder.calls:
+        for call in _checking_its_length(recorder, recorded):
+            numbers.add(call, recorder.numbers.get(call))
     needed = set(outputs)
     calls = []
     for call in reversed(numbers.calls):
@@ -74,6 +75,25 @@ def finish(recorder: Recorder, outputs: Sequence[Value]) -> Trace:
             needed.update(operand for operand in call.operands() if isinstance(operand, Value))
             calls.append(call)
     return Trace(recorder.inputs, calls[::-1], outputs)
+
+
+def _checking_its_length(recorder: Recorder, call: Call) -> list[Call]:
+    """Follows a slice such as `x[:n]` with a view that fails, if later calls have only assumed it to be all of `x`.
+
+    With the same type as `x`, the slice would be removed as one that changes nothing.
+    """
+    if call.target is not torch.ops.aten.slice.Tensor:
+        return [call]
+    source, kind = call.args[0], call.results[0].type
+    if all(example_of(bound) is not None for bound in call.args[2:4] if bound is not None):
+        return [call]
+    if not all(map(is_same, source.type.shape, kind.shape)):
+        return [call]
+    shape = list(kind.shape)
+    shape[call.args[1]] = recorder.symbols.create_unbacked_symint()
+    sliced = Value(replace(kind, shape=tuple(shape)), call.results[0].is_differentiable)
+    view = Call(torch.ops.aten.view.default, [sliced, list(source.type.shape)], {}, call.results, call.origin)
+    return [replace(call, results=[sliced]), view]
 
 
 class _Numbers:
