@@ -500,6 +500,17 @@ def test_operators_can_arrive_whole_or_not_at_all():
     assert (operators.seen, functions.seen) == ([aten.linear.default], ["linear"])
 
 
+def test_a_parametrization_is_registered_without_a_write():
+    layer = nn.Linear(2, 2)
+    weight, table = layer.weight, nn.utils.parametrize._cache
+    version = weight._version
+    with compat.parametrizing_without_writes(), nn.utils.parametrize.cached():
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+        assert torch.equal(layer.weight, weight.tanh())
+    assert weight._version == version
+    assert nn.utils.parametrize._cache is table and not table
+
+
 def test_an_export_is_announced():
     with compat.announced_export():
         assert torch.compiler.is_compiling() and torch.compiler.is_exporting()

@@ -240,6 +240,17 @@ def whole_operators() -> contextlib.AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
+def parametrizing_without_writes() -> contextlib.AbstractContextManager[Any]:
+    """Keeps `register_parametrization` from setting a tensor to itself, and gives `cached` a table for this run.
+
+    PEFT calls both in every forward of experts that have adapters.
+    """
+    from torch.nn.utils import parametrize
+
+    original = parametrize._maybe_set
+    return mock.patch.multiple(parametrize, _maybe_set=lambda old, new: old is new or original(old, new), _cache={})
+
+
 def announced_export() -> contextlib.AbstractContextManager[Any]:
     """Has `torch.compiler.is_compiling` and `is_exporting` say yes. Libraries then do not branch on data."""
     from torch._export.utils import _compiling_state_context

@@ -33,6 +33,13 @@ def test_adapters_on_frozen_bfloat16_experts():
     assert_steps_as_closely(with_adapters(language_model("mixtral").bfloat16()), texts()[0])
 
 
+def test_adapters_on_the_experts_themselves():
+    """PEFT registers a parametrization in every forward, and removes it again."""
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    assert_follows_pytorch(peft.get_peft_model(language_model("mixtral"), config), texts())
+
+
 def test_each_form_of_the_grouped_product(native):
     def forward(m, x, ends):
         rows = F.grouped_mm(x * m.gain, m.stack, offs=ends)

@@ -60,6 +60,8 @@ def observe(
     try:
         seen = observe_calls(functional, inputs, usual, check)
     except RunAgainError as error:
+        if all(getattr(functional, name) == value for name, value in error.fields.items()):  # it would never end
+            refuse(["the forward changes a parameter in a way that cannot be followed. Do that between steps."])
         return observe(replace(functional, **error.fields), inputs, usual, check)
     except InputError as error:
         if functional.keeps_parameters or not isinstance(error.__cause__, KeyError | AttributeError):

@@ -23,6 +23,7 @@ from ort_trainer._torch.capture.outputs import sort_output, split_outputs
 from ort_trainer._torch.capture.readings import Forcing
 from ort_trainer._torch.capture.stores import Collector, Store
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
+from ort_trainer._torch.compat import parametrizing_without_writes
 from ort_trainer._torch.on_cpu import cpu_autocast
 from ort_trainer._torch.watch.mode_reads import ModeReads
 from ort_trainer._torch.watch.numbers import Tape
@@ -290,7 +291,7 @@ def _running_a_model() -> Iterator[None]:
     before = is_running_a_model()
     try:
         _running.is_inside = True
-        with plain_control_flow():
+        with plain_control_flow(), parametrizing_without_writes():
             yield
     finally:
         _running.is_inside = before
