@@ -242,11 +242,12 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._linalg_slogdet.default: _signed_log_determinant,
     aten.logdet.default: _log_determinant,
     aten.linalg_cholesky_ex.default: cholesky,
-    aten.cholesky.default: lambda a, upper=False: cholesky(a, upper)[0],
     aten.cholesky_solve.default: _cholesky_solve,
     aten.cholesky_inverse.default: _cholesky_inverse,
     aten.linalg_matrix_exp.default: _exponential,
 }
+if hasattr(aten, "cholesky"):  # PyTorch 2.16 has removed it
+    DECOMPOSITIONS[aten.cholesky.default] = lambda a, upper=False: cholesky(a, upper)[0]
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.triangular_solve: lambda a, b, upper: emit(DOMAIN, "TriangularSolve", [a, b], {"upper": int(upper)}),
