@@ -1,4 +1,4 @@
-"""Times forward and backward passes of operators that the graph has to spell out, beside PyTorch's own kernels."""
+"""Times both passes of operators that the graph spells out, beside PyTorch's kernels, in CPU time on one thread."""
 
 import os
 import statistics
@@ -56,9 +56,9 @@ class Scaled(nn.Module):
 def milliseconds(step: Callable[[], object]) -> float:
     times = []
     for _ in range(12):
-        began = time.perf_counter()
+        began = time.process_time()
         step()
-        times.append(time.perf_counter() - began)
+        times.append(time.process_time() - began)
     return 1000 * statistics.median(times[2:])
 
 
@@ -70,6 +70,7 @@ def row_for(title: str, model: nn.Module, x: Tensor) -> str:
 
 @click.command(help=__doc__)
 def main() -> None:
+    torch.set_num_threads(1)
     click.echo("| Operation | ort_trainer, ms | PyTorch, ms | Times as long |\n|---|---|---|---|")
     for title, (function, x) in CASES.items():
         click.echo(row_for(title, Scaled(function), x))

@@ -31,7 +31,7 @@ FUNCTIONS = {
     "lu": lambda a: flat(*linalg.lu(tall(a)), linalg.lu_solve(*linalg.lu_factor(a), a.tanh(), adjoint=True)),
     "cholesky": lambda a: flat(factor := linalg.cholesky(positive(a)), torch.cholesky_solve(a, factor)),
     "qr": lambda a: flat(*linalg.qr(tall(a))),
-    "values": lambda a: flat(linalg.svdvals(tall(a)), linalg.eigh(a)[0]),
+    "values": lambda a: flat(linalg.svdvals(tall(a)), linalg.eigh(a)[0], linalg.svdvals(a - a.detach())),
     "pinv": lambda a: linalg.pinv(tall(a)[..., :2] @ a[:, :2], rtol=1e-9),
     "exponential": lambda a: flat(a.matrix_exp(), (a.detach() - 30 * torch.eye(a.shape[-1])).matrix_exp() * 1e13),
 }

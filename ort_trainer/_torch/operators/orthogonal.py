@@ -14,6 +14,7 @@ from ort_trainer._torch.operators import markers
 from ort_trainer._torch.operators.emitting import emit
 from ort_trainer._torch.operators.matrices import (
     cholesky,
+    diagonal,
     holds_vectors,
     identity,
     in_one_batch,
@@ -81,6 +82,8 @@ def _column_norms(a: Tensor) -> Tensor:
 def _singular_values(a: Tensor) -> Tensor:
     tall = (a if a.shape[-2] >= a.shape[-1] else a.mT).double()
     values = _column_norms(tall @ _right_vectors(tall))
+    # For a matrix of zeros, PyTorch's gradient is that of LAPACK's vectors, which are the identity's.
+    values = torch.where((values == 0).all(-1, keepdim=True), diagonal(tall), values)
     return values.sort(-1, descending=True).values.to(a.dtype)
 
 
