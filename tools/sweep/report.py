@@ -65,12 +65,14 @@ def _summary(rows: Mapping[str, Row]) -> Iterator[str]:
         cells = " | ".join(str(counts[outcome]) for outcome in _OUTCOMES)
         yield f"| `{library}` {version(library)} | {counts.total()} | {cells} |"
     matches = [row for row in rows.values() if row.compared.outcome == "match"]
+    nudged = sum(row.compared.detail == "nudged" for row in matches)
     random = [row.random.outcome for row in matches if row.random]
     yield ""
     yield (
         f"So {len(matches)} of {len(rows)} match, or {len(matches) / len(rows):.1%}, on the CPU with PyTorch "
         f"{version('torch')} and ONNX Runtime {version('onnxruntime')}. The largest difference in a match is "
-        f"{max(row.compared.error for row in matches):.0e}. Of those that match, {len(random)} have randomness by "
+        f"{max(row.compared.error for row in matches):.0e}, and {nudged} match only when PyTorch's weights are "
+        f"[nudged](#what-is-compared). Of those that match, {len(random)} have randomness by "
         f"default, and {random.count('trains')} of these train with it. A † marks a model that needs "
         "another [build](../guides/builds.md) for its second batch, as one does that loops over its length."
     )
