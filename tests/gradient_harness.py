@@ -46,7 +46,6 @@ def build(code, inputs, result, dynamic):
 
 def run(model, feeds, **kernels):
     target = Target(threads=2, **kernels)
-    passes.rewrite(model, FLAT_FORMS)
     lower(model, target)
     session = CpuDevice(target).open(model)
     for value, tensor in zip(model.graph.inputs, feeds, strict=True):
@@ -67,6 +66,7 @@ def gradients(code, inputs, result, seed, dynamic=False, **kernels):
     op = Builder(model.graph)
     for weight in weights:
         op.output(f"gradient/{weight.name}", found[weight])
+    passes.rewrite(model, FLAT_FORMS)
     return run(model, [*inputs, seed], **kernels)
 
 

@@ -217,9 +217,9 @@ def test_a_runtime_that_cannot_bind_bfloat16_refuses_at_once(monkeypatch):
         ORTTrainer(model, optim_config=momentum_sgd(model), loss_fn=F.mse_loss)
 
 
-def test_complex_weights_are_refused():
-    model = nn.Linear(6, 3, dtype=torch.complex64)
-    with pytest.raises(UnsupportedModelError, match="complex64, which does not train"):
+def test_weights_of_8_bits_are_refused():
+    model = nn.Linear(6, 3).to(torch.float8_e4m3fn)
+    with pytest.raises(UnsupportedModelError, match="float8_e4m3fn, which does not train"):
         ORTTrainer(model, optim_config=momentum_sgd(model), loss_fn=F.mse_loss)
 
 

@@ -52,8 +52,16 @@ class Branching(nn.Module):
 
     def forward(self, input_ids, attention_mask, labels):
         features = self.table(input_ids).mean(1)
-        logits = self.heads[0](features) if input_ids.sum() % 2 else self.heads[1](features)
+        logits = self.heads[0](features) if self.is_odd(input_ids) else self.heads[1](features)
         return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+    def is_odd(self, input_ids):
+        return input_ids.sum() % 2
+
+
+class BranchingInNumpy(Branching):
+    def is_odd(self, input_ids):
+        return input_ids.numpy().sum() % 2
 
 
 def rows(task, count=22, seed=0):

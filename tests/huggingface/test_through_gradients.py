@@ -14,6 +14,7 @@ from tests.huggingface.runs import (
     FUSED,
     MODULE,
     Branching,
+    BranchingInNumpy,
     Products,
     accuracy,
     assert_same_data,
@@ -219,11 +220,15 @@ def test_predict_with_generate(tmp_path):
     assert ours.tolist() == theirs.tolist()
 
 
+def test_a_model_that_branches_on_values_keeps_the_fused_step(tmp_path):
+    train_both(tmp_path, FUSED, model=Branching, eval_strategy="epoch")
+
+
 @pytest.mark.parametrize("asks", [False, True])
-def test_a_model_that_branches_on_values_goes_through_the_backend(asks, tmp_path, recwarn):
+def test_a_model_that_cannot_be_captured_goes_through_the_backend(asks, tmp_path, recwarn):
     def make(kind, folder):
         changes = {"torch_compile_backend": "onnxrt"} if asks and kind is huggingface.Trainer else {}
-        return trainer_for(kind, folder, Branching, eval_strategy="epoch", **changes)
+        return trainer_for(kind, folder, BranchingInNumpy, eval_strategy="epoch", **changes)
 
     train_both(tmp_path, "the torch.compile backend 'onnxrt'", make)
     assert sum("cannot be captured whole" in str(warning.message) for warning in recwarn) == (not asks)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import transformers
 
 from ort_trainer import huggingface
-from tests.huggingface.runs import FUSED, Branching, accuracy, assert_same_run, bert, llama, trainer_for
+from tests.huggingface.runs import FUSED, BranchingInNumpy, accuracy, assert_same_run, bert, llama, trainer_for
 from tests.live.twin import our_log
 from tests.support import assert_identical
 
@@ -70,7 +70,7 @@ def main(folder):
     settings = {"compute_metrics": accuracy}
     compare(folder / "switching", [True, False, True], switches=True, settings=settings, num_train_epochs=3)
     compare(folder / "failing", [True, False], mixins=[FailingOnRank1])
-    compare(folder / "branching", [True, False, False], model=Branching)
+    compare(folder / "branching", [True, False, False], model=BranchingInNumpy)
     resume_with_dropout(folder / "fused")
     resume_with_dropout(folder / "module", label_smoothing_factor=0.1)
     (folder / f"rank-{dist.get_rank()}-agrees").touch()

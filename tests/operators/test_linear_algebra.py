@@ -27,7 +27,7 @@ def tall(a):
 FUNCTIONS = {
     "solve": lambda a: flat(linalg.solve(a, a[0].tanh()), linalg.solve(a, a[0, 0]), a.inverse()),
     "triangular": lambda a: linalg.solve_triangular(positive(a), tall(a), upper=True, left=False),
-    "determinants": lambda a: flat(*linalg.slogdet(a), a[:, :2, :2].det(), a[:, :3, :3].det()),
+    "determinants": lambda a: flat(*linalg.slogdet(a), a.det(), a[:, :2, :2].det(), a[:, :3, :3].det()),
     "lu": lambda a: flat(*linalg.lu(tall(a)), linalg.lu_solve(*linalg.lu_factor(a), a.tanh(), adjoint=True)),
     "cholesky": lambda a: flat(factor := linalg.cholesky(positive(a)), torch.cholesky_solve(a, factor)),
     "qr": lambda a: flat(*linalg.qr(tall(a))),

@@ -70,7 +70,7 @@ ORDERING = {
     "search": lambda x: torch.searchsorted(x.nan_to_num().sort(1).values, x, right=True),
     "search a vector": lambda x: torch.searchsorted(torch.arange(x.shape[1]) - 2, x, out_int32=True),
     "fmax": lambda x: torch.fmax(x, x.flip(0)) + 2 * torch.fmin(x, x.flip(1)),
-    "hypot": lambda x: torch.hypot(x.clamp(-9, 9) * 1e30, x.flip(0).tanh() * 1e30) / 1e30,
+    "hypot": lambda x: torch.hypot(x * 1e30, x.flip(0) * 1e30) / 1e30,
     "pdist": lambda x: F.pdist(x.nan_to_num(0, 0, 0)),
     "put": lambda x: x.put(torch.tensor([1, -1, 1]), x[0, :3], accumulate=True),
     "int32 indices": lambda x: x[torch.arange(x.shape[0], dtype=torch.int32) // 2],
