@@ -82,7 +82,7 @@ def check_against_pytorch(
         with StableRanking():
             reference = _reference_for_device(functional, inputs, device, Draws())
             lines = _differences(functional, graph, inputs, run, device, reference)
-        if lines == [] and not reference.draws.has_drawn:  # with noise, nobody gets PyTorch's very numbers
+        if lines == [] and not reference.draws.count:  # with noise, nobody gets PyTorch's very numbers
             warn(_TIES)
     if lines:
         more = [f"  - and {len(lines) - 20} more"] if len(lines) > 20 else []

@@ -26,14 +26,12 @@ class Draws:
     def __init__(self, stream: tuple[int, ...] | None = None) -> None:
         self.stream = stream
         self.mask_sizes: list[int] = []  # of those drawn from the stream
-        self.has_drawn = False
-        self.count = 0
+        self.count = 0  # of all draws so far
         self.is_mixed = False  # it has drawn masks and more, and no run of a graph draws like that
 
     def take(self, func: Any, distribution: Any, shape: Sequence[int]) -> Tensor:
         self.count += 1
         count = math.prod(shape)
-        self.has_drawn = True
         if self.stream is not None and func in _DROPOUT:
             self.mask_sizes.append(count)
             values = draw(distribution, int(site_keys(self.stream, self.mask_sizes)[-1]), count, pinned=True)
