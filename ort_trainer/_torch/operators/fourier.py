@@ -72,7 +72,7 @@ def _in_two_axes(
 def _shift(is_inverse: bool, x: Tensor, dim: Sequence[int] | None = None) -> Tensor:
     for axis in range(x.dim()) if dim is None else dim:
         size = x.shape[axis]
-        cut = (size + (not is_inverse)) // 2
+        cut = (size + int(not is_inverse)) // 2
         x = torch.cat(x.split_with_sizes([cut, size - cut], axis)[::-1], axis)
     return x
 

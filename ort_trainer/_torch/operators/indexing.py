@@ -118,7 +118,7 @@ def _embedding_bag(
     """Returns each bag's sum, mean or maximum, by `mode`. The other three results only fill their places."""
     rows = rows_for_bags(table, ids, scale_grad_by_freq)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
-    count = offsets.shape[0] - include_last_offset
+    count = offsets.shape[0] - int(include_last_offset)
     starts = torch.zeros(ids.shape[0] + 1, dtype=torch.int64)
     starts = starts.scatter_add(0, offsets.long(), torch.ones_like(offsets).long())
     bags = starts.cumsum(0)[:-1] - 1

@@ -91,6 +91,8 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
 def _setitem(x: Tensor, index: Any, value: Any) -> None:
     if (indices := _symbolic_indices(index)) is None:
         x[index] = value
+    elif isinstance(value, Tensor) and value.dim() <= (view := _view(x, indices)).dim():
+        view.copy_(value)  # an assignment in PyTorch 2.11 asks whether their sizes are equal
     else:
         _view(x, indices)[...] = value
 
