@@ -1,14 +1,13 @@
 """The options of embeddings that go by all ids of a batch: `scale_grad_by_freq` and `max_norm`."""
 
-import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ort_trainer._torch.operators import markers
+from ort_trainer._torch.operators.probing import probe
 
 aten = torch.ops.aten
 
@@ -32,18 +31,13 @@ def _embedding(
     return _with_divided_gradient(torch.embedding(table, ids, padding_idx), _counts(table, ids)[ids.long()])
 
 
-@functools.cache
+@probe
 def _bags_take_other_counts() -> bool:
     """Tells whether `embedding_bag` divides the k-th distinct id's gradient by the count of the k-th sorted id."""
-
-    def probe() -> bool:
-        table = torch.zeros(2, 1, dtype=torch.float32, device="cpu", requires_grad=True)
-        ids = torch.tensor([[0, 0, 1]], device="cpu")
-        bag = torch.nn.functional.embedding_bag(ids, table, scale_grad_by_freq=True, mode="sum")
-        return bool(torch.autograd.grad(bag.sum(), table)[0][1] != 1)
-
-    with ThreadPoolExecutor(1) as pool:  # this thread is tracing, with autograd off
-        return pool.submit(probe).result()
+    table = torch.zeros(2, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+    ids = torch.tensor([[0, 0, 1]], device="cpu")
+    bag = torch.nn.functional.embedding_bag(ids, table, scale_grad_by_freq=True, mode="sum")
+    return bool(torch.autograd.grad(bag.sum(), table)[0][1] != 1)
 
 
 def rows_for_bags(table: Tensor, ids: Tensor, scale_grad_by_freq: bool) -> Tensor:

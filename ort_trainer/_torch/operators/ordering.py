@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ort_trainer._torch import compat
 from ort_trainer._torch.operators import markers
+from ort_trainer._torch.operators.probing import probe
 from ort_trainer._torch.operators.promotion import as_tensor
 
 aten = torch.ops.aten
@@ -130,8 +131,18 @@ def _search(
     return counts.view(sought.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
+@probe
+def _equal_numbers_share_a_gradient() -> bool:
+    """Tells whether they do in `fmax`, as in PyTorch 2.16. In 2.13, the first gets it all."""
+    one = torch.ones((), dtype=torch.float32, device="cpu", requires_grad=True)
+    return bool(torch.autograd.grad(torch.fmax(one, one.detach()), one)[0] != 1)
+
+
 def _extreme_number(is_ahead: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(is_ahead(a, b) | (b != b), a, b)
+    extreme = torch.where(is_ahead(a, b) | (b != b), a, b)
+    if not extreme.is_floating_point() or not _equal_numbers_share_a_gradient():
+        return extreme
+    return torch.where(a == b, torch.maximum(a, b), extreme)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
