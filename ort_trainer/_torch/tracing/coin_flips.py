@@ -26,13 +26,14 @@ class Flip(NamedTuple):
 
 def find_coin_flips(recorder: Recorder, questions: Questions, batch: Iterable[Value]) -> Iterator[Flip]:
     """Leaves out a question that always has the same answer, as at a drop rate of 0."""
-    producers = {value: call for call in recorder.calls for value in call.results}
     items = {s: call for call, number in recorder.numbers.items() for s in compat.first_expression(number).free_symbols}
     batch = set(batch)
     for question in questions.asked.values():
         if (symbol := _only_symbol(question)) not in items:
             continue
-        calls, inputs = _sources(items[symbol].args[0], producers, recorder.calls)
+        sources = recorder.upstream([items[symbol].args[0]], only=lambda _: True)
+        calls = [call for call in recorder.calls if not sources.isdisjoint(call.results)]
+        inputs = [value for value in sources if value.is_input]
         is_random = any(call.target in _EXTREMES for call in calls)
         if not is_random or any(value in batch or value.is_differentiable for value in inputs):
             continue
@@ -45,19 +46,6 @@ def find_coin_flips(recorder: Recorder, questions: Questions, batch: Iterable[Va
 
 def _only_symbol(question: Question) -> sympy.Symbol | None:
     return next(iter(question.readings)) if question.is_yes_or_no and len(question.readings) == 1 else None
-
-
-def _sources(value: Value, producers: dict[Value, Call], order: Sequence[Call]) -> tuple[list[Call], list[Value]]:
-    """Returns the calls that compute the value, in order, and the graph's inputs among their operands."""
-    values = {value}
-    pending = [value]
-    while pending:
-        if (call := producers.get(pending.pop())) is not None:
-            unseen = {operand for operand in call.operands() if isinstance(operand, Value)} - values
-            values |= unseen
-            pending += unseen
-    calls = {producers[found] for found in values if found in producers}
-    return [call for call in order if call in calls], [found for found in values if found.is_input]
 
 
 def _at_extreme(calls: Sequence[Call], end: int) -> float:

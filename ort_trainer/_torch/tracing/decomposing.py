@@ -51,7 +51,7 @@ def _pytorch_decomposition(operator: Any) -> Callable[..., Any] | None:
 
 def parts_of(operator: Any) -> Callable[..., Any]:
     """Returns a composite operator in terms of others that share memory as it does."""
-    function: Callable[..., Any] = (_WITHOUT_STRIDES | complex_numbers.VIEWS).get(operator, operator.decompose)
+    function: Callable[..., Any] = _OWN_PARTS.get(operator, operator.decompose)
     return function
 
 
@@ -80,3 +80,4 @@ _WITHOUT_STRIDES: dict[Any, Callable[..., Any]] = {
     aten.flatten.using_ints: _flatten,
     aten.ravel.default: lambda x: aten.contiguous(x).view(-1),
 }
+_OWN_PARTS = _WITHOUT_STRIDES | complex_numbers.VIEWS
