@@ -14,6 +14,7 @@ from ort_trainer._base.errors import (
     UnsupportedModelError,
 )
 from ort_trainer._base.options import ORTTrainerOptions
+from ort_trainer._base.profile import Profile
 from ort_trainer._base.step_info import TrainStepInfo
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ __all__ = [
     "ORTTrainer",
     "ORTTrainerError",
     "ORTTrainerOptions",
+    "Profile",
     "TrainStepInfo",
     "UnsupportedModelError",
     "amp",

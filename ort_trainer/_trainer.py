@@ -13,6 +13,7 @@ from ort_trainer._base.errors import CheckpointError, NotCopyableError
 from ort_trainer._base.interrupts import point_of_no_return, undisturbed
 from ort_trainer._base.model_desc import ModelDesc
 from ort_trainer._base.options import ORTTrainerOptions
+from ort_trainer._base.profile import Profile
 from ort_trainer._base.step_info import TrainStepInfo
 from ort_trainer._base.turns import in_turn, turn
 from ort_trainer._deploy.bundle.loading import find_bundle, open_bundle
@@ -20,6 +21,7 @@ from ort_trainer._deploy.exports import Exports
 from ort_trainer._deploy.source import Source
 from ort_trainer._engine import restoring, snapshot
 from ort_trainer._engine.frontend import Frontend
+from ort_trainer._engine.profiling import profile_step
 from ort_trainer._engine.programs import NothingTrainsError, Programs
 from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.scaling import Scaling
@@ -186,6 +188,20 @@ class ORTTrainer:
         results = self._frontend.results(graph, outcome.outputs)
         self._scoring.note_step(batch, graph, results)
         return results
+
+    @undisturbed
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Measures a training step on this batch, by operator and by module, and changes nothing.
+
+        It takes what `train_step` takes. The update is measured on copies of the weights.
+        """
+        batch = self._frontend.read(args, kwargs, training=True)
+        self._weights.refresh()
+        self._weights.check_hooks()
+        try:
+            return profile_step(self._programs, self._weights, batch, self._state.training_conditions())
+        except NothingTrainsError:
+            raise self._weights.nothing_trains() from None
 
     def fit(
         self,

@@ -141,8 +141,7 @@ def test_the_precision_guide():
 
 
 def test_the_profiling_guide():
-    operators = set(run_guide("profiling.md")["microseconds"])
-    assert {"Gelu", "Gemm"} <= operators
+    assert run_guide("profiling.md")["products"] >= 5
 
 
 def anchors(page):

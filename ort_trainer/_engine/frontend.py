@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from ort_trainer._base.nesting import Layout
+from ort_trainer._base.profile import Module
 from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.assumptions import Readings
 from ort_trainer._graph.forward import ForwardGraph
@@ -111,6 +112,9 @@ class Frontend(Protocol):
 
     def way_out(self) -> str:
         """Returns advice for any refused build, which needs no change to the model. It may be empty."""
+
+    def modules(self) -> Mapping[str, Module]:
+        """Returns the parts of the model, by the origins that their nodes have."""
 
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
         """Returns a run's outputs as the user expects them from a step."""

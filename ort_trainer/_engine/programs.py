@@ -14,6 +14,7 @@ from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import GradientMemory
 from ort_trainer._runtime.program import Conditions, Outcome, Program
+from ort_trainer._runtime.recording import NodeRecord
 from ort_trainer._runtime.step_cache import StepCache
 
 
@@ -37,6 +38,15 @@ class Programs(ProgramFinder[Program, tuple[ForwardGraph, Outcome]]):
         self.example: Batch | None = None  # a batch that has been trained on, or else evaluated
         self._example_is_for_training = False
         self._desc = desc
+
+    def record(self, batch: Batch, conditions: Conditions) -> tuple[Outcome, list[NodeRecord]]:
+        """Runs a training batch as `run` does, and then again with a record of each node."""
+        _, outcome = self.run(batch, True, conditions)
+        entry = self._entries[-1]
+        sizes = entry.capture.sizes_for(batch)
+        noise_shapes = [] if sizes is None else entry.program.noise_shapes(sizes)
+        outcome.outputs = []
+        return outcome, entry.program.record(batch.tensors, noise_shapes, conditions)
 
     def _new_program(self, capture: Capture, training: bool) -> Program:
         program = Program(capture.graph, capture.state, self._device, self.gradient_memory, self._cache)

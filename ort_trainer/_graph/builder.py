@@ -76,6 +76,8 @@ class Builder:
         self._name(node)
         if self.origin is not None:
             node.metadata_props[ORIGIN] = self.origin
+        elif self.cursor is not None and ORIGIN in self.cursor.metadata_props:
+            node.metadata_props.setdefault(ORIGIN, self.cursor.metadata_props[ORIGIN])
         if self.cursor is None:
             self.graph.append(node)
         else:

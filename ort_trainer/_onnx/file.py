@@ -45,6 +45,7 @@ class OnnxFile:
             remove_outputs(model, [model.metadata_props[notes.LOSS]])
         for node in model.graph.all_nodes():
             node.meta[PLACE] = _place_of(node)
+        self.layer_at = {node.meta[PLACE]: layers.layer_of(node) for node in model.graph.all_nodes()}
         common.NameFixPass()(model)
         _settle_batch_norms(model.graph)
         kinds = sort_initializers(model)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ort_trainer._base.errors import ConfigError, ExportMismatchError, InputError, UnsupportedModelError
 from ort_trainer._base.nesting import Container
+from ort_trainer._base.profile import Module
 from ort_trainer._base.validation import warn
 from ort_trainer._engine.frontend import Batch, Capture, Facts, Verdict
 from ort_trainer._engine.trial import Trial
@@ -89,6 +90,9 @@ class FileFrontend:
 
     def way_out(self) -> str:
         return ""
+
+    def modules(self) -> Mapping[str, Module]:
+        return {place: Module(layer) for place, layer in self.file.layer_at.items() if layer}
 
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
         if len(outputs) == 1:

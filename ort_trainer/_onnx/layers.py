@@ -35,7 +35,7 @@ def addresses_of(graph: ir.Graph, weights: Sequence[ir.Value]) -> dict[str, Addr
         readers = list(_readers(weight, activations))
         addresses = Addresses(
             nodes={node.name for node, _ in readers if node.name},
-            layers={layer for node, _ in readers if (layer := _layer_of(node))},
+            layers={layer for node, _ in readers if (layer := layer_of(node))},
             names={name for name in folded_from(weight) if not has_generated_name(name)},
         )
         if not re.search(r"\.(weight|bias)", str(weight.name)):
@@ -79,7 +79,8 @@ def _readers(value: ir.Value, activations: set[ir.Value]) -> Iterator[tuple[ir.N
             yield from _readers(node.outputs[0], activations)
 
 
-def _layer_of(node: ir.Node) -> str:
+def layer_of(node: ir.Node) -> str:
+    """Returns the path of the node's layer, with dots. It is empty if the file does not tell."""
     with contextlib.suppress(KeyError, ValueError, SyntaxError, IndexError, TypeError):
         return str(ast.literal_eval(node.metadata_props[_SCOPES])[-2])
     *scopes, _ = (node.name or "").partition("//")[0].strip("/").split("/")
@@ -89,7 +90,7 @@ def _layer_of(node: ir.Node) -> str:
 
 
 def _likely_names(node: ir.Node, index: int) -> Iterator[str]:
-    if layer := _layer_of(node):
+    if layer := layer_of(node):
         is_bias = node.op_type == "Add" or _BIAS_PLACES.get(node.op_type) == index
         yield f"{layer}.{'bias' if is_bias else 'weight'}"
     if node.op_type in ("MatMul", "Gemm", "Conv") and index == 1:  # a bias keeps its name, since it is not transposed

@@ -1,6 +1,7 @@
 """The device that a trainer runs on: its sessions and its memory."""
 
 import abc
+import copy
 import ctypes
 import dataclasses
 import functools
@@ -81,6 +82,14 @@ class Device(abc.ABC):
 
     def clear_cores(self, seconds: float) -> None:  # noqa: B027 (only a framework has threads of its own)
         """Stops the framework's idle threads from spinning, if that pays before a run of about this length."""
+
+    def recording_to(self, prefix: str) -> "Device":
+        """Returns the same device, whose sessions record their runs in files whose paths start so."""
+        recorder = copy.copy(self)
+        recorder._user_options = self._session_options()
+        recorder._user_options.enable_profiling = True
+        recorder._user_options.profile_file_prefix = prefix
+        return recorder
 
     def _session_options(self) -> ort.SessionOptions:
         options = session_options(threads=self.target.threads)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -40,6 +40,10 @@ class PackedModel:
 
     def unpack(self) -> ir.Model:
         return ir.from_proto(onnx.load_from_string(self.serialized))
+
+    def with_graph_of(self, model: ir.Model) -> "PackedModel":
+        """Packs again what `unpack` has returned, after a change that has left its ports alone."""
+        return replace(self, serialized=ir.serde.serialize_model(model).SerializeToString())
 
     def names(self, role: Role) -> dict[str, str]:
         """Returns the names of the inputs or outputs of this role, by their keys."""

@@ -26,6 +26,7 @@ from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm, has_doubles
 from ort_trainer._runtime.noise import keys_for_run, site_keys
 from ort_trainer._runtime.packed import PackedModel, PackedStep
+from ort_trainer._runtime.recording import NodeRecord, name_nodes, record, recording
 from ort_trainer._runtime.session import HostResult, Session, require_bindable
 from ort_trainer._runtime.step_cache import StepCache
 
@@ -125,6 +126,16 @@ class Program:
                 self._bound = exact
         return outcome
 
+    def record(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> list[NodeRecord]:
+        """Runs the batch a few times in a session of its own, and returns what each node has cost."""
+        self.release()  # or two sessions would hold activations
+        model = self.step.model.unpack()
+        name_nodes(model)
+        step = dataclasses.replace(self.step, model=self.step.model.with_graph_of(model))
+        with recording(self._device) as device:
+            bound = self._bind(step, device)
+            return record(bound.session, lambda: bound.run(batch, noise_shapes, conditions), model.graph.all_nodes())
+
     def _step_for(self, target: Target) -> PackedStep:
         step, is_from_cache = self._cache.step_for(self.forward, target)
         self.is_from_cache |= is_from_cache
@@ -183,6 +194,10 @@ class _BoundStep:
         self._is_checking = self._host_port(IS_CHECKING, np.zeros((), bool))
         self._optional = list(with_role(step.optional_gradients, Role.GRADIENT))
         self._reached = self._host_port(REACHED, np.ones(len(self._optional), np.float32))
+
+    @property
+    def session(self) -> Session:
+        return self._session
 
     def bind_state(self, state: Mapping[str, TensorRef]) -> None:
         self._state = state

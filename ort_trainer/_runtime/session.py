@@ -85,6 +85,10 @@ class Session:
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding)  # passing RunOptions would add 40 microseconds
 
+    def end_recording(self) -> str:
+        """Writes the record of the runs so far, and returns its path. The device must have been `recording_to`."""
+        return self._session.end_profiling()
+
     def requested_outputs(self, count: int) -> list[TensorRef]:
         """Returns the first outputs of the last run, in memory that belongs to the caller."""
         values = self._binding.get_outputs_as_ortvaluevector()

@@ -13,6 +13,7 @@ from ort_trainer._compile.update.in_place import UpdateSpec, compile_update
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import exact_norm, has_doubles
+from ort_trainer._runtime.recording import NodeRecord, record, recording
 
 _MAX_PROGRAMS = 8
 _MAX_PIECES = 64
@@ -65,6 +66,16 @@ class UpdateProgram:
         if self._session is not None:
             for name in (*self._inputs, *self._outputs):
                 self._session.release(name)
+
+
+def record_update(
+    device: Device, spec: UpdateSpec, tensors: tuple[TensorRef, ...], scalars: Sequence[Mapping[str, float]]
+) -> list[NodeRecord]:
+    """Runs the update a few times, and returns what each node has cost."""
+    with recording(device) as recorder:
+        program = UpdateProgram(recorder, spec)
+        assert program._session is not None
+        return record(program._session, lambda: program.run(tensors, scalars))
 
 
 class PiecewiseProgram:

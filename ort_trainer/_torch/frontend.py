@@ -13,6 +13,7 @@ from ort_trainer._base import heap, nesting
 from ort_trainer._base.errors import ExportMismatchError, InputError, UnsupportedModelError
 from ort_trainer._base.interrupts import BREAK_POINTS_IN_MODELS
 from ort_trainer._base.model_desc import ModelDesc
+from ort_trainer._base.profile import Module
 from ort_trainer._engine.frontend import Batch, Call, Capture, Facts, Verdict
 from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.forward import ForwardGraph
@@ -105,6 +106,9 @@ class ModuleFrontend:
 
     def way_out(self) -> str:
         return USE_THE_BACKEND
+
+    def modules(self) -> Mapping[str, Module]:
+        return self.weights.module_state.by_label()
 
     def results(self, graph: ForwardGraph, outputs: list[TensorRef]) -> Any:
         results: list[Any] = list(map(as_tensor, outputs))

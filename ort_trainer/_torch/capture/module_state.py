@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ort_trainer._base.errors import UnsupportedModelError
+from ort_trainer._base.profile import ROOT, Module
 from ort_trainer._torch import compat
 from ort_trainer._torch.watch.tripwires import ContentsTripwire
 
@@ -72,6 +73,11 @@ class ModuleState:
             return "loss_fn"
         name = self.modules[module]
         return f"module {name!r} ({type(module).__name__})" if name else f"the forward of {type(module).__name__}"
+
+    def by_label(self) -> dict[str, Module]:
+        """Describes each module under its `label`."""
+        paths = self.modules.items()
+        return {self.label(module): Module(path or ROOT, type(module).__name__) for module, path in paths}
 
     def is_in_loss_fn(self, module: nn.Module | None) -> bool:
         """Tells whether the module's code is a loss function: the trainer's, or one that the model calls `loss_fn`."""
