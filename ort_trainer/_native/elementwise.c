@@ -1,4 +1,5 @@
 /* Dropout, activations and their gradients, in one pass each. Runs of zeros, as padding leaves them, are skipped. */
+#include "activations.h"
 #include "dropout.h"
 
 enum { RUN = 128 };
@@ -31,27 +32,6 @@ VECTORIZED static void gate_range(void *opaque, int64_t begin, int64_t end) {
 const char *relu_grad_kernel(Call *call, const ReluGradArgs *args) {
   if (args->grad->size != args->y->size) return BAD_SHAPES;
   return run_over(call, args->grad, &(Elementwise){.epilogue.gate = args->y->data}, TASK_ELEMENTS, gate_range);
-}
-
-/* GELU is x * share. */
-typedef struct {
-  float share, slope;
-} Gelu;
-
-INLINE Gelu erf_gelu(float x) {
-  /* The normal tail as density times a polynomial: Abramowitz and Stegun 26.2.17, within 7.5e-8. */
-  const float density = 0.398942280f * exp_of_negative(-0.5f * x * x), t = 1 / (1 + 0.2316419f * fabsf(x));
-  const float higher = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
-  const float tail = density * t * (0.319381530f + t * (-0.356563782f + t * higher)), share = x < 0 ? tail : 1 - tail;
-  return (Gelu){share, share + x * density};
-}
-
-INLINE Gelu tanh_gelu(float x) {
-  /* The share is sigmoid(u), whose slope is sigmoid(u) * sigmoid(-u). */
-  const float linear = 1.59576912f, cubic = 0.044715f * linear, square = x * x, u = x * (linear + cubic * square);
-  const float decayed = exp_of_negative(-fabsf(u)), high = 1 / (1 + decayed), low = decayed * high;
-  const float share = u < 0 ? low : high;
-  return (Gelu){share, share + high * low * x * (linear + 3 * cubic * square)};
 }
 
 VECTORIZED static void gelu_range(void *opaque, int64_t begin, int64_t end) {

@@ -1,0 +1,34 @@
+/* The smooth activations of one number, with their slopes. They vectorize. */
+#ifndef ORT_TRAINER_ACTIVATIONS_H
+#define ORT_TRAINER_ACTIVATIONS_H
+
+#include "kernel.h"
+
+/* Each is x * share. */
+typedef struct {
+  float share, slope;
+} Curve;
+
+INLINE Curve erf_gelu(float x) {
+  /* The normal tail as density times a polynomial: Abramowitz and Stegun 26.2.17, within 7.5e-8. */
+  const float density = 0.398942280f * exp_of_negative(-0.5f * x * x), t = 1 / (1 + 0.2316419f * fabsf(x));
+  const float higher = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+  const float tail = density * t * (0.319381530f + t * (-0.356563782f + t * higher)), share = x < 0 ? tail : 1 - tail;
+  return (Curve){share, share + x * density};
+}
+
+INLINE Curve tanh_gelu(float x) {
+  /* The share is sigmoid(u), whose slope is sigmoid(u) * sigmoid(-u). */
+  const float linear = 1.59576912f, cubic = 0.044715f * linear, square = x * x, u = x * (linear + cubic * square);
+  const float decayed = exp_of_negative(-fabsf(u)), high = 1 / (1 + decayed), low = decayed * high;
+  const float share = u < 0 ? low : high;
+  return (Curve){share, share + high * low * x * (linear + 3 * cubic * square)};
+}
+
+INLINE Curve silu(float x) {
+  const float decayed = exp_of_negative(-fabsf(x)), high = 1 / (1 + decayed), low = decayed * high;
+  const float share = x < 0 ? low : high;
+  return (Curve){share, share + high * low * x};
+}
+
+#endif
