@@ -71,6 +71,7 @@ def run_on_gpu(model, feeds):
     """The outputs of a lowered graph in full float32, as arrays."""
     device = choose_device(nn.Identity(), DeviceSettings(id="cuda:0")).in_float32()
     session = device.open(model)
+    finish(model)  # as the device has done with its copy, so that tests see the nodes that run
     for value, tensor in zip(model.graph.inputs, feeds, strict=True):
         session.bind_input(value.name, as_ref(tensor.cuda(0)))
     for value in model.graph.outputs:

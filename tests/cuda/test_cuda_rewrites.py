@@ -66,6 +66,20 @@ def test_max_pooling_of_any_number_of_samples(samples, run):
     assert torch.equal(x.flatten()[places], y)
 
 
+@pytest.mark.parametrize("ceil", [0, 1])
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize("values", [(0.0, 1.0), (-math.inf, -1e9, -1e9, 1e9), (-math.inf,)], ids=str)
+def test_max_pooling_picks_pytorchs_winner_among_ties_and_masks(values, dilation, ceil, run):
+    window = f"kernel_shape=[3,2], strides=[2,3], pads=[1,1,1,1], dilations=[{dilation},{dilation}], ceil_mode={ceil}"
+    results = "(float[N,3,P,Q] y, int64[N,3,P,Q] places)"
+    model = parsed(f"(float[N,3,H,W] x) => {results} {{ y, places = MaxPool<{window}>(x) }}")
+    x = torch.tensor(values)[torch.randint(len(values), (2, 3, 8, 9))]
+    expected, winners = F.max_pool2d(x, (3, 2), (2, 3), 1, dilation, bool(ceil), return_indices=True)
+    y, places = run(model, x)
+    assert torch.equal(y, expected)
+    assert torch.equal(places, winners + torch.arange(6).view(2, 3, 1, 1) * 8 * 9)
+
+
 def scatter(reduction="add", dtype="float"):
     inputs = f"({dtype}[P] base, int64[N] places, {dtype}[N] terms)"
     return parsed(f'{inputs} => ({dtype}[P] y) {{ y = ScatterElements<reduction="{reduction}">(base, places, terms) }}')

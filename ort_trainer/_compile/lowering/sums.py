@@ -61,9 +61,12 @@ def _exact_integer_sum(op: Builder, node: ir.Node) -> ir.Value | None:
     return op.Add(op.Mul(high, _WORD), low)
 
 
-# A GPU adds floats in pairs, and its means are mended with its other reductions.
-FOR_GPUS: dict[str, Rewrite] = {"ReduceSum": _exact_integer_sum}
-FOR_CPUS: dict[str, Rewrite] = {
+# A GPU's means of nothing are mended with its other reductions.
+FOR_GPUS: dict[str, Rewrite] = {
     "ReduceSum": lambda op, node: _accurate_sum(op, node) or _exact_integer_sum(op, node),
+    "ReduceMean": _accurate_sum,
+}
+FOR_CPUS: dict[str, Rewrite] = {
+    **FOR_GPUS,
     "ReduceMean": lambda op, node: _accurate_sum(op, node) or _mean_of_any_count(op, node),
 }

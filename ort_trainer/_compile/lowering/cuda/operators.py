@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from ort_trainer._compile.lowering.cuda.max_pool import max_pool
 from ort_trainer._compile.lowering.cuda_kernels import has_uneven_pads
 from ort_trainer._graph import CONTRIB_DOMAIN, attribute, operands
 from ort_trainer._graph.builder import Builder
@@ -13,7 +14,7 @@ from ort_trainer._graph.passes import Rewrite
 def rules(*, contrib: bool) -> dict[str, Rewrite]:
     return {
         "ConvTranspose": _conv_transpose,
-        "MaxPool": _max_pool,
+        "MaxPool": max_pool,
         "MaxUnpool": _max_unpool,
         "Gelu": _contrib_gelu if contrib else _plain_gelu,
         "HardSwish": lambda op, node: op.Mul(node.inputs[0], op.HardSigmoid(node.inputs[0], alpha=1 / 6, beta=0.5)),
@@ -33,19 +34,6 @@ def _conv_transpose(op: Builder, node: ir.Node) -> ir.Value | None:
     rank = len(pads) // 2
     whole = op.ConvTranspose(*node.inputs, **{**node.attributes, "pads": [0] * len(pads)})
     return op.Slice(whole, pads[:rank], [-pad or 2**62 for pad in pads[rank:]], list(range(2, 2 + rank)))
-
-
-def _max_pool(op: Builder, node: ir.Node) -> list[ir.Value] | None:
-    """Gives an empty batch one sample, since for none the provider makes no tensor of indices at all."""
-    x = operands(node)[0]
-    batch, *sample = op.dims(x)
-    if len(node.outputs) < 2 or (isinstance(batch, int) and batch > 0):
-        return None
-    count = op.shape([batch])
-    filler_shape = op.Concat(op.Sub(1, op.Min(count, 1)), op.shape(sample), axis=0)
-    filler = op.ConstantOfShape(filler_shape, value=ir.tensor([0], dtype=x.dtype))
-    results = op.node("MaxPool", [op.Concat(x, filler, axis=0)], node.attributes, outputs=2)
-    return [op.Slice(result, [0], count) for result in results]
 
 
 def _max_unpool(op: Builder, node: ir.Node) -> ir.Value | None:
