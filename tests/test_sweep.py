@@ -14,7 +14,7 @@ from tools.sweep import report
 from tools.sweep.__main__ import main
 from tools.sweep.architecture import Architecture
 from tools.sweep.catalog import ARCHITECTURES
-from tools.sweep.comparison import Result, compare
+from tools.sweep.comparison import Result, compare, crashed
 from tools.sweep.isolation import in_a_fork
 
 
@@ -60,7 +60,7 @@ def test_a_refusal_has_its_cause():
     [(lambda: os._exit(3), "status 3"), (lambda: time.sleep(60), "no result after"), (lambda: 1 / 0, "ZeroDivision")],
 )
 def test_a_crash_or_a_hang_ends_one_trial(trial, detail):
-    result = in_a_fork(trial, timeout=0.5 if detail == "no result after" else 60)
+    result = in_a_fork(trial, 0.5 if detail == "no result after" else 60, crashed)
     assert result.outcome == "crashed"
     assert detail in result.detail
 

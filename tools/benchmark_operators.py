@@ -53,18 +53,25 @@ class Scaled(nn.Module):
         return self.function(x * self.scale).mean()
 
 
-def milliseconds(step: Callable[[], object]) -> float:
-    times = []
-    for _ in range(12):
-        began = time.process_time()
+def milliseconds(*steps: Callable[[], object], seconds: float = 2.0) -> list[float]:
+    """Returns each step's median CPU time. They take turns, for at least 3 rounds and about these seconds."""
+    for step in steps * 2:
         step()
-        times.append(time.process_time() - began)
-    return 1000 * statistics.median(times[2:])
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or (len(rounds) < 30 and sum(map(sum, rounds)) < seconds):
+        rounds.append(list(map(_seconds, steps)))
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _seconds(step: Callable[[], object]) -> float:
+    began = time.process_time()
+    step()
+    return time.process_time() - began
 
 
 def row_for(title: str, model: nn.Module, x: Tensor) -> str:
     trainer = ORTTrainer(model, optim_config=torch.optim.SGD(model.parameters(), lr=0.0))
-    ours, theirs = milliseconds(lambda: trainer.train_step(x)), milliseconds(lambda: model(x).backward())
+    ours, theirs = milliseconds(lambda: trainer.train_step(x), lambda: model(x).backward())
     return f"| {title} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.1f} |"
 
 

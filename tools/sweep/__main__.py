@@ -16,7 +16,7 @@ import transformers
 
 from tools.sweep import report
 from tools.sweep.catalog import ARCHITECTURES
-from tools.sweep.comparison import compare, train_with_randomness
+from tools.sweep.comparison import compare, crashed, train_with_randomness
 from tools.sweep.isolation import in_a_fork
 
 
@@ -53,10 +53,10 @@ def main(names: tuple[str, ...], timeout: float, randomness: bool, log: Path | N
         _warm_up(pending)
     for name in pending:
         architecture = ARCHITECTURES[name]
-        compared = in_a_fork(functools.partial(compare, architecture), timeout)
+        compared = in_a_fork(functools.partial(compare, architecture), timeout, crashed)
         assert compared is not None
         is_due = randomness and compared.outcome == "match"
-        random = in_a_fork(functools.partial(train_with_randomness, architecture), timeout) if is_due else None
+        random = in_a_fork(functools.partial(train_with_randomness, architecture), timeout, crashed) if is_due else None
         rows[name] = report.Row(name, compared, random)
         click.echo(report.line(rows[name]))
         if log:

@@ -35,6 +35,10 @@ class Result(NamedTuple):
     builds: int = 0
 
 
+def crashed(reason: str, seconds: float) -> Result:
+    return Result("crashed", reason, seconds)
+
+
 class Tensors(NamedTuple):
     """What a step has computed."""
 
