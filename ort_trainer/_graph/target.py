@@ -31,3 +31,8 @@ class Target:
     # Selecting with `Where` takes some twenty times as long as multiplying by 0 and 1, and gives the same unless a
     # masked element is not finite. So masks multiply unless this is set.
     exact_masks: bool = False
+
+    @property
+    def rounds_in_kernels(self) -> bool:
+        """Our kernels round to bfloat16 for themselves. For float16, there are casts around them."""
+        return self.native and self.half == ir.DataType.BFLOAT16

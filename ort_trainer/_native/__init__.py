@@ -1,5 +1,6 @@
 """The library of native kernels, which the package's build compiles from the C files here if it finds a compiler."""
 
+import ctypes
 import functools
 import sys
 from pathlib import Path
@@ -20,3 +21,9 @@ HOW_TO_GET = (
 def library_path() -> Path | None:
     library = Path(__file__).with_name("kernels.dll" if sys.platform == "win32" else "kernels.so")
     return library if library.is_file() else None
+
+
+def multiplies_bfloat16() -> bool:
+    """Tells whether this processor has instructions for bfloat16 products, and the library has kernels for them."""
+    library = library_path()
+    return library is not None and bool(ctypes.CDLL(str(library)).MultipliesBfloat16())

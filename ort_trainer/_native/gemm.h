@@ -12,6 +12,11 @@ typedef struct {
   int64_t skipped; /* so many more rows follow in the result's picks, and are zero */
   int64_t row_parts, column_parts, block_depth, block_width;
   Epilogue epilogue;
+  int bfloat16;          /* rounds the factors, and their product unless it accumulates */
+  int rounds_bias;       /* with `bfloat16`, rounds the bias too, and adds it before the product is rounded */
+  int right_is_bfloat16; /* its data has 16 bits an element, and its stride counts those */
+  int accumulates;       /* adds to the result. There is then no bias, and skipped rows stay as they are */
+  int64_t block_rows;
 } Gemm;
 
 /* Leaves out the rows of `left` whose flag is zero. `picks` has room for a number for each row. */
@@ -21,5 +26,8 @@ void skip_dead_rows(Gemm *, const float *flags, int64_t *picks);
 int64_t plan_parts(Gemm *, int64_t threads);
 
 void multiply_part(void *gemm, int64_t index, float *scratch);
+
+/* Plans a product, and runs it on all threads. */
+void run_gemm(Call *, Gemm *);
 
 #endif

@@ -37,7 +37,7 @@ static const char *multiply_groups(Call *call, Gemm whole, const Tensor *ends, c
       job.result = part_of(whole.result, group * whole.rows, 0);
     } else {
       job.rows = end[group] - begin;
-      job.right.data += group * whole.depth * whole.width;
+      job.right.data = (float *)((char *)whole.right.data + group * whole.depth * whole.width * (whole.right_is_bfloat16 ? 2 : 4));
       job.result = part_of(whole.result, begin, 0);
     }
     if (job.rows && job.width) {
@@ -66,7 +66,8 @@ const char *grouped_gemm_kernel(Call *call, const GroupedGemmArgs *args) {
   const int64_t covered = ends->size ? ((const int64_t *)ends->data)[ends->size - 1] : 0;
   memset(y + covered * width, 0, (size_t)((rows - covered) * width) * sizeof(float));
   const Gemm whole = {{x->data, depth}, {weights->data, weights->dims[2]}, {y, width},
-                      .flips_right = flips, .depth = depth, .width = width};
+                      .flips_right = flips, .depth = depth, .width = width,
+                      .bfloat16 = args->bfloat16 != 0, .right_is_bfloat16 = weights->is_bfloat16};
   return multiply_groups(call, whole, ends, args->live_rows);
 }
 
@@ -79,6 +80,7 @@ const char *grouped_outer_kernel(Call *call, const GroupedOuterArgs *args) {
   const int64_t rows = left->dims[1], width = right->dims[1];
   float *y = new_output(call, GROUPED_OUTER_Y, (int64_t[]){ends->size, rows, width}, 3);
   if (!y) return NO_MEMORY;
-  const Gemm whole = {{left->data, rows}, {right->data, width}, {y, width}, .flips_left = 1, .rows = rows, .width = width};
+  const Gemm whole = {{left->data, rows}, {right->data, width}, {y, width}, .flips_left = 1, .rows = rows, .width = width,
+                      .bfloat16 = args->bfloat16 != 0};
   return multiply_groups(call, whole, ends, args->live_rows);
 }

@@ -31,6 +31,7 @@ typedef struct {
   int64_t size;
   size_t rank;
   int64_t dims[MAX_RANK];
+  int is_bfloat16; /* only where the table allows it */
 } Tensor;
 
 typedef struct {

@@ -2,9 +2,10 @@
 #include <stdlib.h>
 
 #include "kernel.h"
+#include "processor.h"
 #include "runtime_api.h"
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, TYPE_FLOAT_OR_BFLOAT16 = -1 };
 
 /* An input or an attribute, and its place in a kernel's struct. */
 typedef struct {
@@ -142,6 +143,8 @@ static const char *read_input(Call *call, size_t index, int wanted, Tensor *tens
   if (!is_read) return "an input has too many axes";
   tensor->size = 1;
   for (size_t axis = 0; axis < tensor->rank; axis++) tensor->size *= tensor->dims[axis];
+  tensor->is_bfloat16 = type == TYPE_BFLOAT16;
+  if (wanted == TYPE_FLOAT_OR_BFLOAT16) wanted = tensor->is_bfloat16 ? TYPE_BFLOAT16 : TYPE_FLOAT;
   return type == wanted ? NULL : "an input has the wrong type";
 }
 
@@ -226,6 +229,8 @@ static const Operator common = {
 #else
 #define EXPORTED __attribute__((visibility("default")))
 #endif
+
+EXPORTED int MultipliesBfloat16(void) { return processor.has_bfloat16; }
 
 /* Every runtime has version 1 of the table, and that begins with CreateStatus. */
 static Status runtime_too_old(const ApiBase *base) {

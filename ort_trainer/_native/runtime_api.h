@@ -44,7 +44,7 @@ typedef struct {
 } ApiBase;
 
 enum { STATUS_INVALID_ARGUMENT = 2, ARGUMENT_VARIADIC = 2 };
-enum { TYPE_ANY = 0, TYPE_FLOAT = 1, TYPE_INT64 = 7, TYPE_BOOL = 9, TYPE_UINT64 = 13 };
+enum { TYPE_ANY = 0, TYPE_FLOAT = 1, TYPE_INT64 = 7, TYPE_BOOL = 9, TYPE_UINT64 = 13, TYPE_BFLOAT16 = 16 };
 
 /* OrtCustomOp */
 typedef struct Operator {

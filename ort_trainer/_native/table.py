@@ -91,10 +91,12 @@ class Cell(enum.IntEnum):
 
 
 SPATIAL_AXES = 3
+EITHER_FLOAT = "FLOAT_OR_BFLOAT16"  # the type of an input that C reads in both
 
 _TENSOR = Input()
 _OPTIONAL = Input(optional=True)
 _INDICES = Input("INT64")
+_WEIGHT = Input(EITHER_FLOAT)
 _INT = Attribute(int)
 _FLOAT = Attribute(float)
 _FLAG = Attribute(int, default=0)
@@ -145,15 +147,25 @@ _ROWS = [
     Kernel(
         "Gemm",
         left=_TENSOR,
-        right=_TENSOR,
+        right=_WEIGHT,
         bias=_OPTIONAL,
         live_rows=_OPTIONAL,  # a flag for each row of `left`
         flip_left=_FLAG,
         flip_right=_FLAG,
+        bfloat16=_FLAG,  # rounds the factors and their product
+        rounds_bias=_FLAG,  # the bias too, which then counts to that product
         epilogue=EPILOGUE,
     ),
-    Kernel("GroupedGemm", x=_TENSOR, weights=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL, flip_weights=_FLAG),
-    Kernel("GroupedOuter", left=_TENSOR, right=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL),
+    Kernel(
+        "GroupedGemm",
+        x=_TENSOR,
+        weights=_WEIGHT,
+        ends=_INDICES,
+        live_rows=_OPTIONAL,
+        flip_weights=_FLAG,
+        bfloat16=_FLAG,
+    ),
+    Kernel("GroupedOuter", left=_TENSOR, right=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL, bfloat16=_FLAG),
     Kernel("ColumnSums", ("sums", "live_rows"), x=_TENSOR),
     Kernel("Conv", x=_TENSOR, weight=_TENSOR, bias=_OPTIONAL, layer=_LAYER, epilogue=EPILOGUE),
     Kernel(

@@ -1,22 +1,55 @@
-/* Chooses the instruction set of the matrix product, and packs its operands. */
-#include "tiles.h"
+/* The loops of the matrix product for each instruction set, and the choice among them. */
+#include "amx.h"
+#include "packing.h"
+#include "processor.h"
+
+/* How a row of the left factor is read: element after element, at a distance, or through `columns`. */
+typedef enum { DENSE, STEPPED, TABLE, WALKS } Walk;
 
 typedef struct {
   const float *left[STRIP], *start[STRIP];
   float *result[STRIP];
+  int64_t words;                     /* in depth */
+  const uintptr_t *line, *last_line; /* to fetch ahead. A tile that has had its share repeats one */
+  int64_t lines_a_tile;
 } Strip;
 
-typedef void StripLoop(const Block *, const Strip *);
+typedef struct {
+  void (*strips[WALKS][STRIP])(const Block *, Strip *); /* by the number of rows */
+  int64_t tile_width, steps_a_line;
+} Loops;
 
-INLINE void store_edge(const Strip *strip, const float *sums, int stride, int rows, int64_t begin, int64_t end) {
-  for (int row = 0; row < rows; row++, sums += stride)
-    for (int64_t i = begin; i < end; i++) strip->result[row][i] = sums[i - begin] + (strip->start[row] ? strip->start[row][i] : 0);
+VECTORIZED static void store_edge(const Strip *strip, const float *sums, int stride, int rows, int64_t column, int64_t count) {
+  for (int row = 0; row < rows; row++, sums += stride) {
+    float *result = strip->result[row] + column;
+    const float *start = strip->start[row];
+    SIMD for (int64_t i = 0; i < count; i++) result[i] = start ? sums[i] + start[column + i] : sums[i];
+  }
 }
 
-/* Defining PORTABLE_FLOATS leaves only the portable form, with vectors of that size. Tests use it to run the loops of
- * processors that are not at hand. */
-#if defined(__x86_64__) && !defined(PORTABLE_FLOATS)
-#define HAS_X86_FORMS
+#ifdef HAS_BFLOAT16_FORMS
+#include <immintrin.h>
+
+__attribute__((target("avx512f"))) INLINE __m512 round_vector(__m512 x) {
+  __m256i halves;
+  __asm__("vcvtneps2bf16 %1, %0" : "=x"(halves) : "v"(x));
+  return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
+}
+
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define NAMED(name) name##_pairs
+#define TARGET __attribute__((target("avx512f")))
+#define FLOATS 16
+#define VECTORS 4
+#define IS_FOR_PAIRS 1
+#include "tile_loops.h"
+#undef ADD_PRODUCT
+#undef IS_FOR_PAIRS
+#endif
+
+#define IS_FOR_PAIRS 0
+
+#ifdef HAS_X86_FORMS
 /* With the intrinsic, GCC loads all factors first, which pushes sums out of the registers. */
 #define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 
@@ -52,95 +85,114 @@ INLINE void store_edge(const Strip *strip, const float *sums, int stride, int ro
 #endif
 #include "tile_loops.h"
 
-static StripLoop *const *loops = loops_portable;
-
-#ifdef HAS_X86_FORMS
-__attribute__((constructor)) static void choose_loops(void) {
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f")) loops = loops_avx512;
-  else if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) loops = loops_avx2;
-}
+static const Loops *loops_for(Format format) {
+#ifdef HAS_BFLOAT16_FORMS
+  if (format == PAIRS) return &loops_pairs;
 #endif
+#ifdef HAS_X86_FORMS
+  if (processor.has_avx512) return &loops_avx512;
+  if (processor.has_avx2) return &loops_avx2;
+#endif
+  return &loops_portable;
+}
 
-void multiply(const Block *block) {
+Format format_for(int bfloat16) { return !bfloat16 ? FLOAT32 : processor.has_bfloat16 ? PAIRS : ROUNDED; }
+
+enum { MOST_ROWS_AT_ONCE = 8 * STRIP };
+
+int64_t rows_at_once(Format format) { return format == PAIRS && amx_is_usable() ? AMX_ROWS : MOST_ROWS_AT_ONCE; }
+
+INLINE int64_t count_tiles(const Loops *loops, int64_t rows, int64_t width) { return rows / STRIP * count_ranges(width, loops->tile_width); }
+
+void clear_ahead(Ahead *ahead, Format format, int64_t rows, int64_t depth, int64_t width) {
+  const Loops *loops = loops_for(format);
+  ahead->count = 0;
+  ahead->room = least(MOST_LINES, count_tiles(loops, rows, width) * (words_for(format, depth) / loops->steps_a_line));
+}
+
+static void multiply_with_vectors(const Block *block) {
+  const Loops *loops = loops_for(block->right.format);
+  const Walk walk = block->columns ? TABLE : block->step == 1 ? DENSE : STEPPED;
+  const Ahead *ahead = block->ahead;
+  const uintptr_t cached = (uintptr_t)block;
+  const int64_t tiled = block->width % PANEL ? block->width / loops->tile_width * loops->tile_width : block->width;
+  const int64_t rounded = block->right.format == PAIRS ? tiled : 0; /* so many columns, by the tiles themselves */
+  Strip strip;
+  strip.words = words_for(block->right.format, block->depth);
+  strip.line = strip.last_line = &cached;
+  strip.lines_a_tile = 0;
+  if (ahead && ahead->count) {
+    strip.line = ahead->lines;
+    strip.last_line = ahead->lines + ahead->count - 1;
+    strip.lines_a_tile = count_ranges(ahead->count, greatest(1, count_tiles(loops, block->rows, block->width)));
+  }
   for (int64_t first = 0, rows; first < block->rows; first += rows) {
     const int64_t rest = block->rows - first;
     rows = rest == STRIP + 1 || rest == STRIP + 2 ? 4 : least(STRIP, rest); /* one or two rows alone are slow */
-    Strip strip;
     for (int row = 0; row < rows; row++) {
       strip.left[row] = row_of(block->left, first + row);
       strip.result[row] = row_of(block->result, first + row);
       strip.start[row] = block->start.data ? row_of(block->start, first + row) : NULL;
     }
-    loops[rows - 1](block, &strip);
+    loops->strips[walk][rows - 1](block, &strip);
+    if (block->rounds_result && rounded < block->width) round_rows(part_of(block->result, first, rounded), rows, block->width - rounded);
   }
 }
 
-VECTORIZED static void pack_rows(Panels panels, Matrix source, int64_t depth, int64_t width) {
-  const int64_t whole = width / PANEL;
-  for (int64_t k = 0; k < depth; k++) {
-    const float *from = row_of(source, k), *ahead = row_of(source, least(k + 4, depth - 1));
-    float *to = panels.data + k * PANEL;
-    for (int64_t panel = 0; panel < whole; panel++, from += PANEL, to += panels.stride) {
-      __builtin_prefetch(ahead + panel * PANEL);
-      UNROLL for (int half = 0; half < 2; half++) ((Eight *)to)[half] = ((const Eight *)from)[half];
+void multiply_packed(const Block *block) {
+  const int suits_amx = block->right.format == PAIRS && block->rows > 2;
+  (suits_amx && amx_is_usable() ? multiply_with_amx : multiply_with_vectors)(block);
+}
+
+/* How many words of each row `multiply` rounds at a time. A run's last line may reach beyond them. */
+enum { ROUNDED_WORDS = 256, ROUNDED_STRIDE = ROUNDED_WORDS + PANEL, SHORTEST_RUN = 8 };
+
+/* Packs the elements of the block's left factor from `k` on, if its table has them in runs of whole words. */
+static int pack_runs(Matrix packed, const Block *block, Matrix left, int64_t rows, int64_t k, int64_t depth) {
+  const Format format = block->right.format;
+  const int64_t *columns = block->columns + k;
+  for (int64_t at = 0, end; at < depth; at = end) {
+    for (end = at + 1; end < depth && columns[end] == columns[end - 1] + 1;) end++;
+    if (end < depth && (end % 2 || (at && end - at < SHORTEST_RUN))) return 0;
+    pack_left(part_of(packed, 0, words_for(format, at)), source_of(part_of(left, 0, columns[at])), rows, end - at, 0, format);
+  }
+  const int64_t words = words_for(format, depth);
+  for (int64_t row = 0; words % PANEL && row < rows; row++) memset(row_of(packed, row) + words, 0, PANEL * sizeof(float));
+  return 1;
+}
+
+static void pack_any_left(Matrix packed, const Block *block, Matrix left, int64_t rows, int64_t k, int64_t depth) {
+  const Format format = block->right.format;
+  const int64_t *columns = block->columns, step = block->step;
+  if (!columns && step == 1) {
+    pack_left(packed, source_of(part_of(left, 0, k)), rows, depth, 0, format);
+  } else if (left.stride == 1 && !left.picks) {
+    pack_left(packed, source_part((Source){left.data, columns ? 1 : step, columns}, k, 0), rows, depth, 1, format);
+  } else if (!columns || !pack_runs(packed, block, left, rows, k, depth)) {
+    float gathered[2 * ROUNDED_WORDS];
+    for (int64_t row = 0; row < rows; row++) {
+      const float *from = row_of(left, row);
+      for (int64_t i = 0; i < depth; i++) gathered[i] = from[columns ? columns[k + i] : (k + i) * step];
+      pack_left(part_of(packed, row, 0), (Source){gathered}, 1, depth, 0, format);
     }
-    if (width % PANEL)
-      for (int i = 0; i < PANEL; i++) to[i] = i < width % PANEL ? from[i] : 0;
   }
 }
 
-void pack(Panels panels, Matrix source, int64_t depth, int64_t width) { pack_rows(panels, source, depth, width); }
-
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-typedef int32_t Order __attribute__((vector_size(32)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Order){__VA_ARGS__})
-#endif
-
-INLINE void transpose_square(Matrix target, const float *const *from, int64_t row, int64_t column) {
-  Eight pairs[8], fours[8];
-  UNROLL for (int i = 0; i < 8; i += 2) {
-    const Eight a = *(const Eight *)(from[i] + column), b = *(const Eight *)(from[i + 1] + column);
-    pairs[i] = SHUFFLE(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
-    pairs[i + 1] = SHUFFLE(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
-  }
-  UNROLL for (int i = 0; i < 4; i++) {
-    const Eight a = pairs[i / 2 * 4 + i % 2], b = pairs[i / 2 * 4 + i % 2 + 2];
-    fours[2 * i] = SHUFFLE(a, b, 0, 1, 8, 9, 4, 5, 12, 13);
-    fours[2 * i + 1] = SHUFFLE(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
-  }
-  float *to = target.data + column * target.stride + row;
-  UNROLL for (int i = 0; i < 4; i++) {
-    *(Eight *)(to + i * target.stride) = SHUFFLE(fours[i], fours[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-    *(Eight *)(to + (i + 4) * target.stride) = SHUFFLE(fours[i], fours[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-  }
+__attribute__((noinline)) static void round_and_multiply(const Block *block) {
+  _Alignas(LINE_BYTES) float words[MOST_ROWS_AT_ONCE * ROUNDED_STRIDE];
+  const Format format = block->right.format;
+  const int64_t group = rows_at_once(format), most_depth = format == PAIRS ? 2 * ROUNDED_WORDS : ROUNDED_WORDS;
+  const Matrix packed = {words, least(ROUNDED_STRIDE, skewed(words_for(format, block->depth) + PANEL))};
+  const Ahead *ahead = block->ahead;
+  for (int64_t row = 0; row < block->rows; row += group)
+    for (int64_t k = 0; !k || k < block->depth; k += most_depth, ahead = NULL) {
+      const int64_t rows = least(group, block->rows - row), depth = least(most_depth, block->depth - k);
+      const Matrix result = part_of(block->result, row, 0);
+      const Matrix start = k ? result : block->start.data ? part_of(block->start, row, 0) : block->start;
+      pack_any_left(packed, block, part_of(block->left, row, 0), rows, k, depth);
+      multiply_packed(&(Block){packed, panels_from(block->right, k, 0), result, start, rows, depth, block->width, 1,
+                               .rounds_result = block->rounds_result && k + depth == block->depth, .ahead = ahead});
+    }
 }
 
-VECTORIZED static void transpose_squares(Matrix target, Matrix source, int64_t rows, int64_t columns) {
-  /* The last square of a side overlaps the one before. */
-  for (int64_t next_row = 0; next_row < rows; next_row += 8) {
-    const int64_t row = least(next_row, rows - 8);
-    const float *from[8];
-    UNROLL for (int i = 0; i < 8; i++) from[i] = row_of(source, row + i);
-    for (int64_t column = 0; column < columns; column += 8) transpose_square(target, from, row, least(column, columns - 8));
-  }
-}
-
-void transpose(Matrix target, Matrix source, int64_t rows, int64_t columns) {
-  if (rows >= 8 && columns >= 8 && !target.picks) {
-    transpose_squares(target, source, rows, columns);
-    return;
-  }
-  for (int64_t row = 0; row < rows; row++)
-    for (int64_t column = 0; column < columns; column++) row_of(target, column)[row] = row_of(source, row)[column];
-}
-
-void pack_transposed(Panels panels, Matrix source, int64_t depth, int64_t width) {
-  for (int64_t first = 0; first < width; first += PANEL) {
-    float *panel = panels_from(panels, 0, first).data;
-    if (width - first < PANEL) memset(panel, 0, (size_t)depth * PANEL * sizeof(float));
-    transpose((Matrix){panel, PANEL}, part_of(source, first, 0), least(PANEL, width - first), depth);
-  }
-}
+void multiply(const Block *block) { (block->right.format == FLOAT32 ? multiply_packed : round_and_multiply)(block); }

@@ -1,7 +1,9 @@
 /* The one matrix product under linear layers, convolutions, attention and recurrences. It runs on the calling thread.
  *
  * The right factor is packed into panels of PANEL columns. The left one is read where it lies, through tables of row
- * and column offsets, which is how rows are skipped and how a convolution sees its patches without copying them. */
+ * and column offsets, which is how rows are skipped and how a convolution sees its patches without copying them.
+ *
+ * Panels from `panels_as` may be for bfloat16. Both factors are then rounded on their way in, and sums stay float32. */
 #ifndef ORT_TRAINER_TILES_H
 #define ORT_TRAINER_TILES_H
 
@@ -32,20 +34,62 @@ INLINE Matrix part_of(Matrix matrix, int64_t row, int64_t column) {
   return (Matrix){matrix.data + row * matrix.stride + column, matrix.stride};
 }
 
-/* Element (k, column) is data[column / PANEL * stride + k * PANEL + column % PANEL]. Unused columns are zero. */
+/* What each 32-bit word of a packed factor holds. */
+typedef enum {
+  FLOAT32,
+  ROUNDED, /* a bfloat16 number as a float32, for processors that cannot multiply the next */
+  PAIRS,   /* two bfloat16 numbers that follow each other in depth */
+} Format;
+
+Format format_for(int bfloat16);
+INLINE int64_t words_for(Format format, int64_t depth) { return format == PAIRS ? (depth + 1) / 2 : depth; }
+
+/* The nearest bfloat16 number, or of two the even one. */
+INLINE float to_bfloat16(float x) {
+  union { float number; uint32_t bits; } word = {x};
+  word.bits = (x != x ? word.bits | 1u << 22 : word.bits + 0x7fff + (word.bits >> 16 & 1)) & 0xffff0000;
+  return word.number;
+}
+
+/* Word (k, column) is data[column / PANEL * stride + k * PANEL + column % PANEL]. Unused columns are zero. */
 typedef struct {
   float *data;
   int64_t stride;
+  Format format;
 } Panels;
 
 /* An odd number of cache lines, so that neighbours do not compete for one set of the cache. */
 INLINE int64_t skewed(int64_t floats) { return round_up(floats, PANEL) | PANEL; }
 INLINE int64_t panels_size(int64_t depth, int64_t width) { return count_ranges(width, PANEL) * skewed(depth * PANEL); }
 INLINE Panels panels_at(float *data, int64_t depth) { return (Panels){data, skewed(depth * PANEL)}; }
+INLINE Panels panels_as(float *data, int64_t depth, int bfloat16) {
+  return (Panels){data, skewed(depth * PANEL), format_for(bfloat16)};
+}
 
-/* `column` is a multiple of PANEL. */
+/* `column` is a multiple of PANEL. For bfloat16, `k` is even. */
 INLINE Panels panels_from(Panels panels, int64_t k, int64_t column) {
-  return (Panels){panels.data + column / PANEL * panels.stride + k * PANEL, panels.stride};
+  panels.data += column / PANEL * panels.stride + words_for(panels.format, k) * PANEL;
+  return panels;
+}
+
+/* Cache lines that the caller needs next. A product whose left factor has a step of 1 asks for them one by one while it
+ * computes, which hides the wait for memory. */
+enum { LINE_BYTES = 64, MOST_LINES = 4096, LINES_AT_ONCE = 8 };
+typedef struct {
+  int64_t count, room;
+  uintptr_t lines[MOST_LINES + LINES_AT_ONCE];
+} Ahead;
+
+/* Leaves room for as many lines as a product of this size has time for. */
+void clear_ahead(Ahead *, Format, int64_t rows, int64_t depth, int64_t width);
+
+INLINE void add_ahead(Ahead *ahead, const void *data, int64_t bytes) {
+  const uintptr_t first = (uintptr_t)data / LINE_BYTES * LINE_BYTES;
+  const int64_t count = least(ahead->room - ahead->count, (int64_t)(((uintptr_t)data - first + (uintptr_t)bytes + LINE_BYTES - 1) / LINE_BYTES));
+  uintptr_t *lines = ahead->lines + ahead->count;
+  ahead->count += count;
+  for (int64_t at = 0; at < count; at += LINES_AT_ONCE)
+    SIMD for (int i = 0; i < LINES_AT_ONCE; i++) lines[at + i] = first + (uintptr_t)(at + i) * LINE_BYTES;
 }
 
 /* result = start + left * right */
@@ -57,13 +101,28 @@ typedef struct {
   /* Element k of a row of `left` is at columns[k], or else at k * step. */
   int64_t step;
   const int64_t *columns;
+  int rounds_result;  /* to bfloat16 */
+  const Ahead *ahead; /* optional */
 } Block;
 
+/* For bfloat16, this rounds `left` anew in each call. That is quick if its elements lie in runs, or its rows side by side. */
 void multiply(const Block *);
+
+/* For a left factor that `pack_left` has laid out in the format of the right one. */
+void multiply_packed(const Block *);
+
+/* How many rows suit one call. */
+int64_t rows_at_once(Format);
 
 /* From a matrix of `depth` rows, and from one of `width` rows. */
 void pack(Panels, Matrix, int64_t depth, int64_t width);
 void pack_transposed(Panels, Matrix, int64_t depth, int64_t width);
+
+/* Takes float32 panels that a kernel has filled itself. For bfloat16, it converts them in place. */
+Panels round_panels(Panels, int64_t depth, int64_t width, int bfloat16);
+
+/* To bfloat16, in place. */
+void round_rows(Matrix, int64_t rows, int64_t width);
 
 /* `rows` and `columns` are those of the source. */
 void transpose(Matrix target, Matrix source, int64_t rows, int64_t columns);

@@ -50,19 +50,26 @@ def _prune(job: _Lowering) -> None:
 
 
 def _round_products(job: _Lowering) -> None:
-    """Gives the marked products 16-bit inputs and results, in mixed precision."""
+    """Gives the marked products 16-bit inputs and results, in mixed precision, unless a kernel may round for itself."""
 
     def has_kernel(op_type: str, dtype: ir.DataType) -> bool:
         return job.target.cuda and cuda_kernels.has_kernel(op_type, dtype)
 
     if job.target.half is not None:
-        precision.round_products(job.model, job.target.half, has_kernel)
+        leave = precision.ROUNDED_BY_KERNELS if job.target.rounds_in_kernels else ()
+        precision.round_products(job.model, job.target.half, has_kernel, leave)
 
 
 def _use_native_kernels(job: _Lowering) -> None:
     """Replaces every node that our own kernels cover, if the target admits them."""
     if job.target.native:
         run_passes(native.PASSES, job.model)
+
+
+def _round_other_products(job: _Lowering) -> None:
+    """Rounds around the marked products that have got no kernel after all."""
+    if job.target.half is not None and job.target.rounds_in_kernels:
+        precision.round_products(job.model, job.target.half, lambda op_type, dtype: False)
 
 
 def _expand_composites(job: _Lowering) -> None:
@@ -97,6 +104,7 @@ PASSES: dict[str, Callable[[_Lowering], None]] = {
     "prune": _prune,
     "round_products": _round_products,
     "use_native_kernels": _use_native_kernels,
+    "round_other_products": _round_other_products,
     "expand_composites": _expand_composites,
     "adapt_to_cuda": _adapt_to_cuda,
     "tidy_products": _tidy_products,

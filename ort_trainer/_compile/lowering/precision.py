@@ -14,6 +14,9 @@ _GRADIENTS = frozenset({"ConvInputGrad", "ConvWeightGrad"})
 _EXPANDED_TO = dict.fromkeys(_GRADIENTS, "Conv") | dict.fromkeys(traits.GROUPED_PRODUCTS, "Gemm")
 _FLOAT = ir.DataType.FLOAT
 
+# The native rewrites of these read the mark, and have their kernels round to bfloat16.
+ROUNDED_BY_KERNELS = frozenset({"Gemm", "MatMul"}) | traits.GROUPED_PRODUCTS
+
 
 def mark_products(graph: ir.Graph, parameters: Collection[str], learned_inputs: Collection[int] = ()) -> None:
     """Marks the products of a forward graph that may round, given the names of the state that is parameters.
@@ -34,10 +37,13 @@ def mark_products(graph: ir.Graph, parameters: Collection[str], learned_inputs: 
             add_mark(node, Mark.MAY_ROUND)
 
 
-def round_products(model: ir.Model, half: ir.DataType, has_kernel: Callable[[str, ir.DataType], bool]) -> None:
-    """Runs the marked products in `half`. One with no such kernel runs in float32, on and to rounded numbers.
+def round_products(
+    model: ir.Model, half: ir.DataType, has_kernel: Callable[[str, ir.DataType], bool], leave: Collection[str] = ()
+) -> None:
+    """Runs the marked products in `half`, but for the types to `leave`. Those that it has rewritten lose the mark.
 
-    That gives what 16-bit hardware does, which also adds up in float32, and it overflows alike.
+    One with no such kernel runs in float32, on and to rounded numbers. That gives what 16-bit hardware does, which also
+    adds up in float32, and it overflows alike.
     """
 
     def rewrite(op: Builder, node: ir.Node) -> ir.Value | None:
@@ -54,7 +60,7 @@ def round_products(model: ir.Model, half: ir.DataType, has_kernel: Callable[[str
         # Not before moving: on the CPU, the runtime would drop the casts around a 16-bit Transpose.
         return op.cast(op.cast(x, half), dtype)
 
-    passes.rewrite(model, dict.fromkeys(_PRODUCTS | _GRADIENTS, rewrite))
+    passes.rewrite(model, dict.fromkeys((_PRODUCTS | _GRADIENTS).difference(leave), rewrite))
 
 
 def _narrowed(op: Builder, x: ir.Value, half: ir.DataType) -> ir.Value:

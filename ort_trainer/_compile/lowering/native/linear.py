@@ -10,6 +10,7 @@ from ort_trainer._compile.lowering.native.kernels import add_kernel, forward_nod
 from ort_trainer._compile.views import unreshaped, view_of
 from ort_trainer._graph import attribute, constant_of, operands
 from ort_trainer._graph.builder import Builder
+from ort_trainer._graph.marks import Mark, has_mark
 from ort_trainer._graph.passes import Rewrite
 from ort_trainer._graph.ports import Role, has_role
 
@@ -66,7 +67,9 @@ def _gemm(gradient_operands: Collection[tuple[ir.Node, int]], op: Builder, node:
             live_rows = column_sums(op, left).live_rows
         elif flip_left and (node, 1) in gradient_operands:
             live_rows = column_sums(op, right).live_rows
-    return gemm(op, left, right, bias=bias, live_rows=live_rows, flip_left=flip_left, flip_right=flip_right)
+    rounds = has_mark(node, Mark.MAY_ROUND)
+    options = {"bias": bias, "live_rows": live_rows, "bfloat16": rounds, "rounds_bias": rounds and bias is not None}
+    return gemm(op, left, right, flip_left=flip_left, flip_right=flip_right, **options)
 
 
 def _matmul(op: Builder, node: ir.Node) -> ir.Value | None:
@@ -74,7 +77,9 @@ def _matmul(op: Builder, node: ir.Node) -> ir.Value | None:
     if op.rank(right) != 2:
         return None
     matrix, order = view_of(right)
-    return gemm(op, left, matrix, flip_right=order == (1, 0)) if matrix.shape is not None else None
+    if matrix.shape is None:
+        return None
+    return gemm(op, left, matrix, flip_right=order == (1, 0), bfloat16=has_mark(node, Mark.MAY_ROUND))
 
 
 def _leading_sum(op: Builder, node: ir.Node) -> ir.Value | None:
