@@ -16,6 +16,7 @@ from ort_trainer._settings import Settings
 from ort_trainer._torch import devices
 from ort_trainer._torch.backend.compiled import compile_graph
 from ort_trainer._torch.backend.fallbacks import Fallbacks
+from ort_trainer._torch.backend.piece_module import Piece
 from ort_trainer._torch.backend.pieces import Pieces
 from ort_trainer._torch.module.runner import Runner
 
@@ -58,8 +59,10 @@ class Backend:
         return pieces
 
 
-def _new_runner(settings: Settings, module: torch.nn.Module, place: torch.device, half: torch.dtype | None) -> Runner:
-    for_device = dataclasses.replace(settings.for_device(), id=str(place))
+def _new_runner(settings: Settings, module: Piece, place: torch.device, half: torch.dtype | None) -> Runner:
+    for_device = dataclasses.replace(
+        settings.for_device(), id=str(place), bfloat16_weight_size=module.bfloat16_weight_size()
+    )
     if half is not None:
         for_device = dataclasses.replace(for_device, half=from_torch_dtype(half))
     device = devices.choose_device(None, for_device)

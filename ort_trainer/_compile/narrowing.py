@@ -1,13 +1,16 @@
 """Gives a lowered float32 graph the 16-bit inputs and outputs that its caller has.
 
 Each reader of such an input gets a cast of its own, right before it. So a weight's float32 copy lives for one node,
-and not from the forward pass to the backward pass. No pass that merges equal nodes may follow.
+and not from the forward pass to the backward pass. No pass that merges equal nodes may follow. A large weight in
+bfloat16 needs no cast for our own products, which convert it block by block.
 """
 
+import math
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from ort_trainer._compile.lowering.native.kernels import positions_for_bfloat16
 from ort_trainer._graph import dataflow, half_ports, operands, passes, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.ports import Port, Role, port_of
@@ -54,6 +57,7 @@ def _widen_for_readers(op: Builder, narrow: set[ir.Value]) -> None:
     """A rearrangement of a `narrow` input stays narrow itself, and is cast for its own readers."""
     for node in list(op.graph):
         read = [value for value in dict.fromkeys(dataflow.read_by(node)) if value in narrow]
+        read = [value for value in read if not _is_read_as_it_is(node, value)]
         if not read or (node.op_type in traits.SIZE_READERS and not node.domain):
             continue
         if _moves_elements(node):
@@ -67,6 +71,14 @@ def _widen_for_readers(op: Builder, narrow: set[ir.Value]) -> None:
             for index, value in enumerate(reader.inputs):
                 if value in wide:
                     reader.replace_input_with(index, wide[value])
+
+
+def _is_read_as_it_is(node: ir.Node, value: ir.Value) -> bool:
+    sizes = [size for size in value.shape or () if isinstance(size, int)]
+    if value.dtype != ir.DataType.BFLOAT16 or math.prod(sizes) < half_ports.LARGE_WEIGHT:
+        return False
+    positions = {position for position, given in enumerate(node.inputs) if given is value}
+    return bool(positions) and positions <= positions_for_bfloat16(node)
 
 
 def _moves_elements(node: ir.Node) -> bool:

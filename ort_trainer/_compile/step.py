@@ -67,10 +67,11 @@ def compile_step(
 
 def _mark_products(step: StepGraph, request: _Request) -> None:
     """Chooses the products that mixed precision may round. Their gradients inherit the mark."""
-    if request.target.half is not None:
+    target = request.target
+    if target.half is not None or target.follows_bfloat16:
         split = request.forward.split
         learned_inputs = () if split is None else split.weights + split.inputs
-        mark_products(step.model.graph, request.forward.parameters, learned_inputs)
+        mark_products(step.model.graph, request.forward.parameters, learned_inputs, as_pytorch=target.half is None)
 
 
 def _guard_indices(step: StepGraph, request: _Request) -> None:

@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
+# With a weight of so many elements, products and casts are much of a step. Smaller ones gain nothing from 16 bits.
+LARGE_WEIGHT = 1 << 16
+
 _KEY = "ort_trainer.half_ports"
 
 

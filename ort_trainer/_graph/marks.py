@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 class Mark(enum.Enum):
     IN_LOSS_FN = "ort_trainer.in_loss_fn"  # the node is part of the loss function, not of the model
+    IN_BFLOAT16 = "ort_trainer.in_bfloat16"  # PyTorch runs this product in bfloat16
     MAY_ROUND = "ort_trainer.may_round"  # mixed precision may run this product in 16 bits
 
 

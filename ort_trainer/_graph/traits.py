@@ -18,6 +18,7 @@ COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEq
 MATRIX_PRODUCTS = frozenset({"MatMul", "Gemm"})
 GROUPED_PRODUCTS = frozenset({"GroupedGemm", "GroupedOuter"})
 CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
+PRODUCTS = MATRIX_PRODUCTS | GROUPED_PRODUCTS | CONVOLUTIONS
 RECURRENCES = frozenset({"LSTM", "GRU", "RNN"})
 # They multiply activations by weights.
 LAYERS = MATRIX_PRODUCTS | CONVOLUTIONS | RECURRENCES | {"Einsum"}

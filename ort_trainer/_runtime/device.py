@@ -113,9 +113,9 @@ class CpuDevice(Device):
         return Session(packed.types, open_session(packed.serialized, options))
 
     def in_float32(self) -> "CpuDevice":
-        if self.target.half is None:
+        if self.target.half is None and not self.target.follows_bfloat16:
             return self
-        return type(self)(dataclasses.replace(self.target, half=None), self._user_options)
+        return type(self)(dataclasses.replace(self.target, half=None, follows_bfloat16=False), self._user_options)
 
     def empty(self, shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> TensorRef:
         size = math.prod(shape) * dtype.bitwidth // 8

@@ -1,6 +1,7 @@
 """Chooses the device, threads, kernels and precision that sessions run with."""
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import logging
@@ -18,6 +19,7 @@ from torch import nn
 from ort_trainer import _native
 from ort_trainer._base.errors import DeviceError
 from ort_trainer._base.validation import warn
+from ort_trainer._graph import half_ports
 from ort_trainer._graph.target import Recompute, Target
 from ort_trainer._runtime.device import CpuDevice, Device
 from ort_trainer._torch.cuda import TorchCudaDevice, cuda_settings, require_cuda
@@ -39,6 +41,7 @@ class DeviceSettings:
     contrib_operators: bool = True
     deterministic: bool = False
     half: ir.DataType | None = None
+    bfloat16_weight_size: int = 0  # of the largest that the model is given, beside its own
     recompute: Recompute = field(default_factory=Recompute)
     provider_options: Mapping[str, Any] = field(default_factory=dict)
     session_options: ort.SessionOptions | None = None
@@ -63,9 +66,25 @@ def _openmp_pause() -> Callable[[int], int] | None:
 def choose_device(model: nn.Module | None, settings: DeviceSettings) -> Device:
     place = training_device(model, settings)
     if place.type == "cpu":
-        return TorchCpuDevice(target_for(settings, cuda=False), settings.session_options)
+        target = target_for(settings, cuda=False)
+        largest = max(settings.bfloat16_weight_size, largest_weight(model, torch.bfloat16))
+        if target.half is None and gains_from_bfloat16(largest, settings.native_kernels):
+            target = dataclasses.replace(target, follows_bfloat16=True)
+        return TorchCpuDevice(target, settings.session_options)
     gpu = cuda_settings(place.index, settings.provider_options, settings.memory_limit, settings.deterministic)
     return TorchCudaDevice(gpu, target_for(settings, cuda=True), settings.session_options)
+
+
+def largest_weight(model: nn.Module | None, dtype: torch.dtype | None = None) -> int:
+    """Returns the most elements that a parameter has, or one of this type."""
+    weights = () if model is None else model.parameters()
+    sizes = (weight.numel() for weight in weights if dtype in (None, weight.dtype) and not nn.parameter.is_lazy(weight))
+    return max(sizes, default=0)
+
+
+def gains_from_bfloat16(weight_size: int, native_kernels: bool | None = None) -> bool:
+    """Tells whether a model whose largest weight has this size runs faster on this CPU if its products round."""
+    return native_kernels is not False and weight_size >= half_ports.LARGE_WEIGHT and _native.multiplies_bfloat16()
 
 
 def target_for(settings: DeviceSettings, *, cuda: bool) -> Target:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from ort_trainer._base.errors import ConfigError
 from ort_trainer._base.validation import warn
+from ort_trainer._torch.devices import gains_from_bfloat16, largest_weight
 
 BACKEND = "onnxrt"
 
@@ -76,16 +77,31 @@ def take_over_precision(accelerator: Accelerator) -> None:
     if not accelerator.native_amp:
         return
     accelerator.autocast_handler = AutocastKwargs(enabled=False)
+    if not _depends_on_model(accelerator):
+        _explain_precision(accelerator, rounds=accelerator.device.type == "cuda")
+
+
+def explain_precision_for(model: nn.Module, accelerator: Accelerator) -> None:
+    """Says what `take_over_precision` could not, before there was a model."""
+    if _depends_on_model(accelerator):
+        _explain_precision(accelerator, rounds=_half_type(model, accelerator) is not None)
+
+
+def _depends_on_model(accelerator: Accelerator) -> bool:
+    return accelerator.native_amp and accelerator.device.type == "cpu" and accelerator.mixed_precision == "bf16"
+
+
+def _explain_precision(accelerator: Accelerator, *, rounds: bool) -> None:
     name = accelerator.mixed_precision
-    if _half_type(accelerator) is None:
-        warn(
-            f"{name}=True has no effect on the CPU, where ONNX Runtime is fastest in float32. The results are those "
-            f"of {name}=False. Pass that to be rid of this warning."
-        )
-    else:
+    if rounds:
         warn(
             f"With {name}=True, ONNX Runtime computes the model's matrix products and convolutions in 16 bits, and "
             "all else runs in float32. So the results differ from those of PyTorch's autocast by rounding."
+        )
+    else:
+        warn(
+            f"{name}=True has no effect on the CPU, unless bfloat16 is faster: for large layers, on a processor that "
+            f"has it. The results are those of {name}=False. Pass that to be rid of this warning."
         )
 
 
@@ -106,13 +122,14 @@ def model_options(model: nn.Module, args: Any, accelerator: Accelerator) -> dict
         "graph_transformer": {"transformer_layer_recompute": checkpoints},
         "debug": {"deterministic_compute": bool(args.full_determinism)},
     }
-    if (dtype := _half_type(accelerator)) is not None:
+    if (dtype := _half_type(model, accelerator)) is not None:
         options["mixed_precision"] = {"enabled": True, "dtype": dtype}
     return options
 
 
-def _half_type(accelerator: Accelerator) -> str | None:
-    """The CPU could only emulate one, which is slower than float32."""
+def _half_type(model: nn.Module, accelerator: Accelerator) -> str | None:
+    if _depends_on_model(accelerator):
+        return "bfloat16" if gains_from_bfloat16(largest_weight(model)) else None
     is_wanted = accelerator.native_amp and accelerator.device.type == "cuda"
     return _HALF_TYPES[accelerator.mixed_precision] if is_wanted else None
 

@@ -165,6 +165,7 @@ class Steps:
                 _arguments.settle_config(trainer.model, trainer.args)
             options = _arguments.model_options(trainer.model, trainer.args, trainer.accelerator)
             if calls is None or calls.model is not trainer.model or calls.options != options:
+                _arguments.explain_precision_for(trainer.model, trainer.accelerator)
                 compiles = _arguments.compile_backend(trainer.accelerator) is not None
                 calls = self._calls = ModelCalls(trainer.model, options, compiles=compiles)
             self._is_current = True

@@ -6,8 +6,10 @@ import sys
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 
-from ort_trainer import ConfigError, huggingface
+from ort_trainer import ConfigError, _native, huggingface
+from ort_trainer._graph import half_ports
 from tests.huggingface.runs import FUSED, arguments, bert, train_both, trainer_for
 from tests.support import ROOT
 
@@ -41,6 +43,20 @@ def test_bf16_on_the_cpu_gives_the_results_of_float32(tmp_path):
 
     with pytest.warns(UserWarning, match="bf16=True has no effect on the CPU"):
         train_both(tmp_path, FUSED, make)
+
+
+def test_bf16_rounds_where_that_is_faster(tmp_path, monkeypatch):
+    def first_loss(kind, **changes):
+        trainer = trainer_for(kind, tmp_path, max_steps=1, **changes)
+        trainer.train()
+        AcceleratorState._reset_state(reset_partial_state=True)  # it keeps the precision
+        return trainer.state.log_history[0]["loss"]
+
+    monkeypatch.setattr(_native, "multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(half_ports, "LARGE_WEIGHT", 1)
+    with pytest.warns(UserWarning, match="differ from those of PyTorch's autocast"):
+        ours = first_loss(huggingface.Trainer, bf16=True)
+    assert 1e-5 < abs(ours - first_loss(transformers.Trainer)) < 2e-2
 
 
 def test_a_missing_label_gets_the_trainers_own_error(tmp_path):

@@ -9,7 +9,6 @@ from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.marks import Mark, add_mark, has_mark
 from ort_trainer._graph.ports import Role
 
-_PRODUCTS = traits.MATRIX_PRODUCTS | traits.GROUPED_PRODUCTS | traits.CONVOLUTIONS
 _GRADIENTS = frozenset({"ConvInputGrad", "ConvWeightGrad"})
 _EXPANDED_TO = dict.fromkeys(_GRADIENTS, "Conv") | dict.fromkeys(traits.GROUPED_PRODUCTS, "Gemm")
 _FLOAT = ir.DataType.FLOAT
@@ -18,10 +17,13 @@ _FLOAT = ir.DataType.FLOAT
 ROUNDED_BY_KERNELS = frozenset({"Gemm", "MatMul"}) | traits.GROUPED_PRODUCTS
 
 
-def mark_products(graph: ir.Graph, parameters: Collection[str], learned_inputs: Collection[int] = ()) -> None:
+def mark_products(
+    graph: ir.Graph, parameters: Collection[str], learned_inputs: Collection[int] = (), *, as_pytorch: bool = False
+) -> None:
     """Marks the products of a forward graph that may round, given the names of the state that is parameters.
 
-    `learned_inputs` are the positions in the batch of parameters, and of what has been computed from some.
+    `learned_inputs` are the positions in the batch of parameters, and of what has been computed from some. With
+    `as_pytorch`, only those are marked that PyTorch runs in bfloat16.
 
     Those that no parameter leads to compute such things as rotary angles, which 16 bits would ruin. Those with a
     fixed matrix stand for pooling and other reductions. Neither kind is marked, nor are those of the loss function.
@@ -31,7 +33,9 @@ def mark_products(graph: ir.Graph, parameters: Collection[str], learned_inputs: 
     learned = dataflow.downstream(graph, weights, only=is_floating, subgraphs=False)
     varying = dataflow.downstream(graph, graph.inputs, stop_at=traits.SIZE_READERS, subgraphs=False)
     for node in graph:
-        if node.op_type not in _PRODUCTS or has_mark(node, Mark.IN_LOSS_FN):
+        if node.op_type not in traits.PRODUCTS or has_mark(node, Mark.IN_LOSS_FN):
+            continue
+        if as_pytorch and not has_mark(node, Mark.IN_BFLOAT16):
             continue
         if not learned.isdisjoint(node.inputs) and varying.issuperset(node.inputs[:2]):
             add_mark(node, Mark.MAY_ROUND)
@@ -60,7 +64,7 @@ def round_products(
         # Not before moving: on the CPU, the runtime would drop the casts around a 16-bit Transpose.
         return op.cast(op.cast(x, half), dtype)
 
-    passes.rewrite(model, dict.fromkeys((_PRODUCTS | _GRADIENTS).difference(leave), rewrite))
+    passes.rewrite(model, dict.fromkeys((traits.PRODUCTS | _GRADIENTS).difference(leave), rewrite))
 
 
 def _narrowed(op: Builder, x: ir.Value, half: ir.DataType) -> ir.Value:

@@ -1,6 +1,7 @@
 """A stretch of a graph as a module, which is what gets captured and checked. It always runs on the CPU."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -77,6 +78,11 @@ class Piece(nn.Module):
         self._is_grad_enabled = is_grad_enabled
         self._kinds: dict[Hashable, Operator] = {}
         self._calls = [(self._operator_for(one), _adapted(one, widens)) for one in stretch.inside]
+
+    def bfloat16_weight_size(self) -> int:
+        """Returns the most elements that a bfloat16 parameter among its inputs has."""
+        weights = [x for x in tensors_among(self._stretch.inputs) if x.is_parameter and x.dtype is torch.bfloat16]
+        return max((math.prod(size for size in x.sizes or () if isinstance(size, int)) for x in weights), default=0)
 
     def kinds_named_in(self, message: str) -> dict[Hashable, str]:
         """Returns the kinds that the error of a build names, each with what it says of that one."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ort_trainer._base.errors import ConfigError, ExportMismatchError, UnsupportedModelError
 from ort_trainer._torch import compat
@@ -19,7 +19,7 @@ from ort_trainer._torch.module.runner import Runner
 from ort_trainer._torch.tracing.values import HALVES
 
 # Makes the runner of a module on a device, with products in the 16-bit type if one is given.
-NewRunner = Callable[[nn.Module, torch.device, torch.dtype | None], Runner]
+NewRunner = Callable[[Piece, torch.device, torch.dtype | None], Runner]
 
 _MAX_LENGTH = 1 << 24  # of the vector that stands for an integer
 # Refusals, and faults of a build. Running out of memory is neither, nor is what a checkpoint raises to stop a call.

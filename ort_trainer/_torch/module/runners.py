@@ -38,7 +38,7 @@ class Runners:
         self._for_runner = for_step, for_build, cache
         self._place: torch.device | None = None
         self._runners: dict[ir.DataType | None, Runner] = {}  # on that device, by the type of autocast
-        self._has_warned_of_autocast = False
+        self._on_cpu: dict[torch.dtype, ir.DataType | None] = {}  # what stands for each type of autocast there
         if (settings := for_device()).id is not None:
             module.to(devices.training_device(module, settings))
 
@@ -66,15 +66,26 @@ class Runners:
         return next((place for place in places if place != _CPU), _CPU)
 
     def _autocast_type(self, place: torch.device) -> ir.DataType | None:
+        dtype = torch.get_autocast_dtype(place.type)
         if place != _CPU:
-            return from_torch_dtype(torch.get_autocast_dtype(place.type))
-        if not self._has_warned_of_autocast and self._for_device().half is None and not has_half_weights(self._module):
-            self._has_warned_of_autocast = True
-            warn(
-                "On the CPU, ONNX Runtime ignores the surrounding torch.autocast: the module computes and returns "
-                "float32, which is faster there. To have its products rounded to 16 bits all the same, set the option "
-                "mixed_precision.enabled."
-            )
+            return from_torch_dtype(dtype)
+        if dtype not in self._on_cpu:
+            self._on_cpu[dtype] = self._choose_for_cpu(dtype)
+        return self._on_cpu[dtype]
+
+    def _choose_for_cpu(self, dtype: torch.dtype) -> ir.DataType | None:
+        settings = self._for_device()
+        if settings.half is not None or has_half_weights(self._module):
+            return None
+        if dtype is torch.bfloat16 and devices.gains_from_bfloat16(
+            devices.largest_weight(self._module), settings.native_kernels
+        ):
+            return ir.DataType.BFLOAT16
+        warn(
+            "On the CPU, ONNX Runtime ignores the surrounding torch.autocast: the module computes and returns float32. "
+            "Only bfloat16 can be faster, for large layers on a processor that has it. To have the products rounded to "
+            "16 bits all the same, set the option mixed_precision.enabled."
+        )
         return None
 
 

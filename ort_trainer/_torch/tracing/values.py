@@ -40,6 +40,7 @@ class Origin(NamedTuple):
 
     label: str
     is_in_loss_fn: bool
+    was_bfloat16: bool = False  # its result, before the trace was widened
 
 
 @dataclass(eq=False, slots=True)

@@ -75,7 +75,9 @@ class _Widening:
         if call.target is CONVERT and args[0].type.dtype == results[0].type.dtype:
             self._values[call.results[0]] = args[0]
         else:
-            self.calls.append(Call(call.target, args, kwargs, results, call.origin))
+            was_bfloat16 = any(result.type.dtype is torch.bfloat16 for result in call.results)
+            origin = call.origin._replace(was_bfloat16=was_bfloat16)
+            self.calls.append(Call(call.target, args, kwargs, results, origin))
 
     def _argument(self, argument: Value | torch.dtype) -> Value | torch.dtype:
         if isinstance(argument, Value):

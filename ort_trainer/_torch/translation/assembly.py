@@ -90,6 +90,8 @@ class _Assembly:
         copy.metadata_props[ORIGIN] = origin.label
         if origin.is_in_loss_fn:
             add_mark(copy, Mark.IN_LOSS_FN)
+        if origin.was_bfloat16 and node.op_type in traits.PRODUCTS:
+            add_mark(copy, Mark.IN_BFLOAT16)
         if node.domain == DOMAIN:
             self._graph.opset_imports[DOMAIN] = 1
         return copy

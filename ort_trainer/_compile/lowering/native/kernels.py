@@ -11,7 +11,7 @@ from ort_trainer._graph.builder import Builder, Replacement
 from ort_trainer._graph.noise import keys_input, site_of
 from ort_trainer._graph.passes import Rewrite
 from ort_trainer._graph.ports import GRADIENT_ROLES, Role, has_role
-from ort_trainer._native.table import KERNELS, MULTI_TENSOR_KERNELS, Attribute
+from ort_trainer._native.table import EITHER_FLOAT, KERNELS, MULTI_TENSOR_KERNELS, Attribute
 
 FLOAT = ir.DataType.FLOAT
 
@@ -99,6 +99,15 @@ def drop_absent_inputs(model: ir.Model) -> None:
                 node.replace_input_with(position, value)
             gaps = sum(1 << position for position, value in enumerate(inputs) if value is None)
             node.attributes.add(ir.AttrInt64("absent", gaps))
+
+
+def positions_for_bfloat16(node: ir.Node) -> set[int]:
+    """Returns the inputs that a lowered node's kernel also reads in bfloat16."""
+    if node.domain != _native.DOMAIN:
+        return set()
+    gaps = attribute(node, "absent", 0)
+    fields = [field for position, field in enumerate(KERNELS[node.op_type].inputs.values()) if not gaps >> position & 1]
+    return {position for position, field in enumerate(fields) if field.dtype == EITHER_FLOAT}
 
 
 def for_float32(rules: Mapping[str, Rewrite]) -> dict[str, Rewrite]:
