@@ -27,6 +27,7 @@ def build(code, inputs, result, dynamic):
     proto = onnx.parser.parse_model(
         f'<ir_version: {IR_VERSION}, opset_import: ["": {OPSET}, "{DOMAIN}": 1]> test () => (float y) {{ {code} }}'
     )
+    dynamic = dynamic and "Rotary" not in code  # which needs a fixed number of features
     is_kernel = "Conv" in code or "hidden_size" in code  # these layers' weights have fixed shapes
     for name, tensor in zip("abcdef", inputs, strict=False):
         proto.graph.input.append(

@@ -406,6 +406,20 @@ for taken in (True, False):
         rule="Gate" if taken else "Choose",
     )
 
+row(
+    f"{DOMAIN}.RmsNorm<epsilon=0.01>(a, b)",
+    lambda x, scale: F.rms_norm(x, [5], scale, 0.01),
+    normal(2, 3, 5),
+    normal(5),
+)
+row(f"{DOMAIN}.GatedUnit<curve=0>(a)", F.silu, normal(2, 5))
+row(f"{DOMAIN}.GatedUnit<curve=1>(a, b)", lambda x, factor: F.gelu(x) * factor, normal(2, 5), normal(2, 5))
+row(
+    f"{DOMAIN}.Rotary<is_interleaved=0>(a, b, c)",
+    lambda x, cos, sin: x * cos + x.roll(3, -1) * sin,
+    *(normal(2, 3, 6), normal(3, 6), normal(6)),
+)
+
 HEADS = normal(2, 3, 5, 4), normal(2, 3, 4, 6), normal(2, 3, 6, 7)
 row(f"{DOMAIN}.FusedAttention(a, b, c)", lambda q, flipped_k, v: (q @ flipped_k).softmax(-1) @ v, *HEADS)
 row(

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff import differentiated_values
+from ort_trainer._compile.autodiff.registration import with_user_rules
 from ort_trainer._compile.cut import cut_off_backward
+from ort_trainer._compile.folding import fold_sizes
 from ort_trainer._compile.fusions import fuse
 from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
 from ort_trainer._compile.inner_gradients import add_inner_gradients
@@ -94,7 +96,7 @@ def _add_inner_gradients(step: StepGraph, request: _Request) -> None:
 
 def _fuse(step: StepGraph, request: _Request) -> None:
     """Makes one composite node of each formula that has a pattern. It is the same for every target."""
-    fuse(step.model)
+    fuse(step.model, with_user_rules())
 
 
 def _expand(step: StepGraph, request: _Request) -> None:
@@ -127,6 +129,12 @@ def _open_gates(step: StepGraph, request: _Request) -> None:
     """Removes the gates, which have done their work. A GPU computes both sides, as an `If` would make it wait."""
     if branches.has_branches(step.model.graph):
         passes.rewrite(step.model, branches.FLAT_FORMS if request.target.cuda else {branches.GATE: passes.first_input})
+
+
+def _fold_sizes(step: StepGraph, request: _Request) -> None:
+    """Shares the arithmetic on sizes, and merges views. A file's sizes have names that only example runs vouch for."""
+    if request.forward.probe is None:
+        fold_sizes(step.model)
 
 
 def _lower(step: StepGraph, request: _Request) -> None:
@@ -184,6 +192,7 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "report_reach": _report_reach,
     "differentiate": _differentiate,
     "open_gates": _open_gates,
+    "fold_sizes": _fold_sizes,
     "lower": _lower,
     "round_doubles": _round_doubles,
     "recompute": _recompute,

@@ -90,6 +90,20 @@ class Cell(enum.IntEnum):
     RELU = 3
 
 
+class GateCurve(enum.IntEnum):
+    SILU = 0
+    GELU = 1
+    TANH_GELU = 2
+
+
+class FactorPlace(enum.IntEnum):
+    """Where a gated unit finds the factor of its activation."""
+
+    APART = 0  # in an input of its own, if there is one
+    FIRST_HALF = 1  # of the last axis of x
+    SECOND_HALF = 2
+
+
 SPATIAL_AXES = 3
 EITHER_FLOAT = "FLOAT_OR_BFLOAT16"  # the type of an input that C reads in both
 
@@ -122,12 +136,24 @@ _HEADS = Group(
     k=_TENSOR,
     v=_TENSOR,
     mask=_OPTIONAL,  # added to the scaled scores
+    key_ranges=_OPTIONAL,  # of the mask
     row_factors=_OPTIONAL,  # each multiplies one row of the result
     draws=_DRAWS,
     q_layout=_INT,
     k_layout=_INT,
     v_layout=_INT,
     scale=_FLOAT,
+    cap=Attribute(float, default=0),  # unless it is 0, a scaled score becomes cap * tanh(score / cap)
+    bfloat16=_FLAG,
+)
+_RMS = Group("RmsArgs", x=_TENSOR, scale=_TENSOR, epsilon=_FLOAT)
+_UNIT = Group(
+    "UnitArgs",
+    x=_TENSOR,
+    factor=_OPTIONAL,
+    curve=_INT,
+    steepness=Attribute(float, default=1),  # of SiLU's sigmoid
+    factor_place=Attribute(int, default=FactorPlace.APART),
 )
 _CELL = Group("CellArgs", weight=_TENSOR, first_cell=_OPTIONAL, cell=_INT, reverse=_FLAG)
 
@@ -181,9 +207,21 @@ _ROWS = [
     Kernel("ConvWeightGrad", ("grad_weight",), grad=_TENSOR, x=_TENSOR, layer=_LAYER),
     Kernel("MaxPoolGrad", ("grad_x",), grad=_TENSOR, x=_TENSOR, y=_TENSOR, window=_WINDOW),
     Kernel("GatherGrad", ("grad_x",), grad=_TENSOR, indices=_INDICES, x_shape=_INDICES, axis=_INT),
-    Kernel("Attention", heads=_HEADS, live_rows=_OPTIONAL),
-    Kernel("AttentionGrad", ("grad_q", "grad_k", "grad_v"), heads=_HEADS, grad=_TENSOR),
-    Kernel("VisibleKeys", ("live_rows",), mask=_TENSOR),
+    Kernel("Attention", ("y", "statistics"), heads=_HEADS, live_rows=_OPTIONAL),
+    Kernel(
+        "AttentionGrad",
+        ("grad_q", "grad_k", "grad_v", "grad_mask"),
+        heads=_HEADS,
+        **_tensors("grad", "y", "statistics"),
+        learns_mask=_FLAG,
+    ),
+    Kernel("Rotary", **_tensors("x", "cos", "sin"), is_interleaved=_FLAG),
+    Kernel("RmsNorm", norm=_RMS),
+    Kernel("RmsNormGrad", _NORM_GRADS[:2], grad=_TENSOR, norm=_RMS, learns_scale=_FLAG, epilogue=EPILOGUE),
+    Kernel("GatedUnit", unit=_UNIT),
+    Kernel("GatedUnitGrad", ("grad_x", "grad_factor"), grad=_TENSOR, unit=_UNIT),
+    Kernel("KeyRanges", ("key_ranges",), mask=_TENSOR, skips_blind_rows=_FLAG),
+    Kernel("VisibleKeys", ("live_rows",), key_ranges=_TENSOR, sizes=_INDICES, live_queries=_OPTIONAL),
     Kernel(
         "Recurrence",
         ("states", "last_hidden", "last_cell", "gates", "memory", "previous"),
@@ -242,7 +280,8 @@ MULTI_TENSOR_KERNELS = {kernel.name: kernel for kernel in _ROWS if isinstance(ke
 def c_header() -> str:
     """Returns the text of table.h."""
     lines = ["/* Generated from table.py. */", f"enum {{ SPATIAL = {SPATIAL_AXES} }};"]
-    lines += [_c_enum(choices.__name__, tuple(choices.__members__)) for choices in (Layout, Reduction, Cell)]
+    enums = (Layout, Reduction, Cell, GateCurve, FactorPlace)
+    lines += [_c_enum(choices.__name__, tuple(choices.__members__)) for choices in enums]
     lines += dict.fromkeys(struct for kernel in _ROWS for struct in _c_structs(kernel))
     for kernel in _ROWS:
         lines += _c_declarations(kernel)

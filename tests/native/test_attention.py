@@ -72,8 +72,24 @@ def test_one_projection_for_all_three(order, count):
     assert "AttentionGrad" in assert_trains_alike(forward, [normal(2, 9, 12 * count)])
 
 
-def test_a_learned_bias_keeps_attention_as_it_is():
-    assert "Attention" not in assert_trains_alike(attend, [*heads(2, 5, 7, 3, 4, 9), normal(3, 5, 7)])
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 1, 1, 7), (2, 3, 5, 7), (5, 1)])
+def test_a_learned_bias(shape):
+    assert "AttentionGrad" in assert_trains_alike(attend, [*heads(2, 5, 7, 3, 4, 9), normal(*shape)])
+
+
+@pytest.mark.parametrize("keys", [481, 500])
+def test_long_sequences_whose_heads_share_keys(keys):
+    """The keys come in several chunks, and several threads take the queries of one head."""
+
+    def forward(op, q, k, v, mask):
+        k, v = (op.reshape(op.expand(op.Unsqueeze(x, [3]), [1, keys, 1, 2, 20]), [1, keys, 2, 20]) for x in (k, v))
+        return attend(op, op.Mul(q, 4.0), k, v, mask, drops=True)
+
+    behind = np.arange(300)[:, None] + keys - 300 - np.arange(keys)
+    window = (behind >= 0) & (behind < 130)
+    arrays = [normal(1, 300, 2, 20), normal(1, keys, 1, 20), normal(keys, 20)[None, :, None]]
+    for mask in (behind >= 0, window, window[::-1].copy(), np.where(window, normal(300, keys), LOWEST)):
+        assert "AttentionGrad" in assert_trains_alike(forward, [*arrays, mask])
 
 
 def test_a_learned_factor_for_each_row_stays_outside_the_kernel():

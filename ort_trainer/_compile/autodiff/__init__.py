@@ -7,6 +7,7 @@ from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers
     convolution,
     grouped,
     indexing,
+    layers,
     layout,
     losses,
     matrices,

@@ -1,5 +1,6 @@
 """Operators that rearrange, repeat, cut or pad a tensor."""
 
+import numpy as np
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, constant_axes, gradient_rule
@@ -72,6 +73,18 @@ def _sent_back(op: Builder, grad: ir.Value, sources: ir.Value, axis: int, size: 
     return op.high_level("GatherGrad", grad, sources, op.shape(dims), like=like, axis=axis)
 
 
+def _fixed_pads(dims: list[Dim], part_dims: list[Dim], starts: np.ndarray | None, axes: list[int]) -> list[int] | None:
+    """Returns the pads that lead from a slice back to the whole, if they are the same in every run."""
+    pads = [0] * (2 * len(dims))
+    for index, axis in enumerate(axes):
+        size, length = dims[axis], part_dims[axis]
+        if starts is None or not isinstance(size, int) or not isinstance(length, int):
+            return None
+        pads[axis] = slice(int(starts[index]), None).indices(size)[0]
+        pads[len(dims) + axis] = size - pads[axis] - length
+    return pads
+
+
 @gradient_rule("Slice")
 def _slice(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     x, starts, ends, given_axes, steps = operands(node, 5)
@@ -82,6 +95,8 @@ def _slice(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     if steps is None or (known_steps is not None and (known_steps == 1).all()):
         if op.dims(grad) == dims:
             return [grad]
+        if (pads := _fixed_pads(dims, op.dims(grad), constant_of(starts), axes)) is not None:
+            return [op.Pad(grad, pads)]
         sizes = op.shape(dims[axis] for axis in axes)
         starts = op.cast(starts, INT64)
         before = op.Min(op.Max(op.Where(op.Less(starts, 0), op.Add(starts, sizes), starts), 0), sizes)

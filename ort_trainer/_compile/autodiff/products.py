@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, gradient_rule, unbroadcast
+from ort_trainer._compile.fusions.attention import Attention, Change
 from ort_trainer._graph import DOMAIN, attribute, operands
 from ort_trainer._graph.builder import Builder
 
@@ -57,5 +58,10 @@ def _matmul(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("FusedAttention")
 def _attention(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    # For q, k and v alone: a node whose other inputs need gradients has been expanded.
-    return op.node("FusedAttentionGrad", [grad, *node.inputs], node.attributes, outputs=3, domain=DOMAIN)
+    # The gradient's node finds all else from the result, which is always a kernel's.
+    attention = Attention.of(node)
+    *grads, grad_scores = op.node("FusedAttentionGrad", [grad, node.outputs[0]], outputs=4, domain=DOMAIN)
+    grad_scores.type = grad.type
+    grad_scores.shape = ir.Shape([*op.dims(attention.q)[:-1], op.dims(attention.flipped_k)[-1]])
+    biases = [unbroadcast(op, grad_scores, x) if change is Change.ADD else None for change, x in attention.steps]
+    return [*grads, None, None, *biases]  # a node whose row factors or scale need gradients has been expanded

@@ -37,8 +37,12 @@ def has_user_rule(op_type: str) -> bool:
     return isinstance(RULES.get(op_type), _UserRule)
 
 
+def with_user_rules() -> list[str]:
+    return list(filter(has_user_rule, RULES))
+
+
 def has_user_rules() -> bool:
-    return any(map(has_user_rule, RULES))
+    return bool(with_user_rules())
 
 
 def register_gradient(op_type: str) -> Callable[[Rule], Rule]:

@@ -1,8 +1,10 @@
 """Finds formulas in a forward graph, and makes one composite node of each."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions import attention, gelu, grouped
+from ort_trainer._compile.fusions import attention, gated_unit, gelu, grouped, head_views, low_rank, rms_norm, rotary
 from ort_trainer._compile.fusions.matching import first_match
 from ort_trainer._graph import passes
 
@@ -12,7 +14,25 @@ PATTERNS: dict[str, list[passes.Rewrite]] = {
     "MatMul": [attention.match_products],
     "Mul": [gelu.match, attention.match_row_factors],
 }
+# These run after those above, since they reuse parts of their formulas.
+_LAYER_PATTERNS: dict[str, list[passes.Rewrite]] = {
+    "Add": [rotary.match_sum],
+    "Concat": [rotary.match_rest, rotary.match_halves],
+    "Div": [rms_norm.match, low_rank.match],
+    "Mul": [rms_norm.match, rms_norm.match_scale, gated_unit.match_silu, gated_unit.match_factor, low_rank.match],
+    "Reshape": [rotary.match_halves],
+}
+_LAYER_OPERATORS = {name for part in (gated_unit, head_views, low_rank, rms_norm, rotary) for name in part.OPERATORS}
 
 
-def fuse(model: ir.Model) -> None:
-    passes.rewrite(model, {op_type: first_match(patterns) for op_type, patterns in PATTERNS.items()})
+def fuse(model: ir.Model, with_own_rules: Collection[str] = ()) -> None:
+    """`with_own_rules` are the operators whose gradient rules a user has replaced, which a composite would bypass."""
+    _apply(model, PATTERNS)
+    if _LAYER_OPERATORS.isdisjoint(with_own_rules):
+        _apply(model, _LAYER_PATTERNS)
+        if any(node.op_type == "FusedAttention" for node in model.graph):
+            head_views.sink_transposes(model)
+
+
+def _apply(model: ir.Model, patterns: dict[str, list[passes.Rewrite]]) -> None:
+    passes.rewrite(model, {op_type: first_match(choices) for op_type, choices in patterns.items()})

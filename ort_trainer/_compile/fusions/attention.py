@@ -12,6 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ort_trainer._compile.fusions.matching import private_producer, scaled
+from ort_trainer._compile.fusions.shared_heads import unrepeated
 from ort_trainer._compile.views import has_shape_of
 from ort_trainer._graph import attribute, operands, scalar_of
 from ort_trainer._graph.builder import Builder
@@ -28,6 +29,7 @@ class Change(enum.Enum):
     ADD = enum.auto()
     KEEP_WHERE = enum.auto()  # the others become minus infinity
     HIDE_WHERE = enum.auto()
+    CAP = enum.auto()  # cap * tanh(scores / cap), for a constant
 
 
 class ScoreStep(NamedTuple):
@@ -46,6 +48,8 @@ class ScoreStep(NamedTuple):
                 return op.Where(self.operand, scores, -math.inf)
             case Change.HIDE_WHERE:
                 return op.Where(self.operand, -math.inf, scores)
+            case Change.CAP:
+                return op.Mul(op.Tanh(op.Div(scores, self.operand)), self.operand)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Attention:
     """The inputs and attributes of a FusedAttention: dropout(softmax(steps(q @ flipped_k))) @ v * row_factors."""
 
     q: ir.Value
-    flipped_k: ir.Value  # [batch, heads, features, positions]
+    flipped_k: ir.Value  # [batch, heads, features, positions], perhaps with one head for each group of q's
     v: ir.Value
     steps: tuple[ScoreStep, ...]  # as the model has them, so that the expansion gives the same bits
     bits: ir.Value | None = None  # of dropout
@@ -62,13 +66,11 @@ class Attention:
     kept_scale: float = 1.0
     rounds_scores: bool = False  # each product's Mark.MAY_ROUND
     rounds_result: bool = False
+    skips_blind_rows: bool = False  # a row that sees no key gives zeros. Only for the kernel
 
     @classmethod
     def of(cls, node: ir.Node) -> "Attention":
-        """Reads a FusedAttention, or a FusedAttentionGrad, which has the result's gradient before the same inputs."""
         inputs = operands(node, len(node.inputs) + 2)  # pruning cuts off absent inputs at the end
-        if node.op_type == "FusedAttentionGrad":
-            del inputs[0]
         q, flipped_k, v, bits, row_factors, *step_operands = inputs
         changes = [Change(number) for number in attribute(node, "steps", ())]
         steps = tuple(map(ScoreStep, changes, step_operands))
@@ -83,6 +85,15 @@ class Attention:
                 return number if change is Change.MUL else 1 / number
         return None
 
+    @property
+    def cap(self) -> float | None:
+        return next((scalar_of(operand) for change, operand in self.steps if change is Change.CAP), None)
+
+    @property
+    def masks(self) -> list[ScoreStep]:
+        """The last steps: all that neither scale nor cap."""
+        return [step for step in self.steps if step.change not in (Change.MUL, Change.DIV, Change.CAP)]
+
     def add_node(self, op: Builder, like: ir.Value) -> ir.Value:
         inputs = [self.q, self.flipped_k, self.v, self.bits, self.row_factors, *(step.operand for step in self.steps)]
         return op.high_level(
@@ -94,6 +105,7 @@ class Attention:
             kept_scale=self.kept_scale,
             rounds_scores=int(self.rounds_scores),
             rounds_result=int(self.rounds_result),
+            skips_blind_rows=int(self.skips_blind_rows),
         )
 
 
@@ -110,8 +122,10 @@ def match_products(op: Builder, node: ir.Node) -> ir.Value | None:
     q, flipped_k = operands(product)
     if not all(map(_is_heads, (q, flipped_k, v, node.outputs[0]))):
         return None
-    if not op.dims(q)[:2] == op.dims(flipped_k)[:2] == op.dims(v)[:2]:
+    batch, heads = op.dims(q)[:2]
+    if op.dims(flipped_k)[:2] != op.dims(v)[:2] or op.dims(v)[:2] not in ([batch, heads], [batch, 1]):
         return None
+    flipped_k, v = unrepeated(op, flipped_k, v)
     found = Attention(
         q,
         flipped_k,
@@ -144,12 +158,14 @@ def _is_heads(value: ir.Value) -> bool:
 
 
 def _match_scores(scores: ir.Value, masks_left: int = _MAX_MASKS) -> tuple[ir.Node, list[ScoreStep]] | None:
-    """Returns the product of queries and keys, and the steps from there to the scores: a scale, and then masks."""
+    """Returns the product of queries and keys, and the steps from there to the scores: a scale, a cap and masks."""
     node = private_producer(scores, "MatMul", "Mul", "Div", "Add", "Where")
     if node is None:
         return None
     if node.op_type == "MatMul":
         return node, []
+    if capped := _match_cap(node):
+        return capped
     if scaled(node):
         product = private_producer(operands(node)[0], "MatMul")
         change = Change.MUL if node.op_type == "Mul" else Change.DIV
@@ -160,6 +176,20 @@ def _match_scores(scores: ir.Value, masks_left: int = _MAX_MASKS) -> tuple[ir.No
             product, steps = found
             return product, [*steps, step]
     return None
+
+
+def _match_cap(node: ir.Node) -> tuple[ir.Node, list[ScoreStep]] | None:
+    if node.op_type != "Mul" or not scaled(node):
+        return None
+    curve, cap = operands(node)
+    tanh = private_producer(curve, "Tanh")
+    division = private_producer(operands(tanh)[0], "Div") if tanh else None
+    if division is None or not scaled(division) or scalar_of(division.inputs[1]) != scalar_of(cap):
+        return None
+    found = _match_scores(operands(division)[0], masks_left=0)
+    if found is None or any(step.change is Change.CAP for step in found[1]):
+        return None
+    return found[0], [*found[1], ScoreStep(Change.CAP, cap)]
 
 
 def _as_masking(node: ir.Node) -> list[tuple[ir.Value, ScoreStep]]:

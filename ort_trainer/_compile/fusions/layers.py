@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions.matching import either_order, first_match, inputs_of, number_of
-from ort_trainer._graph import attribute, constant_of, operands, passes, produced_by
+from ort_trainer._compile.fusions.matching import averaged, either_order, first_match, inputs_of, number_of
+from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
 
 
@@ -12,23 +12,14 @@ def fuse_layers(model: ir.Model) -> None:
     passes.rewrite(model, {"Add": first_match([_layer_norm, _linear])})
 
 
-def _averaged(value: ir.Value | None) -> ir.Value | None:
-    """Returns x, if the value is its mean over the last axis."""
-    if (node := produced_by(value, "ReduceMean")) is None or not attribute(node, "keepdims", 1):
-        return None
-    x, given_axes = operands(node, 2)
-    axes = constant_of(given_axes)
-    return x if axes is not None and x.shape and axes.tolist() in ([-1], [len(x.shape) - 1]) else None
-
-
 def _layer_norm(op: Builder, node: ir.Node) -> ir.Value | None:
     for scaled, bias in either_order(node.outputs[0], "Add"):
         for normal, scale in either_order(scaled, "Mul"):
             centered, deviation = inputs_of(normal, "Div")
             x, mean = inputs_of(centered, "Sub")
             variance, epsilon = inputs_of(inputs_of(deviation, "Sqrt")[0], "Add")
-            base, power = inputs_of(_averaged(variance), "Pow")
-            is_norm = x is not None and _averaged(mean) is x and base is centered and number_of(power) == 2
+            base, power = inputs_of(averaged(variance), "Pow")
+            is_norm = x is not None and averaged(mean) is x and base is centered and number_of(power) == 2
             if is_norm and number_of(epsilon) and op.dims(scale) == op.dims(bias) == op.dims(x)[-1:]:
                 return op.LayerNormalization(x, scale, bias, axis=-1, epsilon=number_of(epsilon))
     return None

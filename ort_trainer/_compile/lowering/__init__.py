@@ -14,6 +14,7 @@ from ort_trainer._compile.lowering import (
     elementwise,
     grouped,
     indexing,
+    layers,
     losses,
     matrices,
     native,
@@ -74,6 +75,7 @@ def _round_other_products(job: _Lowering) -> None:
 
 def _expand_composites(job: _Lowering) -> None:
     """Writes the other composites, except SquaredNorm, in standard operators, and mends the runtime's weak ones."""
+    layers.expand_layers(job.model)
     if job.target.exact_masks:
         masks = elementwise.EXACT_MASKS
     else:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.registration import has_user_rule
 from ort_trainer._compile.fusions.attention import Attention
+from ort_trainer._compile.lowering.attention_operands import with_plain_mask, with_scale_of_queries
 from ort_trainer._compile.lowering.native.attention import has_kernel
 from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
@@ -18,46 +19,62 @@ from ort_trainer._graph.marks import Mark, add_mark
 from ort_trainer._graph.noise import drop_out
 from ort_trainer._graph.target import Target
 
-_OPERATORS = ("MatMul", "Mul", "Div", "Add", "Where", "Softmax")
+_OPERATORS = ("MatMul", "Mul", "Div", "Add", "Where", "Softmax", "Tanh")
 
 
 def expand_attention(model: ir.Model, target: Target, differentiated: Collection[ir.Value]) -> None:
     """Leaves only the FusedAttention nodes that get kernels. `differentiated` are the values that need gradients."""
     # Read first, since each rewrite replaces a value that a later node may have as an input.
-    originals = {node: Attention.of(node) for node in model.graph if node.op_type == "FusedAttention"}
+    original_factors = {
+        node: Attention.of(node).row_factors for node in model.graph if node.op_type == "FusedAttention"
+    }
 
     def rewrite(op: Builder, node: ir.Node) -> ir.Value | None:
         attention = Attention.of(node)
         result = node.outputs[0]
-        if not target.native or not has_kernel(op, attention):
+        if not target.native or not has_kernel(op, attention, target.half):
             return _expansion(op, attention, like=result)
-        if result not in differentiated:
-            return None
-        original = originals[node]
-        # The kernel has gradients for q, k and v alone, and follows none of the user's rules.
-        if any(step.operand in differentiated for step in original.steps) or any(map(has_user_rule, _OPERATORS)):
+        if result in differentiated and any(map(has_user_rule, _OPERATORS)):  # which the kernel would not follow
             return _expansion(op, attention, like=result)
-        # The kernel could serve here, as in T5, but checkpoints of such models would go on with other rounding.
-        if attention.scale == 1 and (original.q in differentiated or original.flipped_k in differentiated):
-            return _expansion(op, attention, like=result)
-        if original.row_factors in differentiated:
+        if original_factors[node] in differentiated:  # the kernel has no gradient for them
             unscaled = dataclasses.replace(attention, row_factors=None).add_node(op, like=result)
             return op.Mul(unscaled, attention.row_factors)
-        return None
+        plain = with_plain_mask(with_scale_of_queries(op, attention))
+        return None if plain is attention else plain.add_node(op, like=result)
 
-    if originals:
+    if original_factors:
         passes.rewrite(model, {"FusedAttention": rewrite})
 
 
 def _expansion(op: Builder, attention: Attention, like: ir.Value) -> ir.Value:
-    scores = _product(op, attention.q, attention.flipped_k, may_round=attention.rounds_scores)
-    for step in attention.steps:
+    masks = attention.masks
+    queries = _by_groups(op, attention.q, attention.v)
+    scores = _product(op, queries, attention.flipped_k, may_round=attention.rounds_scores)
+    for step in attention.steps[: len(attention.steps) - len(masks)]:
+        scores = op.typed_as(step.apply(op, scores), scores)
+    scores = op.reshape(scores, [*op.dims(attention.q)[:-1], op.dims(scores)[-1]])
+    for step in masks:
         scores = op.typed_as(step.apply(op, scores), scores)
     weights = op.Softmax(scores, axis=-1)
     if attention.bits is not None:
         weights = drop_out(op, weights, attention.bits, attention.threshold, attention.kept_scale)
-    result = op.typed_as(_product(op, weights, attention.v, may_round=attention.rounds_result), like)
+    result = _product(op, _by_groups(op, weights, attention.v), attention.v, may_round=attention.rounds_result)
+    if queries is not attention.q:
+        result = op.reshape(result, op.dims(like))
+    op.typed_as(result, like)
     return result if attention.row_factors is None else op.Mul(result, attention.row_factors)
+
+
+def _by_groups(op: Builder, x: ir.Value, v: ir.Value) -> ir.Value:
+    """Stacks the rows of the heads that share one head of keys and values, so that one product serves them all."""
+    batch, heads, rows, width = op.dims(x)
+    groups = op.dims(v)[1]
+    size = heads if groups == 1 else 1
+    if isinstance(heads, int) and isinstance(groups, int) and groups:
+        size = heads // groups
+    if size == 1:
+        return x
+    return op.reshape(x, [batch, groups, op.product([size, rows]), width])
 
 
 def _product(op: Builder, left: ir.Value, right: ir.Value, *, may_round: bool) -> ir.Value:

@@ -10,6 +10,7 @@ from ort_trainer._compile.lowering.native import (
     epilogues,
     grouped,
     joined_heads,
+    layers,
     linear,
     live_rows,
     nodes,
@@ -31,7 +32,7 @@ def _lower_attention(model: ir.Model) -> None:
 
 def _choose_kernels(model: ir.Model) -> None:
     """Replaces each node that has a kernel for its types and attributes."""
-    rules = {**nodes.RULES, **recurrent.RULES, **linear.rules(model.graph), **grouped.RULES}
+    rules = {**nodes.RULES, **layers.RULES, **recurrent.RULES, **linear.rules(model.graph), **grouped.RULES}
     passes.rewrite(model, for_float32(rules))
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_trainer._compile.fusions.attention import Attention, Change
-from ort_trainer._compile.lowering.native.kernels import add_kernel, draws_of, is_fed, output_of
+from ort_trainer._compile.lowering.native.kernels import add_kernel, arguments_of, draws_of, is_fed, output_of
 from ort_trainer._compile.views import View, view_of
-from ort_trainer._graph import operands
+from ort_trainer._graph import is_used, operands
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
 from ort_trainer._native.table import Layout
@@ -18,8 +18,8 @@ _ORDERS = {Layout.HEADS_FIRST: (0, 1, 2, 3), Layout.POSITIONS_FIRST: (0, 2, 1, 3
 _POSITIONS_FIRST = _ORDERS[Layout.POSITIONS_FIRST]
 
 
-def has_kernel(op: Builder, attention: Attention) -> bool:
-    if attention.rounds_scores or attention.rounds_result:
+def has_kernel(op: Builder, attention: Attention, half: ir.DataType | None) -> bool:
+    if (attention.rounds_scores or attention.rounds_result) and half == ir.DataType.FLOAT16:
         return False
     if attention.bits is not None and not is_fed(attention.bits):
         return False
@@ -35,14 +35,20 @@ def _forward(op: Builder, node: ir.Node) -> ir.Value:
 
 
 def _backward(op: Builder, node: ir.Node) -> list[ir.Value]:
-    arguments = _arguments(op, Attention.of(node))
-    kernel = add_kernel(op, "AttentionGrad", grad=op.transpose(operands(node)[0], _POSITIONS_FIRST), **arguments)
+    grad, result = operands(node)
+    forward = view_of(result).source.producer()
+    assert forward is not None
+    arguments = arguments_of(forward)
+    del arguments["live_rows"]
+    arguments |= {name: output_of(forward, name) for name in ("y", "statistics")}
+    arguments |= {"grad": op.transpose(grad, _POSITIONS_FIRST), "learns_mask": is_used(node.outputs[3])}
+    kernel = add_kernel(op, "AttentionGrad", **arguments)
     grads = []
     for name in ("q", "k", "v"):
         grad = op.typed_as(output_of(kernel, f"grad_{name}"), arguments[name])
         order = _ORDERS[arguments[f"{name}_layout"]]
         grads.append(op.transpose(grad, _flipped(order) if name == "k" else order))
-    return grads
+    return [*grads, output_of(kernel, "grad_mask")]
 
 
 def _flipped(order: tuple[int, ...]) -> tuple[int, ...]:
@@ -50,7 +56,6 @@ def _flipped(order: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _arguments(op: Builder, attention: Attention) -> dict[str, Any]:
-    """Returns what the two kernels have in common."""
     flipped_k = view_of(attention.flipped_k)
     views = {
         "q": view_of(attention.q),
@@ -63,7 +68,11 @@ def _arguments(op: Builder, attention: Attention) -> dict[str, Any]:
             arguments |= {name: source, f"{name}_layout": Layout.POSITIONS_FIRST}
         else:
             arguments |= {name: op.transpose(source, order), f"{name}_layout": Layout.HEADS_FIRST}
-    arguments |= {"scale": attention.scale or 1, "mask": _mask(op, attention), "row_factors": attention.row_factors}
+    arguments |= {"scale": attention.scale or 1, "cap": attention.cap, "row_factors": attention.row_factors}
+    arguments["bfloat16"] = attention.rounds_scores and attention.rounds_result
+    if (mask := _mask(op, attention)) is not None:
+        ranges = add_kernel(op, "KeyRanges", mask=mask, skips_blind_rows=attention.skips_blind_rows)
+        arguments |= {"mask": mask, "key_ranges": output_of(ranges, "key_ranges")}
     if attention.bits is not None:
         arguments |= draws_of(op, attention.bits, attention.threshold, attention.kept_scale)
     return arguments
@@ -71,12 +80,7 @@ def _arguments(op: Builder, attention: Attention) -> dict[str, Any]:
 
 def _mask(op: Builder, attention: Attention) -> ir.Value | None:
     """Returns all masks as one that is added, with an element for each key."""
-    terms = []
-    for step in attention.steps:
-        if step.change is Change.ADD:
-            terms.append(step.operand)
-        elif step.change in (Change.KEEP_WHERE, Change.HIDE_WHERE):
-            terms.append(step.apply(op, 0.0))
+    terms = [step.operand if step.change is Change.ADD else step.apply(op, 0.0) for step in attention.masks]
     if not terms:
         return None
     mask = functools.reduce(op.Add, terms)

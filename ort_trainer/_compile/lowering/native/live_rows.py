@@ -6,42 +6,28 @@ Only nodes that keep finite numbers finite pass this on, so the dead rows' gradi
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_trainer._compile.lowering.native.kernels import (
-    FLOAT,
-    add_kernel,
-    forward_nodes,
-    input_of,
-    input_position,
-    is_kernel,
-    set_input,
-)
+from ort_trainer._compile.fusions.matching import scaled
+from ort_trainer._compile.lowering.native.kernels import forward_nodes, input_of, input_position, is_kernel, set_input
+from ort_trainer._compile.lowering.native.row_flags import Reasons, RowFlags
 from ort_trainer._compile.views import has_shape_of
-from ort_trainer._graph import Dim, attribute, dataflow, operands, scalar_of, traits
-from ort_trainer._graph.builder import Builder
+from ort_trainer._graph import attribute, dataflow, operands, scalar_of, traits
+from ort_trainer._native import DOMAIN as KERNEL_DOMAIN
 from ort_trainer._native.table import Layout
 
-_KEEPING_FINITE = (traits.ARITHMETIC - {"Div"}) | {"Relu", "Tanh", "Sigmoid", "Erf", "Gelu"}
+_KEEPING_FINITE = (traits.ARITHMETIC - {"Div"}) | {"Neg", "Relu", "Tanh", "Sigmoid", "Erf"}
 _SKIPPING_ROWS = ("Gemm", "Attention")
-
-_Reason = int | ir.Value  # a position, or an attention mask whose visible keys are live
 
 
 class _Rows(NamedTuple):
-    """The live rows of a tensor that is seen as [batch, length, width]. None stands for all."""
+    """The live rows of a tensor that is seen as a matrix of this width. None stands for all."""
 
-    batch: Dim
-    length: Dim
     width: int
-    reasons: tuple[_Reason, ...]
-
-    @property
-    def dims(self) -> tuple[Dim, Dim, int]:
-        return self.batch, self.length, self.width
+    reasons: Reasons
 
 
 def skip_dead_rows(model: ir.Model) -> None:
@@ -51,27 +37,33 @@ def skip_dead_rows(model: ir.Model) -> None:
     if any(node.op_type == "CustomGradient" or dataflow.subgraphs_of(node) for node in graph):
         return
     forward = forward_nodes(graph)
+    flags = RowFlags(graph, _SKIPPING_ROWS)
     live: dict[ir.Value, _Rows | None] = dict.fromkeys(graph.outputs)
     sparse = []
     for node in reversed(graph):
         if node not in forward or node.op_type == "Shape":
             continue
-        rows = functools.reduce(_union, [live[value] for value in node.outputs if value in live] or [None])
-        needed = dict(_needed_rows(node, rows))
+        needed = dict(_needed_rows(node, {value: live[value] for value in node.outputs if value in live}, flags))
         for position, value in enumerate(node.inputs):
             if value is not None:
                 own = needed.get(position)
-                live[value] = _union(live.get(value, own), own)
-        if rows and is_kernel(node, *_SKIPPING_ROWS) and 0 in needed:  # the rows are those of its first input
+                live[value] = _union([live.get(value, own), own])
+        if is_kernel(node, *_SKIPPING_ROWS) and (rows := live.get(node.outputs[0])) and _can_skip(node, rows):
             sparse.append((node, rows))
+    for node, rows in sparse:
+        if found := flags.flags(rows.reasons):
+            set_input(node, "live_rows", found)
     if sparse:
-        _add_flags(graph, sparse[::-1])
+        graph.sort()
 
 
-def _union(first: _Rows | None, second: _Rows | None) -> _Rows | None:
-    if first is None or second is None or first.dims != second.dims:
-        return None
-    return first._replace(reasons=tuple(dict.fromkeys(first.reasons + second.reasons)))
+def _union(parts: Iterable[_Rows | None]) -> _Rows | None:
+    def of_two(first: _Rows | None, second: _Rows | None) -> _Rows | None:
+        if first is None or second is None or first.width != second.width:
+            return None
+        return _Rows(first.width, tuple(sorted({*first.reasons, *second.reasons})))
+
+    return functools.reduce(of_two, list(parts) or [None])
 
 
 def _width(value: ir.Value, first_axis: int) -> int | None:
@@ -81,68 +73,84 @@ def _width(value: ir.Value, first_axis: int) -> int | None:
     return math.prod(fixed) if sizes and len(fixed) == len(sizes) else None
 
 
-def _needed_rows(node: ir.Node, rows: _Rows | None) -> Iterator[tuple[int, _Rows]]:
+def _can_skip(node: ir.Node, rows: _Rows) -> bool:
+    """Tells whether the rows of a product's or attention's result are those that its flags stand for."""
+    if node.op_type == "Attention":
+        return _width(node.outputs[0], 2) == rows.width
+    return not attribute(node, "flip_left") and _width(node.outputs[0], -1) == rows.width
+
+
+def _resized(rows: _Rows | None, result: ir.Value, source: ir.Value, axis: int) -> _Rows | None:
+    """Returns the rows of the source, for a node that works on the axes from `axis` on."""
+    after, before = _width(result, axis), _width(source, axis)
+    if rows is None or not after or not before or rows.width % after:
+        return None
+    return rows._replace(width=rows.width // after * before)
+
+
+def _needed_rows(
+    node: ir.Node, live: dict[ir.Value, _Rows | None], flags: RowFlags
+) -> Iterator[tuple[int, _Rows | None]]:
     """Yields the positions of the inputs of which the node needs only some rows, given the live rows of its results."""
-    if is_kernel(node, "Attention", "Dropout", "LayerNorm", "Gemm"):
-        named = _attended_rows(node, rows) if node.op_type == "Attention" else _kernel_rows(node, rows)
-        yield from ((input_position(node, name), needed) for name, needed in named)
+    result = node.outputs[0]
+    rows = live.get(result) if len(live) == 1 else None
+    if node.domain == KERNEL_DOMAIN:
+        yield from ((input_position(node, name), needed) for name, needed in _kernel_rows(node, rows, flags))
     elif node.op_type == "Gather" and attribute(node, "axis", 0) == 1:
         x, index = operands(node)
         if (position := scalar_of(index)) is not None and (width := _width(x, 2)):
-            yield 0, _Rows(x.shape[0], x.shape[1], width, (int(position),))
-    elif rows and node.op_type in traits.VIEWS:
+            yield 0, _Rows(width, flags.position(x.shape[0], x.shape[1], int(position)))
+    elif node.op_type == "Split":
+        axis = attribute(node, "axis", 0)
+        yield 0, _union(_resized(needed, part, operands(node)[0], axis) for part, needed in live.items())
+    elif node.op_type == "Concat":
+        axis = attribute(node, "axis")
+        yield from enumerate(_resized(rows, result, x, axis) for x in operands(node))
+    elif node.op_type == "Slice" and (sliced_axis := scalar_of(operands(node, 4)[3])) is not None:
+        yield 0, _resized(rows, result, operands(node)[0], int(sliced_axis))
+    elif node.op_type in traits.VIEWS or scaled(node):
         yield 0, rows
-    elif rows and node.op_type in _KEEPING_FINITE:
-        yield from ((position, rows) for position, x in enumerate(operands(node)) if has_shape_of(x, node.outputs[0]))
+    elif node.op_type in _KEEPING_FINITE:
+        yield from ((position, rows) for position, x in enumerate(operands(node)) if has_shape_of(x, result))
 
 
-def _kernel_rows(node: ir.Node, rows: _Rows | None) -> Iterator[tuple[str, _Rows]]:
-    if rows is None:
-        return
-    if node.op_type == "Dropout":
-        yield "x", rows
-        yield "addend", rows
-    elif node.op_type == "LayerNorm":
-        if _width(input_of(node, "scale"), 0) == rows.width and attribute(node, "epsilon") > 0:
+def _kernel_rows(node: ir.Node, rows: _Rows | None, flags: RowFlags) -> Iterator[tuple[str, _Rows | None]]:
+    result = node.outputs[0]
+    match node.op_type:
+        case "Attention":
+            yield from _attended_rows(node, rows if rows and _can_skip(node, rows) else None, flags)
+        case "CrossEntropy":
+            logits, labels = input_of(node, "logits"), input_of(node, "labels")
+            if logits.shape and len(logits.shape) == 2 and (classes := _width(logits, 1)):
+                yield "logits", _Rows(classes, flags.labelled(labels, attribute(node, "ignore_index")))
+        case "Dropout":
             yield "x", rows
-    elif not attribute(node, "flip_left"):
-        depth = _width(input_of(node, "left"), -1)
-        if depth and _width(node.outputs[0], -1) == rows.width:
-            yield "left", rows._replace(width=depth)
             yield "addend", rows
+        case "GatedUnit" if attribute(node, "factor_place"):
+            yield "x", _resized(rows, result, input_of(node, "x"), -1)
+        case "GatedUnit":
+            yield "x", rows
+            yield "factor", rows
+        case "Gelu":
+            yield "x", rows
+        case "Gemm" if rows and _can_skip(node, rows):
+            yield "left", _resized(rows, result, input_of(node, "left"), -1)
+            yield "addend", rows
+        case "LayerNorm" if attribute(node, "epsilon") > 0:
+            yield "x", _resized(rows, result, result, attribute(node, "axis"))
+        case "RmsNorm" | "Rotary":
+            yield "x", _resized(rows, result, result, -1)
 
 
-def _attended_rows(node: ir.Node, rows: _Rows | None) -> Iterator[tuple[str, _Rows]]:
-    mask = input_of(node, "mask")
+def _attended_rows(node: ir.Node, rows: _Rows | None, flags: RowFlags) -> Iterator[tuple[str, _Rows]]:
+    key_ranges = input_of(node, "key_ranges")
+    queries = None if rows is None else rows.reasons
     for name in ("q", "k", "v"):
         x = input_of(node, name)
         width = _width(x, 2)
         if attribute(node, f"{name}_layout") == Layout.HEADS_FIRST or not width:
             continue
-        batch, length = x.shape[:2]
-        if name != "q" and mask is not None:
-            yield name, _Rows(batch, length, width, (mask,))
-        elif name == "q" and rows and rows.dims == (batch, length, _width(node.outputs[0], 2)):
-            yield name, rows._replace(width=width)
-
-
-def _add_flags(graph: ir.Graph, sparse: list[tuple[ir.Node, _Rows]]) -> None:
-    op = Builder(graph)
-
-    def flags_for(length: Dim, reason: _Reason) -> ir.Value:
-        if isinstance(reason, int):
-            return op.cast(op.Equal(op.positions(length), op.Mod(reason, op.size(length))), FLOAT)
-        return add_kernel(op, "VisibleKeys", mask=reason).outputs[0]
-
-    @functools.cache
-    def flags_of(batch: Dim, length: Dim, reasons: tuple[_Reason, ...]) -> ir.Value | None:
-        flags = op.Expand(op.Max(*(flags_for(length, reason) for reason in reasons)), op.shape([batch, length]))
-        sources = dataflow.producers(dataflow.upstream([flags]))
-        comes_too_late = any(is_kernel(node, *_SKIPPING_ROWS) for node in sources)
-        return None if comes_too_late else flags
-
-    for node, rows in sparse:
-        op.cursor = node
-        if flags := flags_of(rows.batch, rows.length, rows.reasons):
-            set_input(node, "live_rows", flags)
-    graph.sort()  # a mask may have been computed after the first product that needs its flags
+        if name == "q" and queries is not None:
+            yield name, _Rows(width, queries)
+        elif name != "q" and key_ranges is not None and (shape := node.outputs[0].shape) is not None:
+            yield name, _Rows(width, flags.visible(key_ranges, (shape[0], shape[1], x.shape[1]), queries))

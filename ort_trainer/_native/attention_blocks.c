@@ -1,0 +1,254 @@
+/* Checks attention's inputs, cuts its work into tasks, blocks and chunks, and applies its masks and dropout. */
+#include "attention.h"
+
+Heads heads_of(const Tensor *tensor, int is_swapped) {
+  Heads heads = {tensor->size ? tensor->data : NULL, {1, 1, 1, 1}};
+  int64_t stride = 1;
+  for (size_t at = 0; at < tensor->rank && at < 4; at++) {
+    const size_t axis = is_swapped && (at == 1 || at == 2) ? at : 3 - at;
+    heads.dims[axis] = tensor->dims[tensor->rank - 1 - at];
+    heads.strides[axis] = heads.dims[axis] == 1 ? 0 : stride;
+    stride *= heads.dims[axis];
+  }
+  return heads;
+}
+
+Heads operand_of(const Tensor *tensor, int64_t layout, int index) {
+  Heads heads = heads_of(tensor, layout != LAYOUT_HEADS_FIRST);
+  if (layout == LAYOUT_JOINED) {
+    heads.dims[1] /= 3;
+    if (heads.data) heads.data += index * heads.dims[1] * heads.strides[1];
+  }
+  return heads;
+}
+
+int fits(const Heads *x, const int64_t *dims, int broadcasts) {
+  for (int axis = 0; axis < 4; axis++)
+    if (x->dims[axis] != dims[axis] && !(broadcasts && axis < 3 && x->dims[axis] == 1)) return 0;
+  return 1;
+}
+
+static int has_dims_of(const Tensor *x, const Tensor *other) { return !memcmp(x->dims, other->dims, 4 * sizeof *x->dims); }
+
+static int64_t work_of_group(const Attention *job) {
+  return job->group * job->queries * job->keys * (greatest(job->depth, job->width) + LANES);
+}
+
+/* Groups are cut only if they are too few to keep the threads equally busy. */
+static int64_t count_parts(const Attention *job, int64_t threads) {
+  const int64_t groups = count_groups(job), blocks = count_ranges(job->group * job->queries, BLOCK_ROWS);
+  const int64_t most = least(blocks / 2, work_of_group(job) / THREAD_WORK);
+  int64_t parts = 1;
+  while (parts < most && 8 * round_up(groups * parts, threads) > 9 * groups * parts) parts++;
+  return parts;
+}
+
+const char *read_attention(const Call *call, const HeadsArgs *args, Attention *job) {
+  const Tensor *q = args->q, *k = args->k, *v = args->v;
+  if (q->rank != 4 || k->rank != 4 || v->rank != 4) return BAD_SHAPES;
+  if (args->mask->rank > 4 || args->key_ranges->rank > 4 || args->row_factors->rank > 4) return BAD_SHAPES;
+  const int is_joined = args->q_layout == LAYOUT_JOINED;
+  if (is_joined != (args->k_layout == LAYOUT_JOINED) || is_joined != (args->v_layout == LAYOUT_JOINED)) return BAD_ATTRIBUTES;
+  if (is_joined && (q->dims[2] % 3 || !has_dims_of(k, q) || !has_dims_of(v, q))) return BAD_SHAPES;
+  *job = (Attention){operand_of(q, args->q_layout, 0), operand_of(k, args->k_layout, 1), operand_of(v, args->v_layout, 2),
+                     heads_of(args->mask, 0), heads_of(args->key_ranges, 0), heads_of(args->row_factors, 0),
+                     .scale = args->scale, .cap = args->cap, .bfloat16 = args->bfloat16 != 0};
+  const int64_t batch = job->batch = job->q.dims[0], heads = job->heads = job->q.dims[1], key_heads = job->k.dims[1];
+  const int64_t queries = job->queries = job->q.dims[2], keys = job->keys = job->k.dims[2];
+  const int64_t depth = job->depth = job->q.dims[3], width = job->width = job->v.dims[3];
+  job->group = key_heads ? heads / key_heads : 1;
+  job->drops = args->draws.noise_keys->size > 0;
+  if (job->drops && !read_dropout(&args->draws, &job->dropout)) return BAD_ATTRIBUTES;
+  if (!depth || !width || keys > MOST_KEYS || queries > INT32_MAX || heads > INT32_MAX || job->group * key_heads != heads ||
+      !fits(&job->k, (int64_t[]){batch, key_heads, keys, depth}, 0) ||
+      !fits(&job->v, (int64_t[]){batch, key_heads, keys, width}, 0) ||
+      (job->factors.data && !fits(&job->factors, (int64_t[]){batch, heads, queries, 1}, 1)))
+    return BAD_SHAPES;
+  if (job->mask.data && (!fits(&job->mask, (int64_t[]){batch, heads, queries, keys}, 1) ||
+                         !fits(&job->ranges, (int64_t[]){batch, heads, queries, RANGE_FIELDS}, 1)))
+    return BAD_SHAPES;
+  job->parts = count_parts(job, call->threads);
+  return NULL;
+}
+
+typedef struct {
+  const Attention *job;
+  AttentionTask *body;
+  int64_t count, step;
+} Tasks;
+
+static void run_tasks(void *opaque, int64_t index, float *scratch) {
+  const Tasks *tasks = opaque;
+  for (int64_t task = index * tasks->step; task < least((index + 1) * tasks->step, tasks->count); task++)
+    tasks->body(tasks->job, task, scratch);
+}
+
+void for_groups(Call *call, const Attention *job, int64_t scratch, AttentionTask *body) {
+  Tasks tasks = {job, body, count_groups(job) * job->parts, count_ranges(THREAD_WORK, work_of_group(job) + 1)};
+  for_tasks(call, count_ranges(tasks.count, tasks.step), scratch, run_tasks, &tasks);
+}
+
+/* Positions come before heads, so that the queries of a panel see nearly the same keys. */
+VECTORIZED static void gather_queries(const Attention *job, const float *live_rows, const Heads *grad, const Heads *cleared, Group *group) {
+  const int64_t sample = group->sample;
+  int64_t count = 0, keys = 0;
+  for (int32_t position = 0; position < job->queries; position++) {
+    const int is_live = !live_rows || live_rows[sample * job->queries + position] != 0;
+    for (int32_t head = (int32_t)(group->key_head * job->group); head < (group->key_head + 1) * job->group; head++) {
+      Query query = {head, position, 0, (int32_t)job->keys, 1};
+      if (job->mask.data) {
+        const float *range = row_in(&job->ranges, sample, head, position);
+        query.begin = key_at(range[RANGE_BEGIN], job->keys);
+        query.end = key_at(range[RANGE_END], job->keys);
+        query.is_plain = range[RANGE_IS_PLAIN] != 0;
+      }
+      if (is_live && query.begin < query.end && !(grad && is_all_zero(row_in(grad, sample, head, position), job->width))) {
+        __builtin_prefetch(row_in(&job->q, sample, head, position));
+        group->queries[count++] = query;
+        keys = greatest(keys, query.end);
+      } else if (cleared) {
+        memset(row_in(cleared, sample, head, position), 0, (size_t)cleared->dims[3] * sizeof(float));
+      }
+    }
+  }
+  group->count = count;
+  group->keys = least(round_up(keys, STRIP), job->keys);
+}
+
+Group gather_group(const Attention *job, int64_t task, const float *live_rows, const Heads *grad, const Heads *result, float **scratch) {
+  const int64_t index = task / job->parts, key_heads = job->k.dims[1];
+  Group group = {(Query *)take(scratch, group_size(job)), index / key_heads, index % key_heads};
+  gather_queries(job, live_rows, grad, task % job->parts ? NULL : result, &group);
+  return group;
+}
+
+void read_queries(const Attention *job, const Group *group, int64_t first, Queries *block) {
+  block->queries = group->queries + first;
+  block->sample = group->sample;
+  block->count = least(BLOCK_ROWS, group->count - first);
+  block->panels = count_ranges(block->count, PANEL);
+  int is_plain = 1;
+  for (int64_t panel = 0, end = 0; panel < block->panels; panel++) {
+    int64_t begin = job->keys;
+    for (int64_t at = panel * PANEL; at < (panel + 1) * PANEL; at++) {
+      const Query query = block->queries[least(at, block->count - 1)]; /* spare lanes repeat the last */
+      const int64_t first_draw = ((group->sample * job->heads + query.head) * job->queries + query.position) * job->keys;
+      begin = least(begin, block->lane_begin[at] = query.begin);
+      end = greatest(end, block->lane_end[at] = query.end);
+      is_plain &= query.is_plain;
+      block->factors[at] = job->factors.data ? *row_in(&job->factors, group->sample, query.head, query.position) : 1;
+      block->first_word[at] = (uint32_t)(first_draw >> 1);
+      block->starts_odd[at] = first_draw & 1;
+      block->mask_rows[at] = query.head * job->mask.strides[1] + query.position * job->mask.strides[2];
+    }
+    /* Whole strips, which also start on an even key, as draws and 16-bit panels come in pairs. */
+    block->begin[panel] = begin / STRIP * STRIP;
+    block->end[panel] = least(round_up(end, STRIP), job->keys);
+  }
+  block->is_plain = is_plain;
+  for (int64_t panel = block->panels - 1; panel > 0; panel--) block->begin[panel - 1] = least(block->begin[panel - 1], block->begin[panel]);
+}
+
+void read_chunk(const Queries *block, int64_t first_key, Chunk *chunk) {
+  chunk->first_key = first_key;
+  chunk->panel_count = chunk->by_queries_count = chunk->by_keys_count = 0;
+  for (int64_t panel = 0; panel < block->panels; panel++) {
+    const int64_t begin = greatest(block->begin[panel], first_key), end = least(block->end[panel], first_key + CHUNK);
+    if (begin >= end) continue;
+    const Area area = chunk->panels[chunk->panel_count++] = (Area){begin, end - begin, panel * PANEL, least(PANEL, block->count - panel * PANEL)};
+    Area *last = chunk->by_queries_count ? &chunk->by_queries[chunk->by_queries_count - 1] : NULL;
+    if (last && last->key == area.key && last->keys == area.keys) last->queries += area.queries;
+    else chunk->by_queries[chunk->by_queries_count++] = area;
+  }
+  /* The areas form a staircase, so those that have a key are neighbours. */
+  const Area *const end = chunk->by_queries + chunk->by_queries_count;
+  int64_t key = first_key;
+  for (const Area *first = chunk->by_queries; first < end; first++)
+    for (key = greatest(key, first->key); key < first->key + first->keys;) {
+      const Area *last = first;
+      while (last + 1 < end && last[1].key <= key) last++;
+      const int64_t stop = least(first->key + first->keys, last + 1 < end ? last[1].key : INT64_MAX);
+      chunk->by_keys[chunk->by_keys_count++] = (Area){key, stop - key, first->query, last->query + last->queries - first->query};
+      key = stop;
+    }
+}
+
+INLINE float hyperbolic_tangent(float x) {
+  const float square = x * x, decayed = exp_of_negative(-2 * fabsf(x));
+  const float series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+  return square < 1.0f / 16 ? series : copysignf((1 - decayed) / (1 + decayed), x);
+}
+
+VECTORIZED static void cap_scores(float *scores, float *slopes, int64_t keys, float scale, float cap) {
+  for (int64_t key = 0; key < keys; key++, scores += SCORES_STRIDE, slopes += PANEL) EACH_LANE {
+    const float curve = hyperbolic_tangent(scores[lane] * scale);
+    scores[lane] = cap * curve;
+    slopes[lane] = 1 - curve * curve;
+  }
+}
+
+VECTORIZED static void add_mask(float *restrict scores, const float *restrict mask, int64_t keys, float scale, float *restrict peaks) {
+  float peak[PANEL];
+  EACH_LANE peak[lane] = peaks[lane];
+  for (int64_t key = 0; key < keys; key++, scores += SCORES_STRIDE, mask += PANEL)
+    EACH_LANE peak[lane] = larger(scores[lane] = scores[lane] * scale + mask[lane], peak[lane]);
+  EACH_LANE peaks[lane] = peak[lane];
+}
+
+VECTORIZED static void hide_outside(float *restrict scores, const Queries *restrict block, Area panel, float scale, float *restrict peaks) {
+  float peak[PANEL];
+  uint32_t offset[PANEL], length[PANEL];
+  EACH_LANE {
+    peak[lane] = peaks[lane];
+    offset[lane] = (uint32_t)panel.key - (uint32_t)block->lane_begin[panel.query + lane];
+    length[lane] = (uint32_t)(block->lane_end[panel.query + lane] - block->lane_begin[panel.query + lane]);
+  }
+  for (uint32_t key = 0; key < panel.keys; key++, scores += SCORES_STRIDE) EACH_LANE {
+    const float score = scores[lane] * scale;
+    peak[lane] = larger(scores[lane] = offset[lane] + key < length[lane] ? score : -INFINITY, peak[lane]);
+  }
+  EACH_LANE peaks[lane] = peak[lane];
+}
+
+void finish_scores(const Attention *job, const Queries *block, Area panel, float *scores, Room *room, float *peaks) {
+  const float scale = job->cap ? 1 : job->scale;
+  if (job->cap) cap_scores(scores, room->slopes, panel.keys, job->scale / job->cap, job->cap);
+  if (block->is_plain) {
+    hide_outside(scores, block, panel, scale, peaks);
+    return;
+  }
+  const Matrix rows = {row_in(&job->mask, block->sample, 0, 0) + panel.key, 1, block->mask_rows + panel.query};
+  transpose((Matrix){room->mask, PANEL}, rows, PANEL, panel.keys);
+  add_mask(scores, room->mask, panel.keys, scale, peaks);
+}
+
+/* A word has the draws of two keys. A row that starts in the middle of one takes a half from each of two. */
+VECTORIZED static void draw_panel(Dropout dropout, const Queries *restrict block, Area panel, float *restrict factors) {
+  uint32_t position[PANEL], word[PANEL], is_odd[PANEL];
+  float kept[PANEL];
+  EACH_LANE {
+    position[lane] = block->first_word[panel.query + lane] + (uint32_t)(panel.key / 2);
+    word[lane] = random_word(dropout, position[lane]);
+    is_odd[lane] = block->starts_odd[panel.query + lane];
+    kept[lane] = dropout.scale * block->factors[panel.query + lane];
+  }
+  for (uint32_t pairs = 1; 2 * pairs < panel.keys + 2; pairs++, factors += 2 * PANEL) EACH_LANE {
+    const uint32_t now = word[lane], next = word[lane] = random_word(dropout, position[lane] + pairs);
+    const uint32_t pair = is_odd[lane] ? now >> 16 | next << 16 : now;
+    const float factor = kept[lane];
+    factors[lane] = (int32_t)(pair & 0xFFFF) < dropout.threshold ? 0 : factor;
+    factors[PANEL + lane] = (int32_t)(pair >> 16) < dropout.threshold ? 0 : factor;
+  }
+}
+
+Lanes weight_factors(const Attention *job, const Queries *block, Area panel, Room *room) {
+  if (!job->drops) return (Lanes){block->factors + panel.query, 0};
+  draw_panel(job->dropout, block, panel, room->factors);
+  return (Lanes){room->factors, PANEL};
+}
+
+VECTORIZED static void scale_rows(Matrix target, Matrix source, int64_t rows, int64_t width, float scale) {
+  for (int64_t row = 0; row < rows; row++) scale_row(row_of(target, row), row_of(source, row), width, scale);
+}
+
+void copy_rows(Matrix target, Matrix source, int64_t rows, int64_t width, float scale) { scale_rows(target, source, rows, width, scale); }
