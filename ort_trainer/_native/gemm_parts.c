@@ -8,8 +8,8 @@
 /* A packed block of the right factor shares the cache with the source of the next, and with the left factor. */
 enum { BLOCK_WORDS = 48 << 10, WIDEST_BLOCK = 512 };
 
-/* A block is longer in the direction in which its source lies, since memory is slow to give short runs. */
-enum { BLOCK_DEPTH = 384, FLIPPED_BLOCK_DEPTH = 768 };
+/* Memory is slow to give short runs. So a block is deep only if its source lies that way, or it is wide all the same. */
+enum { BLOCK_DEPTH = 384, DEEP_BLOCK = 768 };
 
 /* A part keeps so much of the left factor packed. A block of it up to the second size stays in cache by itself. */
 enum { PACKED_LEFT_WORDS = 1 << 19, CACHED_WORDS = 1 << 16 };
@@ -110,7 +110,6 @@ static void plan_fetches(const Work *work, Extent block, Extent group, Extent ne
   }
   if (next.rows) fetch_right(work, block, group, next);
   if (next_group.rows) fetch_left(work, is_last ? next : block, next_group);
-  if (next_group.rows) fetch_like_result(work, job->result.data, next_group);
 }
 
 VECTORIZED static void epilogue_of_rows(const Gemm *job, Matrix part, int64_t rows, int64_t width) {
@@ -223,7 +222,8 @@ int64_t plan_parts(Gemm *job, int64_t threads) {
   const Format format = format_for(job->bfloat16);
   const int64_t rows = largest_part(job->rows, STRIP, job->row_parts), width = largest_part(job->width, PANEL, job->column_parts);
   const int64_t group = rows_at_once(format);
-  job->block_depth = least(greatest(1, job->depth), even_blocks(job->depth, 2 * PANEL, job->flips_right ? FLIPPED_BLOCK_DEPTH : BLOCK_DEPTH));
+  const int64_t deepest = job->flips_right || format == PAIRS ? DEEP_BLOCK : BLOCK_DEPTH;
+  job->block_depth = least(greatest(1, job->depth), even_blocks(job->depth, 2 * PANEL, deepest));
   const int64_t fitting = BLOCK_WORDS / words_for(format, job->block_depth) / TILE_WIDTH * TILE_WIDTH;
   job->block_width = least(width, even_blocks(width, TILE_WIDTH, least(WIDEST_BLOCK, greatest(TILE_WIDTH, fitting))));
   const int keeps_left = packs_left(job) && width > job->block_width;
