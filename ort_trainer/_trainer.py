@@ -22,7 +22,7 @@ from ort_trainer._deploy.source import Source
 from ort_trainer._engine import restoring, snapshot
 from ort_trainer._engine.frontend import Frontend
 from ort_trainer._engine.profiling import profile_step
-from ort_trainer._engine.programs import NothingTrainsError, Programs
+from ort_trainer._engine.programs import Programs
 from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.scaling import Scaling
 from ort_trainer._engine.shard_files import write_shard
@@ -97,7 +97,7 @@ class ORTTrainer:
                 self._weights = ModuleWeights(trained, loss, wrap_optimizer(optim_config), device, settings.for_step)
                 self._frontend = ModuleFrontend(trained, loss, self._desc, self._weights, device, cache)
                 source = ModuleSource(self._frontend)
-            self._programs = Programs(self._frontend, device, self._desc, settings.for_build, cache)
+            self._programs = Programs(self._frontend, self._weights, self._desc, settings.for_build, cache)
             self._state = self._start_state()
         self._exports = Exports(source, self._programs, self._state, settings.must_check_export)
         fingerprint = trained.fingerprint if isinstance(trained, OnnxFile) else None
@@ -161,19 +161,13 @@ class ORTTrainer:
                 if not self._has_warned_of_mean and state.settings().reduction == "mean":
                     self._has_warned_of_mean = warn_of_item_count(batch.call.names, args, kwargs)
                 self._last_call = batch.call
-            self._weights.refresh()
-            self._weights.check_hooks()
-            try:
-                graph, outcome = self._programs.run(batch, True, state.training_conditions())
-            except NothingTrainsError:
-                raise self._weights.nothing_trains() from None
+            graph, outcome = self._programs.step(batch, True, state.training_conditions())
             results = self._frontend.results(graph, outcome.outputs)
             if state.info.fetches:
                 loss = as_tensor(outcome.outputs[graph.loss_index or 0])
                 results = fetched(state.info.fetches, results, loss, self._desc)
-            groups = state.groups_at(state.info.step + 1)
             point_of_no_return()
-            state.commit(outcome, groups)
+            state.commit(outcome)
         except Exception as error:
             state.ranks.abandon(error)
             raise
@@ -183,8 +177,7 @@ class ORTTrainer:
     def eval_step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs one batch as after `model.eval()`, and changes nothing. With no label, returns the outputs alone."""
         batch = self._frontend.read(args, kwargs, training=False)
-        self._weights.refresh()
-        graph, outcome = self._programs.run(batch, False, self._state.evaluation_conditions())
+        graph, outcome = self._programs.step(batch, False, self._state.evaluation_conditions())
         results = self._frontend.results(graph, outcome.outputs)
         self._scoring.note_step(batch, graph, results)
         return results
@@ -196,12 +189,7 @@ class ORTTrainer:
         It takes what `train_step` takes. The update is measured on copies of the weights.
         """
         batch = self._frontend.read(args, kwargs, training=True)
-        self._weights.refresh()
-        self._weights.check_hooks()
-        try:
-            return profile_step(self._programs, self._weights, batch, self._state.training_conditions())
-        except NothingTrainsError:
-            raise self._weights.nothing_trains() from None
+        return profile_step(self._programs, self._weights, batch, self._state.training_conditions())
 
     def fit(
         self,

@@ -14,6 +14,7 @@ from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Conditions, RunError
+from ort_trainer._runtime.tripwire import Tripwire
 
 # Each fact comes with the words for it, by which a message names the one that has changed.
 Facts = tuple[tuple[str, Hashable], ...]
@@ -108,6 +109,12 @@ class Frontend(Protocol):
 
         `outdated` is the latest capture for the same situation and form of batch, if there is one. `check` has the
         conditions of the trial that follows, if one does, so that a run of the model can serve as its reference.
+        """
+
+    def tripwire(self, capture: Capture) -> Tripwire | None:
+        """Returns one that is intact while `situation`, `capture.holds` and the weights all answer as they do now.
+
+        Without one, every step asks them.
         """
 
     def way_out(self) -> str:

@@ -3,6 +3,7 @@
 import abc
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from ort_trainer._compile.update.algorithms import Algorithm, Group
 from ort_trainer._engine.eager import EagerUpdate
 from ort_trainer._engine.partition import Partition
 from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer.optim.config import AdamConfig, LambConfig, _OptimizerConfig
 
 if TYPE_CHECKING:
@@ -47,6 +49,12 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def regrouped(self) -> bool:
         """Tells whether the groups have other weights than at the last `attach`."""
+
+    def group_tripwire(self) -> Tripwire:
+        """Returns one that is intact until the optimizer is `regrouped`."""
+        tripwire = Tripwire()
+        tripwire.add_test(lambda: not self.regrouped())
+        return tripwire
 
     @abc.abstractmethod
     def settings(self) -> Groups:
@@ -83,6 +91,12 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def has_watched_state(self) -> bool:
         """Tells whether the groups and the state's memory are the same as at the last `watch_state`."""
+
+    def update_tripwire(self) -> Tripwire:
+        """Returns one that is intact while `settings` and `has_watched_state` answer as they do now."""
+        tripwire = Tripwire()
+        tripwire.hold_results(operator.call, [self.settings, self.has_watched_state])
+        return tripwire
 
     def mark_stepped(self) -> None:  # noqa: B027 (only a framework's optimizer needs to know)
         """Notes that an update has been applied."""

@@ -24,7 +24,6 @@ _PART = 1 << 24
 
 
 def profile_step(programs: Programs, weights: Weights, batch: Batch, conditions: Conditions) -> Profile:
-    groups = weights.optimizer.settings()
     outcome, records = programs.record(batch, conditions)
     nodes = list(_step_costs(records, programs.frontend.modules()))
     state_bytes = {
@@ -35,7 +34,7 @@ def profile_step(programs: Programs, weights: Weights, batch: Batch, conditions:
     if optimizer.eager is not None:
         return Profile(nodes, state_bytes, [f"{optimizer.name} makes its own update, which is not measured."])
     state_bytes["optimizer"] = 0
-    for members, group in zip(optimizer.members, groups, strict=True):
+    for members, group in zip(optimizer.members, optimizer.settings(), strict=True):
         algorithm = optimizer.algorithm(group)
         for rows in _parts(weights, members, outcome.gradients):
             state_bytes["optimizer"] += len(algorithm.slots) * sum(weight.nbytes for _, weight in rows)

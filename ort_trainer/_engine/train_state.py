@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from ort_trainer._engine.replicas import Replicas
 from ort_trainer._engine.scaling import Scaling
 from ort_trainer._engine.schedule import Schedule
 from ort_trainer._engine.settings import StepSettings
-from ort_trainer._engine.updater import EagerUpdater, Totals, Updater, clipping_for
+from ort_trainer._engine.updater import EagerUpdater, Repetition, Totals, Updater, clipping_for
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Conditions, Outcome
@@ -26,6 +27,20 @@ from ort_trainer._runtime.program import Conditions, Outcome
 # The square of a norm below this is finite in float32, with room to spare for rounding.
 _SAFE_NORM = 1e18
 _NONFINITE_SUM = "The sum of the accumulated gradients is non-finite, so this update is skipped."
+
+
+class _Routine(NamedTuple):
+    """What `commit` has decided for the latest step. It serves the next ones, until anything is different."""
+
+    update: Repetition
+    groups: Groups
+    gradients: Mapping[str, TensorRef]
+    state: Mapping[str, TensorRef]
+
+    def covers(self, outcome: Outcome) -> bool:
+        is_alike = outcome.gradients is self.gradients and outcome.state is self.state
+        is_finite = outcome.gradient_norm < math.inf and outcome.buffers_finite
+        return is_alike and is_finite and self.update.tripwire.is_intact()
 
 
 class TrainState:
@@ -54,6 +69,8 @@ class TrainState:
         self._first_seed = self.seed
         self._rank_key = (self.ranks.rank,) if self.ranks.rank else ()  # sets a rank's draws apart from rank 0's
         self._copied_buffers: tuple[object, object] = None, None  # what `_copy_buffers` was made for
+        self._routine: _Routine | None = None
+        self._rates: list[float | None] = []  # of the latest step that had no routine
 
     @property
     def accumulation_steps(self) -> int:
@@ -90,12 +107,28 @@ class TrainState:
         self.schedule.set_rates(groups, step)
         return groups
 
-    def commit(self, outcome: Outcome, groups: Groups) -> None:
-        """Takes in one micro-batch, and updates the weights if it is the last of its accumulation window.
-
-        First the ranks talk, then come the warnings, which a filter may turn into errors, and only then any change.
-        """
+    def commit(self, outcome: Outcome) -> None:
+        """Takes in one micro-batch, and updates the weights if it is the last of its accumulation window."""
+        routine = self._routine
+        if routine is not None and routine.covers(outcome):
+            self._count_update(routine.update.apply(outcome.gradient_norm), routine.groups)
+            if outcome.buffers:
+                self._keep_buffers(outcome)
+            self.info.step += 1
+            self.evaluations = 0
+            return
+        self._routine = None
         settings = self.settings()
+        groups = self.groups_at(self.info.step + 1)
+        is_whole_window = settings.accumulation_steps == 1 and not self.accumulator.count
+        self._decide_and_commit(outcome, groups, settings)
+        # Rates that the user sets at every step would have each routine thrown away unused.
+        rates, self._rates = self._rates, [group["lr"] for group in groups]
+        if is_whole_window and rates == self._rates:
+            self._routine = self._routine_after(outcome, groups, settings)
+
+    def _decide_and_commit(self, outcome: Outcome, groups: Groups, settings: StepSettings) -> None:
+        """First the ranks talk, then come the warnings, which a filter may turn into errors, and then the changes."""
         replicas = self._replicas
         self.frozen.note_step()
         step = self.info.step + 1
@@ -222,10 +255,7 @@ class TrainState:
                     self.schedule.advance(undo)
                 self.scaling.update(step, True, undo)
                 divisor = _divisor(count * self.ranks.size, self.ranks, settings)
-                info.grad_norm = self._updater.apply(totals, divisor, groups, settings)
-                info.lr = None if groups[0]["lr"] is None else float(groups[0]["lr"])
-                info.all_finite = True
-                info.optimization_step += 1
+                self._count_update(self._updater.apply(totals, divisor, groups, settings), groups)
             else:
                 self._updater.check_state()
                 if totals is not None:
@@ -242,6 +272,26 @@ class TrainState:
                 self._replicas.exchange_shards(totals.gradients)
         if self._replicas is not None:
             self._replicas.end_accumulation()
+
+    def _count_update(self, norm: float, groups: Groups) -> None:
+        info = self.info
+        info.grad_norm = norm
+        info.lr = None if groups[0]["lr"] is None else float(groups[0]["lr"])
+        info.all_finite = True
+        info.optimization_step += 1
+
+    def _routine_after(self, outcome: Outcome, groups: Groups, settings: StepSettings) -> _Routine | None:
+        """Returns None unless the step has been one plain update, with no code of the user's or other ranks in it."""
+        if self._replicas is not None or settings.scheduler is not None or self.scaling.scaler is not None:
+            return None
+        if not self.info.all_finite or outcome.varies or not self.weights.trainable.isdisjoint(outcome.buffers):
+            return None
+        if (update := self._updater.repetition(self.divisor(1), groups, settings)) is None:
+            return None
+        update.tripwire.hold_results(operator.call, [self.settings])
+        update.tripwire.hold_attributes(self.weights, "trainable", "generation")
+        update.tripwire.hold_attributes(self.accumulator, "count")
+        return _Routine(update, groups, outcome.gradients, outcome.state) if self.settings() is settings else None
 
     def _advance_after_update(self) -> None:
         """An optimizer's own step reads the live groups and may write to them, so its scheduler has to come after."""

@@ -1,10 +1,12 @@
 """Applies gradients to the weights and the optimizer's state, in place."""
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -17,6 +19,7 @@ from ort_trainer._engine.optimizer import STEP, Groups, WeightState
 from ort_trainer._engine.settings import StepSettings
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
+from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer._runtime.update import UpdatePrograms
 
 _first = operator.itemgetter(0)
@@ -32,6 +35,13 @@ class Totals:
     # The state that the step has just read, if there was a step. It is a new object whenever a weight has moved.
     read: object = None
     varies: bool = False  # see `Outcome`
+
+
+class Repetition(NamedTuple):
+    """An update with all its decisions made."""
+
+    tripwire: Tripwire  # over all that they depend on
+    apply: Callable[[float], float]  # takes the gradients' norm, and returns what `Updater.apply` does
 
 
 def clipping_for(group: Group, settings: StepSettings) -> Clipping | None:
@@ -87,9 +97,22 @@ class Updater:
             self._drop_plan()
             self.check_state()
             self._plan = _Plan(self._weights, self._programs, totals, groups, algorithms, clips)
-        norm = self._plan.run(totals.norm, divisor, groups, clippings)
+        norm = self._plan.run(divisor, groups, clippings, totals.norm)
         self._optimizer.mark_stepped()
         return norm
+
+    def repetition(self, divisor: int, groups: Groups, settings: StepSettings) -> Repetition | None:
+        """Returns the latest `apply` for further gradients in the same memory, unless the next one has to differ."""
+        plan = self._plan
+        if plan is None or plan.starts_momentum:
+            return None
+        tripwire = self._optimizer.update_tripwire()
+        tripwire.hold_attributes(self, "_plan")
+        tripwire.add_test(plan.has_own_counts)
+        if self._optimizer.settings() != groups or not self._optimizer.has_watched_state():  # as by another thread
+            return None
+        clippings = [clipping_for(group, settings) for group in groups]
+        return Repetition(tripwire, functools.partial(plan.run, divisor, groups, clippings))
 
     def _drop_plan(self) -> None:
         if self._plan is not None:
@@ -144,7 +167,7 @@ class _Plan:
         self._clips = clips or [False] * len(groups)
         self._inputs = totals.gradients, totals.sums and dict(totals.sums), totals.varies, algorithms, clips
         self._read = totals.read
-        self._starts_momentum = False
+        self.starts_momentum = False
         self._updated: list[TensorRef] = []
         self._new_entries: dict[str, WeightState] = {}
         gradients = {**(totals.sums or {}), **totals.gradients}
@@ -162,18 +185,22 @@ class _Plan:
         return self._optimizer.has_watched_state() and self._weights.refs() is self._refs
 
     def serves(self, totals: Totals, algorithms: list[Algorithm], clips: list[bool] | None) -> bool:
-        if self._starts_momentum or (totals.gradients, totals.sums, totals.varies, algorithms, clips) != self._inputs:
+        if self.starts_momentum or (totals.gradients, totals.sums, totals.varies, algorithms, clips) != self._inputs:
             return False
         has_same_read = totals.read is not None and totals.read is self._read  # which spares a look at each weight
         if not (self._optimizer.has_watched_state() if has_same_read else self.has_current_memory()):
             return False
         self._read = totals.read
+        return self.has_own_counts()
+
+    def has_own_counts(self) -> bool:
+        """Tells whether no one else has stepped the optimizer."""
         for subgroup in self._subgroups:
             if operator.countOf(map(_first, subgroup.counters), subgroup.updates) != len(subgroup.counters):
-                return False  # someone else has stepped the optimizer
+                return False
         return True
 
-    def run(self, norm: float | None, divisor: int, groups: Groups, clippings: Sequence[Clipping | None]) -> float:
+    def run(self, divisor: int, groups: Groups, clippings: Sequence[Clipping | None], norm: float | None) -> float:
         """Returns the norm over the divisor. The program measures it if it is None."""
         average_norm = None if norm is None else norm / divisor
         scalars = []
@@ -238,7 +265,7 @@ class _Plan:
         if algorithm.counts_steps:
             return completed, int(completed[STEP].numpy().item())
         has_started = all(slot in state for slot in algorithm.slots)
-        self._starts_momentum |= not has_started
+        self.starts_momentum |= not has_started
         return completed, int(has_started)
 
     def _specify(self, totals: Totals, gradients: Gradients) -> tuple[tuple[TensorRef, ...], UpdateSpec]:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
 from ort_trainer._base.errors import ConfigError, UnknownWeightError
@@ -12,6 +12,7 @@ from ort_trainer._engine.optimizer import Optimizer
 from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
+from ort_trainer._runtime.tripwire import Tripwire
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -58,6 +59,14 @@ class Weights:
             by_option = self.first_names(self._fixed.expand_layers(listed), "The option utils.frozen_weights")
             self.trainable = frozenset(self.optimizer.group_of).difference(self._fixed.frozen, by_model, by_option)
             self._choice = wanted, listed
+
+    def tripwire(self) -> Tripwire:
+        """Returns one that is intact while `refresh` and `check_hooks` would find what they find now."""
+        tripwire = Tripwire(self.optimizer.group_tripwire())
+        tripwire.hold_results(_requires_grad, self._in_optimizer.values())
+        tripwire.hold_attributes(self, "_is_attached", "_choice")
+        tripwire.hold_results(call, [self.settings])
+        return tripwire
 
     def refs(self) -> Mapping[str, TensorRef]:
         """Returns every tensor, under its first name. It is the same object until one of them moves."""

@@ -23,6 +23,11 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define SIMD _Pragma("omp simd")
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
 
 enum { MAX_RANK = 16, LANES = 16, TASK_ELEMENTS = 1 << 15 };
 
@@ -38,7 +43,7 @@ typedef struct {
   const Tensor *operands; /* of a multi-tensor kernel, row after row */
   size_t operand_count;
   int64_t threads;
-  void *context;
+  void *context; /* the runtime's; NULL in RunInPlace */
   void *status;
   void *temporaries;
 } Call;

@@ -54,7 +54,7 @@ float *new_output(Call *call, size_t index, const int64_t *dims, size_t rank) {
   static float nothing;
   void *value = NULL, *data = NULL;
   size_t count = 0;
-  if (call->status || (call->status = api.KernelContext_GetOutputCount(call->context, &count)) || index >= count ||
+  if (call->status || !call->context || (call->status = api.KernelContext_GetOutputCount(call->context, &count)) || index >= count ||
       (call->status = api.KernelContext_GetOutput(call->context, index, dims, rank, &value)) || !value ||
       (call->status = api.GetTensorMutableData(value, &data)))
     return NULL;
@@ -76,8 +76,9 @@ static void run_range(void *opaque, size_t index) {
 void for_ranges(Call *call, int64_t count, int64_t step, void (*body)(void *, int64_t, int64_t), void *arguments) {
   Ranges ranges = {count, step, body, arguments};
   const int64_t tasks = count_ranges(count, step);
-  if (tasks == 1) run_range(&ranges, 0);
-  if (tasks > 1 && !call->status)
+  if (tasks == 1 || !call->context)
+    for (int64_t task = 0; task < tasks; task++) run_range(&ranges, (size_t)task);
+  else if (tasks > 1 && !call->status)
     call->status = api.KernelContext_ParallelFor(call->context, run_range, (size_t)tasks, 0, &ranges);
 }
 
@@ -111,6 +112,10 @@ void *temporary(Call *call, int64_t count, size_t item_size) {
   *block = call->temporaries;
   call->temporaries = block;
   return on_cache_line((char *)(block + 1));
+}
+
+static void free_temporaries(Call *call) {
+  for (void **block; (block = call->temporaries); free(block)) call->temporaries = *block;
 }
 
 /* Both read a tensor's type and shape, and return 0 if they cannot. The second has the runtime allocate a copy. */
@@ -176,7 +181,7 @@ static Status compute(void *opaque, void *context) {
   size_t given_count = 0;
   if ((call.status = api.KernelContext_GetInputCount(context, &given_count))) return call.status;
   const char *problem = node->has_attributes ? read_and_run(node, &call, given_count) : BAD_ATTRIBUTES;
-  for (void **block; (block = call.temporaries); free(block)) call.temporaries = *block;
+  free_temporaries(&call);
   return call.status || !problem ? call.status : api.CreateStatus(STATUS_INVALID_ARGUMENT, problem);
 }
 
@@ -224,13 +229,32 @@ static const Operator common = {
     .first_version = one, .last_version = one,
 };
 
-#ifdef _WIN32
-#define EXPORTED __declspec(dllexport)
-#else
-#define EXPORTED __attribute__((visibility("default")))
-#endif
-
 EXPORTED int MultipliesBfloat16(void) { return processor.has_bfloat16; }
+
+/* Runs a multi-tensor kernel without the runtime, on this thread, with each output in the place of its operand.
+ * `operands` has an address and a size for each. Returns NULL or what is wrong. */
+EXPORTED const char *RunInPlace(const char *kernel, const double *scalars, int scalar_count, const int64_t *operands, int count) {
+  const Entry *entry = entries + sizeof entries / sizeof *entries - 1;
+  while (entry > entries && strcmp(entry->name, kernel)) entry--;
+  if (strcmp(entry->name, kernel) || !entry->signature.has_rows || scalar_count < 0 || count < 0) return BAD_ATTRIBUTES;
+  Call call = {.operand_count = (size_t)count, .threads = 1};
+  Tensor *tensors = temporary(&call, count, sizeof *tensors);
+  Tensor rounded = {temporary(&call, scalar_count, sizeof(float)), scalar_count};
+  const char *problem = NO_MEMORY;
+  if (tensors && rounded.data) {
+    for (int index = 0; index < scalar_count; index++) ((float *)rounded.data)[index] = (float)scalars[index];
+    for (int index = 0; index < count; index++) { /* these kernels read no shapes */
+      tensors[index].data = (void *)(intptr_t)operands[2 * index];
+      tensors[index].size = operands[2 * index + 1];
+    }
+    Arguments arguments;
+    if (entry->signature.input_count) *(const Tensor **)((char *)&arguments + entry->signature.fields[0].offset) = &rounded;
+    call.operands = tensors;
+    problem = entry->run(&call, &arguments);
+  }
+  free_temporaries(&call);
+  return problem;
+}
 
 /* Every runtime has version 1 of the table, and that begins with CreateStatus. */
 static Status runtime_too_old(const ApiBase *base) {

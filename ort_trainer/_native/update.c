@@ -58,8 +58,11 @@ static const char *gather_rows(Call *call, MultiTensor *job) {
       if (operands[operand].size != operands[0].size) return BAD_SHAPES;
       row->in[operand] = operands[operand].data;
     }
-    for (size_t operand = 0; operand < layout->operands; operand++)
-      if (layout->written >> operand & 1 && !(row->out[operand] = output_like(call, output++, &operands[operand]))) return NO_MEMORY;
+    for (size_t operand = 0; operand < layout->operands; operand++) {
+      if (!(layout->written >> operand & 1)) continue;
+      if (!call->context) row->out[operand] = operands[operand].data;
+      else if (!(row->out[operand] = output_like(call, output++, &operands[operand]))) return NO_MEMORY;
+    }
   }
   return NULL;
 }

@@ -88,6 +88,9 @@ class FileFrontend:
         for loss in self.loss.captures(example, training, None if outdated is None else outdated.live):
             yield FileCapture(self, specialized, loss, training)
 
+    def tripwire(self, capture: Capture) -> None:
+        """A file does not change, so there is little to ask."""
+
     def way_out(self) -> str:
         return ""
 

@@ -101,7 +101,7 @@ class BatchReader:
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> tuple[Call, list[Tensor]]:
         if not kwargs and set(map(type, args)) == _ONLY_TENSORS and all(map(is_bindable, args)):
             form = self._forms.get((training, len(args))) or self._learn(len(args), training)
-            return form.call, [args[index] for index in form.order]
+            return form.call, list(map(args.__getitem__, form.order))
         call, tensors = self.split(args, kwargs, training)
         if requiring := _requiring_gradients(tensors):
             call = self._calls.setdefault((call, requiring), replace(call, requiring_gradients=requiring))

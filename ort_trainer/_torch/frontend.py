@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.program import Conditions, RunError
 from ort_trainer._runtime.step_cache import StepCache
+from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer._torch.batches import BatchReader
 from ort_trainer._torch.build_warnings import BuildWarnings
 from ort_trainer._torch.capture.ablation import Ablation
@@ -103,6 +105,13 @@ class ModuleFrontend:
                 continue
             captured.numbers_tried = changed, varying
             yield captured
+
+    def tripwire(self, capture: Capture) -> Tripwire:
+        assert isinstance(capture, ModuleCapture)
+        weights = self.weights
+        tripwire = Tripwire(weights.tripwire(), weights.module_state.mode_tripwire(), capture.tripwire())
+        tripwire.hold_results(operator.call, [torch.get_default_dtype])
+        return tripwire
 
     def way_out(self) -> str:
         return USE_THE_BACKEND
@@ -242,6 +251,9 @@ class ModuleCapture:
         if self._frontend.weights.tensors is not self._watch.weights:
             self._follow_weights()
         return self._watch.holds()
+
+    def tripwire(self) -> Tripwire:
+        return self._watch.tripwire()
 
     def review(self) -> bool:
         return self._watch.review()

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ort_trainer._base.errors import UnsupportedModelError
+from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel
 from ort_trainer._torch.capture.module_state import ModuleState
@@ -15,7 +16,7 @@ from ort_trainer._torch.mode_watch import ModeWatch
 from ort_trainer._torch.tensors import state_ref
 from ort_trainer._torch.watch.baseline import Baseline
 from ort_trainer._torch.watch.places import Path, Place, listed
-from ort_trainer._torch.watch.tripwires import StorageTripwire
+from ort_trainer._torch.watch.tripwires import storage_tripwire
 from ort_trainer._torch.watch.values import CONTAINERS, is_number, is_number_type, is_plain, plain_summary
 from ort_trainer._torch.watch.walk import Walk, is_argument, is_hook_table
 
@@ -68,7 +69,7 @@ class ModelWatch:
 
     def follow_tensors(self) -> bool:
         """Renews `refs` if a tensor has moved. Returns False if one has another shape or type than at the capture."""
-        if self._needs_binding or self._storage.moved() or self._storage.reshaped():
+        if self._needs_binding or not self._storage.is_intact():
             if self._current_tensor_types() != self._tensor_types:
                 return False
             self._bind_tensors()
@@ -80,9 +81,18 @@ class ModelWatch:
             return False
         if self._requires_grad_read and not self._requires_grad_is_same():
             return False
-        if self._tape is not None and not self._tape.replay(self._baseline.numbers()):
-            return False
-        return self.follow_tensors()
+        return self._feed_numbers() and self.follow_tensors()
+
+    def tripwire(self) -> Tripwire:
+        """Returns one that does the work of `holds`, for as long as the modes and the tensors stay as they are now."""
+        tripwire = Tripwire(self._baseline.tripwire, self._storage)
+        tripwire.hold_attributes(self, "weights", "refs")
+        tripwire.hold_attributes(self._baseline, "tripwire")
+        if self._requires_grad_read:
+            tripwire.add_test(self._requires_grad_is_same)
+        if self._tape is not None:
+            tripwire.add_test(self._feed_numbers)
+        return tripwire
 
     def review(self) -> bool:
         """Tells whether every place holds something that acts the same. Binds the tensors that have been replaced."""
@@ -156,6 +166,9 @@ class ModelWatch:
         numbers = [place for place in filter(None, self._differences.values()) if is_number(place.value)]
         return [place.path for place in numbers if is_number_type(self._baseline.type_before(place.path))]
 
+    def _feed_numbers(self) -> bool:
+        return self._tape is None or self._tape.replay(self._baseline.numbers())
+
     def _name_of(self, module: nn.Module) -> str:
         path = self.functional.module_state.modules[module]
         return f"module {path!r}" if path else "the model"
@@ -168,7 +181,7 @@ class ModelWatch:
 
     def _bind_tensors(self) -> None:
         state = self.functional.state
-        self._storage = StorageTripwire(state.values())
+        self._storage = storage_tripwire(state.values())
         self.refs = {name: state_ref(tensor) for name, tensor in state.items()}
         self._needs_binding = False
 

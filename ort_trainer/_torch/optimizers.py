@@ -23,11 +23,12 @@ from ort_trainer._engine.optimizer import (
     plain_sgd,
 )
 from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer._torch.compat import mark_stepped, step_hooks
 from ort_trainer._torch.eager.scope import package_of
 from ort_trainer._torch.eager.update import TorchEagerUpdate, rate_of
 from ort_trainer._torch.tensors import as_ref, as_tensor, complex_like, state_ref
-from ort_trainer._torch.watch.tripwires import ContentsTripwire, StorageTripwire, make_contiguous
+from ort_trainer._torch.watch.tripwires import address_tripwire, make_contiguous
 from ort_trainer.optim.config import AdamConfig, LambConfig, SGDConfig
 
 _logger = logging.getLogger("ort_trainer")
@@ -149,13 +150,18 @@ class TorchOptimizer(Optimizer):
         if self._place.type == "cuda" and self.eager is None and _return_counters not in step_hooks(self._optimizer):
             self._optimizer.register_step_pre_hook(_return_counters)
         self._states = self._optimizer.state if self.eager is None else {}
-        self._state_tripwires: tuple[ContentsTripwire, StorageTripwire] | None = None
-        self._lists = list(map(_params, self._groups))
-        self._group_tripwire = ContentsTripwire([self._groups, *self._lists])
+        self._state_tripwire: Tripwire | None = None
+        lists = list(map(_params, self._groups))
+        self._group_tripwire = Tripwire()
+        self._group_tripwire.hold_contents([self._groups, *lists])
+        for group in self._groups:
+            self._group_tripwire.expect_item(group, "params", _params(group))
+        if self.eager is None:
+            self._group_tripwire.hold_attributes(self._optimizer, "param_groups", "state")
         self.tensors: dict[str, Tensor] = {}
         self.members = []
         self.group_of = {}
-        for index, tensors in enumerate(self._lists):
+        for index, tensors in enumerate(lists):
             # A weight outside the model, such as a temperature that loss_fn closes over, is named by its place.
             named = {
                 weights.name_of(tensor) or f"param_groups.{index}.{position}": tensor
@@ -178,15 +184,12 @@ class TorchOptimizer(Optimizer):
             self.eager.move_state()
 
     def regrouped(self) -> bool:
-        optimizer = self._optimizer
         if self.eager is not None:  # a wrapper may make its list of groups anew each time
-            return _weight_ids(optimizer.param_groups) != self._weight_ids
-        return (
-            optimizer.param_groups is not self._groups
-            or optimizer.state is not self._states
-            or self._group_tripwire.changed()
-            or not all(map(operator.is_, map(_params, self._groups), self._lists))
-        )
+            return _weight_ids(self._optimizer.param_groups) != self._weight_ids
+        return not self._group_tripwire.is_intact()
+
+    def group_tripwire(self) -> Tripwire:
+        return self._group_tripwire if self.eager is None else super().group_tripwire()
 
     def settings(self) -> Groups:
         if self.eager is not None:
@@ -230,13 +233,20 @@ class TorchOptimizer(Optimizer):
     def watch_state(self) -> None:
         entries = list(self._states.values())
         slots = [x for entry in entries for key, x in entry.items() if key != STEP and isinstance(x, Tensor)]
-        self._state_tripwires = ContentsTripwire([self._states, *entries]), StorageTripwire(slots)
+        self._state_tripwire = address_tripwire(slots)
+        self._state_tripwire.hold_contents([self._states, *entries])
 
     def has_watched_state(self) -> bool:
-        if self._state_tripwires is None:
-            return False
-        contents, storage = self._state_tripwires
-        return not (contents.changed() or storage.moved())
+        return self._state_tripwire is not None and self._state_tripwire.is_intact()
+
+    def update_tripwire(self) -> Tripwire:
+        if self._state_tripwire is None or any(isinstance(group["lr"], Tensor) for group in self._groups):
+            return super().update_tripwire()
+        tripwire = Tripwire(self._state_tripwire)
+        tripwire.hold_attributes(self, "_state_tripwire")
+        tripwire.hold_contents(self._groups)
+        tripwire.hold_results(step_hooks, [self._optimizer])
+        return tripwire
 
     def mark_stepped(self) -> None:
         for layer in self._layers:  # a scheduler may have been made from any of them

@@ -18,13 +18,14 @@ from ort_trainer._graph.passes import refuse
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.session import require_bindable
+from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer._torch import on_cpu
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.compat import accumulation_hooks, gradient_hooks, is_flat_parameter, write_count
 from ort_trainer._torch.optimizers import TorchOptimizer
 from ort_trainer._torch.spilling import spilled_activations
 from ort_trainer._torch.tensors import as_real, state_ref
-from ort_trainer._torch.watch.tripwires import StorageTripwire
+from ort_trainer._torch.watch.tripwires import storage_tripwire
 
 _TRAINED_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
 
@@ -65,10 +66,17 @@ class ModuleWeights(Weights):
             self._is_attached = False
         super().refresh()
 
+    def tripwire(self) -> Tripwire:
+        tripwire = Tripwire(super().tripwire(), self.module_state.tripwire)
+        for hooks_of in (gradient_hooks, accumulation_hooks):
+            tripwire.hold_results(hooks_of, self._in_optimizer.values())
+            tripwire.hold_lengths(hooks for hooks in map(hooks_of, self._in_optimizer.values()) if hooks is not None)
+        return tripwire
+
     def refs(self) -> Mapping[str, TensorRef]:
-        if self._storage is None or self._storage.moved() or self._storage.reshaped():
+        if self._storage is None or not self._storage.is_intact():
             with torch.inference_mode(False):
-                self._storage: StorageTripwire | None = StorageTripwire(self.tensors.values())
+                self._storage: Tripwire | None = storage_tripwire(self.tensors.values())
                 own = {name: state_ref(tensor) for name, tensor in self.tensors.items()}
             self._refs = {**self._fixed.refs, **own}
         return self._refs

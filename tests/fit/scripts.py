@@ -38,7 +38,7 @@ def train(folder, pipe, workers=0, pause=None, seed=0):
     run_folder.RunFolder._prune = before(run_folder.RunFolder._prune, lambda _: f"pruning at {info.step}")
     trainer = restart(accumulation=2, seed=seed)
     info = trainer.train_step_info
-    trainer._programs.run = before(trainer._programs.run, lambda *_: f"computing {info.step + 1}")
+    trainer._programs.step = before(trainer._programs.step, lambda *_: f"computing {info.step + 1}")
     trainer._state.commit = before(trainer._state.commit, lambda *_: f"inside {info.step + 1}")
     try:
         trainer.fit(

@@ -1,5 +1,7 @@
 """The update's kernels against their standard forms, and its stages in one run against the same in three."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,8 @@ from ort_trainer._compile.update.in_place import UpdateGroup, UpdateSpec
 from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import CpuDevice
-from ort_trainer._runtime.update import UpdatePrograms
+from ort_trainer._runtime.direct_update import DirectUpdate
+from ort_trainer._runtime.update import UpdateProgram, UpdatePrograms
 from tests.native.graphs import normal
 
 SIZES = 1, 17, 70001, 3
@@ -81,3 +84,15 @@ def test_one_run_gives_the_bits_of_three(algorithm, limit):
     )
     assert fused_norm == norm
     assert values_of(fused).tobytes() == values_of(apart).tobytes()
+
+
+@each_algorithm
+def test_a_direct_call_gives_the_bits_of_a_run(algorithm):
+    device = CpuDevice(Target(threads=2, native=True))
+    results = []
+    for new_program in (DirectUpdate, functools.partial(UpdateProgram, device)):
+        tensors, rows = operands_for(algorithm)
+        spec = UpdateSpec(tuple(tensor.shape for tensor in tensors), groups=(UpdateGroup(algorithm, rows),))
+        new_program(spec).run(tensors, [algorithm.all_scalars(GROUP, 3, 0.5)])
+        results.append(values_of(tensors).tobytes())
+    assert results[0] == results[1] != values_of(operands_for(algorithm)[0]).tobytes()

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._base.profile import ROOT, Module
+from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer._torch import compat
-from ort_trainer._torch.watch.tripwires import ContentsTripwire
 
 _training = attrgetter("training")
 _TABLES = compat.TENSOR_AND_MODULE_TABLES + compat.BACKWARD_HOOK_TABLES
@@ -42,10 +42,17 @@ class ModuleState:
             self._add_tree(loss_fn, self._free_prefix(loss_fn, {*taken, *self.saved, *self.tensors}), saved=False)
         self._loss_modules = list(self.modules)[len(self._model_modules) :]
         tables = [getattr(module, name) for module in self.modules for name in _TABLES]
-        self._tripwire = ContentsTripwire([*tables, *compat.GLOBAL_BACKWARD_HOOKS])
+        self.tripwire = Tripwire()
+        self.tripwire.hold_contents([*tables, *compat.GLOBAL_BACKWARD_HOOKS])
 
     def changed(self) -> bool:
-        return self._tripwire.changed()
+        return not self.tripwire.is_intact()
+
+    def mode_tripwire(self) -> Tripwire:
+        """Returns one for the modes as they are now."""
+        tripwire = Tripwire()
+        tripwire.hold_results(_training, self.modules)
+        return tripwire
 
     def structure(self) -> Hashable:
         """Returns a key that is equal for two of these which differ only in the tensor under each name."""

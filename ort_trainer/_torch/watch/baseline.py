@@ -9,7 +9,7 @@ from torch import Tensor
 from ort_trainer._base.nesting import Opaque
 from ort_trainer._torch.watch.places import MISSING, Path, Place
 from ort_trainer._torch.watch.reads import Reads
-from ort_trainer._torch.watch.tripwires import PlacesTripwire
+from ort_trainer._torch.watch.tripwires import places_tripwire
 from ort_trainer._torch.watch.values import is_number, tensor_summary
 from ort_trainer._torch.watch.walk import Roots, Walk
 
@@ -45,7 +45,7 @@ class Baseline:
         self._summaries = self._summarize(walk)
         self.varying_places = [places.get(path) for path in self._varying]
         unbound = [place.value for place in places.values() if self._is_unbound_tensor(place)]
-        self.tripwire = PlacesTripwire(walk, self._varying, self._ignored, unbound)
+        self.tripwire = places_tripwire(walk, self._varying, self._ignored, unbound)
 
     def numbers(self) -> list[Any]:
         """Reads the varying places again. That is right only while the tripwire is intact."""
