@@ -96,7 +96,8 @@ def measure(case: str, check: bool, explain: bool) -> Timing:
         torch.autograd.grad(forward(*inputs), wanted, cotangent, allow_unused=True)
 
     contenders = ORTModule(model, options), model
-    timing = Timing(*milliseconds(*(functools.partial(both_passes, forward) for forward in contenders), seconds=0.06))
+    ours, theirs = milliseconds(*(functools.partial(both_passes, forward) for forward in contenders), seconds=0.06)
+    timing = Timing(ours, theirs)
     if timing.passes or not explain:
         return timing
     trainer = ORTTrainer(WithLoss(model, inputs), optim_config=optim.SGDConfig(), options=options)
