@@ -480,6 +480,11 @@ row(
     *(normal(2, 3, 2, 2), normal(2, 2, 5, 4)),
 )
 row(
+    f"{DOMAIN}.AveragePoolGrad{WINDOW.replace('group=1', 'count_include_pad=0')}(a, b)",
+    lambda grad, _: F.pad(F.interpolate(grad, scale_factor=2), (0, 0, 0, 1)) / 4,
+    *(normal(2, 3, 2, 2), ints(2, 3, 5, 4)),
+)
+row(
     f"t = Cast<to=1>(b) u = Cast<to=1>(c) y = {DOMAIN}.MaxPoolGrad{WINDOW.replace('group=1', 'ceil_mode=0')}(a, t, u)",
     lambda grad, x, y: _max_pool_grad(grad, x.float(), y),
     *(normal(1, 1, 2, 2), torch.arange(16).view(1, 1, 4, 4), ints([[[5, 7], [13, 15]]])),

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ort_trainer._compile.autodiff import RULES, pull_back
 from ort_trainer._compile.autodiff.normalization import standardized
 from ort_trainer._compile.autodiff.rules import Gradients, Rule, unbroadcast
-from ort_trainer._compile.lowering import convolution, elementwise, indexing, losses, normalization
+from ort_trainer._compile.lowering import average_pool, convolution, elementwise, indexing, losses, normalization
 from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, dataflow, operands, passes, traits
 from ort_trainer._graph.builder import Builder
 
@@ -26,7 +26,7 @@ _EXPANSIONS = {
 # For a file, the standard forms of all that a backward pass may have left.
 STANDARD_FORMS = {
     op_type: rewrite
-    for family in (convolution, elementwise, indexing, normalization)
+    for family in (average_pool, convolution, elementwise, indexing, normalization)
     for op_type, rewrite in family.RULES.items()
     if op_type.endswith("Grad") or op_type == "WithZeroSlope"
 } | elementwise.EXACT_MASKS

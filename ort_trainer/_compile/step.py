@@ -11,6 +11,8 @@ from ort_trainer._compile.autodiff.registration import with_user_rules
 from ort_trainer._compile.cut import cut_off_backward
 from ort_trainer._compile.folding import fold_sizes
 from ort_trainer._compile.fusions import fuse
+from ort_trainer._compile.fusions.channel_maps import fuse_channel_maps
+from ort_trainer._compile.fusions.padding import fold_padding
 from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
 from ort_trainer._compile.inner_gradients import add_inner_gradients
 from ort_trainer._compile.lowering import lower
@@ -92,6 +94,13 @@ def _feed_noise(step: StepGraph, request: _Request) -> None:
 def _add_inner_gradients(step: StepGraph, request: _Request) -> None:
     """Adds a backward pass for each call of `autograd.grad` in the forward."""
     add_inner_gradients(step.model)
+
+
+def _fuse_for_kernels(step: StepGraph, request: _Request) -> None:
+    """Folds padding into its readers, and joins normalizations with their activations, if the target has kernels."""
+    if request.target.native:
+        fold_padding(step.model)
+        fuse_channel_maps(step.model)
 
 
 def _fuse(step: StepGraph, request: _Request) -> None:
@@ -187,6 +196,7 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "guard_indices": _guard_indices,
     "feed_noise": _feed_noise,
     "add_inner_gradients": _add_inner_gradients,
+    "fuse_for_kernels": _fuse_for_kernels,
     "fuse": _fuse,
     "expand": _expand,
     "report_reach": _report_reach,

@@ -39,6 +39,15 @@ def view_of(value: ir.Value) -> View:
     return View(operands(node)[0], tuple(attribute(node, "perm", axes[::-1])))
 
 
+def channels_last_order(rank: int) -> list[int]:
+    """Returns the transpose that moves axis 1 to the end."""
+    return [0, *range(2, rank), 1]
+
+
+def channels_first_order(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
 def has_shape_of(value: ir.Value, other: ir.Value) -> bool:
     return value.shape is not None and value.shape == other.shape
 

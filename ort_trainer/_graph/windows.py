@@ -52,6 +52,11 @@ class Window:
         """Whether the windows lie side by side from the first element on."""
         return self.kernel == self.strides == self.extents and not any(self.pads)
 
+    def along(self, index: int) -> Self:
+        """Returns the window of one spatial axis."""
+        pads = self.pads[index :: self.rank]
+        return type(self)([self.kernel[index]], [self.strides[index]], [self.dilations[index]], pads)
+
     @property
     def attributes(self) -> dict[str, Any]:
         return {"kernel_shape": self.kernel, "strides": self.strides, "dilations": self.dilations, "pads": self.pads}

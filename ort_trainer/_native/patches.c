@@ -1,164 +1,178 @@
+/* Plans the taps of a pass, and moves pixels and weights between its tensors and a task's own memory. */
 #include "patches.h"
 
-enum { BOX_POSITIONS = 1024, FEWEST_BOX_POSITIONS = 96, STAGED_FLOATS = 1 << 17 };
-
-/* Every combination of four indices below count[0] to count[3], the last one changing fastest. */
-#define FOR_INDICES(i, count)                          \
-  for (int64_t i[AXES] = {0}; i[0] < (count)[0]; i[0]++) \
-    for (i[1] = 0; i[1] < (count)[1]; i[1]++)          \
-      for (i[2] = 0; i[2] < (count)[2]; i[2]++)        \
-        for (i[3] = 0; i[3] < (count)[3]; i[3]++)
-
-/* Each element of the target reads the source's element in the same place. */
-static Patches plain_patches(const Images *source, const Images *target) {
-  Patches patches = {.source_plane = source->plane, .target_plane = target->plane};
-  int64_t source_stride = 1, target_stride = 1;
-  for (int index = AXES; index-- > 0;) {
-    Axis *axis = &patches.axes[index];
-    *axis = (Axis){.step = 1, .taps = 1, .gap = 1, .tap_step = 1, .target_step = 1};
-    axis->positions = index ? target->sizes[index - 1] : target->batch;
-    axis->source_size = index ? source->sizes[index - 1] : source->batch;
-    axis->source_stride = source_stride * (index ? 1 : source->channels);
-    axis->target_stride = target_stride * (index ? 1 : target->channels);
-    source_stride *= axis->source_size;
-    target_stride *= axis->positions;
+/* Lists the taps that lead to one phase. An adjoint goes through the kernel backwards, so that the shifts rise. */
+static void list_taps(const Pass *pass, const Window *window, Phase *phase, int axis, Tap tap) {
+  if (axis == SPATIAL) {
+    phase->taps[phase->tap_count++] = tap;
+    return;
   }
-  return patches;
+  const int64_t size = window->kernel[axis], stride = window->strides[axis], outer = tap.element * size;
+  for (int64_t turn = 0; turn < size; turn++) {
+    const int64_t element = pass->is_adjoint ? size - 1 - turn : turn;
+    const int64_t reach = element * window->dilations[axis] - window->pads_before[axis], back = phase->remainders[axis] - reach;
+    if (pass->is_adjoint && back % stride) continue;
+    tap.shifts[axis] = pass->is_adjoint ? back / stride : reach;
+    tap.element = outer + element;
+    list_taps(pass, window, phase, axis + 1, tap);
+  }
 }
 
-Patches forward_patches(const Window *window, const Images *source, const Images *target) {
-  Patches patches = plain_patches(source, target);
-  for (int index = 0; index < SPATIAL; index++) {
-    Axis *axis = &patches.axes[1 + index];
-    axis->step = window->strides[index];
-    axis->first = -window->pads_before[index];
-    axis->taps = window->kernel[index];
-    axis->gap = window->dilations[index];
+static int plan_phases(Call *call, Pass *pass, const Window *window) {
+  pass->is_pointwise = pass->phase_count = 1;
+  for (int axis = 0; axis < SPATIAL; axis++) {
+    pass->is_pointwise &= window->kernel[axis] == 1 && window->strides[axis] == 1 && !window->pads_before[axis] &&
+                          pass->from.sizes[axis] == pass->to.sizes[axis];
+    pass->phase_count *= pass->phase_counts[axis] = least(pass->target_steps[axis], pass->to.sizes[axis]);
   }
-  return patches;
-}
-
-Patches adjoint_patches(const Window *window, const Images *source, const Images *target, const int64_t *remainders) {
-  Patches patches = plain_patches(source, target);
-  for (int index = 0; index < SPATIAL; index++) {
-    Axis *axis = &patches.axes[1 + index];
-    const int64_t stride = axis->target_step = window->strides[index];
-    axis->first_target = remainders[index];
-    axis->positions = greatest(0, count_ranges(axis->positions - remainders[index], stride));
-    axis->taps = 0;
-    /* The kernel elements that reach these targets are evenly spaced. The last of them reads furthest back. */
-    for (int64_t tap = window->kernel[index]; tap-- > 0;) {
-      const int64_t distance = remainders[index] + window->pads_before[index] - tap * window->dilations[index];
-      if (distance % stride) continue;
-      if (axis->taps == 0) axis->first = distance / stride, axis->first_tap = tap;
-      if (axis->taps++ == 1) axis->gap = distance / stride - axis->first, axis->tap_step = tap - axis->first_tap;
+  if (pass->is_pointwise) /* one long line */
+    for (int axis = 0; axis < SPATIAL; axis++) pass->from.sizes[axis] = pass->to.sizes[axis] = axis == SPATIAL - 1 ? pass->to.plane : 1;
+  Tap *taps = temporary(call, pass->elements, sizeof(Tap));
+  if (!taps || !(pass->phases = temporary(call, pass->phase_count, sizeof(Phase)))) return 0;
+  for (int64_t index = 0; index < pass->phase_count; index++) {
+    Phase *phase = &pass->phases[index];
+    *phase = (Phase){.positions = pass->to.batch, .taps = taps};
+    for (int64_t axis = SPATIAL - 1, rest = index; axis >= 0; rest /= pass->phase_counts[axis--]) {
+      phase->remainders[axis] = rest % pass->phase_counts[axis];
+      phase->positions *= phase->counts[axis] = count_ranges(pass->to.sizes[axis] - phase->remainders[axis], pass->target_steps[axis]);
     }
+    list_taps(pass, window, phase, 0, (Tap){{0}});
+    taps += phase->tap_count;
   }
-  return patches;
+  return 1;
 }
 
-INLINE int64_t span(const Axis *axis, int64_t positions) {
-  return (positions - 1) * axis->step + greatest(axis->taps - 1, 0) * axis->gap + 1;
+int plan_forward(Call *call, Pass *pass, const Window *window) {
+  for (int axis = 0; axis < SPATIAL; axis++) pass->steps[axis] = window->strides[axis], pass->target_steps[axis] = 1;
+  return plan_phases(call, pass, window);
 }
 
-static void cut_boxes(Patches *patches, int64_t budget) {
-  int64_t staged = 1;
-  patches->box_positions = patches->boxes = 1;
-  for (Axis *axis = patches->axes + AXES; axis-- > patches->axes;) {
-    const int64_t pieces = count_ranges(axis->positions, budget);
-    axis->box = count_ranges(axis->positions, pieces);
-    axis->staged_stride = staged;
-    budget = pieces > 1 ? 1 : budget / axis->box;
-    staged *= span(axis, axis->box);
-    patches->box_positions *= axis->box;
-    patches->boxes *= count_ranges(axis->positions, axis->box);
-  }
-  patches->staged_plane = skewed(staged);
+int plan_adjoint(Call *call, Pass *pass, const Window *window) {
+  pass->is_adjoint = 1;
+  for (int axis = 0; axis < SPATIAL; axis++) pass->steps[axis] = 1, pass->target_steps[axis] = window->strides[axis];
+  return plan_phases(call, pass, window);
 }
 
-void plan_boxes(Patches *patches, int64_t wanted, int64_t channels) {
-  patches->taps = patches->positions = 1;
-  for (int index = 0; index < AXES; index++) {
-    patches->taps *= patches->axes[index].taps;
-    patches->positions *= patches->axes[index].positions;
-  }
-  if (!patches->positions) return;
-  int64_t budget = least(BOX_POSITIONS, count_ranges(patches->positions, wanted));
-  do cut_boxes(patches, budget);
-  while (patches->staged_plane * channels > STAGED_FLOATS && (budget /= 2) >= FEWEST_BOX_POSITIONS);
-}
-
-void list_taps(const Patches *patches, int64_t channels, int64_t *offsets) {
-  const Axis *axes = patches->axes;
-  const int64_t counts[AXES] = {channels, axes[1].taps, axes[2].taps, axes[3].taps};
-  FOR_INDICES(i, counts) {
-    *offsets = i[0] * patches->staged_plane;
-    for (int index = 1; index < AXES; index++) *offsets += i[index] * axes[index].gap * axes[index].staged_stride;
-    offsets++;
-  }
-}
-
-void list_kernel_elements(const Patches *patches, const Window *window, int64_t *elements) {
-  const Axis *axes = patches->axes;
-  const int64_t counts[AXES] = {1, axes[1].taps, axes[2].taps, axes[3].taps};
-  FOR_INDICES(i, counts) {
-    *elements = 0;
-    for (int index = 1; index < AXES; index++)
-      *elements = *elements * window->kernel[index - 1] + axes[index].first_tap + i[index] * axes[index].tap_step;
-    elements++;
-  }
-}
-
-void locate_box(const Patches *patches, int64_t index, Box *box) {
-  int64_t origin = 0, source_steps[AXES], target_steps[AXES], positions = 0;
-  for (int at = AXES; at-- > 0;) {
-    const Axis *axis = &patches->axes[at];
-    const int64_t pieces = count_ranges(axis->positions, axis->box);
-    box->begin[at] = index % pieces * axis->box;
-    box->count[at] = least(axis->box, axis->positions - box->begin[at]);
-    index /= pieces;
-    origin += (axis->first_target + box->begin[at] * axis->target_step) * axis->target_stride;
-    source_steps[at] = axis->step * axis->staged_stride;
-    target_steps[at] = axis->target_step * axis->target_stride;
-  }
-  const int64_t lines[AXES] = {1, box->count[0], box->count[1], box->count[2]}, width = box->count[3];
-  FOR_INDICES(i, lines) {
-    const int64_t source = i[1] * source_steps[0] + i[2] * source_steps[1] + i[3] * source_steps[2];
-    const int64_t target = i[1] * target_steps[0] + i[2] * target_steps[1] + i[3] * target_steps[2];
-    for (int64_t j = 0; j < width; j++) {
-      box->sources[positions + j] = source + j * source_steps[3];
-      box->targets[positions + j] = origin + target + j * target_steps[3];
-    }
-    positions += width;
-  }
-  box->positions = positions;
-}
-
-VECTORIZED static void stage_lines(const Patches *patches, const Box *box, const float *source, int64_t channels, float *staged) {
-  const Axis *axes = patches->axes;
-  int64_t inside[AXES], from = 0, to = 0;
-  int has_padding = 0, is_outside = 0;
-  for (int at = 0; at < AXES; at++) {
-    const int64_t first = axes[at].first + box->begin[at] * axes[at].step, size = span(&axes[at], box->count[at]);
-    inside[at] = least(first + size, axes[at].source_size) - greatest(first, 0);
-    from += greatest(first, 0) * axes[at].source_stride;
-    to += greatest(-first, 0) * axes[at].staged_stride;
-    has_padding |= inside[at] < size;
-    is_outside |= inside[at] < 1;
-  }
-  const int64_t lines[AXES] = {1, inside[0], inside[1], 1}, from_step = axes[2].source_stride, to_step = axes[2].staged_stride;
-  for (int64_t channel = 0; channel < channels; channel++, from += patches->source_plane, staged += patches->staged_plane) {
-    if (has_padding) memset(staged, 0, (size_t)patches->staged_plane * sizeof(float));
-    if (is_outside) continue;
-    prefetch_run(source + from + patches->source_plane, inside[2] * from_step);
-    FOR_INDICES(i, lines) {
-      const float *line = source + from + i[1] * axes[0].source_stride + i[2] * axes[1].source_stride;
-      float *copy = staged + to + i[1] * axes[0].staged_stride + i[2] * axes[1].staged_stride;
-      for (int64_t row = 0; row < inside[2]; row++) copy_line(copy + row * to_step, line + row * from_step, inside[3]);
+VECTORIZED static void clear_pixels(float *to, int64_t stride, int64_t count, int64_t width) {
+  for (; count > 0; count--, to += stride) {
+    if (width < LANES) {
+      for (int i = 0; i < LANES; i++)
+        if (i < width) to[i] = 0;
+    } else {
+      for (int64_t at = 0; at < width; at += LANES) memset(to + least(at, width - LANES), 0, LANES * sizeof(float));
     }
   }
 }
 
-void stage(const Patches *patches, const Box *box, const float *source, int64_t channels, float *staged) {
-  stage_lines(patches, box, source, channels, staged);
+/* The first pixel of a line of the source, or NULL if the line lies outside. */
+INLINE float *source_line(const Pass *pass, int64_t sample, const int64_t *start) {
+  const int64_t *sizes = pass->from.sizes;
+  if (start[0] < 0 || start[0] >= sizes[0] || start[1] < 0 || start[1] >= sizes[1]) return NULL;
+  return pass->source + ((sample * sizes[0] + start[0]) * sizes[1] + start[1]) * sizes[2] * pass->from.channels;
+}
+
+void read_line(const Pass *pass, int64_t sample, const int64_t *start, int64_t step, int64_t count, Range channels, Matrix to) {
+  float *line = source_line(pass, sample, start);
+  const Span inside = line ? steps_inside(start[2], step, count, pass->from.sizes[2]) : (Span){0};
+  if (inside.begin) clear_pixels(to.data, to.stride, inside.begin, channels.count);
+  if (inside.begin < inside.end) {
+    const Matrix from = {line + (start[2] + inside.begin * step) * pass->from.channels + channels.first, step * pass->from.channels};
+    map_pixels(&pass->map, sample, channels.first, part_of(to, inside.begin, 0), from, inside.end - inside.begin, channels.count);
+  }
+  if (inside.end < count) clear_pixels(row_of(to, inside.end), to.stride, count - inside.end, channels.count);
+}
+
+/* Consecutive positions of a phase along its last axis. */
+typedef struct {
+  int64_t sample, position[SPATIAL], count;
+} Stretch;
+
+INLINE Stretch stretch_at(const Phase *phase, int64_t index, int64_t end) {
+  const int64_t line = index / phase->counts[2], plane = line / phase->counts[1], column = index - line * phase->counts[2];
+  return (Stretch){plane / phase->counts[0], {plane % phase->counts[0], line - plane * phase->counts[1], column},
+                   least(end - index, phase->counts[2] - column)};
+}
+
+/* How many taps, from this one on, read pixels that lie side by side. */
+INLINE int64_t count_neighbours(const Tap *tap, const Tap *end) {
+  int64_t count = 1;
+  while (tap + count < end && tap[count].shifts[2] == tap->shifts[2] + count && tap[count].shifts[1] == tap->shifts[1] &&
+         tap[count].shifts[0] == tap->shifts[0])
+    count++;
+  return count;
+}
+
+/* Copies neighbours in one piece where none of them lies outside, which matters with few channels. */
+static void read_neighbours(const Pass *pass, Stretch stretch, const int64_t *start, int64_t taps, Range channels, Matrix to) {
+  const int64_t step = pass->steps[2], width = channels.count;
+  float *line = source_line(pass, stretch.sample, start);
+  if (!line) return clear_pixels(to.data, to.stride, stretch.count, taps * width);
+  const Span whole = steps_inside(start[2], step, stretch.count, pass->from.sizes[2] - taps + 1);
+  if (whole.begin < whole.end)
+    copy_pixels(part_of(to, whole.begin, 0), (Matrix){line + (start[2] + whole.begin * step) * width, step * width},
+                whole.end - whole.begin, taps * width);
+  for (int64_t row = whole.begin ? 0 : whole.end; row < stretch.count; row = row + 1 == whole.begin ? whole.end : row + 1) {
+    const int64_t edge[SPATIAL] = {start[0], start[1], start[2] + row * step};
+    read_line(pass, stretch.sample, edge, 1, taps, channels, (Matrix){row_of(to, row), width});
+  }
+}
+
+Matrix read_patches(const Pass *pass, const Phase *phase, Range positions, Range channels, Matrix room) {
+  if (pass->is_pointwise && !pass->map.center) return part_of((Matrix){pass->source, pass->from.channels}, positions.first, channels.first);
+  const int may_join = channels.count == pass->from.channels && !pass->map.center;
+  const Tap *end = phase->taps + phase->tap_count;
+  for (int64_t row = 0; row < positions.count;) {
+    const Stretch stretch = stretch_at(phase, positions.first + row, end_of(positions));
+    for (const Tap *tap = phase->taps; tap < end;) {
+      const int64_t taps = may_join ? count_neighbours(tap, end) : 1;
+      const Matrix to = part_of(room, row, (tap - phase->taps) * channels.count);
+      int64_t start[SPATIAL];
+      for (int axis = 0; axis < SPATIAL; axis++) start[axis] = stretch.position[axis] * pass->steps[axis] + tap->shifts[axis];
+      if (taps > 1) read_neighbours(pass, stretch, start, taps, channels, to);
+      else read_line(pass, stretch.sample, start, pass->steps[2], stretch.count, channels, to);
+      tap += taps;
+    }
+    row += stretch.count;
+  }
+  return room;
+}
+
+Matrix target_rows(const Pass *pass, const Phase *phase, Range positions, int64_t channel, int64_t *picks) {
+  const Matrix all = {pass->target + channel, pass->to.channels};
+  if (pass->phase_count == 1) return part_of(all, positions.first, 0);
+  for (int64_t row = 0; row < positions.count;) {
+    const Stretch stretch = stretch_at(phase, positions.first + row, end_of(positions));
+    int64_t pixel = stretch.sample;
+    for (int axis = 0; axis < SPATIAL; axis++)
+      pixel = pixel * pass->to.sizes[axis] + stretch.position[axis] * pass->target_steps[axis] + phase->remainders[axis];
+    for (int64_t i = 0; i < stretch.count; i++) picks[row++] = pixel + i * pass->target_steps[2];
+  }
+  return (Matrix){all.data, all.stride, picks};
+}
+
+VECTORIZED static void apply_epilogue_to_rows(const Pass *pass, const Matrix *rows, int64_t count, int64_t width) {
+  const Epilogue epilogue = pass->epilogue;
+  const int64_t joined = !rows->picks && width == rows->stride ? count_ranges(16 * LANES, width) : 1;
+  for (int64_t row = 0; row < count; row += joined)
+    apply_epilogue(epilogue, pass->target, row_of(*rows, row) - pass->target, least(joined, count - row) * width);
+}
+
+void finish_rows(const Pass *pass, int64_t slot, Matrix rows, int64_t count, Range channels) {
+  if (pass->epilogue.addend || pass->epilogue.gate || pass->epilogue.relu) apply_epilogue_to_rows(pass, &rows, count, channels.count);
+  if (pass->measures) add_moments(pass->moments, slot, channels.first, rows, count, channels.count);
+}
+
+VECTORIZED static void add_bias(const Matrix *to, const Matrix *from, const float *bias, int64_t count, int64_t width) {
+  for (int64_t row = 0; row < count; row++) {
+    float *y = to->data + row * to->stride, *x = from->data + row * from->stride;
+    SIMD for (int64_t i = 0; i < width; i++) y[i] = x[i] + bias[i];
+  }
+}
+
+void write_line(const Pass *pass, int64_t slot, int64_t pixel, int64_t count, Range channels, Matrix sums) {
+  const Matrix rows = part_of((Matrix){pass->target, pass->to.channels}, pixel, channels.first);
+  if (pass->bias) add_bias(&rows, &sums, pass->bias + channels.first, count, channels.count);
+  else copy_pixels(rows, sums, count, channels.count);
+  if (pass->bfloat16) round_rows(rows, count, channels.count);
+  finish_rows(pass, slot, rows, count, channels);
 }

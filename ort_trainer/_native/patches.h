@@ -1,80 +1,124 @@
-/* Shows the patches of a convolution to `multiply` as a matrix, without copying each of them.
- *
- * The positions of the result are cut into boxes. The inputs that one box sees are staged with their padding, and
- * element (position, tap) of the matrix is then at the sum of two offsets, whatever the strides and dilations. */
+/* A convolution or its adjoint as a pass from one tensor to another, and how all its algorithms read and write them. */
 #ifndef ORT_TRAINER_PATCHES_H
 #define ORT_TRAINER_PATCHES_H
 
-#include "tiles.h"
+#include "channel_map.h"
+#include "moments.h"
 #include "window.h"
 
-enum { AXES = 1 + SPATIAL }; /* the batch, then space */
-
-/* Tap u of position j reads source element first + j * step + u * gap, with kernel element first_tap + u * tap_step.
- * The result belongs at target element first_target + j * target_step. */
+/* Along each axis, position j reads the source at j * step + shift. */
 typedef struct {
-  int64_t positions, step, first, taps, gap, first_tap, tap_step, first_target, target_step;
-  int64_t source_size, source_stride, target_stride;
-  int64_t box, staged_stride; /* set by plan_boxes */
-} Axis;
+  int64_t shifts[SPATIAL];
+  int64_t element; /* of the kernel */
+} Tap;
 
+/* The pixels of the target at j * target_step + remainder, which all have the same taps. These are in order of shift. */
 typedef struct {
-  Axis axes[AXES];
-  int64_t source_plane, target_plane;
-  int64_t taps, positions, box_positions, boxes, staged_plane; /* set by plan_boxes */
-} Patches;
+  int64_t counts[SPATIAL], remainders[SPATIAL];
+  int64_t positions; /* in the whole batch */
+  int64_t tap_count;
+  Tap *taps;
+} Phase;
 
 typedef struct {
-  int64_t begin[AXES], count[AXES], positions;
-  int64_t *sources, *targets; /* each position's offset in the staged inputs, and in the target's first channel */
-} Box;
+  Images from, to;
+  float *source, *target, *weight; /* for the weight's gradient, the pass reads the target and writes the weight */
+  ChannelMap map;                  /* of the source */
+  int64_t steps[SPATIAL], target_steps[SPATIAL];
+  int64_t phase_counts[SPATIAL], phase_count; /* only a strided adjoint has several */
+  Phase *phases;
+  int64_t groups, reads, writes, elements; /* channels are counted within one group */
+  int is_adjoint;
+  int is_pointwise; /* each pixel leads to the one at its own place */
+  int bfloat16;
+  int keeps_zeros; /* a patch of zeros must give exactly zero */
+  int64_t threads;
+  const float *bias;
+  Epilogue epilogue;
+  int measures;
+  Moments moments; /* if it measures */
+} Pass;
 
-/* The convolution from `source` to `target`. */
-Patches forward_patches(const Window *, const Images *source, const Images *target);
+/* Both need `from` and `to`. They return 0 if memory is short. */
+int plan_forward(Call *, Pass *, const Window *);
+int plan_adjoint(Call *, Pass *, const Window *);
 
-/* Its adjoint, from the gradient, for the target's elements whose indices leave these remainders by the strides. */
-Patches adjoint_patches(const Window *, const Images *source, const Images *target, const int64_t *remainders);
+/* Channels `first` up to `first + count`. */
+typedef struct {
+  int64_t first, count;
+} Range;
 
-/* Aims at `wanted` boxes at least, each small enough for the cache when it is staged with this many channels. */
-void plan_boxes(Patches *, int64_t wanted, int64_t channels);
+INLINE Range block_of(int64_t count, int64_t size, int64_t index) { return (Range){index * size, least(size, count - index * size)}; }
+INLINE Range moved(Range range, int64_t by) { return (Range){range.first + by, range.count}; }
+INLINE int64_t end_of(Range range) { return range.first + range.count; }
 
-/* The offset of each tap of each channel in the staged inputs, and of each tap in the kernel. */
-void list_taps(const Patches *, int64_t channels, int64_t *offsets);
-void list_kernel_elements(const Patches *, const Window *, int64_t *elements);
-
-/* Fills in a box, whose two tables have room for box_positions. */
-void locate_box(const Patches *, int64_t index, Box *);
-void stage(const Patches *, const Box *, const float *source, int64_t channels, float *staged);
-
-/* Lines are short, so a call to memcpy would cost more than the copy. */
-INLINE void copy_line(float *to, const float *from, int64_t count) {
-  if (count < 8) {
-    for (int i = 0; i < 8; i++)
-      if (i < count) to[i] = from[i];
-    return;
-  }
-  for (int64_t at = 0; at < count; at += 8) memcpy(to + least(at, count - 8), from + least(at, count - 8), 8 * sizeof(float));
+/* One of so many shares, which are multiples of `unit`. */
+INLINE Range share_of(int64_t count, int64_t unit, int64_t shares, int64_t index) {
+  const int64_t units = count_ranges(count, unit), first = least(count, units * index / shares * unit);
+  return (Range){first, least(count, units * (index + 1) / shares * unit) - first};
 }
 
-INLINE void copy_spaced(float *to, int64_t to_step, const float *from, int64_t from_step, int64_t count) {
-  if (to_step == 1 && from_step == 1) copy_line(to, from, count);
-  else for (int64_t i = 0; i < count; i++) to[i * to_step] = from[i * from_step];
+/* The size of equal blocks, of at most about `most`. */
+INLINE int64_t block_size(int64_t count, int64_t unit, int64_t most) {
+  return least(count, round_up(count_ranges(count, count_ranges(count, greatest(1, most))), unit));
 }
 
-/* The scratch memory of a box's tables and its staged inputs. */
-INLINE int64_t box_scratch(const Patches *patches, int64_t channels) {
-  return 2 * round_up(2 * patches->box_positions, PANEL) + channels * patches->staged_plane;
+/* The distance of pixels in a task's own memory. Narrow ones lie side by side, so that they are copied as one. */
+INLINE int64_t pixel_stride(int64_t channels) { return channels <= 8 * LANES ? round_up(channels, LANES) : skewed(channels); }
+
+/* Copies pixels of the source that lie `step` apart along its last axis. They are mapped, and zero outside the image. */
+void read_line(const Pass *, int64_t sample, const int64_t *start, int64_t step, int64_t count, Range channels, Matrix to);
+
+/* Gives a row for each position, with the channels of each tap in turn. It lies in `room` unless the source is just that. */
+Matrix read_patches(const Pass *, const Phase *, Range positions, Range channels, Matrix room);
+
+/* The rows of the target for these positions. `picks` has room for a number for each. */
+Matrix target_rows(const Pass *, const Phase *, Range positions, int64_t channel, int64_t *picks);
+
+/* Applies the epilogue to finished rows of the target, and measures them. */
+void finish_rows(const Pass *, int64_t slot, Matrix rows, int64_t count, Range channels);
+
+/* Copies sums to consecutive pixels of the target, with the bias, and finishes them. */
+void write_line(const Pass *, int64_t slot, int64_t pixel, int64_t count, Range channels, Matrix sums);
+
+/* A block of one group's weights. `arrange_weights` readies it for `pack_taps`, in `room` if it must be copied. */
+typedef struct {
+  int64_t group;
+  Range reads, writes;
+  Matrix arranged;
+} Weights;
+
+int64_t arranged_size(const Pass *, int64_t reads, int64_t writes);
+void arrange_weights(const Pass *, Weights *, float *room);
+
+/* Gives a row for each channel of each tap in turn, and a column for each channel that is written. */
+Panels pack_taps(const Pass *, const Weights *, const Phase *, int bfloat16, float *room);
+
+/* Asks for one of so many shares of the block. */
+void fetch_weights(const Pass *, const Weights *, int64_t shares, int64_t index, Ahead *);
+
+INLINE void fetch_rows(Ahead *ahead, const float *data, int64_t stride, Range rows, Range channels) {
+  if (!data) return;
+  data += rows.first * stride + channels.first;
+  if (channels.count == stride) add_ahead(ahead, data, rows.count * stride * sizeof(float));
+  else for (int64_t row = 0; row < rows.count; row++) add_ahead(ahead, data + row * stride, channels.count * sizeof(float));
 }
-INLINE Box take_box(float **scratch, const Patches *patches) {
-  Box box = {.sources = take_offsets(scratch, patches->box_positions)};
-  box.targets = take_offsets(scratch, patches->box_positions);
-  return box;
-}
-/* How many of the box's positions, from `first` on, lie side by side in the target. */
-INLINE int64_t run_length(const Box *box, int64_t first) {
-  int64_t end = first + 1;
-  while (end < box->positions && box->targets[end] == box->targets[end - 1] + 1) end++;
-  return end - first;
+
+/* Each makes the pass, or the weight's gradient of a forward one. They return 0 if memory is short. */
+int convolve_directly(Call *, Pass *);
+int convolve_depthwise(Call *, Pass *);
+int convolve_by_winograd(Call *, Pass *);
+int convolve_by_scattering(Call *, Pass *, const Window *);
+int sum_weights_directly(Call *, Pass *);
+int sum_weights_depthwise(Call *, Pass *);
+int sum_weights_by_winograd(Call *, Pass *);
+
+/* The side of the tiles with which Winograd's algorithm is quickest, or 0 if the direct one is. */
+int winograd_side(const Pass *);
+
+/* Gives each of so many tasks a slot for its moments, if the pass measures. */
+INLINE int start_measuring(Call *call, Pass *pass, int64_t slots) {
+  return !pass->measures || (pass->moments = new_moments(call, slots, pass->to.channels)).sums;
 }
 
 #endif

@@ -1,69 +1,173 @@
-/* The gradient of max pooling. It finds each window's winner again, which is cheaper than storing it. */
+/* Max and average pooling and their gradients. Windows are cut to the image, so their size costs nothing beyond it. */
 #include "window.h"
 
 typedef struct {
   Window window;
   Images x, y;
-  const float *grad, *inputs, *maxima;
+  int takes_maximum, counts_pads;
+  const float *inputs, *maxima, *grad;
   float *result;
-  int64_t taps, planes_per_task;
+  int64_t block_width, blocks; /* of channels, for the gradient */
 } Pooling;
 
-/* Lists, for each window of a line, the offsets of its elements. One in the padding repeats its nearest neighbour. */
-static void list_line(const Pooling *job, int64_t line, int32_t *offsets) {
+/* The part of one window that lies in the image. */
+typedef struct {
+  int64_t first, counts[SPATIAL], steps[SPATIAL]; /* in elements of one sample */
+  float divisor;
+} Footprint;
+
+INLINE Footprint footprint_at(const Pooling *job, const int64_t *position) {
   const Window *window = &job->window;
-  for (int64_t column = 0; column < job->y.sizes[2]; column++, offsets += job->taps) {
-    const int64_t position[SPATIAL] = {line / job->y.sizes[1], line % job->y.sizes[1], column};
-    int64_t count = 1;
-    offsets[0] = 0;
-    for (int axis = 0; axis < SPATIAL; axis++) {
-      const int64_t size = job->x.sizes[axis], taps = window->kernel[axis], gap = window->dilations[axis];
-      const int64_t first = position[axis] * window->strides[axis] - window->pads_before[axis];
-      for (int64_t at = count; at-- > 0;)
-        for (int64_t tap = taps, outer = offsets[at] * size; tap-- > 0;) {
-          int64_t index = first + tap * gap;
-          if (index < 0) index += round_up(-index, gap);
-          if (index >= size) index = greatest(0, index - round_up(index - size + 1, gap));
-          offsets[at * taps + tap] = (int32_t)(outer + index);
-        }
-      count *= taps;
-    }
+  Footprint found = {.divisor = 1};
+  int64_t stride = job->x.channels;
+  for (int axis = SPATIAL - 1; axis >= 0; axis--) {
+    const int64_t size = job->x.sizes[axis], gap = window->dilations[axis], taps = window->kernel[axis];
+    const int64_t before = window->pads_before[axis], start = position[axis] * window->strides[axis];
+    const Span inside = steps_inside(start - before, gap, taps, size);
+    found.first += (start - before + inside.begin * gap) * stride;
+    found.counts[axis] = inside.end - inside.begin;
+    found.steps[axis] = gap * stride;
+    found.divisor *= (float)(job->counts_pads ? steps_inside(start, gap, taps, before + size + window->pads_after[axis]).end : found.counts[axis]);
+    stride *= size;
+  }
+  return found;
+}
+
+#define FOR_PIXELS(footprint, at)                                                                          \
+  for (int64_t d_ = 0; d_ < (footprint).counts[0]; d_++)                                                   \
+    for (int64_t h_ = 0; h_ < (footprint).counts[1]; h_++)                                                 \
+      for (int64_t w_ = 0, at = (footprint).first + d_ * (footprint).steps[0] + h_ * (footprint).steps[1]; \
+           w_ < (footprint).counts[2]; w_++, at += (footprint).steps[2])
+
+/* Returns 1 when it has gone round. */
+INLINE int advance(int64_t *position, const int64_t *sizes) {
+  for (int axis = SPATIAL - 1; axis >= 0; axis--) {
+    if (++position[axis] < sizes[axis]) return 0;
+    position[axis] = 0;
+  }
+  return 1;
+}
+
+enum { LONG_SUM = 256, PIECE = 256 };
+
+INLINE void average_in_float64(float *y, const float *x, const Footprint *footprint, int64_t channels) {
+  for (int64_t first = 0; first < channels; first += PIECE) {
+    const int64_t width = least(PIECE, channels - first);
+    double sums[PIECE] = {0};
+    FOR_PIXELS(*footprint, at) SIMD for (int64_t i = 0; i < width; i++) sums[i] += x[at + first + i];
+    SIMD for (int64_t i = 0; i < width; i++) y[first + i] = (float)sums[i] / footprint->divisor;
   }
 }
 
-static void route_planes(void *opaque, int64_t index, float *scratch) {
-  const Pooling job = *(Pooling *)opaque;
-  const int64_t begin = index * job.planes_per_task, end = least(begin + job.planes_per_task, job.x.batch * job.x.channels);
-  const int64_t width = job.y.sizes[2];
-  int32_t *offsets = (int32_t *)scratch;
-  memset(job.result + begin * job.x.plane, 0, (size_t)((end - begin) * job.x.plane) * sizeof(float));
-  for (int64_t line = 0; line * width < job.y.plane; line++) {
-    list_line(&job, line, offsets);
-    for (int64_t plane = begin; plane < end; plane++) {
-      const float *x = job.inputs + plane * job.x.plane;
-      for (int64_t column = 0, at = plane * job.y.plane + line * width; column < width; column++, at++) {
-        const int32_t *window = offsets + column * job.taps;
-        int32_t winner = window[job.taps - 1];
-        /* The first of equal elements wins. A mask chooses, since a branch here could not be predicted. */
-        for (int64_t tap = job.taps - 1; tap-- > 0;)
-          winner ^= (winner ^ window[tap]) & ((int32_t)(x[window[tap]] < job.maxima[at]) - 1);
-        job.result[plane * job.x.plane + winner] += job.grad[at];
+VECTORIZED static void pool_pixels(void *opaque, int64_t begin, int64_t end) {
+  const Pooling *job = opaque;
+  const int64_t channels = job->x.channels, *sizes = job->y.sizes, pixel = begin % job->y.plane;
+  int64_t position[SPATIAL] = {pixel / sizes[2] / sizes[1], pixel / sizes[2] % sizes[1], pixel % sizes[2]};
+  const float *x = job->inputs + begin / job->y.plane * job->x.plane * channels;
+  for (float *y = job->result + begin * channels; begin < end; begin++, y += channels) {
+    const Footprint footprint = footprint_at(job, position);
+    if (job->takes_maximum) {
+      SIMD for (int64_t i = 0; i < channels; i++) y[i] = -INFINITY;
+      FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < channels; i++) {
+        const float next = x[at + i], most = y[i];
+        y[i] = (next > most) | (next != next) ? next : most;
       }
+    } else if (footprint.divisor > LONG_SUM) {
+      average_in_float64(y, x, &footprint, channels);
+    } else {
+      SIMD for (int64_t i = 0; i < channels; i++) y[i] = 0;
+      FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < channels; i++) y[i] += x[at + i];
+      SIMD for (int64_t i = 0; i < channels; i++) y[i] /= greatest(1, (int64_t)footprint.divisor);
+    }
+    if (advance(position, sizes)) x += job->x.plane * channels;
+  }
+}
+
+static const char *pool(Call *call, Pooling *job, const Tensor *x, int64_t ceil_mode) {
+  if (!is_valid_window(&job->window)) return BAD_ATTRIBUTES;
+  if (!read_images(x->dims, x->rank, &job->x) || !suits_rank(&job->window, x->rank)) return BAD_SHAPES;
+  job->y = (Images){job->x.batch, job->x.channels, .plane = 1};
+  Window overhanging = job->window;
+  for (int axis = 0; axis < SPATIAL; axis++) {
+    const int64_t stride = overhanging.strides[axis], size = job->x.sizes[axis];
+    if (ceil_mode) overhanging.pads_after[axis] += stride - 1;
+    int64_t count = count_windows(&overhanging, axis, size);
+    if (ceil_mode && (count - 1) * stride >= size + overhanging.pads_before[axis]) count--; /* it would start in the padding */
+    job->y.plane *= job->y.sizes[axis] = count;
+  }
+  if (job->y.plane < 1) return BAD_SHAPES;
+  job->inputs = x->data;
+  if (!(job->result = new_images(call, 0, &job->y, x->rank))) return NO_MEMORY;
+  const int64_t step = rows_per_task(job->x.channels * count_ranges(job->x.plane, job->y.plane));
+  for_ranges(call, job->y.batch * job->y.plane, step, pool_pixels, job);
+  return NULL;
+}
+
+const char *max_pool_kernel(Call *call, const MaxPoolArgs *args) {
+  return pool(call, &(Pooling){args->window, .takes_maximum = 1}, args->x, args->ceil_mode);
+}
+
+const char *average_pool_kernel(Call *call, const AveragePoolArgs *args) {
+  return pool(call, &(Pooling){args->window, .counts_pads = args->counts_pads != 0}, args->x, args->ceil_mode);
+}
+
+/* Clears a block's pixels only just before the windows reach them, so that they are still in cache. */
+INLINE int64_t clear_up_to(float *result, int64_t cleared, int64_t end, int64_t channels, int64_t width) {
+  for (; cleared < end; cleared += channels) SIMD for (int64_t i = 0; i < width; i++) result[cleared + i] = 0;
+  return cleared;
+}
+
+/* For a block of one sample's channels. It finds each window's winner again, which is cheaper than storing it. */
+VECTORIZED static void spread_block(void *opaque, int64_t index, float *share) {
+  const Pooling *job = opaque;
+  const int64_t channels = job->x.channels, sample = index / job->blocks, first = index % job->blocks * job->block_width;
+  const int64_t width = least(job->block_width, channels - first), size = job->x.plane * channels, origin = sample * size + first;
+  float *result = job->result + origin;
+  int64_t position[SPATIAL] = {0}, cleared = 0;
+  for (int64_t pixel = 0; pixel < job->y.plane; pixel++, advance(position, job->y.sizes)) {
+    const Footprint footprint = footprint_at(job, position);
+    if (!footprint.counts[0] || !footprint.counts[1] || !footprint.counts[2]) continue;
+    const int64_t from = (sample * job->y.plane + pixel) * channels + first;
+    int64_t last = footprint.first;
+    for (int axis = 0; axis < SPATIAL; axis++) last += (footprint.counts[axis] - 1) * footprint.steps[axis];
+    cleared = clear_up_to(result, cleared, last + 1, channels, width);
+    SIMD for (int64_t i = 0; i < width; i++) share[i] = job->grad[from + i];
+    if (job->takes_maximum) {
+      const float *x = job->inputs + origin, *maxima = job->maxima + from;
+      FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < width; i++) { /* the first of equal elements takes all */
+        const float left = share[i], taken = x[at + i] < maxima[i] ? 0 : left;
+        share[i] = x[at + i] < maxima[i] ? left : 0;
+        result[at + i] += taken;
+      }
+    } else {
+      SIMD for (int64_t i = 0; i < width; i++) share[i] /= footprint.divisor;
+      FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < width; i++) result[at + i] += share[i];
     }
   }
+  clear_up_to(result, cleared, size, channels, width);
+}
+
+static const char *spread(Call *call, Pooling *job, const Tensor *grad, size_t rank) {
+  if (!is_valid_window(&job->window)) return BAD_ATTRIBUTES;
+  if (grad->rank != rank || !read_images(grad->dims, rank, &job->y) || job->x.batch != job->y.batch || job->x.channels != job->y.channels)
+    return BAD_SHAPES;
+  job->grad = grad->data;
+  if (!(job->result = new_images(call, 0, &job->x, rank))) return NO_MEMORY;
+  if (!size_of(&job->x)) return NULL;
+  job->block_width = round_up(count_ranges(job->x.channels, count_ranges(call->threads, job->x.batch)), LANES);
+  job->blocks = count_ranges(job->x.channels, job->block_width);
+  for_tasks(call, job->x.batch * job->blocks, job->block_width, spread_block, job);
+  return NULL;
 }
 
 const char *max_pool_grad_kernel(Call *call, const MaxPoolGradArgs *args) {
-  const Tensor *grad = args->grad, *x = args->x, *y = args->y;
-  Pooling job = {args->window, .grad = grad->data, .inputs = x->data, .maxima = y->data};
-  if (!is_valid_window(&job.window)) return BAD_ATTRIBUTES;
-  if (!read_images(x->dims, x->rank, &job.x) || !read_images(y->dims, y->rank, &job.y) || grad->size != y->size ||
-      job.x.batch != job.y.batch || job.x.channels != job.y.channels || job.x.plane > INT32_MAX)
-    return BAD_SHAPES;
-  if (!(job.result = output_like(call, MAX_POOL_GRAD_GRAD_X, x))) return NO_MEMORY;
-  job.taps = job.window.kernel[0] * job.window.kernel[1] * job.window.kernel[2];
-  job.planes_per_task = greatest(8, rows_per_task(job.x.plane));
-  const int64_t tasks = x->size ? count_ranges(job.x.batch * job.x.channels, job.planes_per_task) : 0;
-  for_tasks(call, tasks, job.y.sizes[2] * job.taps, route_planes, &job);
-  return NULL;
+  const Tensor *x = args->x;
+  Pooling job = {args->window, .takes_maximum = 1, .inputs = x->data, .maxima = args->y->data};
+  if (!read_images(x->dims, x->rank, &job.x) || args->grad->size != args->y->size) return BAD_SHAPES;
+  return spread(call, &job, args->grad, x->rank);
+}
+
+const char *average_pool_grad_kernel(Call *call, const AveragePoolGradArgs *args) {
+  Pooling job = {args->window, .counts_pads = args->counts_pads != 0};
+  return read_listed_images(args->x_shape, &job.x) ? spread(call, &job, args->grad, (size_t)args->x_shape->size) : BAD_SHAPES;
 }

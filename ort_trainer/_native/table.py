@@ -104,6 +104,18 @@ class FactorPlace(enum.IntEnum):
     SECOND_HALF = 2
 
 
+class Activation(enum.IntEnum):
+    NONE = 0
+    RELU = 1
+    HARDTANH = 2
+    CLIP = 3  # as HARDTANH, but the bounds themselves pass the gradient
+    LEAKY_RELU = 4
+    HARDSWISH = 5
+    SILU = 6
+    GELU = 7
+    TANH_GELU = 8
+
+
 SPATIAL_AXES = 3
 EITHER_FLOAT = "FLOAT_OR_BFLOAT16"  # the type of an input that C reads in both
 
@@ -128,7 +140,20 @@ _DRAWS = Group(
 _WINDOW = Group(
     "Window", kernel=_PER_AXIS, strides=_PER_AXIS, dilations=_PER_AXIS, pads_before=_PER_AXIS, pads_after=_PER_AXIS
 )
-_LAYER = Group("LayerArgs", groups=_INT, window=_WINDOW)
+_LAYER = Group("LayerArgs", groups=_INT, window=_WINDOW, bfloat16=_FLAG)
+# Applied to `x`, whose channels come last: activation((x - mean) / sqrt(variance + epsilon) * scale + shift).
+NORM = Group(
+    "NormArgs",
+    scale=_OPTIONAL,  # this and the shift are for each channel, or for each channel of each sample
+    shift=_OPTIONAL,
+    mean=_OPTIONAL,  # this and the variance are for each channel, or for each group of each sample
+    variance=_OPTIONAL,
+    norm_groups=Attribute(int, default=0),
+    epsilon=Attribute(float, default=0),
+    activation=Attribute(int, default=Activation.NONE),
+    low=Attribute(float, default=0),  # or the slope of a leaky ReLU
+    high=Attribute(float, default=0),
+)
 _LOSS = Group("LossArgs", logits=_TENSOR, labels=_INDICES, ignore_index=_INT, reduction=_INT)
 _HEADS = Group(
     "HeadsArgs",
@@ -161,7 +186,6 @@ _SCALING = ("raw_scale", "coupled_decay")  # an update first takes grad * raw_sc
 _MOMENTS = ("beta1", "share1", "beta2", "share2", "eps")
 _WITH_MOMENTS = ("weight", "exp_avg", "exp_avg_sq")
 _NORMALIZED = ("y", "mean", "inverse_deviation")
-_BATCH_NORMALIZED = ("y", "mean", "variance")
 _NORM_GRADS = ("grad_x", "grad_scale", "grad_bias")
 
 
@@ -193,7 +217,19 @@ _ROWS = [
     ),
     Kernel("GroupedOuter", left=_TENSOR, right=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL, bfloat16=_FLAG),
     Kernel("ColumnSums", ("sums", "live_rows"), x=_TENSOR),
-    Kernel("Conv", x=_TENSOR, weight=_TENSOR, bias=_OPTIONAL, layer=_LAYER, epilogue=EPILOGUE),
+    # From here to the pools, activations have their channels last. Weights and `x_shape` are as in ONNX.
+    Kernel(
+        "Conv",
+        ("y", "mean", "variance"),
+        x=_TENSOR,
+        weight=_TENSOR,
+        bias=_OPTIONAL,
+        layer=_LAYER,
+        norm=NORM,
+        epilogue=EPILOGUE,
+        measures=_FLAG,  # gives the statistics of each channel of y
+        is_standardized=_FLAG,  # y is read only to have its mean taken off, so its zeros need not be exact
+    ),
     Kernel(
         "ConvInputGrad",
         ("grad_x",),
@@ -201,11 +237,27 @@ _ROWS = [
         weight=_TENSOR,
         x_shape=_INDICES,
         bias=_OPTIONAL,  # for a transposed convolution
+        is_forward=_FLAG,  # it is one, and its zeros must be exact
         layer=_LAYER,
         epilogue=EPILOGUE,
     ),
-    Kernel("ConvWeightGrad", ("grad_weight",), grad=_TENSOR, x=_TENSOR, layer=_LAYER),
+    Kernel("ConvWeightGrad", ("grad_weight",), grad=_TENSOR, x=_TENSOR, layer=_LAYER, norm=NORM),
+    Kernel("ChannelStatistics", ("mean", "variance"), x=_TENSOR, norm_groups=_INT),
+    Kernel("Normalize", x=_TENSOR, norm=NORM, epilogue=EPILOGUE),
+    Kernel(
+        "NormalizeGrad",
+        ("grad_x", "grad_scale", "grad_shift"),
+        grad=_TENSOR,
+        x=_TENSOR,
+        norm=NORM,
+        own_statistics=_FLAG,  # they are those of x, and the gradient passes through them
+        sums_factors=_FLAG,  # with neither flag, the only output is grad_x
+        epilogue=EPILOGUE,
+    ),
+    Kernel("MaxPool", x=_TENSOR, window=_WINDOW, ceil_mode=_FLAG),
     Kernel("MaxPoolGrad", ("grad_x",), grad=_TENSOR, x=_TENSOR, y=_TENSOR, window=_WINDOW),
+    Kernel("AveragePool", x=_TENSOR, window=_WINDOW, ceil_mode=_FLAG, counts_pads=_FLAG),
+    Kernel("AveragePoolGrad", ("grad_x",), grad=_TENSOR, x_shape=_INDICES, window=_WINDOW, counts_pads=_FLAG),
     Kernel("GatherGrad", ("grad_x",), grad=_TENSOR, indices=_INDICES, x_shape=_INDICES, axis=_INT),
     Kernel("Attention", ("y", "statistics"), heads=_HEADS, live_rows=_OPTIONAL),
     Kernel(
@@ -246,8 +298,6 @@ _ROWS = [
     Kernel("MaskedFill", x=_TENSOR, mask=Input("BOOL"), fill=_TENSOR, keep_where=_INT),
     Kernel("LayerNorm", _NORMALIZED, x=_TENSOR, scale=_TENSOR, bias=_OPTIONAL, axis=_INT, epsilon=_FLOAT),
     Kernel("LayerNormGrad", _NORM_GRADS, **_tensors("grad", "x", "scale", *_NORMALIZED[1:]), epilogue=EPILOGUE),
-    Kernel("BatchNormTraining", _BATCH_NORMALIZED, **_tensors("x", "scale", "bias"), epsilon=_FLOAT, epilogue=EPILOGUE),
-    Kernel("BatchNormGrad", _NORM_GRADS, **_tensors("grad", "x", "scale", "mean", "variance"), epsilon=_FLOAT),
     Kernel("CrossEntropy", ("loss", "statistics"), loss=_LOSS),
     Kernel("CrossEntropyGrad", ("grad_logits",), loss=_LOSS, statistics=_TENSOR, grad=_TENSOR),
     MultiTensorKernel("SquaredNorm", ("total",), operands=("x",)),
@@ -280,7 +330,7 @@ MULTI_TENSOR_KERNELS = {kernel.name: kernel for kernel in _ROWS if isinstance(ke
 def c_header() -> str:
     """Returns the text of table.h."""
     lines = ["/* Generated from table.py. */", f"enum {{ SPATIAL = {SPATIAL_AXES} }};"]
-    enums = (Layout, Reduction, Cell, GateCurve, FactorPlace)
+    enums = (Layout, Reduction, Cell, GateCurve, FactorPlace, Activation)
     lines += [_c_enum(choices.__name__, tuple(choices.__members__)) for choices in enums]
     lines += dict.fromkeys(struct for kernel in _ROWS for struct in _c_structs(kernel))
     for kernel in _ROWS:

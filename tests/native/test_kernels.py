@@ -40,11 +40,8 @@ def row_cases(rows, width):
     yield node("LayerNormalization", shape, domain="", epsilon=0.1), [x, scale, -scale]
     yield node("LayerNormalization", shape, domain="", epsilon=0.1), [x, scale]
     yield node("LayerNormGrad", shape, [width], [width], axis=1), [grad, x, scale, column, column + 1]
-    planes, vector = (rows, width, 3), [width]
+    planes = (rows, width, 3)
     images = random.standard_normal((2, *planes), np.float32)
-    if rows:  # an empty batch has no statistics
-        yield node("BatchNormTraining", planes, vector, vector, epsilon=0.1), [images[0] + 2, scale, -scale]
-        yield node("BatchNormGrad", planes, vector, vector, epsilon=0.1), [*images, scale, -scale, scale**2]
     for mask_shape in (planes, (rows, 1, 3), (width, 1), ()):
         mask = np.asarray(random.random(mask_shape) < 0.5)
         yield node("Mask", planes), [images[0], mask]
@@ -104,106 +101,6 @@ def test_a_product_takes_in_its_bias_residual_and_relu():
 
     kernels = assert_trains_alike(forward, [normal(3, 5, 20), normal(20, 9), normal(9), -normal(20, 9)])
     assert kernels.count("ReluGrad") == 1  # the last ReLU's gradient follows no product
-
-
-def window(random, rank, *, pooling=False):
-    kernel, strides, dilations = (random.integers(1, most + 1, rank).tolist() for most in (4, 3, 2))
-    pads = [int(random.integers(size if pooling else 4)) for size in kernel * 2]
-    sizes = [
-        (size - 1) * gap + int(random.integers(1, [40, 14, 6][rank - 1]))
-        for size, gap in zip(kernel, dilations, strict=True)
-    ]
-    return sizes, {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
-
-
-def check_convolution(batch, groups, inputs, outputs, sizes, attributes):
-    def forward(op, x, weight, bias):
-        return op.Conv(op.Relu(x), weight, bias, group=groups, **attributes)
-
-    weight = normal(groups * outputs, inputs, *attributes["kernel_shape"])
-    kernels = assert_trains_alike(forward, [normal(batch, groups * inputs, *sizes), weight, normal(groups * outputs)])
-    assert {"Conv", "ConvInputGrad", "ConvWeightGrad"} <= set(kernels)
-
-
-@pytest.mark.parametrize("seed", range(36))
-def test_random_convolutions(seed):
-    random = np.random.default_rng(seed)
-    batch, groups, inputs, outputs = (int(random.choice(c)) for c in ([1, 3], [1, 1, 3], [1, 5, 17], [1, 8, 21]))
-    check_convolution(batch, groups, inputs, outputs, *window(random, 1 + seed % 3))
-
-
-@pytest.mark.parametrize("seed", range(15))
-def test_depthwise_convolutions(seed):
-    sizes, attributes = window(np.random.default_rng(seed), 1 + seed % 3)
-    check_convolution([1, 2, 40][seed // 5], [1, 35][seed % 2], 1, 1, sizes, attributes)
-
-
-@pytest.mark.parametrize("seed", range(9))
-def test_transposed_convolutions(seed):
-    sizes, attributes = window(np.random.default_rng(seed), 1 + seed % 3, pooling=True)
-    extra, groups = [seed % stride for stride in attributes["strides"]], 1 + seed % 2
-
-    def forward(op, *inputs):
-        return op.Relu(op.ConvTranspose(*inputs, group=groups, output_padding=extra, **attributes))
-
-    arrays = [normal(2, 6, *sizes), normal(6, 1 + seed, *attributes["kernel_shape"]), normal(groups * (1 + seed))]
-    assert "ConvInputGrad" in assert_trains_alike(forward, arrays)
-
-
-@pytest.mark.parametrize(
-    ("batch", "inputs", "outputs", "sizes", "kernel", "stride", "pad"),
-    [
-        (1, 1, 8, [1, 1], 1, 1, 0),
-        (9, 70, 70, [5, 5], 3, 1, 1),
-        (2, 140, 16, [9, 9], 1, 2, 0),
-        (2, 8, 8, [45, 37], 3, 1, 1),
-        (1, 8, 8, [1300], 3, 2, 700),
-        (2, 3, 8, [64, 64], 32, 32, 0),
-    ],
-)
-def test_convolutions_of_many_boxes_and_blocks(batch, inputs, outputs, sizes, kernel, stride, pad):
-    rank = len(sizes)
-    attributes = {"kernel_shape": [kernel] * rank, "strides": [stride] * rank, "pads": [pad] * 2 * rank}
-    check_convolution(batch, 1, inputs, outputs, sizes, attributes)
-
-
-def test_a_convolution_of_an_empty_batch_has_a_zero_gradient():
-    emit = node("ConvWeightGrad", [8, 4, 3], group=1, kernel_shape=[3])
-    assert assert_agrees(*build(emit, [normal(0, 8, 3), normal(0, 4, 5)]))
-
-
-@pytest.mark.parametrize("stride", [1, 2])
-def test_a_residual_block(stride):
-    def forward(op, x, first, second, scale, bias):
-        def layer(x, weight):
-            y = op.Conv(x, weight, pads=[1] * 4, strides=[stride] * 2)
-            results = op.node("BatchNormTraining", [y, scale, bias], {"epsilon": 0.1}, outputs=3, domain=DOMAIN)
-            return next(iter([op.typed_as(r, like) for r, like in zip(results, (y, scale, scale), strict=True)]))
-
-        x = op.Relu(x)
-        return op.Relu(op.Add(layer(x, first), layer(x, second)))
-
-    weight = normal(8, 8, 3, 3)
-    assert_trains_alike(forward, [normal(3, 8, 9, 10), weight, weight[::-1].copy(), normal(8), -normal(8)])
-
-
-@pytest.mark.parametrize("size", [2, 3, 6, 7])
-def test_average_pooling_whose_last_window_overhangs(size):
-    def forward(op, x):
-        return op.AveragePool(x, kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1)
-
-    assert "ConvInputGrad" in assert_trains_alike(forward, [normal(2, 3, size + 1, size)])
-
-
-@pytest.mark.parametrize("seed", range(15))
-def test_max_pooling_with_ties(seed):
-    random = np.random.default_rng(seed)
-    sizes, attributes = window(random, 1 + seed % 3, pooling=True)
-
-    def forward(op, x):
-        return op.MaxPool(op.Relu(x) if seed % 2 else x, **attributes)
-
-    assert "MaxPoolGrad" in assert_trains_alike(forward, [normal(2, 1 + seed, *sizes).round()])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,5 @@
 """Convolution, pooling and resizing, in any number of dimensions."""
 
-import math
-
-import numpy as np
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, gradient_rule
@@ -56,23 +53,9 @@ def _max_pool(op: Builder, node: ir.Node, grad: ir.Value, _: None = None) -> Gra
 @gradient_rule("AveragePool")
 def _average_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     x = operands(node)[0]
-    window = Window.of(node)
-    dims = op.dims(x)
-    if attribute(node, "ceil_mode", 0) or (any(window.pads) and not attribute(node, "count_include_pad", 0)):
-        # Windows at the border have divisors of their own. Pooling ones gives (elements inside) / divisor.
-        ones = op.expand(op.constant(1, x.dtype), [1, 1, *dims[2:]])
-        ratio = op.AveragePool(ones, **node.attributes)
-        overhang = [pad + stride - 1 for pad, stride in zip(window.pads[window.rank :], window.strides, strict=True)]
-        padded = {**window.attributes, "pads": window.pads[: window.rank] + overhang}
-        inside = op.Conv(ones, op.constant(np.ones([1, 1, *window.kernel]), x.dtype), **padded)
-        inside = op.Slice(inside, [0] * window.rank, op.shape(op.dims(grad)[2:]), window.axes)
-        share = op.typed_as(op.Mul(grad, op.Div(ratio, inside)), grad)
-    else:
-        share = op.Div(grad, float(math.prod(window.kernel)))
-    planes = op.product(dims[:2])
-    share = op.reshape(share, [planes, 1, *op.dims(grad)[2:]])
-    box = op.constant(np.ones([1, 1, *window.kernel]), x.dtype)
-    return [op.reshape(_input_grad(op, share, box, op.reshape(x, [planes, 1, *dims[2:]]), window, 1), dims)]
+    options = {name: attribute(node, name, 0) for name in ("ceil_mode", "count_include_pad")}
+    shape = op.shape(op.dims(x))
+    return [op.high_level("AveragePoolGrad", grad, shape, like=x, **Window.of(node).attributes, **options)]
 
 
 @gradient_rule("Resize")

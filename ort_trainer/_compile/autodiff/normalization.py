@@ -53,16 +53,28 @@ def _frozen_batch_norm(op: Builder, node: ir.Node, grad: ir.Value, *_: None) -> 
     x, scale, _bias, mean, variance = operands(node)
     deviation = op.Sqrt(op.Add(variance, attribute(node, "epsilon", 1e-5)))
     grad_scale = op.Div(op.channel_sum(op.Mul(grad, op.Sub(x, op.along_channels(mean, x)))), deviation)
-    gain = op.Div(scale, deviation)
     grad_bias = op.channel_sum(grad)
-    grad_variance = op.Div(op.Mul(grad_scale, gain), op.Mul(deviation, -2.0))
-    return [
-        op.Mul(grad, op.along_channels(gain, x)),
-        grad_scale,
-        grad_bias,
-        op.Neg(op.Mul(grad_bias, gain)),
-        grad_variance,
-    ]
+    grad_x = op.Mul(grad, op.along_channels(op.Div(scale, deviation), x))
+    return [grad_x, grad_scale, grad_bias, *_statistics_gradients(op, scale, deviation, grad_scale, grad_bias)]
+
+
+def _statistics_gradients(
+    op: Builder, scale: ir.Value, deviation: ir.Value, grad_scale: ir.Value, grad_bias: ir.Value
+) -> Gradients:
+    """Returns those of a mean and a variance that are given, and not the batch's own."""
+    gain = op.Div(scale, deviation)
+    return [op.Neg(op.Mul(grad_bias, gain)), op.Div(op.Mul(grad_scale, gain), op.Mul(deviation, -2.0))]
+
+
+@gradient_rule("Normalize")
+def _normalize(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    x, scale, shift, _, variance = inputs = operands(node, 5)
+    results = op.node("NormalizeGrad", [grad, *inputs], dict(node.attributes), outputs=3, domain=DOMAIN)
+    grads = [like and op.typed_as(result, like) for result, like in zip(results, (x, scale, shift), strict=True)]
+    if variance is None or attribute(node, "own_statistics"):
+        return grads
+    deviation = op.Sqrt(op.Add(variance, attribute(node, "epsilon")))
+    return [*grads, *_statistics_gradients(op, scale, deviation, *grads[1:])]
 
 
 def standardized(op: Builder, x: ir.Value, grad: ir.Value, axes: list[int], epsilon: float) -> list[ir.Value]:

@@ -20,6 +20,7 @@ BROADCASTING: set[str] = set()
 
 # No gradient passes through these, although their results are floating.
 NOT_DIFFERENTIABLE = {"StopGradient", "Cotangent", "Draws", "RandomUniformLike", "RandomNormalLike", "EyeLike"}
+NOT_DIFFERENTIABLE.add("ChannelStatistics")  # the rule of the Normalize that reads them accounts for them
 
 
 def gradient_rule(*op_types: str, broadcasts: bool = False) -> Callable[[Rule], Rule]:

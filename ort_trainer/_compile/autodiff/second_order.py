@@ -52,6 +52,11 @@ def _conv_weight_grad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     return [convolved, op.high_level("ConvInputGrad", incoming, grad, op.shape(op.dims(x)), like=x, **attributes)]
 
 
+@gradient_rule("AveragePoolGrad")
+def _average_pool_grad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [op.AveragePool(grad, **node.attributes)]
+
+
 @gradient_rule("MaxPoolGrad")
 def _max_pool_grad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     winners = op.node("MaxPool", [node.inputs[1]], dict(node.attributes), outputs=2)[1]

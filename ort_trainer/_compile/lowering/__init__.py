@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ort_trainer._compile.lowering import (
+    average_pool,
     convolution,
     ctc,
     cuda,
@@ -28,7 +29,7 @@ from ort_trainer._graph import DOMAIN, passes
 from ort_trainer._graph.target import Target
 
 _EXPANSIONS = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
-_EXPANSIONS |= grouped.RULES | ctc.RULES | matrices.RULES | draws.RULES
+_EXPANSIONS |= average_pool.RULES | grouped.RULES | ctc.RULES | matrices.RULES | draws.RULES
 
 
 @dataclass

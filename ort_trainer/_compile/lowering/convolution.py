@@ -1,4 +1,4 @@
-"""Gradients of convolution and pooling as standard operators, and a correction to average pooling."""
+"""Gradients of convolution and max pooling as standard operators."""
 
 import itertools
 import math
@@ -120,24 +120,7 @@ def _max_pool_grad(op: Builder, node: ir.Node) -> ir.Value:
     return op.reshape(added, dims)
 
 
-def _average_pool(op: Builder, node: ir.Node) -> ir.Value | None:
-    """Pads explicitly, since older runtimes count the part of a window that overhangs even the padding."""
-    if not (attribute(node, "ceil_mode", 0) and attribute(node, "count_include_pad", 0)):
-        return None
-    x = operands(node)[0]
-    window = Window.of(node)
-    unpadded = {**window.attributes, "pads": [0] * 2 * window.rank, "ceil_mode": 1}
-    if not any(window.pads):
-        return op.AveragePool(x, **unpadded)
-    # No window may start in the padding at the end.
-    starts = [before + stride - 1 for before, stride in zip(window.pads, window.strides, strict=False)]
-    counts = op.Div(op.Add(op.Shape(x, start=2), starts), window.strides)
-    pooled = op.AveragePool(op.Pad(x, window.pads, None, window.axes), **unpadded)
-    return op.Slice(pooled, [0] * window.rank, counts, window.axes)
-
-
 RULES: dict[str, Rewrite] = {
-    "AveragePool": _average_pool,
     "ConvInputGrad": _input_grad,
     "ConvWeightGrad": _weight_grad,
     "MaxPoolGrad": _max_pool_grad,

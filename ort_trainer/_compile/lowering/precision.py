@@ -14,7 +14,7 @@ _EXPANDED_TO = dict.fromkeys(_GRADIENTS, "Conv") | dict.fromkeys(traits.GROUPED_
 _FLOAT = ir.DataType.FLOAT
 
 # The native rewrites of these read the mark, and have their kernels round to bfloat16.
-ROUNDED_BY_KERNELS = frozenset({"Gemm", "MatMul"}) | traits.GROUPED_PRODUCTS
+ROUNDED_BY_KERNELS = frozenset({"Gemm", "MatMul"}) | traits.GROUPED_PRODUCTS | traits.CONVOLUTIONS | _GRADIENTS
 
 
 def mark_products(

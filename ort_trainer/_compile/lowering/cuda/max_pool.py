@@ -25,14 +25,9 @@ def max_pool(op: Builder, node: ir.Node) -> list[ir.Value] | None:
     places = op.reshape(op.positions(op.product(op.dims(x))), op.dims(x))
     for index, axis in reversed(list(enumerate(window.axes))):
         x, places = (op.swap(value, axis, -1) for value in (x, places))
-        winners = _winners(op, x, _along(window, index), ceil=bool(attribute(node, "ceil_mode", 0)))
+        winners = _winners(op, x, window.along(index), ceil=bool(attribute(node, "ceil_mode", 0)))
         x, places = (op.swap(op.GatherElements(value, winners, axis=-1), axis, -1) for value in (x, places))
     return [x, places]
-
-
-def _along(window: Window, index: int) -> Window:
-    pads = window.pads[index :: window.rank]
-    return Window([window.kernel[index]], [window.strides[index]], [window.dilations[index]], pads)
 
 
 def _winners(op: Builder, x: ir.Value, window: Window, *, ceil: bool) -> ir.Value:

@@ -9,10 +9,12 @@ from ort_trainer._compile.lowering.native import (
     attention,
     epilogues,
     grouped,
+    images,
     joined_heads,
     layers,
     linear,
     live_rows,
+    neighbours,
     nodes,
     recurrent,
 )
@@ -37,11 +39,13 @@ def _choose_kernels(model: ir.Model) -> None:
 
 
 PASSES: dict[str, Callable[[ir.Model], None]] = {
+    "use_channels_last": images.use_channels_last,
     "simplify_views": views.simplify,
     "lower_attention": _lower_attention,
     "choose_kernels": _choose_kernels,
     "share_kernels": passes.deduplicate,  # a gradient's rewrite repeats the forward kernel whose by-products it needs
     "absorb_epilogues": epilogues.absorb,
+    "absorb_norms": neighbours.absorb_norms,
     "skip_dead_rows": live_rows.skip_dead_rows,
     "drop_absent_inputs": drop_absent_inputs,
 }

@@ -16,12 +16,9 @@ from ort_trainer._compile.lowering.native.kernels import (
 from ort_trainer._graph import attribute, operands, produced_by
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
-from ort_trainer._graph.windows import Window
-from ort_trainer._native.table import KERNELS, SPATIAL_AXES, Reduction
+from ort_trainer._native.table import KERNELS, Reduction
 
 Results = Sequence[ir.Value] | None
-
-_LARGEST_WINDOW_SIZE = 1 << 20
 
 
 def _namesake(op: Builder, node: ir.Node, **attributes: Any) -> Results:
@@ -55,12 +52,6 @@ def _layer_norm(op: Builder, node: ir.Node) -> Results:
     return add_kernel(op, "LayerNorm", x=x, scale=scale, bias=bias, axis=axis, epsilon=epsilon).outputs
 
 
-def _batch_norm(op: Builder, node: ir.Node) -> Results:
-    if op.rank(node.outputs[0]) <= 2:  # a channel's elements lie far apart
-        return None
-    return _namesake(op, node, epsilon=attribute(node, "epsilon"))
-
-
 def _mask(op: Builder, node: ir.Node) -> Results:
     x, keep = operands(node)
     if not op.rank(node.outputs[0]):
@@ -92,64 +83,6 @@ def _cross_entropy_grad(op: Builder, node: ir.Node) -> Results:
     return add_kernel(op, "CrossEntropyGrad", statistics=statistics, grad=grad, **_loss_arguments(node)).outputs
 
 
-def _window_attributes(window: Window) -> dict[str, list[int]] | None:
-    """Returns the window with the kernels' number of axes, if they can take it."""
-    missing = SPATIAL_AXES - window.rank
-    sizes = [*window.kernel, *window.strides, *window.dilations, *window.pads]
-    if missing < 0 or min(window.pads) < 0 or max(sizes) > _LARGEST_WINDOW_SIZE:
-        return None
-    return {
-        "kernel": [1] * missing + window.kernel,
-        "strides": [1] * missing + window.strides,
-        "dilations": [1] * missing + window.dilations,
-        "pads_before": [0] * missing + window.pads[: window.rank],
-        "pads_after": [0] * missing + window.pads[window.rank :],
-    }
-
-
-def _convolution(op: Builder, node: ir.Node) -> Results:
-    weight = node.outputs[0] if node.op_type == "ConvWeightGrad" else operands(node)[1]
-    is_fixed = all(isinstance(size, int) and size for size in op.dims(weight))
-    if not is_fixed or attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        return None
-    if (window := _window_attributes(Window.of(node, weight))) is None:
-        return None
-    layer = {"groups": attribute(node, "group", 1), **window}
-    if node.op_type == "ConvTranspose":
-        return _transposed_convolution(op, node, layer)
-    return _namesake(op, node, **layer)
-
-
-def _transposed_convolution(op: Builder, node: ir.Node, layer: dict[str, Any]) -> Results:
-    """Adds it as the gradient of the convolution that leads back from its result."""
-    x, weight, bias = operands(node, 3)
-    window = Window.of(node, weight)
-    extra = attribute(node, "output_padding", [0] * window.rank)
-    if attribute(node, "output_shape") or any(size >= step for size, step in zip(extra, window.strides, strict=True)):
-        return None
-    sides = zip(window.extents, window.strides, extra, window.pads, window.pads[window.rank :], strict=False)
-    growth = [extent - stride + more - before - after for extent, stride, more, before, after in sides]
-    channels = weight.shape[1] * layer["groups"]
-    shape = op.Add(op.Mul(op.Shape(x), [1, 0, *window.strides]), [0, channels, *growth])
-    return add_kernel(op, "ConvInputGrad", grad=x, weight=weight, x_shape=shape, bias=bias, **layer).outputs
-
-
-def _max_pool_grad(op: Builder, node: ir.Node) -> Results:
-    window = _window_attributes(Window.of(node))
-    return None if window is None else _namesake(op, node, **window)
-
-
-def _relu_grad(op: Builder, node: ir.Node) -> Results:
-    """Moves it above a max pooling's gradient, where it is enough to test the winners."""
-    grad, y = operands(node)
-    pooling = produced_by(grad, "MaxPoolGrad")
-    if pooling is None or pooling.inputs[1] is not y:
-        return None
-    pooled_grad, _, pooled = operands(pooling)
-    gated = op.high_level("ReluGrad", pooled_grad, pooled, like=pooled)
-    return op.node("MaxPoolGrad", [gated, y, pooled], dict(pooling.attributes), domain=pooling.domain)
-
-
 def _scatter_nd(op: Builder, node: ir.Node) -> Results:
     """Sums the updates as the gradient of a Gather, which is many times quicker than the runtime's scatter."""
     if attribute(node, "reduction", "none") != "add":
@@ -164,8 +97,6 @@ def _scatter_nd(op: Builder, node: ir.Node) -> Results:
 
 
 RULES: dict[str, Rewrite] = {
-    **dict.fromkeys(("BatchNormTraining", "BatchNormGrad"), _batch_norm),
-    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInputGrad", "ConvWeightGrad"), _convolution),
     **dict.fromkeys(("Gelu", "GeluGrad"), _gelu),
     "CrossEntropyGrad": _cross_entropy_grad,
     "DropoutWithBits": _dropout,
@@ -173,8 +104,6 @@ RULES: dict[str, Rewrite] = {
     "LayerNormalization": _layer_norm,
     "LayerNormGrad": _namesake,
     "Mask": _mask,
-    "MaxPoolGrad": _max_pool_grad,
-    "ReluGrad": _relu_grad,
     "ScatterND": _scatter_nd,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "SoftmaxGrad": _softmax_grad,
