@@ -62,8 +62,10 @@ static void attend(const void *opaque, int64_t task, float *scratch) {
   Running running = {.results = take_matrix(&scratch, BLOCK_ROWS, job->width)};
   float *scores = take(&scratch, CHUNK * SCORES_STRIDE);
   Room *room = (Room *)scratch;
-  copy_rows(keys, keys_in(&job->k, &group), group.keys, job->depth, 1);
+  copy_rows(keys, keys_in(&job->k, &group), group.keys, job->depth, job->key_scale);
   pack(values, keys_in(&job->v, &group), group.keys, job->width);
+  Fetches fetches;
+  plan_fetches(job, &group, (const Heads *[]){&job->y, &job->q, NULL}, (const Heads *[]){&job->v, &job->k, NULL}, 2, &fetches);
   for (int64_t first = task % job->parts * BLOCK_ROWS; first < group.count; first += job->parts * BLOCK_ROWS) {
     Queries block;
     int64_t picks[BLOCK_ROWS];
@@ -74,15 +76,16 @@ static void attend(const void *opaque, int64_t task, float *scratch) {
     for (int64_t key = block.begin[0] / CHUNK * CHUNK; key < block.end[block.panels - 1]; key += CHUNK) {
       Chunk chunk;
       read_chunk(&block, key, &chunk);
-      multiply_into_scores(&chunk, keys, queries, job->depth, scores);
+      multiply_into_scores(&chunk, keys, queries, job->depth, scores, &fetches);
       for (const Area *panel = chunk.panels; panel < chunk.panels + chunk.panel_count; panel++) {
         float peaks[PANEL], *part = scores_in(scores, &chunk, *panel);
         memcpy(peaks, running.peaks + panel->query, sizeof peaks);
+        fetch_some(&fetches);
         finish_scores(job, &block, *panel, part, room, peaks);
         move_peaks(&running, *panel, peaks);
         weigh(part, panel->keys, peaks, weight_factors(job, &block, *panel, room), running.sums + panel->query);
       }
-      add_over_keys(&chunk, scores, values, running.results);
+      add_over_keys(&chunk, scores, values, running.results, &fetches);
     }
     store_results(job, &block, &running);
   }

@@ -34,6 +34,7 @@ typedef struct {
   int drops, bfloat16;
   Dropout dropout;
   float scale, cap;
+  float key_scale, score_scale; /* `scale`, in the part that the keys take as they are copied, and the rest */
 } Attention;
 
 typedef struct {
@@ -81,6 +82,19 @@ typedef struct {
   int64_t step;
 } Lanes;
 
+typedef struct {
+  const float *data;
+  int64_t stride, rows, width;
+} Runs;
+enum { MOST_FETCHED = 8 };
+
+/* The rows that the next task will need. Heads lie too far apart for the processor to foresee them, and a short
+ * sequence gives it no time to wait. */
+typedef struct {
+  Runs parts[MOST_FETCHED];
+  int64_t count, lines_a_turn;
+} Fetches;
+
 /* With `is_swapped`, the tensor has positions before heads. */
 Heads heads_of(const Tensor *, int is_swapped);
 /* `index` counts q, k and v, for the case that they are joined. */
@@ -99,7 +113,11 @@ Group gather_group(const Attention *, int64_t task, const float *live_rows, cons
 void read_queries(const Attention *, const Group *, int64_t first, Queries *);
 void read_chunk(const Queries *, int64_t first_key, Chunk *);
 
-/* Scales, caps and masks a panel's scores. Raises `peaks` to their largest. With a cap, it fills the room's slopes. */
+/* Plans for tensors that are laid out like q, and for others like k. Each list ends with NULL. */
+void plan_fetches(const Attention *, const Group *, const Heads *const *like_q, const Heads *const *like_k, int64_t turns_a_panel, Fetches *);
+void fetch_some(Fetches *);
+
+/* Scales, caps and masks a panel's scores. Raises `peaks`, if given, to their largest. A cap fills the room's slopes. */
 void finish_scores(const Attention *, const Queries *, Area panel, float *scores, Room *, float *peaks);
 /* What dropout and each row's own factor multiply a panel's probabilities by. */
 Lanes weight_factors(const Attention *, const Queries *, Area panel, Room *);
@@ -144,18 +162,20 @@ INLINE void scale_row(float *to, const float *from, int64_t width, float scale) 
 }
 
 /* scores = rows * columns, for a row of features for each key and a column for each query. */
-INLINE void multiply_into_scores(const Chunk *chunk, Matrix rows, Panels columns, int64_t features, float *scores) {
+INLINE void multiply_into_scores(const Chunk *chunk, Matrix rows, Panels columns, int64_t features, float *scores, Fetches *fetches) {
   for (const Area *area = chunk->by_keys; area < chunk->by_keys + chunk->by_keys_count; area++) {
     const Matrix result = {scores_in(scores, chunk, *area), SCORES_STRIDE};
     const Panels right = panels_from(columns, 0, area->query);
+    fetch_some(fetches);
     multiply(&(Block){part_of(rows, area->key, 0), right, result, {0}, area->keys, features, padded(area->queries), 1});
   }
 }
 
 /* Each query's row of `sums` gains the keys' `rows`, weighted by its scores. */
-INLINE void add_over_keys(const Chunk *chunk, float *scores, Panels rows, Matrix sums) {
+INLINE void add_over_keys(const Chunk *chunk, float *scores, Panels rows, Matrix sums, Fetches *fetches) {
   for (const Area *area = chunk->by_queries; area < chunk->by_queries + chunk->by_queries_count; area++) {
     const Matrix left = {scores_in(scores, chunk, *area), 1}, part = part_of(sums, area->query, 0);
+    fetch_some(fetches);
     multiply(&(Block){left, panels_from(rows, area->key, 0), part, part, area->queries, area->keys, sums.stride, SCORES_STRIDE});
   }
 }

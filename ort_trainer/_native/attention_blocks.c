@@ -57,6 +57,11 @@ const char *read_attention(const Call *call, const HeadsArgs *args, Attention *j
   const int64_t queries = job->queries = job->q.dims[2], keys = job->keys = job->k.dims[2];
   const int64_t depth = job->depth = job->q.dims[3], width = job->width = job->v.dims[3];
   job->group = key_heads ? heads / key_heads : 1;
+  /* Keys that are rounded afterwards would lose digits, except to a power of two. */
+  int exponent;
+  const int scales_keys = !job->bfloat16 || frexpf(job->scale, &exponent) == 0.5f;
+  job->key_scale = scales_keys ? job->scale : 1;
+  job->score_scale = scales_keys ? 1 : job->scale;
   job->drops = args->draws.noise_keys->size > 0;
   if (job->drops && !read_dropout(&args->draws, &job->dropout)) return BAD_ATTRIBUTES;
   if (!depth || !width || keys > MOST_KEYS || queries > INT32_MAX || heads > INT32_MAX || job->group * key_heads != heads ||
@@ -103,7 +108,6 @@ VECTORIZED static void gather_queries(const Attention *job, const float *live_ro
         query.is_plain = range[RANGE_IS_PLAIN] != 0;
       }
       if (is_live && query.begin < query.end && !(grad && is_all_zero(row_in(grad, sample, head, position), job->width))) {
-        __builtin_prefetch(row_in(&job->q, sample, head, position));
         group->queries[count++] = query;
         keys = greatest(keys, query.end);
       } else if (cleared) {
@@ -173,6 +177,36 @@ void read_chunk(const Queries *block, int64_t first_key, Chunk *chunk) {
     }
 }
 
+enum { MOST_FETCHED_FLOATS = 1 << 17 };
+
+/* Threads take neighbouring tasks, and the next group mostly has as many live rows as this one. */
+void plan_fetches(const Attention *job, const Group *group, const Heads *const *like_q, const Heads *const *like_k, int64_t turns_a_panel, Fetches *fetches) {
+  const int64_t key_heads = job->k.dims[1], next = group->sample * key_heads + group->key_head + 1;
+  fetches->count = 0;
+  if (!group->count || job->parts > 1 || next == count_groups(job)) return;
+  const int64_t sample = next / key_heads, head = next % key_heads, positions = group->queries[group->count - 1].position + 1;
+  int64_t floats = 0;
+  for (int is_key = 0; is_key < 2; is_key++)
+    for (const Heads *const *list = is_key ? like_k : like_q; *list; list++) {
+      const Heads *x = *list;
+      const int64_t heads = is_key ? 1 : job->group, rows = is_key ? group->keys : positions;
+      if (heads > 1 && x->strides[1] != x->dims[3]) continue; /* each head is one run, which needs no help */
+      fetches->parts[fetches->count++] = (Runs){row_in(x, sample, head * heads, 0), x->strides[2], rows, heads * x->dims[3]};
+      floats += rows * heads * x->dims[3];
+    }
+  if (floats > MOST_FETCHED_FLOATS) fetches->count = 0;
+  fetches->lines_a_turn = count_ranges(floats / LANES, turns_a_panel * count_ranges(group->count, PANEL));
+}
+
+void fetch_some(Fetches *fetches) {
+  for (int64_t lines = 0; fetches->count && lines < fetches->lines_a_turn;) {
+    Runs *runs = &fetches->parts[fetches->count - 1];
+    for (int64_t at = 0; at < runs->width; at += LANES, lines++) __builtin_prefetch(runs->data + at, 0, 2);
+    if (--runs->rows) runs->data += runs->stride;
+    else fetches->count--;
+  }
+}
+
 INLINE float hyperbolic_tangent(float x) {
   const float square = x * x, decayed = exp_of_negative(-2 * fabsf(x));
   const float series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
@@ -210,11 +244,30 @@ VECTORIZED static void hide_outside(float *restrict scores, const Queries *restr
   EACH_LANE peaks[lane] = peak[lane];
 }
 
-void finish_scores(const Attention *job, const Queries *block, Area panel, float *scores, Room *room, float *peaks) {
-  const float scale = job->cap ? 1 : job->scale;
-  if (job->cap) cap_scores(scores, room->slopes, panel.keys, job->scale / job->cap, job->cap);
+VECTORIZED static void raise_peaks(const float *restrict scores, int64_t keys, float *restrict peaks) {
+  float peak[PANEL];
+  EACH_LANE peak[lane] = peaks[lane];
+  for (int64_t key = 0; key < keys; key++, scores += SCORES_STRIDE) EACH_LANE peak[lane] = larger(scores[lane], peak[lane]);
+  EACH_LANE peaks[lane] = peak[lane];
+}
+
+/* The keys of a panel that all its queries see. */
+static Area open_part(const Queries *block, Area panel) {
+  int64_t begin = panel.key, end = panel.key + panel.keys;
+  for (int64_t at = panel.query; at < panel.query + PANEL; at++) begin = greatest(begin, block->lane_begin[at]), end = least(end, block->lane_end[at]);
+  return (Area){begin < end ? begin : panel.key, greatest(0, end - begin), panel.query, panel.queries};
+}
+
+void finish_scores(const Attention *job, const Queries *block, Area panel, float *scores, Room *room, float *wanted_peaks) {
+  const float scale = job->cap ? 1 : job->score_scale;
+  float unwanted[PANEL] = {0}, *peaks = wanted_peaks ? wanted_peaks : unwanted;
+  if (job->cap) cap_scores(scores, room->slopes, panel.keys, job->score_scale / job->cap, job->cap);
   if (block->is_plain) {
-    hide_outside(scores, block, panel, scale, peaks);
+    const Area open = scale == 1 ? open_part(block, panel) : (Area){panel.key};
+    const int64_t before = open.key - panel.key, after = before + open.keys;
+    if (before) hide_outside(scores, block, (Area){panel.key, before, panel.query}, scale, peaks);
+    if (wanted_peaks) raise_peaks(scores + before * SCORES_STRIDE, open.keys, peaks);
+    if (after < panel.keys) hide_outside(scores + after * SCORES_STRIDE, block, (Area){panel.key + after, panel.keys - after, panel.query}, scale, peaks);
     return;
   }
   const Matrix rows = {row_in(&job->mask, block->sample, 0, 0) + panel.key, 1, block->mask_rows + panel.query};

@@ -71,9 +71,10 @@ static void store_mask_gradient(const Heads *grad_mask, const Queries *block, Ar
 }
 
 /* Each key's row of `sums` gains the queries' `rows`, weighted by its scores. */
-static void add_over_queries(const Chunk *chunk, float *scores, Panels rows, Matrix sums) {
+static void add_over_queries(const Chunk *chunk, float *scores, Panels rows, Matrix sums, Fetches *fetches) {
   for (const Area *area = chunk->by_keys; area < chunk->by_keys + chunk->by_keys_count; area++) {
     const Matrix left = {scores_in(scores, chunk, *area), SCORES_STRIDE}, part = part_of(sums, area->key, 0);
+    fetch_some(fetches);
     multiply(&(Block){left, panels_from(rows, area->query, 0), part, part, area->keys, area->queries, sums.stride, 1});
   }
 }
@@ -117,9 +118,12 @@ static void differentiate(const void *opaque, int64_t task, float *scratch) {
   const Matrix grad_k = take_matrix(&sums, summed, depth), grad_v = take_matrix(&sums, summed, width);
   clear_matrix(grad_k, summed);
   clear_matrix(grad_v, summed);
-  copy_rows(keys, keys_in(&job->k, &group), group.keys, depth, 1);
+  copy_rows(keys, keys_in(&job->k, &group), group.keys, depth, job->key_scale);
   copy_rows(values, keys_in(&job->v, &group), group.keys, width, 1);
   pack(key_rows, keys, group.keys, depth);
+  Fetches fetches;
+  const Heads *like_q[] = {&backward->grad_q, &job->q, &backward->grad, NULL};
+  plan_fetches(job, &group, like_q, (const Heads *[]){&backward->grad_v, &backward->grad_k, &job->v, &job->k, NULL}, 3, &fetches);
   for (int64_t first = task % job->parts * BLOCK_ROWS; first < group.count; first += job->parts * BLOCK_ROWS) {
     Queries block;
     Rows rows;
@@ -136,20 +140,21 @@ static void differentiate(const void *opaque, int64_t task, float *scratch) {
     for (int64_t key = block.begin[0] / CHUNK * CHUNK; key < block.end[block.panels - 1]; key += CHUNK) {
       Chunk chunk;
       read_chunk(&block, key, &chunk);
-      multiply_into_scores(&chunk, keys, query_columns, depth, weights);
-      multiply_into_scores(&chunk, values, grad_columns, width, grads);
+      multiply_into_scores(&chunk, keys, query_columns, depth, weights, &fetches);
+      multiply_into_scores(&chunk, values, grad_columns, width, grads, &fetches);
       for (const Area *panel = chunk.panels; panel < chunk.panels + chunk.panel_count; panel++) {
-        float unused_peaks[PANEL] = {0}, *own_weights = scores_in(weights, &chunk, *panel), *own_grads = scores_in(grads, &chunk, *panel);
-        finish_scores(job, &block, *panel, own_weights, room, unused_peaks);
+        float *own_weights = scores_in(weights, &chunk, *panel), *own_grads = scores_in(grads, &chunk, *panel);
+        fetch_some(&fetches);
+        finish_scores(job, &block, *panel, own_weights, room, NULL);
         differentiate_panel(&rows, *panel, has_one_chunk(job), weight_factors(job, &block, *panel, room), own_weights, own_grads);
         if (backward->grad_mask.data) store_mask_gradient(&backward->grad_mask, &block, *panel, own_grads, room);
         if (job->cap) apply_slopes(own_grads, room->slopes, panel->keys);
       }
-      add_over_queries(&chunk, weights, grad_rows, grad_v);
-      add_over_queries(&chunk, grads, query_rows, grad_k);
-      add_over_keys(&chunk, grads, key_rows, grad_q);
+      add_over_queries(&chunk, weights, grad_rows, grad_v, &fetches);
+      add_over_queries(&chunk, grads, query_rows, grad_k, &fetches);
+      add_over_keys(&chunk, grads, key_rows, grad_q, &fetches);
     }
-    copy_rows(rows_in(&backward->grad_q, &block, picks), grad_q, block.count, depth, job->scale);
+    copy_rows(rows_in(&backward->grad_q, &block, picks), grad_q, block.count, depth, job->score_scale);
   }
   if (!backward->shares) store_key_gradients(backward, &group, grad_k.data, summed);
 }
