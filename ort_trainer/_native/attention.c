@@ -91,7 +91,7 @@ static void attend(const void *opaque, int64_t task, float *scratch) {
   }
 }
 
-/* The result has positions before heads. It is zero at each position whose flag in `live_rows` is. */
+/* The result has positions before heads, and before the batch if q has. It is zero at each position whose flag in `live_rows` is. */
 const char *attention_kernel(Call *call, const AttentionArgs *args) {
   Forward forward = {.live_rows = optional(args->live_rows)};
   Attention *job = &forward.attention;
@@ -100,12 +100,13 @@ const char *attention_kernel(Call *call, const AttentionArgs *args) {
   if (!is_absent_or(args->live_rows, job->batch * job->queries)) return BAD_SHAPES;
   const int64_t rows = job->batch * job->heads * job->queries;
   Tensor y = {NULL, rows * job->width, 4, {job->batch, job->queries, job->heads, job->width}};
+  if (is_sequence_first(args->heads.q_layout)) y.dims[0] = job->queries, y.dims[1] = job->batch;
   Tensor statistics = {NULL, rows * ROW_FIELDS, 4, {job->batch, job->heads, job->queries, ROW_FIELDS}};
   if (!(y.data = output_like(call, ATTENTION_Y, &y)) || !(statistics.data = output_like(call, ATTENTION_STATISTICS, &statistics)))
     return NO_MEMORY;
   memset(statistics.data, 0, (size_t)statistics.size * sizeof(float));
-  job->y = heads_of(&y, 1);
-  job->statistics = heads_of(&statistics, 0);
+  job->y = heads_of(&y, result_layout(&args->heads));
+  job->statistics = heads_of(&statistics, LAYOUT_HEADS_FIRST);
   if (!job->keys) memset(y.data, 0, (size_t)y.size * sizeof(float));
   else if (rows) for_groups(call, job, scratch_size(job), attend);
   return NULL;

@@ -33,7 +33,7 @@ typedef struct {
   int64_t parts; /* so many tasks share the blocks of one group */
   int drops, bfloat16;
   Dropout dropout;
-  float scale, cap;
+  float scale, cap, fill;
   float key_scale, score_scale; /* `scale`, in the part that the keys take as they are copied, and the rest */
 } Attention;
 
@@ -95,8 +95,11 @@ typedef struct {
   int64_t count, lines_a_turn;
 } Fetches;
 
-/* With `is_swapped`, the tensor has positions before heads. */
-Heads heads_of(const Tensor *, int is_swapped);
+INLINE int is_joined(int64_t layout) { return layout == LAYOUT_JOINED || layout == LAYOUT_JOINED_SEQUENCE_FIRST; }
+INLINE int is_sequence_first(int64_t layout) { return layout == LAYOUT_SEQUENCE_FIRST || layout == LAYOUT_JOINED_SEQUENCE_FIRST; }
+INLINE int64_t result_layout(const HeadsArgs *args) { return is_sequence_first(args->q_layout) ? LAYOUT_SEQUENCE_FIRST : LAYOUT_POSITIONS_FIRST; }
+
+Heads heads_of(const Tensor *, int64_t layout);
 /* `index` counts q, k and v, for the case that they are joined. */
 Heads operand_of(const Tensor *, int64_t layout, int index);
 int fits(const Heads *, const int64_t *dims, int broadcasts);
@@ -117,7 +120,8 @@ void read_chunk(const Queries *, int64_t first_key, Chunk *);
 void plan_fetches(const Attention *, const Group *, const Heads *const *like_q, const Heads *const *like_k, int64_t turns_a_panel, Fetches *);
 void fetch_some(Fetches *);
 
-/* Scales, caps and masks a panel's scores. Raises `peaks`, if given, to their largest. A cap fills the room's slopes. */
+/* Scales, caps and masks a panel's scores. Raises `peaks`, if given, to their largest. It leaves a mask that it has
+ * read in the room, and the slopes of a cap. */
 void finish_scores(const Attention *, const Queries *, Area panel, float *scores, Room *, float *peaks);
 /* What dropout and each row's own factor multiply a panel's probabilities by. */
 Lanes weight_factors(const Attention *, const Queries *, Area panel, Room *);

@@ -1,11 +1,14 @@
 /* Checks attention's inputs, cuts its work into tasks, blocks and chunks, and applies its masks and dropout. */
 #include "attention.h"
 
-Heads heads_of(const Tensor *tensor, int is_swapped) {
+Heads heads_of(const Tensor *tensor, int64_t layout) {
+  /* The axes, from the one whose elements lie closest. */
+  static const int heads_first[] = {3, 2, 1, 0}, positions_first[] = {3, 1, 2, 0}, sequence_first[] = {3, 1, 0, 2};
+  const int *axes = layout == LAYOUT_HEADS_FIRST ? heads_first : is_sequence_first(layout) ? sequence_first : positions_first;
   Heads heads = {tensor->size ? tensor->data : NULL, {1, 1, 1, 1}};
   int64_t stride = 1;
   for (size_t at = 0; at < tensor->rank && at < 4; at++) {
-    const size_t axis = is_swapped && (at == 1 || at == 2) ? at : 3 - at;
+    const int axis = axes[at];
     heads.dims[axis] = tensor->dims[tensor->rank - 1 - at];
     heads.strides[axis] = heads.dims[axis] == 1 ? 0 : stride;
     stride *= heads.dims[axis];
@@ -14,8 +17,8 @@ Heads heads_of(const Tensor *tensor, int is_swapped) {
 }
 
 Heads operand_of(const Tensor *tensor, int64_t layout, int index) {
-  Heads heads = heads_of(tensor, layout != LAYOUT_HEADS_FIRST);
-  if (layout == LAYOUT_JOINED) {
+  Heads heads = heads_of(tensor, layout);
+  if (is_joined(layout)) {
     heads.dims[1] /= 3;
     if (heads.data) heads.data += index * heads.dims[1] * heads.strides[1];
   }
@@ -47,12 +50,12 @@ const char *read_attention(const Call *call, const HeadsArgs *args, Attention *j
   const Tensor *q = args->q, *k = args->k, *v = args->v;
   if (q->rank != 4 || k->rank != 4 || v->rank != 4) return BAD_SHAPES;
   if (args->mask->rank > 4 || args->key_ranges->rank > 4 || args->row_factors->rank > 4) return BAD_SHAPES;
-  const int is_joined = args->q_layout == LAYOUT_JOINED;
-  if (is_joined != (args->k_layout == LAYOUT_JOINED) || is_joined != (args->v_layout == LAYOUT_JOINED)) return BAD_ATTRIBUTES;
-  if (is_joined && (q->dims[2] % 3 || !has_dims_of(k, q) || !has_dims_of(v, q))) return BAD_SHAPES;
+  const int has_joined = is_joined(args->q_layout) || is_joined(args->k_layout) || is_joined(args->v_layout);
+  if (has_joined && (args->k_layout != args->q_layout || args->v_layout != args->q_layout)) return BAD_ATTRIBUTES;
+  if (has_joined && (q->dims[2] % 3 || !has_dims_of(k, q) || !has_dims_of(v, q))) return BAD_SHAPES;
   *job = (Attention){operand_of(q, args->q_layout, 0), operand_of(k, args->k_layout, 1), operand_of(v, args->v_layout, 2),
-                     heads_of(args->mask, 0), heads_of(args->key_ranges, 0), heads_of(args->row_factors, 0),
-                     .scale = args->scale, .cap = args->cap, .bfloat16 = args->bfloat16 != 0};
+                     heads_of(args->mask, LAYOUT_HEADS_FIRST), heads_of(args->key_ranges, LAYOUT_HEADS_FIRST), heads_of(args->row_factors, LAYOUT_HEADS_FIRST),
+                     .scale = args->scale, .cap = args->cap, .fill = args->fill, .bfloat16 = args->bfloat16 != 0};
   const int64_t batch = job->batch = job->q.dims[0], heads = job->heads = job->q.dims[1], key_heads = job->k.dims[1];
   const int64_t queries = job->queries = job->q.dims[2], keys = job->keys = job->k.dims[2];
   const int64_t depth = job->depth = job->q.dims[3], width = job->width = job->v.dims[3];
@@ -221,11 +224,13 @@ VECTORIZED static void cap_scores(float *scores, float *slopes, int64_t keys, fl
   }
 }
 
-VECTORIZED static void add_mask(float *restrict scores, const float *restrict mask, int64_t keys, float scale, float *restrict peaks) {
+VECTORIZED static void add_mask(float *restrict scores, const float *restrict mask, int64_t keys, float scale, float fill, float *restrict peaks) {
   float peak[PANEL];
   EACH_LANE peak[lane] = peaks[lane];
-  for (int64_t key = 0; key < keys; key++, scores += SCORES_STRIDE, mask += PANEL)
-    EACH_LANE peak[lane] = larger(scores[lane] = scores[lane] * scale + mask[lane], peak[lane]);
+  for (int64_t key = 0; key < keys; key++, scores += SCORES_STRIDE, mask += PANEL) EACH_LANE {
+    const float score = scores[lane] * scale + mask[lane];
+    peak[lane] = larger(scores[lane] = mask[lane] == fill ? fill : score, peak[lane]);
+  }
   EACH_LANE peaks[lane] = peak[lane];
 }
 
@@ -272,7 +277,7 @@ void finish_scores(const Attention *job, const Queries *block, Area panel, float
   }
   const Matrix rows = {row_in(&job->mask, block->sample, 0, 0) + panel.key, 1, block->mask_rows + panel.query};
   transpose((Matrix){room->mask, PANEL}, rows, PANEL, panel.keys);
-  add_mask(scores, room->mask, panel.keys, scale, peaks);
+  add_mask(scores, room->mask, panel.keys, scale, job->fill ? job->fill : NAN, peaks);
 }
 
 /* A word has the draws of two keys. A row that starts in the middle of one takes a half from each of two. */

@@ -63,6 +63,13 @@ VECTORIZED static void apply_slopes(float *grads, const float *slopes, int64_t k
   for (int64_t key = 0; key < keys; key++) EACH_LANE grads[key * SCORES_STRIDE + lane] *= slopes[key * PANEL + lane];
 }
 
+VECTORIZED static void clear_filled(float *grads, const float *mask, int64_t keys, float fill) {
+  for (int64_t key = 0; key < keys; key++, grads += SCORES_STRIDE, mask += PANEL) EACH_LANE {
+    const float grad = grads[lane];
+    grads[lane] = mask[lane] == fill ? 0 : grad;
+  }
+}
+
 static void store_mask_gradient(const Heads *grad_mask, const Queries *block, Area panel, float *grads, Room *room) {
   int64_t picks[BLOCK_ROWS];
   const Matrix rows = {room->mask, CHUNK};
@@ -147,6 +154,7 @@ static void differentiate(const void *opaque, int64_t task, float *scratch) {
         fetch_some(&fetches);
         finish_scores(job, &block, *panel, own_weights, room, NULL);
         differentiate_panel(&rows, *panel, has_one_chunk(job), weight_factors(job, &block, *panel, room), own_weights, own_grads);
+        if (job->fill && !block.is_plain) clear_filled(own_grads, room->mask, panel->keys, job->fill);
         if (backward->grad_mask.data) store_mask_gradient(&backward->grad_mask, &block, *panel, own_grads, room);
         if (job->cap) apply_slopes(own_grads, room->slopes, panel->keys);
       }
@@ -177,29 +185,29 @@ static int fill_in_output(Call *call, size_t index, Tensor *shape, int clears) {
 /* If q, k and v are joined, so are their gradients, in the first output, and the next two are empty. The mask's
  * gradient has an element for each score. */
 const char *attention_grad_kernel(Call *call, const AttentionGradArgs *args) {
-  Backward backward = {.grad = heads_of(args->grad, 1)};
+  Backward backward = {.grad = heads_of(args->grad, result_layout(&args->heads))};
   Attention *job = &backward.attention;
   const HeadsArgs *heads = &args->heads;
   const char *problem = read_attention(call, heads, job);
   if (problem) return problem;
-  job->y = heads_of(args->y, 1);
-  job->statistics = heads_of(args->statistics, 0);
+  job->y = heads_of(args->y, result_layout(heads));
+  job->statistics = heads_of(args->statistics, LAYOUT_HEADS_FIRST);
   const int64_t dims[] = {job->batch, job->heads, job->queries, job->width}, rows = job->batch * job->heads * job->queries;
   if (args->grad->rank != 4 || !fits(&backward.grad, dims, 0) || args->y->rank != 4 || !fits(&job->y, dims, 0) ||
       args->statistics->rank != 4 || !fits(&job->statistics, (int64_t[]){job->batch, job->heads, job->queries, ROW_FIELDS}, 0))
     return BAD_SHAPES;
-  const int is_empty = !job->keys || !rows, is_joined = heads->q_layout == LAYOUT_JOINED;
+  const int is_empty = !job->keys || !rows, shares_output = is_joined(heads->q_layout);
   const Tensor nothing = {.rank = 1}, scores = {NULL, rows * job->keys, 4, {job->batch, job->heads, job->queries, job->keys}};
-  Tensor grad_q = *heads->q, grad_k = is_joined ? nothing : *heads->k, grad_v = is_joined ? nothing : *heads->v;
+  Tensor grad_q = *heads->q, grad_k = shares_output ? nothing : *heads->k, grad_v = shares_output ? nothing : *heads->v;
   Tensor grad_mask = args->learns_mask ? scores : nothing;
   if (!fill_in_output(call, ATTENTION_GRAD_GRAD_Q, &grad_q, is_empty) || !fill_in_output(call, ATTENTION_GRAD_GRAD_K, &grad_k, is_empty) ||
       !fill_in_output(call, ATTENTION_GRAD_GRAD_V, &grad_v, is_empty) || !fill_in_output(call, ATTENTION_GRAD_GRAD_MASK, &grad_mask, 1))
     return NO_MEMORY;
   if (is_empty) return NULL;
   backward.grad_q = operand_of(&grad_q, heads->q_layout, 0);
-  backward.grad_k = operand_of(is_joined ? &grad_q : &grad_k, heads->k_layout, 1);
-  backward.grad_v = operand_of(is_joined ? &grad_q : &grad_v, heads->v_layout, 2);
-  backward.grad_mask = heads_of(&grad_mask, 0);
+  backward.grad_k = operand_of(shares_output ? &grad_q : &grad_k, heads->k_layout, 1);
+  backward.grad_v = operand_of(shares_output ? &grad_q : &grad_v, heads->v_layout, 2);
+  backward.grad_mask = heads_of(&grad_mask, LAYOUT_HEADS_FIRST);
   if (job->parts > 1 && !(backward.shares = temporary(call, count_groups(job) * job->parts * share_size(job), sizeof(float)))) return NO_MEMORY;
   for_groups(call, job, scratch_size(job), differentiate);
   if (backward.shares) for_ranges(call, count_groups(job), 1, add_shares, &backward);

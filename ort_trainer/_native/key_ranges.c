@@ -1,14 +1,15 @@
 /* Reads an attention mask once for all the layers and heads that apply it. */
 #include "attention.h"
 
-/* A mask this low hides its key from any row that sees another. */
-static const float HIDDEN = -1e30f;
+/* A mask this low hides its key from any row that sees another. So does a fill this low, which no score can offset. */
+static const float HIDDEN = -1e30f, HIDING_FILL = -1e8f;
 
 typedef struct {
   const float *mask;
   float *ranges;
   int32_t keys;
   int skips_blind_rows;
+  float hidden;
 } Ranges;
 
 VECTORIZED static void find_ranges(void *opaque, int64_t first_row, int64_t end_row) {
@@ -17,7 +18,7 @@ VECTORIZED static void find_ranges(void *opaque, int64_t first_row, int64_t end_
     const float *mask = job.mask + row * job.keys;
     int32_t begin = job.keys, end = 0, zeros = 0, infinities = 0;
     _Pragma("omp simd reduction(min:begin) reduction(max:end) reduction(+:zeros,infinities)") for (int32_t key = 0; key < job.keys; key++) {
-      const int32_t is_hidden = mask[key] <= HIDDEN, from = is_hidden ? job.keys : key, to = is_hidden ? 0 : key + 1;
+      const int32_t is_hidden = mask[key] <= job.hidden, from = is_hidden ? job.keys : key, to = is_hidden ? 0 : key + 1;
       begin = from < begin ? from : begin;
       end = to > end ? to : end;
       zeros += mask[key] == 0;
@@ -36,12 +37,13 @@ VECTORIZED static void find_ranges(void *opaque, int64_t first_row, int64_t end_
 
 /* With `skips_blind_rows`, a row that is all minus infinity gets an empty range, and so a result of zeros. */
 const char *key_ranges_kernel(Call *call, const KeyRangesArgs *args) {
-  const Heads mask = heads_of(args->mask, 0);
+  const Heads mask = heads_of(args->mask, LAYOUT_HEADS_FIRST);
   const int64_t *dims = mask.dims;
   if (args->mask->rank > 4 || dims[3] > MOST_KEYS) return BAD_SHAPES;
   float *ranges = new_output(call, KEY_RANGES_KEY_RANGES, (int64_t[]){dims[0], dims[1], dims[2], RANGE_FIELDS}, 4);
   if (!ranges) return NO_MEMORY;
-  Ranges job = {args->mask->data, ranges, (int32_t)dims[3], args->skips_blind_rows != 0};
+  Ranges job = {args->mask->data, ranges, (int32_t)dims[3], args->skips_blind_rows != 0, HIDDEN};
+  if (args->fill <= HIDING_FILL) job.hidden = larger(HIDDEN, args->fill);
   for_ranges(call, dims[0] * dims[1] * dims[2], rows_per_task(dims[3]), find_ranges, &job);
   return NULL;
 }
@@ -49,7 +51,7 @@ const char *key_ranges_kernel(Call *call, const KeyRangesArgs *args) {
 /* Flags each key that lies in the range of a live query. `sizes` are those of the batch, the queries and the keys. */
 const char *visible_keys_kernel(Call *call, const VisibleKeysArgs *args) {
   if (args->key_ranges->rank != 4 || args->sizes->size != 3) return BAD_SHAPES;
-  const Heads ranges = heads_of(args->key_ranges, 0);
+  const Heads ranges = heads_of(args->key_ranges, LAYOUT_HEADS_FIRST);
   const int64_t *sizes = args->sizes->data, batch = sizes[0], queries = sizes[1], keys = sizes[2], count = batch * keys;
   const float *live = optional(args->live_queries);
   if (batch < 0 || queries < 0 || keys < 0 || keys > MOST_KEYS || !is_absent_or(args->live_queries, batch * queries) ||

@@ -75,6 +75,8 @@ class Layout(enum.IntEnum):
     HEADS_FIRST = 0  # [batch, heads, positions, features]
     POSITIONS_FIRST = 1  # [batch, positions, heads, features]
     JOINED = 2  # positions first, in one tensor that has the heads of all three in turn
+    SEQUENCE_FIRST = 3  # [positions, batch, heads, features]
+    JOINED_SEQUENCE_FIRST = 4
 
 
 class Reduction(enum.IntEnum):
@@ -162,6 +164,7 @@ _HEADS = Group(
     v=_TENSOR,
     mask=_OPTIONAL,  # added to the scaled scores
     key_ranges=_OPTIONAL,  # of the mask
+    fill=Attribute(float, default=0),  # unless it is 0, a mask of this value replaces its score
     row_factors=_OPTIONAL,  # each multiplies one row of the result
     draws=_DRAWS,
     q_layout=_INT,
@@ -272,7 +275,7 @@ _ROWS = [
     Kernel("RmsNormGrad", _NORM_GRADS[:2], grad=_TENSOR, norm=_RMS, learns_scale=_FLAG, epilogue=EPILOGUE),
     Kernel("GatedUnit", unit=_UNIT),
     Kernel("GatedUnitGrad", ("grad_x", "grad_factor"), grad=_TENSOR, unit=_UNIT),
-    Kernel("KeyRanges", ("key_ranges",), mask=_TENSOR, skips_blind_rows=_FLAG),
+    Kernel("KeyRanges", ("key_ranges",), mask=_TENSOR, fill=Attribute(float, default=0), skips_blind_rows=_FLAG),
     Kernel("VisibleKeys", ("live_rows",), key_ranges=_TENSOR, sizes=_INDICES, live_queries=_OPTIONAL),
     Kernel(
         "Recurrence",

@@ -72,6 +72,13 @@ def test_one_projection_for_all_three(order, count):
     assert "AttentionGrad" in assert_trains_alike(forward, [normal(2, 9, 12 * count)])
 
 
+def test_heads_that_are_merged_with_the_batch_drop_the_same_weights():
+    def forward(op, q, flipped_k, v):
+        return op.MatMul(dropout(op, op.Softmax(op.MatMul(q, flipped_k))), v)
+
+    assert "AttentionGrad" in assert_trains_alike(forward, [normal(3, 9, 4), normal(3, 4, 7), normal(3, 7, 5)])
+
+
 @pytest.mark.parametrize("shape", [(3, 5, 7), (2, 1, 1, 7), (2, 3, 5, 7), (5, 1)])
 def test_a_learned_bias(shape):
     assert "AttentionGrad" in assert_trains_alike(attend, [*heads(2, 5, 7, 3, 4, 9), normal(*shape)])

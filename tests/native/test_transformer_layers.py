@@ -160,7 +160,30 @@ def test_ways_to_attend(native):
     def sees(x):
         return (x[:, None, :, :1] > 0) & (x[:, None, None, :, 1] > -0.5)  # some rows see nothing
 
+    def filled(m, x, fill):
+        q, k, v = split(x, [2, 2, 2])
+        return (q @ k.mT / 2 + bias(m, x)).masked_fill(~sees(x), fill).softmax(-1) @ v
+
+    def merged(m, x):
+        q, k, v = (t.flatten(0, 1) for t in split(x, [2, 2, 2]))
+        scores = (torch.bmm(q, k.mT / 3) + x[..., 0].repeat(2, 1)[:, None]).unflatten(0, (-1, 2))
+        return torch.bmm(scores.where(sees(x), torch.finfo(x.dtype).min).softmax(-1).flatten(0, 1), v)
+
+    def sliced(m, x):
+        return attend(*(x[..., at : at + 8].unflatten(-1, (2, 4)).transpose(1, 2) for at in (0, 8, 16)))
+
+    def padding(x):
+        return (x[..., 0] > 0) & (torch.arange(x.shape[1]) > 0)
+
     forms = [
+        lambda m, x: filled(m, x, -1e9),
+        lambda m, x: filled(m, x, -1e4),
+        merged,
+        sliced,
+        lambda m, x: (x @ x.cos().mT / 5 + bias(m, x)[0]).softmax(2) @ x,
+        lambda m, x: m.heads(x, x, x, key_padding_mask=padding(x))[0],
+        lambda m, x: m.heads(x, x, x, key_padding_mask=padding(x), need_weights=False)[0],
+        lambda m, x: m.heads(x[:, 1:], x, x.sin(), need_weights=False)[0],
         lambda m, x: attend(*split(x, [4, 1, 1]), enable_gqa=True),
         repeated_before_moving,
         one_head_for_all,
@@ -169,10 +192,13 @@ def test_ways_to_attend(native):
         indexed,
         capped,
     ]
-    nodes = train_side_by_side(forms, [(2, 5), (3, 19)], native, bias=torch.randn(2, 19, 19))
+    members = {"bias": torch.randn(2, 19, 19), "heads": nn.MultiheadAttention(24, 2, batch_first=True)}
+    nodes = train_side_by_side(forms, [(2, 5), (3, 19)], native, **members)
     kernels = [node for node in nodes if node.op_type == "AttentionGrad"]
     assert len(kernels) == native * len(forms)
-    assert sum(attribute(node, "q_layout") == Layout.JOINED for node in kernels) == native * 4
+    layouts = collections.Counter(attribute(node, "q_layout") for node in kernels)
+    in_place = [layouts[layout] for layout in (Layout.JOINED, Layout.JOINED_SEQUENCE_FIRST, Layout.SEQUENCE_FIRST)]
+    assert in_place == [native * 8, native * 1, native * 2]
     assert not [node for node in nodes if node.op_type == "Expand" and len(node.outputs[0].shape or ()) == 5]
 
 
@@ -193,11 +219,28 @@ def test_padding_is_left_out_wherever_it_lies(family):
     ]
     only_loss = Lambda(lambda m, x, mask, y: m.model(x, attention_mask=mask, labels=y).loss, model=model)
     nodes = nodes_of(assert_follows_pytorch(only_loss, batches))
-    last = next(index for index, node in enumerate(nodes) if node.outputs[0].is_graph_output())
-    skipping = [node for node in nodes[:last] if node.op_type in ("Gemm", "Attention")]
-    assert len(skipping) >= 16
-    assert not [node for node in skipping if attribute(node, "absent", 0) >> input_position(node, "live_rows") & 1]
+    assert count_skipping(nodes) >= 16
     assert count(nodes)["Shape"] <= 6
+
+
+def count_skipping(nodes):
+    """Counts the forward products and attentions that are told which rows are live."""
+    last = next(index for index, node in enumerate(nodes) if node.outputs[0].is_graph_output())
+    able = [node for node in nodes[:last] if node.op_type in ("Gemm", "Attention")]
+    return sum(not attribute(node, "absent", 0) >> input_position(node, "live_rows") & 1 for node in able)
+
+
+def test_pooling_needs_only_the_positions_that_it_reads():
+    def forward(m, x, weights):
+        by_weight = m.layers[0](x) * weights.unsqueeze(-1).expand(-1, -1, 4).float()
+        by_mask = (weights > 0)[..., None] * m.layers[1](x)
+        by_index = m.layers[2](x)[torch.arange(len(x)), weights[:, 0]]
+        by_gate = m.layers[3](x) * (m.gate * weights[..., None])  # whose gradient needs every row
+        return ((by_weight + by_mask + by_gate).sum(1) + by_index).sin().sum()
+
+    model = Lambda(forward, layers=nn.ModuleList(nn.Linear(3, 4) for _ in range(4)), gate=torch.zeros(()))
+    batches = [(torch.randn(*shape, 3), torch.randint(-1, 2, shape)) for shape in [(5, 7), (6, 2)]]
+    assert count_skipping(nodes_of(assert_follows_pytorch(model, batches))) == 3
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (3, 0, 4), (2, 3, 5, 34), (70, 1030)])

@@ -63,5 +63,5 @@ def _attention(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     *grads, grad_scores = op.node("FusedAttentionGrad", [grad, node.outputs[0]], outputs=4, domain=DOMAIN)
     grad_scores.type = grad.type
     grad_scores.shape = ir.Shape([*op.dims(attention.q)[:-1], op.dims(attention.flipped_k)[-1]])
-    biases = [unbroadcast(op, grad_scores, x) if change is Change.ADD else None for change, x in attention.steps]
+    biases = [unbroadcast(op, grad_scores, x) if change is Change.ADD else None for change, x, _ in attention.steps]
     return [*grads, None, None, *biases]  # a node whose row factors or scale need gradients has been expanded

@@ -1,6 +1,7 @@
 """Finds attention on float32 tensors of [batch, heads, positions, features], and makes a FusedAttention of it.
 
-It stays as it is if anything else reads the scores or the weights, as when the model returns them.
+Batch and heads may be one axis, in all of the formula or in parts. It stays as it is if anything else reads the
+scores or the weights, as when the model returns them.
 """
 
 import dataclasses
@@ -12,13 +13,16 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ort_trainer._compile.fusions.matching import private_producer, scaled
+from ort_trainer._compile.fusions.merged_heads import batch_and_heads, mask_with_heads, regrouped, with_heads
 from ort_trainer._compile.fusions.shared_heads import unrepeated
-from ort_trainer._compile.views import has_shape_of
-from ort_trainer._graph import attribute, operands, scalar_of
+from ort_trainer._compile.views import has_shape_of, view_of
+from ort_trainer._graph import Dim, attribute, operands, scalar_of
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.marks import Mark, has_mark
 
 _MAX_MASKS = 4  # bounds the search through a long sum
+_HIGHEST_FILL = -1e3  # a bias never happens to equal it
+_FEWEST_MERGED_QUERIES = 8  # fewer would leave most of the kernel's lanes idle
 
 
 class Change(enum.Enum):
@@ -27,7 +31,7 @@ class Change(enum.Enum):
     MUL = enum.auto()  # by a constant
     DIV = enum.auto()
     ADD = enum.auto()
-    KEEP_WHERE = enum.auto()  # the others become minus infinity
+    KEEP_WHERE = enum.auto()  # the others become the step's fill
     HIDE_WHERE = enum.auto()
     CAP = enum.auto()  # cap * tanh(scores / cap), for a constant
 
@@ -35,6 +39,7 @@ class Change(enum.Enum):
 class ScoreStep(NamedTuple):
     change: Change
     operand: ir.Value
+    fill: float = -math.inf  # only the last step may have another
 
     def apply(self, op: Builder, scores: ir.Value | float) -> ir.Value:
         match self.change:
@@ -45,9 +50,9 @@ class ScoreStep(NamedTuple):
             case Change.ADD:
                 return op.Add(scores, self.operand)
             case Change.KEEP_WHERE:
-                return op.Where(self.operand, scores, -math.inf)
+                return op.Where(self.operand, scores, self.fill)
             case Change.HIDE_WHERE:
-                return op.Where(self.operand, -math.inf, scores)
+                return op.Where(self.operand, self.fill, scores)
             case Change.CAP:
                 return op.Mul(op.Tanh(op.Div(scores, self.operand)), self.operand)
 
@@ -74,20 +79,27 @@ class Attention:
         q, flipped_k, v, bits, row_factors, *step_operands = inputs
         changes = [Change(number) for number in attribute(node, "steps", ())]
         steps = tuple(map(ScoreStep, changes, step_operands))
-        attributes = {name: found.value for name, found in node.attributes.items() if name != "steps"}
+        if fill := attribute(node, "fill"):
+            steps = (*steps[:-1], steps[-1]._replace(fill=fill))
+        attributes = {name: found.value for name, found in node.attributes.items() if name not in ("steps", "fill")}
         return cls(q, flipped_k, v, steps, bits, row_factors, **attributes)
 
     @property
     def scale(self) -> float | None:
         """The constant that the scores are multiplied by, if there is one."""
-        for change, operand in self.steps:
+        for change, operand, _ in self.steps:
             if change in (Change.MUL, Change.DIV) and (number := scalar_of(operand)):
                 return number if change is Change.MUL else 1 / number
         return None
 
     @property
     def cap(self) -> float | None:
-        return next((scalar_of(operand) for change, operand in self.steps if change is Change.CAP), None)
+        return next((scalar_of(operand) for change, operand, _ in self.steps if change is Change.CAP), None)
+
+    @property
+    def fill(self) -> float | None:
+        """The finite number that the last mask puts in the place of the scores that it hides."""
+        return self.steps[-1].fill if self.steps and math.isfinite(self.steps[-1].fill) else None
 
     @property
     def masks(self) -> list[ScoreStep]:
@@ -101,6 +113,7 @@ class Attention:
             *inputs,
             like=like,
             steps=[step.change.value for step in self.steps] or None,
+            fill=self.fill,
             threshold=self.threshold,
             kept_scale=self.kept_scale,
             rounds_scores=int(self.rounds_scores),
@@ -109,36 +122,77 @@ class Attention:
         )
 
 
+class _Scores(NamedTuple):
+    """The product of queries and keys, and the steps from there: a scale, a cap and masks."""
+
+    product: ir.Node
+    steps: tuple[tuple[ScoreStep, ir.Value], ...] = ()  # each with its result
+
+    def then(self, step: ScoreStep, result: ir.Value) -> "_Scores":
+        return _Scores(self.product, (*self.steps, (step, result)))
+
+
 def match_products(op: Builder, node: ir.Node) -> ir.Value | None:
     """Matches the product of the weights with the values."""
     weights, v = operands(node)
-    dropout = private_producer(weights, "DropoutWithBits")
-    softmax = private_producer(operands(dropout)[0] if dropout else weights, "Softmax")
-    if softmax is None or attribute(softmax, "axis", -1) not in (-1, 3):
+    result = node.outputs[0]
+    dropout = _private(weights, "DropoutWithBits")
+    softmax = _private(operands(dropout)[0] if dropout else weights, "Softmax")
+    if softmax is None or not _is_heads(softmax.outputs[0]):
+        return None
+    if attribute(softmax, "axis", -1) not in (-1, op.rank(softmax.outputs[0]) - 1):
         return None
     if (scores := _match_scores(operands(softmax)[0])) is None:
         return None
-    product, steps = scores
-    q, flipped_k = operands(product)
-    if not all(map(_is_heads, (q, flipped_k, v, node.outputs[0]))):
+    q, flipped_k = operands(scores.product)
+    if not all(map(_is_heads, (q, flipped_k, weights, v, result))) or (dropout and operands(dropout)[1].shape is None):
         return None
-    batch, heads = op.dims(q)[:2]
-    if op.dims(flipped_k)[:2] != op.dims(v)[:2] or op.dims(v)[:2] not in ([batch, heads], [batch, 1]):
+    leading = batch_and_heads(op, [q, *(value for _, value in scores.steps), weights])
+    if not _have_same_heads(op, scores, weights, v, leading):
         return None
-    flipped_k, v = unrepeated(op, flipped_k, v)
+    steps = [
+        step if op.rank(value) == 4 else step._replace(operand=mask_with_heads(op, step.operand, leading))
+        for step, value in scores.steps
+    ]
+    q, flipped_k, v = (_with_heads(op, x, leading) for x in (q, flipped_k, v))
     found = Attention(
         q,
-        flipped_k,
-        v,
+        *unrepeated(op, flipped_k, v),
         tuple(steps),
-        rounds_scores=has_mark(product, Mark.MAY_ROUND),
+        rounds_scores=has_mark(scores.product, Mark.MAY_ROUND),
         rounds_result=has_mark(node, Mark.MAY_ROUND),
     )
     if dropout:
         threshold = attribute(dropout, "threshold")
         scale = attribute(dropout, "scale")
         found = dataclasses.replace(found, bits=dropout.inputs[1], threshold=threshold, kept_scale=scale)
-    return found.add_node(op, like=node.outputs[0])
+    like = ir.val("", result.dtype, ir.Shape([*leading, *op.dims(result)[-2:]]))
+    return op.reshape(found.add_node(op, like=result if op.rank(result) == 4 else like), op.dims(result))
+
+
+def _have_same_heads(op: Builder, scores: _Scores, weights: ir.Value, v: ir.Value, leading: list[Dim]) -> bool:
+    """Tells whether nothing is broadcast over batch or heads but the masks, and keys and values of one head."""
+    q, flipped_k = operands(scores.product)
+    of_keys, of_values = op.dims(flipped_k)[:-2], op.dims(v)[:-2]
+    if of_keys == of_values == [leading[0], 1] and op.dims(q)[:-2] == op.dims(weights)[:-2] == leading:
+        of_keys = of_values = leading
+    if of_keys != op.dims(q)[:-2] or of_values != op.dims(weights)[:-2]:
+        return False
+    if op.rank(q) == 3 and isinstance(queries := op.dims(q)[1], int) and queries < _FEWEST_MERGED_QUERIES:
+        return False
+    for step, value in scores.steps:
+        if op.rank(value) == 3 and op.dims(step.operand)[:-2] not in ([], [1], op.dims(value)[:1]):
+            return False
+    return all(op.rank(x) == 3 or op.dims(x)[:2] == leading for x in (q, weights, *(x for _, x in scores.steps)))
+
+
+def _with_heads(op: Builder, x: ir.Value, leading: list[Dim]) -> ir.Value:
+    if op.rank(x) == 3:
+        return with_heads(op, x, leading)
+    source, order = view_of(x)
+    if order not in ((0, 1, 2, 3), (0, 1, 3, 2)) or not regrouped(source.producer()):
+        return x
+    return op.transpose(with_heads(op, source, op.dims(x)[:2]), order)
 
 
 def match_row_factors(op: Builder, node: ir.Node) -> ir.Value | None:
@@ -154,31 +208,36 @@ def match_row_factors(op: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _is_heads(value: ir.Value) -> bool:
-    return value.dtype == ir.DataType.FLOAT and value.shape is not None and value.shape.rank() == 4
+    return value.dtype == ir.DataType.FLOAT and value.shape is not None and value.shape.rank() in (3, 4)
 
 
-def _match_scores(scores: ir.Value, masks_left: int = _MAX_MASKS) -> tuple[ir.Node, list[ScoreStep]] | None:
-    """Returns the product of queries and keys, and the steps from there to the scores: a scale, a cap and masks."""
-    node = private_producer(scores, "MatMul", "Mul", "Div", "Add", "Where")
-    if node is None:
+def _private(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """Does what `private_producer` does, and also looks behind the merging and splitting of heads."""
+    while (source := regrouped(private_producer(value, "Reshape"))) is not None:
+        value = source
+    return private_producer(value, *op_types)
+
+
+def _match_scores(scores: ir.Value, masks_left: int = _MAX_MASKS) -> _Scores | None:
+    node = _private(scores, "MatMul", "Mul", "Div", "Add", "Where")
+    if node is None or not _is_heads(result := node.outputs[0]):
         return None
     if node.op_type == "MatMul":
-        return node, []
+        return _Scores(node)
     if capped := _match_cap(node):
         return capped
     if scaled(node):
-        product = private_producer(operands(node)[0], "MatMul")
+        product = _private(operands(node)[0], "MatMul")
         change = Change.MUL if node.op_type == "Mul" else Change.DIV
-        return None if product is None else (product, [ScoreStep(change, operands(node)[1])])
-    for unmasked, step in _as_masking(node):
-        may_mask = masks_left and step.operand.shape is not None and has_shape_of(unmasked, scores)
+        return None if product is None else _Scores(product).then(ScoreStep(change, operands(node)[1]), result)
+    for unmasked, step in _as_masking(node, may_fill=masks_left == _MAX_MASKS):
+        may_mask = masks_left and step.operand.shape is not None and has_shape_of(unmasked, result)
         if may_mask and (found := _match_scores(unmasked, masks_left - 1)):
-            product, steps = found
-            return product, [*steps, step]
+            return found.then(step, result)
     return None
 
 
-def _match_cap(node: ir.Node) -> tuple[ir.Node, list[ScoreStep]] | None:
+def _match_cap(node: ir.Node) -> _Scores | None:
     if node.op_type != "Mul" or not scaled(node):
         return None
     curve, cap = operands(node)
@@ -187,20 +246,20 @@ def _match_cap(node: ir.Node) -> tuple[ir.Node, list[ScoreStep]] | None:
     if division is None or not scaled(division) or scalar_of(division.inputs[1]) != scalar_of(cap):
         return None
     found = _match_scores(operands(division)[0], masks_left=0)
-    if found is None or any(step.change is Change.CAP for step in found[1]):
+    if found is None or any(step.change is Change.CAP for step, _ in found.steps):
         return None
-    return found[0], [*found[1], ScoreStep(Change.CAP, cap)]
+    return found.then(ScoreStep(Change.CAP, cap), node.outputs[0])
 
 
-def _as_masking(node: ir.Node) -> list[tuple[ir.Value, ScoreStep]]:
-    """Returns each way to read the node as a mask on one of its inputs."""
+def _as_masking(node: ir.Node, *, may_fill: bool) -> list[tuple[ir.Value, ScoreStep]]:
+    """Returns each way to read the node as a mask on one of its inputs. With `may_fill`, it may be a finite one."""
     if node.op_type == "Add":
         first, second = operands(node)
         return [(first, ScoreStep(Change.ADD, second)), (second, ScoreStep(Change.ADD, first))]
     if node.op_type == "Where":
         condition, if_true, if_false = operands(node)
-        if scalar_of(if_false) == -math.inf:
-            return [(if_true, ScoreStep(Change.KEEP_WHERE, condition))]
-        if scalar_of(if_true) == -math.inf:
-            return [(if_false, ScoreStep(Change.HIDE_WHERE, condition))]
+        for change, kept, other in ((Change.KEEP_WHERE, if_true, if_false), (Change.HIDE_WHERE, if_false, if_true)):
+            fill = scalar_of(other)
+            if fill is not None and fill <= (_HIGHEST_FILL if may_fill else -math.inf):
+                return [(kept, ScoreStep(change, condition, fill))]
     return []

@@ -28,7 +28,7 @@ def sink_transposes(model: ir.Model) -> None:
         if not (view := _behind(x)) or (position := scalar_of(index)) is None or index.shape != ir.Shape([]):
             return None
         axis = view.order[attribute(node, "axis", 0)]
-        if len(view.order) != 5 or op.dims(view.source)[axis] != _JOINED or not -_JOINED <= position < _JOINED:
+        if op.dims(view.source)[axis] != _JOINED or not -_JOINED <= position < _JOINED:
             return None
         return _squeezed(op, View(thirds(op, view.source, axis)[int(position)], view.order), axis)
 

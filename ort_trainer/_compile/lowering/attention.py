@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.registration import has_user_rule
 from ort_trainer._compile.fusions.attention import Attention
-from ort_trainer._compile.lowering.attention_operands import with_plain_mask, with_scale_of_queries
+from ort_trainer._compile.lowering.attention_operands import with_plain_mask, with_scale_on_scores
 from ort_trainer._compile.lowering.native.attention import has_kernel
 from ort_trainer._graph import passes
 from ort_trainer._graph.builder import Builder
@@ -39,7 +39,7 @@ def expand_attention(model: ir.Model, target: Target, differentiated: Collection
         if original_factors[node] in differentiated:  # the kernel has no gradient for them
             unscaled = dataclasses.replace(attention, row_factors=None).add_node(op, like=result)
             return op.Mul(unscaled, attention.row_factors)
-        plain = with_plain_mask(with_scale_of_queries(op, attention))
+        plain = with_plain_mask(with_scale_on_scores(op, attention))
         return None if plain is attention else plain.add_node(op, like=result)
 
     if original_factors:
@@ -57,7 +57,9 @@ def _expansion(op: Builder, attention: Attention, like: ir.Value) -> ir.Value:
         scores = op.typed_as(step.apply(op, scores), scores)
     weights = op.Softmax(scores, axis=-1)
     if attention.bits is not None:
-        weights = drop_out(op, weights, attention.bits, attention.threshold, attention.kept_scale)
+        as_drawn = op.reshape(weights, op.dims(attention.bits))  # whose heads may be merged with the batch
+        dropped = drop_out(op, as_drawn, attention.bits, attention.threshold, attention.kept_scale)
+        weights = op.reshape(dropped, op.dims(weights))
     result = _product(op, _by_groups(op, weights, attention.v), attention.v, may_round=attention.rounds_result)
     if queries is not attention.q:
         result = op.reshape(result, op.dims(like))

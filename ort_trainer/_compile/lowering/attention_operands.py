@@ -13,21 +13,29 @@ from ort_trainer._graph.builder import Builder
 _SCALINGS = (Change.MUL, Change.DIV)
 
 
-def with_scale_of_queries(op: Builder, attention: Attention) -> Attention:
-    """Moves a constant factor from the queries to the scores."""
+def with_scale_on_scores(op: Builder, attention: Attention) -> Attention:
+    """Moves constant factors from the queries and keys to the scores."""
+    q, first = _unscaled(op, attention.q)
+    flipped_k, second = _unscaled(op, attention.flipped_k)
+    if q is attention.q and flipped_k is attention.flipped_k:
+        return attention
+    scale = ScoreStep(Change.MUL, op.constant(first * second * (attention.scale or 1), q.dtype))
+    others = [step for step in attention.steps if step.change not in _SCALINGS]
+    return dataclasses.replace(attention, q=q, flipped_k=flipped_k, steps=(scale, *others))
+
+
+def _unscaled(op: Builder, x: ir.Value) -> tuple[ir.Value, float]:
     views = []
-    source = attention.q
+    source = x
     while (node := source.producer()) and node.op_type in traits.REARRANGEMENTS and not node.domain:
         views.append(node)
         source = operands(node)[0]
     if (found := scaled(source.producer())) is None:
-        return attention
-    q, factor = found
+        return x, 1
+    x, factor = found
     for view in reversed(views):
-        q = op.typed_as(op.node(view.op_type, [q, *view.inputs[1:]], view.attributes)[0], view.outputs[0])
-    scale = ScoreStep(Change.MUL, op.constant(factor * (attention.scale or 1), q.dtype))
-    others = [step for step in attention.steps if step.change not in _SCALINGS]
-    return dataclasses.replace(attention, q=q, steps=(scale, *others))
+        x = op.typed_as(op.node(view.op_type, [x, *view.inputs[1:]], view.attributes)[0], view.outputs[0])
+    return x, factor
 
 
 def with_plain_mask(attention: Attention) -> Attention:

@@ -12,6 +12,7 @@ from ort_trainer._native.table import Layout
 
 _HEADS = ("q", "k", "v")
 _LAYOUTS = ("q_layout", "k_layout", "v_layout")
+_JOINED = {Layout.POSITIONS_FIRST: Layout.JOINED, Layout.SEQUENCE_FIRST: Layout.JOINED_SEQUENCE_FIRST}
 
 
 def read_in_place(model: ir.Model) -> None:
@@ -31,7 +32,10 @@ def read_in_place(model: ir.Model) -> None:
 
 
 def _is_in_thirds(op: Builder, node: ir.Node, whole: ir.Value, heads: list[ir.Value]) -> bool:
-    """Tells whether a Split or Concat relates `whole` to these [batch, length, heads, features] along the heads."""
+    """Tells whether a Split or Concat relates `whole` to these [batch, length, heads, features] along the heads.
+
+    Batch and length may be in either order.
+    """
     batch, length, count, features = op.dims(heads[0])
     if whole.shape is None or not isinstance(count, int) or not isinstance(features, int):
         return False
@@ -44,7 +48,8 @@ def _is_in_thirds(op: Builder, node: ir.Node, whole: ir.Value, heads: list[ir.Va
 
 def _joined_heads(op: Builder, node: ir.Node) -> ir.Value | None:
     """Returns the tensor that the kernel's q, k and v are split from, in the joined layout."""
-    if any(attribute(node, name) != Layout.POSITIONS_FIRST for name in _LAYOUTS):
+    layout, *others = {attribute(node, name) for name in _LAYOUTS}
+    if others or layout not in _JOINED:
         return None
     heads = [input_of(node, name) for name in _HEADS]
     parts = list(map(unreshaped, heads))
@@ -71,5 +76,5 @@ def _gradient_of_all(op: Builder, concat: ir.Node) -> ir.Node | None:
 
 def _repeat_on(op: Builder, node: ir.Node, joined: ir.Value) -> ir.Node:
     arguments = arguments_of(node)
-    arguments |= dict.fromkeys(_HEADS, joined) | dict.fromkeys(_LAYOUTS, Layout.JOINED)
+    arguments |= dict.fromkeys(_HEADS, joined) | dict.fromkeys(_LAYOUTS, _JOINED[arguments["q_layout"]])
     return add_kernel(op, node.op_type, **arguments)

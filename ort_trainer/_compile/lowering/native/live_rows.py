@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions.matching import scaled
+from ort_trainer._compile.fusions.matching import inputs_of, scaled
 from ort_trainer._compile.lowering.native.kernels import forward_nodes, input_of, input_position, is_kernel, set_input
 from ort_trainer._compile.lowering.native.row_flags import Reasons, RowFlags
-from ort_trainer._compile.views import has_shape_of
-from ort_trainer._graph import attribute, dataflow, operands, scalar_of, traits
+from ort_trainer._compile.views import has_shape_of, unreshaped
+from ort_trainer._graph import attribute, dataflow, is_floating, operands, scalar_of, traits
 from ort_trainer._native import DOMAIN as KERNEL_DOMAIN
 from ort_trainer._native.table import Layout
 
 _KEEPING_FINITE = (traits.ARITHMETIC - {"Div"}) | {"Neg", "Relu", "Tanh", "Sigmoid", "Erf"}
 _SKIPPING_ROWS = ("Gemm", "Attention")
+_SEQUENCE_FIRST = (Layout.SEQUENCE_FIRST, Layout.JOINED_SEQUENCE_FIRST)
 
 
 class _Rows(NamedTuple):
@@ -76,7 +77,7 @@ def _width(value: ir.Value, first_axis: int) -> int | None:
 def _can_skip(node: ir.Node, rows: _Rows) -> bool:
     """Tells whether the rows of a product's or attention's result are those that its flags stand for."""
     if node.op_type == "Attention":
-        return _width(node.outputs[0], 2) == rows.width
+        return attribute(node, "q_layout") not in _SEQUENCE_FIRST and _width(node.outputs[0], 2) == rows.width
     return not attribute(node, "flip_left") and _width(node.outputs[0], -1) == rows.width
 
 
@@ -86,6 +87,17 @@ def _resized(rows: _Rows | None, result: ir.Value, source: ir.Value, axis: int) 
     if rows is None or not after or not before or rows.width % after:
         return None
     return rows._replace(width=rows.width // after * before)
+
+
+def _row_mask(factor: ir.Value) -> ir.Value | None:
+    """Returns what a factor is expanded from, if that has one element a row and comes from integers or booleans."""
+    while (node := factor.producer()) and node.op_type in ("Cast", "Expand"):
+        factor = operands(node)[0]
+    if is_floating(factor):
+        source = inputs_of(unreshaped(factor), "Cast")[0]
+        if source is None or is_floating(source):
+            return None
+    return factor if factor.shape and factor.shape[-1] == 1 else None
 
 
 def _needed_rows(
@@ -100,6 +112,14 @@ def _needed_rows(
         x, index = operands(node)
         if (position := scalar_of(index)) is not None and (width := _width(x, 2)):
             yield 0, _Rows(width, flags.position(x.shape[0], x.shape[1], int(position)))
+    elif node.op_type == "GatherND" and not attribute(node, "batch_dims"):
+        x, indices = operands(node)
+        if (width := _width(x, 2)) and _width(indices, -1) == 2:
+            yield 0, _Rows(width, flags.indexed(x.shape[0], x.shape[1], indices))
+    elif node.op_type == "Mul" and rows is None:
+        for position, (x, factor) in enumerate([operands(node), operands(node)[::-1]]):
+            if has_shape_of(x, result) and (width := _width(x, -1)) and (mask := _row_mask(factor)):
+                yield position, _Rows(width, flags.unmasked(x.shape[:-1], mask))
     elif node.op_type == "Split":
         axis = attribute(node, "axis", 0)
         yield 0, _union(_resized(needed, part, operands(node)[0], axis) for part, needed in live.items())
@@ -144,11 +164,13 @@ def _kernel_rows(node: ir.Node, rows: _Rows | None, flags: RowFlags) -> Iterator
 
 def _attended_rows(node: ir.Node, rows: _Rows | None, flags: RowFlags) -> Iterator[tuple[str, _Rows]]:
     key_ranges = input_of(node, "key_ranges")
+    if attribute(node, "q_layout") in _SEQUENCE_FIRST:
+        return
     queries = None if rows is None else rows.reasons
     for name in ("q", "k", "v"):
         x = input_of(node, name)
         width = _width(x, 2)
-        if attribute(node, f"{name}_layout") == Layout.HEADS_FIRST or not width:
+        if attribute(node, f"{name}_layout") not in (Layout.POSITIONS_FIRST, Layout.JOINED) or not width:
             continue
         if name == "q" and queries is not None:
             yield name, _Rows(width, queries)

@@ -1,7 +1,7 @@
 """The reasons why a row is live, and the nodes that turn them into a flag for each row when the graph runs."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import onnx_ir as ir
 
@@ -37,6 +37,25 @@ class RowFlags:
             return op.Reshape(op.Expand(op.cast(is_read, FLOAT), op.shape([batch, length])), [-1])
 
         return self._reason(("position", batch, length, position), add)
+
+    def indexed(self, batch: Dim, length: Dim, indices: ir.Value) -> Reasons:
+        """Pairs of a sample and a position are read."""
+
+        def add() -> ir.Value:
+            op = self._op
+            ones = op.Expand(op.constant(1, FLOAT), op.Shape(indices, end=-1))
+            return op.Reshape(op.ScatterND(op.zeros([batch, length], FLOAT), indices, ones), [-1])
+
+        return self._reason(("indexed", batch, length, indices), add)
+
+    def unmasked(self, dims: Sequence[Dim], mask: ir.Value) -> Reasons:
+        """The rows, which have these dimensions, are multiplied by a mask, as before a mean over positions."""
+
+        def add() -> ir.Value:
+            op = self._op
+            return op.Reshape(op.Expand(op.Abs(op.cast(mask, FLOAT)), op.shape([*dims, 1])), [-1])
+
+        return self._reason(("unmasked", tuple(dims), mask), add)
 
     def labelled(self, labels: ir.Value, ignore_index: int) -> Reasons:
         """A loss reads the rows whose labels it does not ignore."""
