@@ -36,6 +36,7 @@ from ort_trainer._onnx.source import FileSource
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._settings import Settings
 from ort_trainer._torch import arguments, devices
+from ort_trainer._torch.deferred_logits import DeferredLogits
 from ort_trainer._torch.exporting import ModuleSource
 from ort_trainer._torch.fit import TorchFramework
 from ort_trainer._torch.frontend import ModuleFrontend
@@ -104,6 +105,7 @@ class ORTTrainer:
         framework = TorchFramework(self._weights, optim_config, loss, self._options)
         self._scoring = framework.scoring
         self._fitter = Fitter(self._state, framework, fingerprint)
+        self._logits = DeferredLogits(is_possible=isinstance(self._frontend, ModuleFrontend))
         self._last_call: object = None
         self._has_warned_of_mean = False
         self._weights.optimizer.settings()  # refuses those that are not supported
@@ -155,13 +157,16 @@ class ORTTrainer:
         model returns, all from before the update. A step that fails changes nothing.
         """
         state = self._state
+        logits = self._logits
         try:
             batch = self._frontend.read(args, kwargs, training=True)
             if batch.call is not self._last_call:
                 if not self._has_warned_of_mean and state.settings().reduction == "mean":
                     self._has_warned_of_mean = warn_of_item_count(batch.call.names, args, kwargs)
                 self._last_call = batch.call
-            graph, outcome = self._programs.step(batch, True, state.training_conditions())
+            graph, outcome = self._programs.step(batch, True, state.training_conditions(logits.mode))
+            if outcome.logits or logits.has_deferred:
+                logits.hand_out(graph, outcome)
             results = self._frontend.results(graph, outcome.outputs)
             if state.info.fetches:
                 loss = as_tensor(outcome.outputs[graph.loss_index or 0])
@@ -298,6 +303,7 @@ class ORTTrainer:
         counters, open window and random stream; or the schedule. Without `strict`, names may be missing or extra.
         """
         self._weights.refresh()
+        self._logits.settle()
         parts = restoring.Parts(restore_optimizer, restore_steps, restore_lr)
         point_of_no_return()
         load_state_dict(self._state, state_dict, strict, parts)
@@ -367,6 +373,13 @@ class ORTTrainer:
         self._recall_batch()
         self._exports.export_training_bundle(folder, updates, overwrite)
 
+    def _train_for_loss(self, batch: Any) -> Any:
+        """Does what `train_step` does, for a caller that reads the loss alone. Another's `train_step` may read more."""
+        if getattr(self.train_step, "__func__", None) is not _OWN_TRAIN_STEP:
+            return self.train_step(batch)
+        with self._logits.unused():
+            return self.train_step(batch)
+
     def _start_state(self) -> TrainState:
         """Returns the state of a new run. On several ranks, it waits for all of them."""
         options = self._options
@@ -392,3 +405,6 @@ class ORTTrainer:
         if self._programs.example is None:
             for batch in self._fitter.sample_batches():
                 self.eval_step(batch)
+
+
+_OWN_TRAIN_STEP = ORTTrainer.train_step

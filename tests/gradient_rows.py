@@ -207,6 +207,19 @@ for reduction in ("none", "mean", "sum"):
         normal(4, 19),
         ints(0, 1, 18, 0),
     )
+    flip = int(reduction != "sum")
+    settings = attributes(reduction=reduction, ignore_index=1, flip_weight=flip)
+    row(
+        f"y, logits = {DOMAIN}.ProjectedLoss{settings}(a, b, c, d, e)",
+        lambda x, w, y, bias, _, r=reduction, flip=flip: F.cross_entropy(
+            F.linear(x, w if flip else w.T, bias).flatten(0, 1), y, ignore_index=1, reduction=r
+        ),
+        normal(2, 2, 3),
+        normal(19, 3) if flip else normal(3, 19),
+        ints(0, 1, 18, 0),
+        normal(19),
+        ints(4, 19),
+    )
 for shape in ((19,), (3, 19)):
     code = f"LayerNormalization<axis={-len(shape)}>(a, b, c)"
     row(code, lambda x, *affine, s=shape: F.layer_norm(x, s, *affine), normal(2, 3, 19), normal(*shape), normal(*shape))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import io
 import math
 import tempfile
@@ -9,8 +10,9 @@ import tempfile
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from ort_trainer import ORTTrainer, optim
+from ort_trainer import ORTModule, ORTTrainer, optim
 from ort_trainer._compile.step import compile_step
 from ort_trainer._graph.target import Recompute
 from ort_trainer._runtime.device import CpuDevice
@@ -18,7 +20,7 @@ from ort_trainer._runtime.gradient_memory import GradientMemory
 from ort_trainer._runtime.program import Conditions, Program
 from ort_trainer._torch import spilling
 from ort_trainer._torch.tensors import as_ref
-from tests.support import assert_identical, classification_batches, mlp
+from tests.support import Lambda, assert_identical, classification_batches, mlp
 
 EVERYTHING = dict.fromkeys(("transformer_layer_recompute", "gelu_recompute", "attn_dropout_recompute"), True)
 
@@ -108,6 +110,43 @@ def test_copies_cannot_run_before_the_backward_pass_in_any_order(program):
     assert [node.name for node in copies if late.isdisjoint(node.outputs)] == []
 
 
+CHECKPOINTS = {
+    "none": lambda m, x: m.layers(x),
+    "each layer": lambda m, x: functools.reduce(lambda h, f: checkpoint(f, h, use_reentrant=False), m.layers, x),
+    "reentrant": lambda m, x: checkpoint_sequential([*m.layers, nn.Identity()], 5, x, use_reentrant=True),
+}
+
+
+def checkpointed(way):
+    """One block serves three times, so the names of modules could not tell the checkpoints apart."""
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 32, batch_first=True), *[Block()] * 3)
+    return Lambda(lambda m, x: CHECKPOINTS[way](m, m.first(x)).mul(0.1).sin(), first=nn.Linear(8, 8), layers=layers)
+
+
+def test_a_models_own_checkpoints_keep_their_inputs_alone_and_change_no_bit():
+    batches, results, kept = torch.randn(2, 2, 3, 5, 8), {}, {}
+    for way in CHECKPOINTS:
+        trainer = ORTTrainer(checkpointed(way), None, optim.AdamConfig(), "mse", {"utils": {"seed": 1}})
+        results[way] = [trainer.train_step(*batch) for batch in batches], trainer.state_dict()["model"]
+        kept[way] = len(kept_for_backward(trainer._programs._entries[0].program.step.model.unpack()))
+    assert_identical(results, dict.fromkeys(CHECKPOINTS, results["none"]))
+    assert kept["reentrant"] == kept["each layer"] <= 10 < kept["none"] / 4
+
+
+def test_checkpoints_inside_an_ortmodule():
+    x, gradients, saved = torch.randn(3, 5, 8), {}, {}
+    for way in ("none", "each layer"):
+        model = checkpointed(way)
+        sizes = saved[way] = []
+        wrapped = ORTModule(model)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
+            y = wrapped(x)
+        gradients[way] = torch.autograd.grad(y.sum(), list(model.parameters()))
+    assert_identical(gradients["each layer"], gradients["none"])
+    assert sum(saved["each layer"]) < sum(saved["none"]) / 2
+
+
 def test_a_model_with_nothing_to_recompute_warns():
     options = {"graph_transformer": {"gelu_recompute": True}}
     with pytest.warns(UserWarning, match="recompute GELUs, but the model has none"):
@@ -135,3 +174,12 @@ def test_pytorchs_activations_wait_in_a_file(disk, monkeypatch):
         loss, memory = forward()
         assert memory.expired() == (disk == "free")
         assert_identical(torch.autograd.grad(loss, weight), expected)
+
+
+@pytest.mark.parametrize("room", [0, 1 << 20])
+def test_an_edit_to_a_saved_activation_is_an_error_wherever_it_waits(room):
+    weight = torch.randn(200, 200, requires_grad=True)
+    with spilling.spilled_activations([weight], room):
+        loss = weight.tanh().add_(1).sum()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

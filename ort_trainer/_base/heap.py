@@ -15,6 +15,11 @@ def trim() -> None:
         malloc_trim(ctypes.c_size_t(0))
 
 
+def collect_young() -> None:
+    """Frees the graphs that compiling has left in cycles. A full collection would visit every library's objects too."""
+    gc.collect(1)
+
+
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
     """Collects garbage less often. A build makes millions of objects, and the usual pace would slow it down."""

@@ -12,6 +12,7 @@ from ort_trainer._compile.cut import cut_off_backward
 from ort_trainer._compile.folding import fold_sizes
 from ort_trainer._compile.fusions import fuse
 from ort_trainer._compile.fusions.channel_maps import fuse_channel_maps
+from ort_trainer._compile.fusions.output_layers import fuse_output_layers
 from ort_trainer._compile.fusions.padding import fold_padding
 from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
 from ort_trainer._compile.inner_gradients import add_inner_gradients
@@ -20,12 +21,14 @@ from ort_trainer._compile.lowering.attention import expand_attention
 from ort_trainer._compile.lowering.branches import nest_branches
 from ort_trainer._compile.lowering.doubles import round_where_needed
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS, guard_indices
+from ort_trainer._compile.lowering.native.output_layers import optional_outputs
 from ort_trainer._compile.lowering.precision import mark_products
 from ort_trainer._compile.lowering.recompute import recompute
 from ort_trainer._compile.narrowing import narrow_ports
 from ort_trainer._compile.pipeline import run_passes
 from ort_trainer._compile.reach import report_reach
-from ort_trainer._graph import branches, half_ports, passes, ports
+from ort_trainer._compile.sharing import Sharing, find_lodgers, output_partial_sums
+from ort_trainer._graph import branches, checkpoint_of, half_ports, passes, ports
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.noise import NoiseSite, NoiseSupply, feed_noise
 from ort_trainer._graph.ports import Role
@@ -47,6 +50,8 @@ class StepGraph:
     nothing_to_recompute: list[str] = field(default_factory=list)  # parts that the target names, and the model lacks
     rounded_doubles: list[str] = field(default_factory=list)  # float64 operators that run in float32
     optional_gradients: list[str] = field(default_factory=list)  # the ports of those that a run may not reach
+    optional_outputs: list[int] = field(default_factory=list)  # logits, which a run makes only if they are wanted
+    sharing: Sharing = field(default_factory=Sharing)
     backward: ir.Model | None = None  # of a split step that has any gradient
 
     @property
@@ -117,6 +122,15 @@ def _expand(step: StepGraph, request: _Request) -> None:
     expand_attention(step.model, request.target, differentiated)
 
 
+def _fuse_output_layers(step: StepGraph, request: _Request) -> None:
+    """Joins each large projection with its cross-entropy, for a kernel that also computes their gradients."""
+    graph, target = step.model.graph, request.target
+    seeded = seeded_outputs(graph, request.forward)
+    learns_gradient_later = request.forward.split is not None and seeded
+    if target.native and target.half != ir.DataType.FLOAT16 and not learns_gradient_later:
+        fuse_output_layers(step.model, list(seeded.values()), gradient_ports(graph, request.forward))
+
+
 def _report_reach(step: StepGraph, request: _Request) -> None:
     """Adds an output that tells which weights behind gates get a gradient."""
     graph = step.model.graph
@@ -149,6 +163,7 @@ def _fold_sizes(step: StepGraph, request: _Request) -> None:
 def _lower(step: StepGraph, request: _Request) -> None:
     """Chooses a kernel for each composite. Afterwards, the target can run every node."""
     step.multiplies_masks = lower(step.model, request.target)
+    step.optional_outputs = optional_outputs(step.model.graph)
 
 
 def _round_doubles(step: StepGraph, request: _Request) -> None:
@@ -159,7 +174,7 @@ def _round_doubles(step: StepGraph, request: _Request) -> None:
 
 def _recompute(step: StepGraph, request: _Request) -> None:
     """Has the backward pass compute activations again. No pass that merges equal nodes may follow."""
-    if request.target.recompute and _has_gradients(step):
+    if (request.target.recompute or any(map(checkpoint_of, step.model.graph))) and _has_gradients(step):
         results = [str(value.name) for value in request.forward.model.graph.outputs]
         step.nothing_to_recompute = recompute(step.model, request.target.recompute, [*results, INDEX_FAULTS])
 
@@ -182,6 +197,13 @@ def _cut(step: StepGraph, request: _Request) -> None:
         step.backward = cut_off_backward(step.model)
 
 
+def _share_memory(step: StepGraph, request: _Request) -> None:
+    """Finds what can lie in the memory of a whole step's gradients. No pass that adds or moves a node may follow."""
+    if request.forward.split is None and not request.target.cuda:
+        output_partial_sums(step.model.graph)
+        step.sharing = find_lodgers(step.model.graph, request.forward.guards.knows)
+
+
 def _has_gradients(step: StepGraph) -> bool:
     return any(ports.has_role(value, *ports.GRADIENT_ROLES) for value in step.model.graph.outputs)
 
@@ -199,6 +221,7 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "fuse_for_kernels": _fuse_for_kernels,
     "fuse": _fuse,
     "expand": _expand,
+    "fuse_output_layers": _fuse_output_layers,
     "report_reach": _report_reach,
     "differentiate": _differentiate,
     "open_gates": _open_gates,
@@ -209,5 +232,6 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "narrow": _narrow,
     "nest_branches": _nest_branches,
     "cut": _cut,
+    "share_memory": _share_memory,
     "drop_unused_inputs": _drop_unused_inputs,
 }

@@ -20,7 +20,7 @@ from ort_trainer._engine.situation import Situation
 from ort_trainer._engine.trial import PINNED, Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Conditions, NoiseShapes, Outcome, Program, RunError
+from ort_trainer._runtime.program import Conditions, Logits, NoiseShapes, Outcome, Program, RunError
 from ort_trainer._runtime.split_program import SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
 
@@ -268,7 +268,8 @@ class ProgramFinder(abc.ABC, Generic[P, R]):
 
     def _for_check(self, conditions: Conditions) -> Conditions:
         """Returns the step's own conditions, unless its rounding or its loss scale would get in a check's way."""
-        return conditions if conditions.loss_scale == 1 and self._device.in_float32() is self._device else PINNED
+        is_plain = conditions.loss_scale == 1 and self._device.in_float32() is self._device
+        return conditions._replace(logits=Logits.NOW) if is_plain else PINNED
 
     def _check(self, entry: Entry[P], batch: Batch, trial: Trial) -> Verdict:
         with progress.stage("checking the results"), heap.rare_collections():

@@ -12,7 +12,7 @@ from ort_trainer._engine.accumulation import Gradients
 from ort_trainer._engine.frontend import Batch
 from ort_trainer._engine.programs import Programs
 from ort_trainer._engine.weights import Weights
-from ort_trainer._graph import ORIGIN, dataflow
+from ort_trainer._graph import ORIGIN, dataflow, origin
 from ort_trainer._graph.ports import Role, has_role
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.program import Conditions
@@ -68,8 +68,9 @@ def _module_of(node: ir.Node, modules: Mapping[str, Module]) -> Module:
     """A node that a pass has added without an origin goes with the nearest one that leads to it."""
     earlier = [node]
     for candidate in earlier:
-        if origin := candidate.metadata_props.get(ORIGIN):
-            return modules.get(origin, LOSS if origin == "loss_fn" else Module(origin))
+        if candidate.metadata_props.get(ORIGIN):
+            label = origin(candidate)
+            return modules.get(label, LOSS if label == "loss_fn" else Module(label))
         earlier += [producer for producer in candidate.predecessors() if producer not in earlier]
     return Module(ROOT)
 

@@ -22,7 +22,7 @@ from ort_trainer._engine.settings import StepSettings
 from ort_trainer._engine.updater import EagerUpdater, Repetition, Totals, Updater, clipping_for
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.program import Conditions, Outcome
+from ort_trainer._runtime.program import Conditions, Logits, Outcome
 
 # The square of a norm below this is finite in float32, with room to spare for rounding.
 _SAFE_NORM = 1e18
@@ -94,8 +94,8 @@ class TrainState:
         """Returns what decides the draws of the coming step (0), or of an evaluation before it (from 1)."""
         return self.seed, self.info.step, evaluation, *self._rank_key
 
-    def training_conditions(self) -> Conditions:
-        return Conditions(self.stream(0), self.scaling.scale)
+    def training_conditions(self, logits: Logits = Logits.NOW) -> Conditions:
+        return Conditions(self.stream(0), self.scaling.scale, logits)
 
     def evaluation_conditions(self) -> Conditions:
         self.evaluations += 1

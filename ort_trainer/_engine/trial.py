@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from ort_trainer._base import heap
 from ort_trainer._graph.forward import ForwardGraph
-from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
 from ort_trainer._runtime.program import Conditions, NoiseShapes, Outcome, Program
 from ort_trainer._runtime.split_program import SplitProgram
 
@@ -46,3 +47,11 @@ class Trial:
     def run_pinned(self) -> Outcome:
         self.outcome = None  # whose gradients are about to be overwritten
         return self._program.run(self._batch, self._noise_shapes, PINNED)
+
+    def make_room(self, outcome: Outcome) -> None:
+        """Frees the memory of the program's activations, before PyTorch runs again. The outcome stays valid."""
+        if isinstance(self._program, Program) and all(output.device == HOST for output in outcome.outputs):
+            # Each output would keep the session's whole arena.
+            outcome.outputs[:] = [output.copied() for output in outcome.outputs]
+            self._program.release()
+            heap.trim()

@@ -142,7 +142,7 @@ class Loop:
         fetches = info.fetches
         info.fetches = []  # they could leave the loss out of the results
         try:
-            return context.framework.loss_in(context.trainer.train_step(batch), context.trainer)
+            return context.framework.loss_in(context.trainer._train_for_loss(batch), context.trainer)
         finally:
             info.fetches = fetches
 

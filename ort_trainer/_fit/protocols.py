@@ -25,6 +25,9 @@ class Trainer(Protocol):
 
     def train_step(self, batch: Any, /) -> Any: ...
 
+    def _train_for_loss(self, batch: Any, /) -> Any:
+        """Calls `train_step`, whose results may lack the logits."""
+
     def eval_step(self, batch: Any, /) -> Any: ...
 
     def save_checkpoint(self, path: Path, *, overwrite: bool) -> None: ...

@@ -16,6 +16,8 @@ CONTRIB_DOMAIN = "com.microsoft"
 
 # Node metadata: where in the user's model a node comes from.
 ORIGIN = "ort_trainer.origin"
+# In an origin, this comes before the name of the activation checkpoint around the node. Every rewrite keeps origins.
+IN_CHECKPOINT = ", in checkpoint "
 
 Dim = int | ir.SymbolicDim
 
@@ -71,7 +73,13 @@ def is_used(value: ir.Value) -> bool:
 
 def origin(node: ir.Node) -> str:
     """Says where in the user's model the node comes from, for a message."""
-    return node.metadata_props.get(ORIGIN, f"node {node.name!r}")
+    return node.metadata_props.get(ORIGIN, f"node {node.name!r}").partition(IN_CHECKPOINT)[0]
+
+
+def checkpoint_of(node: ir.Node) -> str | None:
+    """Names the activation checkpoint around the node. It is empty outside all, and None for a node without origin."""
+    noted = node.metadata_props.get(ORIGIN)
+    return None if noted is None else noted.partition(IN_CHECKPOINT)[2]
 
 
 class UnsupportedNodeError(Exception):

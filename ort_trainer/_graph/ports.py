@@ -19,6 +19,7 @@ class Role(enum.Enum):
     OUTPUT = "output"  # an output that a step returns, by its position
     NEXT = "next"  # an output: the new value of a state tensor, by its name
     GRADIENT = "gradient"  # an output: the gradient of a weight, by its name
+    PARTIAL = "partial"  # an output that a gradient is summed from in place, by a number, "/" and the weight's name
     STATUS = "status"  # an output that the trainer reads after each run, such as the gradients' norm
     REACHED = "reached"  # an output of the backward pass: which of the gradients behind gates exist in this run
     # Only a split step has these.
@@ -39,7 +40,7 @@ class Port(NamedTuple):
 
 _ROLES = {role.value: role for role in Role}
 _NUMBERED = (Role.BATCH, Role.NOISE, Role.OUTPUT, Role.COTANGENT, Role.INPUT_GRADIENT)
-GRADIENT_ROLES = (Role.GRADIENT, Role.INPUT_GRADIENT, Role.REACHED)
+GRADIENT_ROLES = (Role.GRADIENT, Role.PARTIAL, Role.INPUT_GRADIENT, Role.REACHED)
 
 
 def port_of(value: ir.Value) -> Port | None:

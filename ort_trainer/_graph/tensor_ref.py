@@ -58,6 +58,10 @@ class TensorRef:
         address = self.address + start * self.dtype.bitwidth // 8
         return TensorRef(address, (stop - start,), self.dtype, self.device, self.owner)
 
+    def copied(self) -> "TensorRef":
+        """Returns a copy of a tensor that is on the host."""
+        return TensorRef.of_array(self.numpy().copy())
+
     def numpy(self) -> np.ndarray:
         """Returns an array over the same memory, which must be the host's."""
         assert self.device == HOST, "NumPy cannot read a GPU's memory"

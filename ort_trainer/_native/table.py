@@ -156,7 +156,8 @@ NORM = Group(
     low=Attribute(float, default=0),  # or the slope of a leaky ReLU
     high=Attribute(float, default=0),
 )
-_LOSS = Group("LossArgs", logits=_TENSOR, labels=_INDICES, ignore_index=_INT, reduction=_INT)
+_LABELS = Group("LabelArgs", labels=_INDICES, ignore_index=_INT, reduction=_INT)
+_LOSS = Group("LossArgs", logits=_TENSOR, targets=_LABELS)
 _HEADS = Group(
     "HeadsArgs",
     q=_TENSOR,
@@ -261,7 +262,7 @@ _ROWS = [
     Kernel("MaxPoolGrad", ("grad_x",), grad=_TENSOR, x=_TENSOR, y=_TENSOR, window=_WINDOW),
     Kernel("AveragePool", x=_TENSOR, window=_WINDOW, ceil_mode=_FLAG, counts_pads=_FLAG),
     Kernel("AveragePoolGrad", ("grad_x",), grad=_TENSOR, x_shape=_INDICES, window=_WINDOW, counts_pads=_FLAG),
-    Kernel("GatherGrad", ("grad_x",), grad=_TENSOR, indices=_INDICES, x_shape=_INDICES, axis=_INT),
+    Kernel("GatherGrad", ("grad_x",), grad=_TENSOR, indices=_INDICES, x_shape=_INDICES, start=_OPTIONAL, axis=_INT),
     Kernel("Attention", ("y", "statistics"), heads=_HEADS, live_rows=_OPTIONAL),
     Kernel(
         "AttentionGrad",
@@ -303,6 +304,21 @@ _ROWS = [
     Kernel("LayerNormGrad", _NORM_GRADS, **_tensors("grad", "x", "scale", *_NORMALIZED[1:]), epilogue=EPILOGUE),
     Kernel("CrossEntropy", ("loss", "statistics"), loss=_LOSS),
     Kernel("CrossEntropyGrad", ("grad_logits",), loss=_LOSS, statistics=_TENSOR, grad=_TENSOR),
+    Kernel(
+        "ProjectedLoss",
+        ("loss", "logits", "grad_x", "grad_weight", "grad_bias", "scratch"),
+        x=_TENSOR,
+        weight=_WEIGHT,
+        targets=_LABELS,  # one for each row of `x`
+        live_rows=_TENSOR,
+        bias=_OPTIONAL,
+        grad=_OPTIONAL,  # of the loss
+        logits_shape=Input("INT64", optional=True),  # without it, the logits are never made
+        wants_logits=_OPTIONAL,  # a flag. Without it, they always are
+        **dict.fromkeys(("flip_weight", "needs_grad_x", "needs_grad_weight", "needs_grad_bias"), _FLAG),
+        bfloat16=_FLAG,  # both as for Gemm
+        rounds_bias=_FLAG,
+    ),
     MultiTensorKernel("SquaredNorm", ("total",), operands=("x",)),
     MultiTensorKernel("Accumulate", operands=("sum", "grad"), written=("sum",)),
     MultiTensorKernel("PlainSgdUpdate", operands=("grad", "weight"), written=("weight",), scalars=(*_SCALING, "rate")),

@@ -97,8 +97,7 @@ class Device(abc.ABC):
             for name in _COPIED_OPTIONS:
                 setattr(options, name, getattr(self._user_options, name))
         options.enable_mem_pattern = False  # each shape's block would come on top of the first run's memory
-        if self.target.recompute:
-            options.enable_mem_reuse = False  # or a dropped activation's buffer waits for the next tensor of its size
+        options.enable_mem_reuse = False  # or a dead activation's buffer waits for the next tensor of its size
         return options
 
 

@@ -7,8 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_trainer._graph.half_ports import computed_in
-from ort_trainer._graph.tensor_ref import TensorRef
+from ort_trainer._graph.tensor_ref import HOST, TensorRef
 from ort_trainer._runtime.device import Device
+
+_CACHE_LINE = 64  # bytes
+_FLOAT_BYTES = 4
 
 
 class GradientMemory:
@@ -21,15 +24,35 @@ class GradientMemory:
         self.places: Callable[[], Mapping[str, TensorRef]] | None = None
 
     def allocate(self, weights: Mapping[str, TensorRef]) -> dict[str, TensorRef]:
-        """Returns the place of each weight's gradient."""
+        """Returns the place of each weight's gradient. On the CPU, the new ones follow one another in this order."""
         if self.places is not None and weights:
             self._gradients = dict(self.places())
+        adjacent = {}
         for name, weight in weights.items():
             known = self._gradients.get(name)
             dtype = computed_in(weight.dtype)
             if known is None or (known.shape, known.dtype) != (weight.shape, dtype):
-                self._gradients[name] = self._device.empty(weight.shape, dtype)
+                if dtype == ir.DataType.FLOAT and self._device.name == HOST:
+                    adjacent[name] = weight
+                else:
+                    self._gradients[name] = self._device.empty(weight.shape, dtype)
+        if adjacent:
+            self._allocate_in_one_block(adjacent)
         return {name: self._gradients[name] for name in weights}
+
+    def _allocate_in_one_block(self, weights: Mapping[str, TensorRef]) -> None:
+        """So an activation that waits in their memory may be larger than any one of them."""
+        sizes = [aligned(_FLOAT_BYTES * weight.size) for weight in weights.values()]
+        block = TensorRef.of_array(np.empty(sum(sizes) + _CACHE_LINE, np.uint8))
+        address = aligned(block.address)
+        for (name, weight), size in zip(weights.items(), sizes, strict=True):
+            self._gradients[name] = TensorRef(address, tuple(weight.shape), ir.DataType.FLOAT, HOST, block)
+            address += size
+
+
+def aligned(count: int) -> int:
+    """Rounds bytes up to whole cache lines."""
+    return count + -count % _CACHE_LINE
 
 
 def has_doubles(tensors: Iterable[TensorRef]) -> bool:

@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_trainer import _native
+from ort_trainer._compile.sharing import Lodger, Sharing
 from ort_trainer._compile.step import StepGraph
 from ort_trainer._graph import ports
 from ort_trainer._graph.noise import NoiseSite
@@ -65,6 +66,8 @@ class PackedStep:
     nothing_to_recompute: list[str]
     rounded_doubles: list[str]
     optional_gradients: list[str]
+    optional_outputs: list[int]
+    sharing: Sharing
     backward: PackedModel | None = None
 
     @classmethod
@@ -72,7 +75,7 @@ class PackedStep:
         model = PackedModel.of(step.model, target)
         backward = None if step.backward is None else PackedModel.of(step.backward, target)
         notes = step.index_origins, step.multiplies_masks, step.nothing_to_recompute, step.rounded_doubles
-        return cls(model, step.noise, *notes, step.optional_gradients, backward)
+        return cls(model, step.noise, *notes, step.optional_gradients, step.optional_outputs, step.sharing, backward)
 
     def to_bytes(self) -> bytes:
         """Returns a line of JSON, followed by the ONNX models."""
@@ -94,7 +97,9 @@ class PackedStep:
             models[name] = PackedModel(serialized[:length], types, **fields)
             serialized = serialized[length:]
         noise = [NoiseSite(**site | {"dims": ir.Shape(site["dims"]).dims}) for site in description.pop("noise")]
-        return cls(noise=noise, **models, **description)
+        hosts, lodgers = description.pop("sharing")
+        sharing = Sharing(hosts, [Lodger(*fields) for fields in lodgers])
+        return cls(noise=noise, sharing=sharing, **models, **description)
 
 
 def _dim_to_json(dim: int | ir.SymbolicDim) -> int | str:

@@ -1,7 +1,9 @@
 """Runs a forward graph's step on the trainer's own tensors."""
 
 import dataclasses
+import enum
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +15,9 @@ from ort_trainer._base.errors import DeviceError, UnsupportedModelError
 from ort_trainer._base.validation import warn
 from ort_trainer._compile.gradients import BUFFER_FAULTS, LOSS_SCALE, SQUARED_NORM
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS
+from ort_trainer._compile.lowering.native.output_layers import WANTS_LOGITS
 from ort_trainer._compile.reach import REACHED, unreached
+from ort_trainer._compile.sharing import Sharing
 from ort_trainer._graph.assumptions import ANSWERS, Miss, answer_count, find_miss
 from ort_trainer._graph.branches import IS_CHECKING
 from ort_trainer._graph.forward import ForwardGraph
@@ -24,17 +28,29 @@ from ort_trainer._graph.target import Target
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.gradient_memory import GradientMemory, exact_norm, has_doubles
+from ort_trainer._runtime.lodging import Lodging
 from ort_trainer._runtime.noise import keys_for_run, site_keys
 from ort_trainer._runtime.packed import PackedModel, PackedStep
 from ort_trainer._runtime.recording import NodeRecord, name_nodes, record, recording
+from ort_trainer._runtime.replay import Replay, Snapshots
 from ort_trainer._runtime.session import HostResult, Session, require_bindable
 from ort_trainer._runtime.step_cache import StepCache
 
 NoiseShapes = list[tuple[int, ...]]
 
+_LARGE_LOGITS = 1 << 20  # bytes
+
 
 class RunError(Exception):
     """The runtime failed, as it does on an index out of range. Nothing has changed."""
+
+
+class Logits(enum.Enum):
+    """When a step makes the logits that nothing but its caller reads."""
+
+    NOW = enum.auto()
+    LATER = enum.auto()  # if a copy of the state that they need is smaller than they are
+    NEVER = enum.auto()
 
 
 class Conditions(NamedTuple):
@@ -42,6 +58,7 @@ class Conditions(NamedTuple):
 
     stream: tuple[int, ...] | None  # decides all randomness; None pins it, for a check
     loss_scale: float = 1.0  # the backward pass is scaled by it, and the gradients come out unscaled
+    logits: Logits = Logits.NOW
 
 
 @dataclass(slots=True)
@@ -56,6 +73,8 @@ class Outcome:
     state: Mapping[str, TensorRef]  # what the run has read
     miss: Miss | None = None  # if the graph has the wrong side of a branch. Then nothing else in here is right
     varies: bool = False  # whether the next run of the same program may reach other weights
+    logits: Sequence[int] = ()  # the outputs that a run can leave out. Each then has a first axis of length 0
+    replay: Replay | None = None  # makes those that have been left for later
 
 
 class Program:
@@ -79,7 +98,8 @@ class Program:
             warn(f"ONNX Runtime has no float64 kernel for {operators} on the CPU, so that is computed in float32.")
         self._device = device
         self._gradient_memory = gradient_memory
-        self._trained = list(self.step.model.names(Role.GRADIENT))
+        self._trained = list(dict.fromkeys([*self.step.sharing.hosts, *self.step.model.names(Role.GRADIENT)]))
+        self._logit_bytes = 0  # in the latest run that has made them
         self._buffers = {name: device.empty(state[name].shape, state[name].dtype) for name in forward.written}
         self._bound: _BoundStep | None = None
         self.gradients: dict[str, TensorRef] = {}
@@ -88,6 +108,7 @@ class Program:
     def bind_state(self, state: Mapping[str, TensorRef]) -> None:
         """Takes other memory for the state, in the same shapes and types."""
         self.state = state
+        self._snapshots: Snapshots | None = None
         gradients = self._gradient_memory.allocate({name: state[name] for name in self._trained})
         if gradients != self.gradients:
             self.gradients = gradients
@@ -115,6 +136,47 @@ class Program:
             # Rounding would hide a wrong export from the check.
             step = self.step if plain.target == self._device.target else self._step_for(plain.target)
             return self._bind(step, plain).run(batch, noise_shapes, conditions)
+        if not self.step.optional_outputs:
+            return self._run(batch, noise_shapes, conditions)
+        replay = self._replay_of(batch, noise_shapes, conditions) if conditions.logits is Logits.LATER else None
+        if conditions.logits is Logits.LATER and replay is None:
+            conditions = conditions._replace(logits=Logits.NOW)
+        outcome = self._run(batch, noise_shapes, conditions)
+        outcome.logits = self.step.optional_outputs
+        outcome.replay = replay
+        if replay is not None:
+            replay.expect(_witness(outcome, self.forward))
+        elif conditions.logits is Logits.NOW:
+            self._logit_bytes = sum(outcome.outputs[index].nbytes for index in outcome.logits)
+        return outcome
+
+    def _replay_of(
+        self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions
+    ) -> Replay | None:
+        """Prepares to repeat the run that comes next, if that takes less memory than its logits would."""
+        forward, step, device = self.forward, self.step, self._device
+        if self._snapshots is None:
+            frozen = forward.parameters.difference(forward.trainable, forward.written)
+            self._snapshots = Snapshots(self.state, frozen, device)
+        if self._logit_bytes < max(_LARGE_LOGITS, self._snapshots.nbytes):
+            return None
+        program = weakref.ref(self)
+        trained = self._trained
+
+        def rerun(state: Mapping[str, TensorRef], inputs: Sequence[TensorRef]) -> tuple[bytes, list[TensorRef]]:
+            if (running := program()) is not None:
+                running.release()  # or two sessions would hold activations
+            gradients = GradientMemory(device).allocate({name: state[name] for name in trained})
+            buffers = {name: device.empty(state[name].shape, state[name].dtype) for name in forward.written}
+            bound = _BoundStep(step, device, gradients, buffers, forward)
+            bound.bind_state(state)
+            witness = _witness(bound.run(inputs, noise_shapes, conditions), forward)
+            outputs = bound.run(inputs, noise_shapes, conditions._replace(logits=Logits.NOW)).outputs
+            return witness, [output.copied() for output in outputs]  # or each would keep the arena
+
+        return Replay(self._snapshots, batch, rerun)
+
+    def _run(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
         outcome = (self._bound or self.open()).run(batch, noise_shapes, conditions)
         if not math.isfinite(outcome.gradient_norm) and self.step.multiplies_masks and outcome.miss is None:
             # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
@@ -131,7 +193,7 @@ class Program:
         self.release()  # or two sessions would hold activations
         model = self.step.model.unpack()
         name_nodes(model)
-        step = dataclasses.replace(self.step, model=self.step.model.with_graph_of(model))
+        step = dataclasses.replace(self.step, model=self.step.model.with_graph_of(model), sharing=Sharing())
         with recording(self._device) as device:
             bound = self._bind(step, device)
             return record(bound.session, lambda: bound.run(batch, noise_shapes, conditions), model.graph.all_nodes())
@@ -145,6 +207,11 @@ class Program:
         bound = _BoundStep(step, device, self.gradients, self._buffers, self.forward)
         bound.bind_state(self.state)
         return bound
+
+
+def _witness(outcome: Outcome, forward: ForwardGraph) -> bytes:
+    """Returns the bits of a run's loss and gradient norm, which a change to any weight is all but sure to alter."""
+    return outcome.outputs[forward.loss_index or 0].numpy().tobytes() + np.float64(outcome.gradient_norm).tobytes()
 
 
 def load(model: PackedModel, device: Device) -> Session:
@@ -173,7 +240,8 @@ class _BoundStep:
         buffers: Mapping[str, TensorRef],
         forward: ForwardGraph,
     ) -> None:
-        self._session = load(step.model, device)
+        self._lodging = Lodging(step.sharing, gradients, forward.guards) or None
+        self._session = load(step.model if self._lodging is None else self._lodging.extended(step.model), device)
         self._step = step
         self._device = device
         self._gradients = gradients
@@ -187,6 +255,7 @@ class _BoundStep:
         self._bind_outputs()
         self._keys = self._host_port(NOISE_KEYS, np.zeros(len(step.noise), np.uint64))
         self._loss_scale = self._host_port(LOSS_SCALE, np.ones((), np.float32))
+        self._wants_logits = self._host_port(WANTS_LOGITS, np.ones((), np.float32))
         self._squared_norm = self._host_port(SQUARED_NORM, np.zeros((), np.float32))
         self._buffer_faults = self._host_port(BUFFER_FAULTS, np.zeros((), np.float32))
         self._index_faults = self._host_port(INDEX_FAULTS, np.zeros(len(step.index_origins), np.float32))
@@ -211,6 +280,10 @@ class _BoundStep:
         draws = self._feed_noise(noise_shapes, conditions.stream) if noise_shapes else None
         self._loss_scale[()] = conditions.loss_scale
         self._is_checking[()] = conditions.stream is None
+        if self._step.optional_outputs:
+            self._wants_logits[()] = conditions.logits is Logits.NOW
+        if self._lodging is not None:
+            self._lodging.bind(session, batch)
         try:
             session.run()
             outputs = self._outputs()
@@ -221,6 +294,8 @@ class _BoundStep:
         finally:
             for name in self._requested:  # or the next run would write into the caller's results
                 session.request_output(name)
+            if self._lodging is not None:
+                self._lodging.release(session)
         del draws  # alive until here
         norm = math.sqrt(self._squared_norm)
         if norm == math.inf or self._has_doubles:
@@ -251,6 +326,8 @@ class _BoundStep:
         for role, tensors in ((Role.GRADIENT, self._gradients), (Role.NEXT, self._buffers)):
             for name, tensor in tensors.items():
                 self._session.bind_output(Port(role, name).name, tensor)
+        for key, name in model.names(Role.PARTIAL).items():
+            self._session.bind_output(name, self._gradients[key.partition("/")[2]])
 
     def _host_port(self, name: str, array: np.ndarray) -> np.ndarray:
         """Binds the array to the setting or status of this name, if the graph has that."""

@@ -45,6 +45,7 @@ class StepCache:
             return PackedStep.from_bytes(stored), True
         with progress.stage("compiling"), heap.rare_collections():
             step = PackedStep.of(compile_step(forward, target), target)
+            heap.collect_young()
         if folder is not None and _may_hold_weights(forward):
             _logger.info("The compiled step is not cached, since its constants may be weights.")
         elif folder is not None:

@@ -23,7 +23,7 @@ from ort_trainer._torch.capture.rng import Draws, PinnedRandomness
 from ort_trainer._torch.capture.ties import StableRanking
 from ort_trainer._torch.capture.wide_run import WideRun
 from ort_trainer._torch.on_cpu import moved_to_cpu
-from ort_trainer._torch.spilling import spilled_activations
+from ort_trainer._torch.spilling import room_beside, spilled_activations
 from ort_trainer._torch.tensors import as_real, as_tensor
 from ort_trainer._torch.tracing.values import HALVES
 
@@ -66,7 +66,7 @@ def check_against_pytorch(
     if reference is not None and reference.draws.mask_sizes:
         # That PyTorch has drawn the masks in the graph's order is a guess, so only an agreement counts.
         if trial.can_run_step(reference.draws.stream, reference.draws.mask_sizes):
-            lines = _differences(functional, graph, inputs, trial.run_step, device, reference)
+            lines = _differences(functional, graph, inputs, trial, trial.run_step, device, reference)
             if lines == []:
                 _logger.info("The exported model agrees with PyTorch.")
                 return True
@@ -76,12 +76,12 @@ def check_against_pytorch(
         # PyTorch goes first, so that its activations are gone before the runtime's are made.
         reference = _reference_for_device(functional, inputs, device, Draws())
     run = trial.run_step if trial.can_run_step() else trial.run_pinned
-    lines = _differences(functional, graph, inputs, run, device, reference)
+    lines = _differences(functional, graph, inputs, trial, run, device, reference)
     if lines and any(node.op_type == "TopK" for node in graph.model.graph):
         reference.values = reference.gradients = {}
         with StableRanking():
             reference = _reference_for_device(functional, inputs, device, Draws())
-            lines = _differences(functional, graph, inputs, run, device, reference)
+            lines = _differences(functional, graph, inputs, trial, run, device, reference)
         if lines == [] and not reference.draws.count:  # with noise, nobody gets PyTorch's very numbers
             warn(_TIES)
     if lines:
@@ -114,6 +114,7 @@ def _differences(
     functional: FunctionalModel,
     graph: ForwardGraph,
     inputs: Sequence[Tensor],
+    trial: Trial,
     run: Callable[[], Outcome],
     device: Device,
     theirs: Reference,
@@ -125,11 +126,9 @@ def _differences(
     outcome = run()
     if outcome.miss is not None and not outcome.miss.answered[-1].can_force:
         return None  # with the check's draws, PyTorch has gone another way than the graph
-    state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
-    outputs = [as_tensor(output) for index, output in enumerate(outcome.outputs) if index not in graph.python_outputs]
-    values = named_values(functional, outputs, graph.loss_index and graph.among_tensors(graph.loss_index), state)
-    ours = Results(values, {name: as_real(as_tensor(gradient).cpu()) for name, gradient in outcome.gradients.items()})
-    mismatches = list(_mismatches(ours, theirs, norms))
+    mismatches = list(_mismatches(_results_in(outcome, functional, graph), theirs, norms))
+    if mismatches:
+        trial.make_room(outcome)
     for nudge in (_NUDGE, -_NUDGE):
         if mismatches:
             draws = Draws(theirs.draws.stream if theirs.draws.mask_sizes else None)
@@ -139,6 +138,13 @@ def _differences(
     return [f"  - {mismatch.description}" for mismatch in mismatches]
 
 
+def _results_in(outcome: Outcome, functional: FunctionalModel, graph: ForwardGraph) -> Results:
+    state = functional.state | {name: as_tensor(buffer) for name, buffer in outcome.buffers.items()}
+    outputs = [as_tensor(output) for index, output in enumerate(outcome.outputs) if index not in graph.python_outputs]
+    values = named_values(functional, outputs, graph.loss_index and graph.among_tensors(graph.loss_index), state)
+    return Results(values, {name: as_real(as_tensor(gradient).cpu()) for name, gradient in outcome.gradients.items()})
+
+
 def _reference_for_device(
     functional: FunctionalModel, inputs: Sequence[Tensor], device: Device, draws: Draws, nudge: float = 0.0
 ) -> Reference:
@@ -146,10 +152,10 @@ def _reference_for_device(
     with contextlib.ExitStack() as stack:
         if device.target.cuda:
             stack.enter_context(moved_to_cpu(state, keeps_autograd=functional.caller is not None))
-        if device.target.recompute:
-            stack.enter_context(spilled_activations(state))
-        if not nudge:  # the runtime is about to make its activations
-            stack.callback(heap.trim)
+        # A nudged run has copies of the weights, beside two sets of gradients.
+        trained = () if nudge else map(functional.state.__getitem__, functional.trainable)
+        stack.enter_context(spilled_activations(state, 0 if device.target.recompute else room_beside(trained)))
+        stack.callback(heap.trim)
         return _reference(functional, inputs, draws, nudge)
 
 

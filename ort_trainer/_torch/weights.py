@@ -23,7 +23,7 @@ from ort_trainer._torch import on_cpu
 from ort_trainer._torch.capture.module_state import ModuleState
 from ort_trainer._torch.compat import accumulation_hooks, gradient_hooks, is_flat_parameter, write_count
 from ort_trainer._torch.optimizers import TorchOptimizer
-from ort_trainer._torch.spilling import spilled_activations
+from ort_trainer._torch.spilling import room_beside, spilled_activations
 from ort_trainer._torch.tensors import as_real, state_ref
 from ort_trainer._torch.watch.tripwires import storage_tripwire
 
@@ -107,10 +107,9 @@ class ModuleWeights(Weights):
             self._is_on_host = False
 
     def sparing_memory(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a run of the model in PyTorch, which must fit wherever a step with recompute does."""
-        if self.device.target.recompute:
-            return spilled_activations(self.tensors.values())
-        return contextlib.nullcontext()
+        """Surrounds a run of the model in PyTorch, which must fit wherever a step does."""
+        trained = (tensor for name, tensor in self.tensors.items() if name in self.trainable)
+        return spilled_activations(self.tensors.values(), 0 if self.device.target.recompute else room_beside(trained))
 
     def extra_state(self) -> dict[str, Any]:
         return {key: copy.deepcopy(module.get_extra_state()) for key, module in self.module_state.extra_state.items()}

@@ -116,12 +116,7 @@ def prepare_plainly(accelerator: Accelerator, prepare_model: Callable[..., Any],
 
 def model_options(model: nn.Module, args: Any, accelerator: Accelerator) -> dict[str, Any]:
     """Returns the options that the fused step and ORTModule share."""
-    # The attribute is on the layers of a model that checkpoints, whether the arguments or the user turned that on.
-    checkpoints = any(vars(module).get("gradient_checkpointing") for module in model.modules())
-    options: dict[str, Any] = {
-        "graph_transformer": {"transformer_layer_recompute": checkpoints},
-        "debug": {"deterministic_compute": bool(args.full_determinism)},
-    }
+    options: dict[str, Any] = {"debug": {"deterministic_compute": bool(args.full_determinism)}}
     if (dtype := _half_type(model, accelerator)) is not None:
         options["mixed_precision"] = {"enabled": True, "dtype": dtype}
     return options

@@ -73,9 +73,7 @@ class ModelCalls:
                 self._compiles = True
                 self._target = None
         if self._target is None:
-            # Under the backend, PyTorch does the model's own checkpointing.
-            options = {key: value for key, value in self.options.items() if key != "graph_transformer"}
-            self._target = torch.compile(self.model, backend=onnxrt, options=options)
+            self._target = torch.compile(self.model, backend=onnxrt, options=self.options)
         return self._target(*args, **kwargs)
 
     def _is_generating(self) -> bool:

@@ -30,6 +30,7 @@ ROWS, HEADS, ONE = zeros(2, 3), zeros(1, 2, 3, 4), zeros(1)
 WINDOW = {"kernel": [1, 1, 3], "strides": [1] * 3, "dilations": [1] * 3, "pads_before": [0] * 3, "pads_after": [0] * 3}
 LAYER = {"groups": 1, **WINDOW}
 LOSS = {"logits": zeros(1, 2), "ignore_index": 1, "reduction": 1}
+PROJECTION = {"x": ROWS, "weight": zeros(3, 4), "live_rows": zeros(2) + 1, "ignore_index": 1, "reduction": 1}
 ATTENTION = {"q": HEADS, "k": HEADS, "v": HEADS, "q_layout": 0, "k_layout": 0, "v_layout": 0, "scale": 1}
 BACKWARD = dict.fromkeys(("memory", "previous", "grad_states", "grad_last_hidden"), ONE)
 
@@ -56,6 +57,12 @@ def case(name, message, shared=(), /, **arguments):
         case("LayerNormGrad", "shapes", grad=ROWS, x=ROWS, scale=zeros(4), mean=zeros(2), inverse_deviation=zeros(2)),
         case("CrossEntropy", "label is out of range", LOSS, labels=whole(2)),
         case("CrossEntropyGrad", "shapes", LOSS, labels=whole(1), statistics=ONE, grad=zeros()),
+        case("ProjectedLoss", "shapes", PROJECTION, labels=whole(0)),
+        case("ProjectedLoss", "label is out of range", PROJECTION, labels=whole(0, 4)),
+        case("ProjectedLoss", "not live", PROJECTION, labels=whole(0, 2), live_rows=zeros(2)),
+        case("ProjectedLoss", "do not fit", PROJECTION, labels=whole(0, 2), logits_shape=whole(2, 5)),
+        case("ProjectedLoss", "its inputs", PROJECTION, labels=whole(0, 2), needs_grad_x=True),
+        case("GatherGrad", "do not fit", grad=ROWS, indices=whole(0, 1), x_shape=whole(4, 3), start=ROWS, axis=0),
         case("ChannelStatistics", "shapes", x=zeros(2, 3, 4), norm_groups=3),
         case("Normalize", "shapes", x=zeros(2, 3, 4), scale=zeros(3)),
         case("Normalize", "shapes", x=zeros(2, 3, 4), mean=zeros(4)),

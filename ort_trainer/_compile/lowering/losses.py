@@ -8,9 +8,8 @@ from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
 
 
-def _classes(op: Builder, node: ir.Node) -> tuple[ir.Value, ir.Value]:
+def _classes(op: Builder, node: ir.Node, logits: ir.Value, labels: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Returns which rows count, and a valid class for each row, both as columns."""
-    logits, labels = operands(node, 2)
     labels = op.Unsqueeze(labels, [1])
     counted = op.Not(op.Equal(labels, attribute(node, "ignore_index")))
     return counted, checked(op, op.Mul(labels, op.cast(counted, labels.dtype)), op.size(op.dims(logits)[1]))
@@ -22,20 +21,47 @@ def _averaged(op: Builder, node: ir.Node, value: ir.Value, counted: ir.Value) ->
     return op.Div(value, op.ReduceSum(op.cast(counted, value.dtype), keepdims=0))
 
 
-def _cross_entropy(op: Builder, node: ir.Node) -> ir.Value:
-    counted, classes = _classes(op, node)
-    losses = op.Where(counted, op.Neg(op.GatherElements(op.LogSoftmax(node.inputs[0]), classes, axis=1)), 0.0)
+def _loss_of(op: Builder, node: ir.Node, logits: ir.Value, labels: ir.Value) -> ir.Value:
+    counted, classes = _classes(op, node, logits, labels)
+    losses = op.Where(counted, op.Neg(op.GatherElements(op.LogSoftmax(logits), classes, axis=1)), 0.0)
     if attribute(node, "reduction") == "none":
         return op.Squeeze(losses, [1])
     return _averaged(op, node, op.ReduceSum(losses, keepdims=0), counted)
 
 
-def _cross_entropy_grad(op: Builder, node: ir.Node) -> ir.Value:
-    logits, _, grad = operands(node)
-    counted, classes = _classes(op, node)
+def _gradient_of(op: Builder, node: ir.Node, logits: ir.Value, labels: ir.Value, grad: ir.Value) -> ir.Value:
+    counted, classes = _classes(op, node, logits, labels)
     shares = op.Where(counted, _averaged(op, node, op.Reshape(grad, [-1, 1]), counted), 0.0)
     expected = op.Mul(op.Exp(op.LogSoftmax(logits)), shares)
     return op.ScatterElements(expected, classes, op.Neg(shares), axis=1, reduction="add")
 
 
-RULES: dict[str, Rewrite] = {"SoftmaxCrossEntropyLoss": _cross_entropy, "CrossEntropyGrad": _cross_entropy_grad}
+def _projected(op: Builder, node: ir.Node) -> tuple[ir.Value, ir.Value]:
+    """Returns the input of an output layer, and its logits, both as matrices."""
+    x, weight, _, bias = operands(node, 4)
+    rows = op.reshape(x, [op.product(op.dims(x)[:-1]), op.dims(x)[-1]])
+    return rows, op.Gemm(rows, weight, bias, transB=attribute(node, "flip_weight"))
+
+
+def _projected_loss(op: Builder, node: ir.Node) -> list[ir.Value]:
+    _, _, labels, _, shape = operands(node)
+    _, logits = _projected(op, node)
+    return [_loss_of(op, node, logits, labels), op.Reshape(logits, shape, allowzero=1)]
+
+
+def _projected_loss_grad(op: Builder, node: ir.Node) -> list[ir.Value]:
+    x, weight, labels, _, grad, _ = operands(node)
+    rows, logits = _projected(op, node)
+    grad = _gradient_of(op, node, logits, labels, grad)
+    is_flipped = attribute(node, "flip_weight")
+    grad_x = op.reshape(op.Gemm(grad, weight, transB=1 - is_flipped), op.dims(x))
+    grad_weight = op.Gemm(grad, rows, transA=1) if is_flipped else op.Gemm(rows, grad, transA=1)
+    return [grad_x, grad_weight, op.sum(grad, [0])]
+
+
+RULES: dict[str, Rewrite] = {
+    "SoftmaxCrossEntropyLoss": lambda op, node: _loss_of(op, node, *operands(node, 2)),
+    "CrossEntropyGrad": lambda op, node: _gradient_of(op, node, *operands(node)),
+    "ProjectedLoss": _projected_loss,
+    "ProjectedLossGrad": _projected_loss_grad,
+}

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from ort_trainer._graph import dataflow, is_used, traits
+from ort_trainer._graph import checkpoint_of, dataflow, is_used, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Role, has_role
@@ -27,14 +27,17 @@ _CHEAP = {
 
 
 def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> list[str]:
-    """Adds the copies, given the names of the forward's outputs. Returns the wanted parts that the model lacks."""
+    """Adds the copies, given the names of the forward's outputs. Returns the wanted parts that the model lacks.
+
+    What the model's own activation checkpoints compute is always among them.
+    """
     nodes = list(model.graph)
     end = 1 + max(index for index, node in enumerate(nodes) if any(value.name in results for value in node.outputs))
     forward, backward = nodes[:end], nodes[end:]
     attentions = [index for index, node in enumerate(forward) if _is_attention(node)]
     chains = _chains(forward)
     gelus = [chain for chain in chains.values() if _is_gelu(chain)]
-    dropped: set[ir.Value] = set()
+    dropped = _inside_checkpoints(forward)
     if wanted.layers:
         layers = list(itertools.pairwise(_layer_starts(forward, attentions)))
         for start, stop in layers[: wanted.layer_count or None]:
@@ -54,6 +57,21 @@ def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> l
         "attention dropout": wanted.attention_dropout and not attentions,
     }
     return [part for part, is_missing in asked.items() if is_missing]
+
+
+def _inside_checkpoints(forward: Sequence[ir.Node]) -> set[ir.Value]:
+    """Returns the results that the forward pass reads only within the checkpoint that has computed them."""
+    names: dict[ir.Node | None, str] = {}
+    for node in forward:
+        name = checkpoint_of(node)
+        names[node] = next(filter(None, map(names.get, node.predecessors())), "") if name is None else name
+    read_outside = {
+        value
+        for node in forward
+        for value in dataflow.read_by(node)
+        if names.get(value.producer()) != names[node] and node.op_type not in traits.SIZE_READERS
+    }
+    return set(_results(node for node in forward if names[node])) - read_outside
 
 
 def _is_attention(node: ir.Node) -> bool:

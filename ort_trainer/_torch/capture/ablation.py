@@ -114,7 +114,10 @@ class Ablation:
             observer.start_again([*state.values(), *inputs])
             for tensor in state.values():
                 tensor.grad = None
-            with observer.running(backward=backward):
+            with (
+                contextlib.nullcontext() if backward else functional.without_backward(),
+                observer.running(backward=backward),
+            ):
                 result = functional.run(state, inputs, backward=backward)
             return observer.of_result(result, state)
 

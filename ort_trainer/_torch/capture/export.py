@@ -23,6 +23,7 @@ from ort_trainer._graph.assumptions import Assumption, enforce_assumptions, gath
 from ort_trainer._graph.forward import DeferredModel, ForwardGraph
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._torch.capture.branching import USE_THE_BACKEND, Branching, RetraceError
+from ort_trainer._torch.capture.checkpoints import Checkpoints
 from ort_trainer._torch.capture.custom_functions import traced_backward_passes
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, plain_autograd
 from ort_trainer._torch.capture.module_state import ModuleState
@@ -169,7 +170,8 @@ def _trace(
 ) -> ForwardGraph:
     # Copies cost a trace nothing, and it may take a branch that the eager run has not.
     functional = dataclasses.replace(functional, edits_parameters=True)
-    tracer = Tracer(functools.partial(_running_origin, functional.module_state))
+    checkpoints = Checkpoints()
+    tracer = Tracer(functools.partial(_running_origin, functional.module_state, checkpoints))
     state = {name: tracer.add_input(tensor) for name, tensor in functional.detached_state().items()}
     leaves = {} if functional.caller is None else functional.caller.leaves(examples)
     inputs = [tracer.add_input(leaves.get(index, example), free_axes[index]) for index, example in enumerate(examples)]
@@ -182,7 +184,7 @@ def _trace(
                 traced_backward_passes(semantics.report, twice=functional.differentiates),
                 traceable_momentum(functional.module_state),
             ):
-                result = functional.run(state, inputs, following=following)
+                result = checkpoints.follow(lambda: functional.run(state, inputs, following=following))
             return result, [x if isinstance(x, Tensor) else torch.full((), x) for x in result.outputs]
 
     traced = branching.trace(tracer, inputs, forward)
@@ -226,9 +228,10 @@ def _trace(
     )
 
 
-def _running_origin(module_state: ModuleState) -> Origin:
+def _running_origin(module_state: ModuleState, checkpoints: Checkpoints) -> Origin:
     module = module_state.running_module()
-    return Origin(module_state.label(module), module_state.is_in_loss_fn(module))
+    label = module_state.label(module)
+    return Origin(label, module_state.is_in_loss_fn(module), checkpoint=checkpoints.running(label))
 
 
 def _deferred_model(

@@ -25,6 +25,7 @@ from ort_trainer._torch.capture.stores import Collector, Store
 from ort_trainer._torch.capture.substitution import Substitution, lent_attributes
 from ort_trainer._torch.compat import parametrizing_without_writes
 from ort_trainer._torch.on_cpu import cpu_autocast
+from ort_trainer._torch.spilling import dropped_activations
 from ort_trainer._torch.watch.mode_reads import ModeReads
 from ort_trainer._torch.watch.numbers import Tape
 from ort_trainer._torch.watch.places import Path
@@ -120,6 +121,10 @@ class FunctionalModel:
         """Sets the mode, and afterwards takes back what the forward has written to Python state."""
         with Undo(self.roots(), self.python.reads), self.in_mode():
             yield
+
+    def without_backward(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds a run that no backward pass follows, which then need not keep its activations."""
+        return contextlib.nullcontext() if self.differentiates else dropped_activations()
 
     def may_write(self, name: str) -> bool:
         return self.edits_parameters if name in self.module_state.parameters else not self.state[name].requires_grad

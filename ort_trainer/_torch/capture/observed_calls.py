@@ -96,7 +96,8 @@ class _ObservedCalls:
             if undo is None:
                 undo = stack.enter_context(Undo(functional.roots(), reads))
                 stack.enter_context(undo.recording())
-            result = self._call()
+            with functional.without_backward() if self._check is None else contextlib.nullcontext():
+                result = self._call()
             if problems := list(generators.problems(observer.draws)):
                 refuse(problems, _spec_augment_advice(functional))
             refuse(_lost_effects(functional, result))
@@ -132,7 +133,8 @@ class _ObservedCalls:
     def _computes_again(self, fingerprint: Hashable) -> bool:
         observer = self.observer
         observer.start_again([*self._state.values(), *self._inputs])
-        result = self._call()
+        with self._functional.without_backward():
+            result = self._call()
         is_stale = observer.is_stale((result.outputs, result.state))
         return not is_stale and observer.of_result(result, self._state) == fingerprint
 

@@ -41,6 +41,7 @@ class Origin(NamedTuple):
     label: str
     is_in_loss_fn: bool
     was_bfloat16: bool = False  # its result, before the trace was widened
+    checkpoint: str = ""  # names the call of `torch.utils.checkpoint` that it lies in
 
 
 @dataclass(eq=False, slots=True)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ort_trainer._compile import grid_samples
-from ort_trainer._graph import DOMAIN, ORIGIN, dataflow, new_model, passes, traits
+from ort_trainer._graph import DOMAIN, IN_CHECKPOINT, ORIGIN, dataflow, new_model, passes, traits
 from ort_trainer._graph.marks import Mark, add_mark
 from ort_trainer._torch.tracing.trace import Trace
 from ort_trainer._torch.tracing.values import Origin, Value
@@ -87,7 +87,7 @@ class _Assembly:
             attributes.append(ir.AttrInt64("seed", next(self._numbers)))
         outputs = [_typed_like(value, f"{name}_{index}") for index, value in enumerate(node.outputs)]
         copy = ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name, graph=self._graph)
-        copy.metadata_props[ORIGIN] = origin.label
+        copy.metadata_props[ORIGIN] = origin.label + (origin.checkpoint and IN_CHECKPOINT + origin.checkpoint)
         if origin.is_in_loss_fn:
             add_mark(copy, Mark.IN_LOSS_FN)
         if origin.was_bfloat16 and node.op_type in traits.PRODUCTS:

@@ -16,6 +16,7 @@ from ort_trainer._compile.lowering.native import (
     live_rows,
     neighbours,
     nodes,
+    output_layers,
     recurrent,
 )
 from ort_trainer._compile.lowering.native.kernels import add_multi_tensor_kernel, drop_absent_inputs, for_float32
@@ -44,6 +45,8 @@ PASSES: dict[str, Callable[[ir.Model], None]] = {
     "lower_attention": _lower_attention,
     "choose_kernels": _choose_kernels,
     "share_kernels": passes.deduplicate,  # a gradient's rewrite repeats the forward kernel whose by-products it needs
+    "lower_output_layers": output_layers.lower,
+    "add_to_tables": output_layers.add_to_tables,
     "absorb_epilogues": epilogues.absorb,
     "absorb_norms": neighbours.absorb_norms,
     "skip_dead_rows": live_rows.skip_dead_rows,

@@ -158,6 +158,8 @@ def _kernel_rows(node: ir.Node, rows: _Rows | None, flags: RowFlags) -> Iterator
             yield "addend", rows
         case "LayerNorm" if attribute(node, "epsilon") > 0:
             yield "x", _resized(rows, result, result, attribute(node, "axis"))
+        case "ProjectedLoss" if width := _width(input_of(node, "x"), -1):
+            yield "x", _Rows(width, flags.given(input_of(node, "live_rows")))
         case "RmsNorm" | "Rotary":
             yield "x", _resized(rows, result, result, -1)
 
