@@ -24,13 +24,18 @@ enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* ARCH_REQ_XCOMP_PERM and
 
 enum { TILE_WORDS = PANEL * PANEL, AMX_WIDTH = 2 * PANEL };
 
-#define EACH_TILE(x) {x, x, x, x, x, x, x, x}
-static const struct {
-  _Alignas(LINE_BYTES) uint8_t palette;
-  uint8_t reserved[15];
-  uint16_t bytes[16];
-  uint8_t rows[16];
-} SHAPES = {1, {0}, EACH_TILE(LINE_BYTES), EACH_TILE(PANEL)};
+/* For so many rows at once. The registers that these do not reach get one row, and stay unused. */
+static void configure_for(int64_t rows) {
+  const uint8_t upper = (uint8_t)least(PANEL, rows), lower = (uint8_t)greatest(1, rows - PANEL);
+  struct {
+    _Alignas(LINE_BYTES) uint8_t palette;
+    uint8_t reserved[15];
+    uint16_t bytes[16];
+    uint8_t rows[16];
+  } shapes = {1, .rows = {upper, upper, lower, lower, upper, lower, PANEL, PANEL}};
+  for (int tile = 0; tile < 8; tile++) shapes.bytes[tile] = LINE_BYTES;
+  CONFIGURE_TILES(&shapes);
+}
 
 /* One tile deep. `apart` leads from the first panel to the second. */
 INLINE void add_products(const float *left, int64_t stride, const float *right, int64_t apart, int is_tall, int is_wide) {
@@ -60,29 +65,30 @@ VECTORIZED static void store_sums(const Block *block, const float *sums, int64_t
   }
 }
 
-void multiply_with_amx(const Block *block) {
+/* Takes the rows from `first` to `end`, so many `at_once`. */
+static void multiply_rows(const Block *block, int64_t first, int64_t end, int64_t at_once) {
   _Alignas(LINE_BYTES) float sums[AMX_ROWS * AMX_WIDTH], last_lines[2 * TILE_WORDS];
   const int64_t words = words_for(PAIRS, block->depth), whole = words / PANEL * PANEL, stride = block->left.stride;
-  const int64_t steps = count_ranges(block->rows, AMX_ROWS) * count_ranges(block->width, AMX_WIDTH) * (whole / PANEL);
-  const int64_t lines = block->ahead && steps ? block->ahead->count : 0, lines_a_step = count_ranges(lines, greatest(1, steps));
+  const int64_t steps = (end - first) / at_once * count_ranges(block->width, AMX_WIDTH) * (whole / PANEL);
+  const int64_t lines = block->ahead && steps && !first ? block->ahead->count : 0, lines_a_step = count_ranges(lines, greatest(1, steps));
+  const int is_tall = at_once > PANEL;
   int64_t line = 0;
   if (words > whole) memset(last_lines, 0, sizeof last_lines); /* what follows a panel need not be finite */
-  CONFIGURE_TILES(&SHAPES);
+  configure_for(at_once);
   for (int64_t column = 0; column < block->width; column += AMX_WIDTH) {
     const Panels right = panels_from(block->right, 0, column);
     const int is_wide = block->width - column > PANEL;
     for (int panel = 0; words > whole && panel <= is_wide; panel++)
       memcpy(last_lines + panel * TILE_WORDS, right.data + panel * right.stride + whole * PANEL, (size_t)(words - whole) * LINE_BYTES);
-    for (int64_t row = 0; row < block->rows; row += AMX_ROWS) {
+    for (int64_t row = first; row < end; row += at_once) {
       const float *left = row_of(block->left, row);
-      const int is_tall = block->rows - row > PANEL;
       CLEAR_TILE(0);
       CLEAR_TILE(1);
       CLEAR_TILE(2);
       CLEAR_TILE(3);
       for (int64_t k = 0; k < whole; k += PANEL) {
         add_products(left + k, stride, right.data + k * PANEL, right.stride, is_tall, is_wide);
-        for (const int64_t end = least(lines, line + lines_a_step); line < end; line++)
+        for (const int64_t last = least(lines, line + lines_a_step); line < last; line++)
           __builtin_prefetch((const void *)block->ahead->lines[line], 0, 2);
       }
       if (words > whole) add_products(left + whole, stride, last_lines, TILE_WORDS, is_tall, is_wide);
@@ -93,6 +99,12 @@ void multiply_with_amx(const Block *block) {
       store_sums(block, sums, row, column);
     }
   }
+}
+
+void multiply_with_amx(const Block *block) {
+  const int64_t rest = block->rows % AMX_ROWS, whole = block->rows - rest;
+  if (whole) multiply_rows(block, 0, whole, AMX_ROWS);
+  if (rest) multiply_rows(block, whole, block->rows, rest);
   RELEASE_TILES();
 }
 
@@ -100,7 +112,7 @@ void multiply_with_amx(const Block *block) {
 static int passes_self_test(void) {
   enum { ROWS = AMX_ROWS + 3, DEPTH = 2 * PANEL + 5, WIDTH = AMX_WIDTH + 7, STRIDE = 2 * PANEL };
   float left[ROWS][DEPTH], right[DEPTH][WIDTH], result[ROWS][WIDTH];
-  float packed_left[(AMX_ROWS + PANEL) * STRIDE] = {0}, packed_right[3 * STRIDE * PANEL];
+  float packed_left[ROWS * STRIDE], packed_right[3 * STRIDE * PANEL];
   uint32_t random = 1;
   for (int k = 0; k < DEPTH; k++)
     for (int i = 0; i < ROWS + WIDTH; i++) {

@@ -41,6 +41,7 @@ const char *gemm_kernel(Call *call, const GemmArgs *args) {
   job.result = (Matrix){output_like(call, GEMM_Y, &shape), job.width};
   if (!job.result.data) return NO_MEMORY;
   if (!job.rows || !job.width) return NULL;
+  prefer_thin_form(call, &job);
   if (flags->size) {
     int64_t *picks = temporary(call, left_rows, sizeof *picks);
     if (!picks) return NO_MEMORY;

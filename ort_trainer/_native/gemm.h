@@ -4,7 +4,7 @@
 
 #include "tiles.h"
 
-typedef struct {
+typedef struct Gemm {
   Matrix left, right, result;
   const float *bias;
   int flips_left, flips_right;
@@ -17,7 +17,12 @@ typedef struct {
   int right_is_bfloat16; /* its data has 16 bits an element, and its stride counts those */
   int accumulates;       /* adds to the result. There is then no bias, and skipped rows stay as they are */
   int64_t block_rows;
+  void (*thin_form)(const struct Gemm *, int64_t row, int64_t rows, int64_t column, int64_t width);
 } Gemm;
+
+/* Gives a product of whole tensors a form without packing, if that is quicker. It comes before any rows are skipped, since
+ * the other rows must get the same bits either way. */
+void prefer_thin_form(Call *, Gemm *);
 
 /* Leaves out the rows of `left` whose flag is zero. `picks` has room for a number for each row. */
 void skip_dead_rows(Gemm *, const float *flags, int64_t *picks);

@@ -20,6 +20,7 @@ typedef struct {
   int64_t row, rows, k, depth, column, width;
 } Extent;
 
+INLINE int fetches(const Gemm *job) { return job->rows * (job->depth + job->width) + job->depth * job->width > CACHED_WORDS; }
 INLINE int packs_left(const Gemm *job) { return job->flips_left || job->bfloat16; }
 INLINE int64_t packed_stride(const Gemm *job) { return skewed(words_for(format_for(job->bfloat16), job->block_depth)); }
 
@@ -145,7 +146,7 @@ static void multiply_block(const Work *work, Extent block, Extent next) {
     const Matrix result = part_of(job->result, group.row, group.column);
     if (packs_left(job) && block.column == work->part.column)
       pack_left(left, left_of(job, group), group.rows, group.depth, job->flips_left, work->right.format);
-    plan_fetches(work, block, group, next);
+    if (work->ahead) plan_fetches(work, block, group, next);
     multiply_packed(&(Block){left, work->right, result, block.k || job->accumulates ? result : bias, group.rows, group.depth,
                              group.width, 1, .rounds_result = job->bfloat16 && is_complete && !job->accumulates,
                              .ahead = work->ahead});
@@ -156,6 +157,15 @@ static void multiply_block(const Work *work, Extent block, Extent next) {
 
 static int64_t right_size(const Gemm *job) { return panels_size(words_for(format_for(job->bfloat16), job->block_depth), job->block_width); }
 
+static void multiply_blocks(const Gemm *job, Extent part, float *scratch) {
+  Work work = {job, part, .ahead = fetches(job) ? (Ahead *)take(&scratch, AHEAD_FLOATS) : NULL};
+  work.right = panels_as(take(&scratch, right_size(job)), words_for(format_for(job->bfloat16), job->block_depth), job->bfloat16);
+  work.rounded_bias = take(&scratch, job->block_width);
+  work.packed_left = (Matrix){scratch, packed_stride(job)};
+  for (Extent block = block_at(job, part, part.row, 0, part.column), next; block.rows; block = next)
+    multiply_block(&work, block, next = next_block(job, part, block));
+}
+
 void multiply_part(void *opaque, int64_t index, float *scratch) {
   const Gemm *job = opaque;
   const int64_t row_part = index / job->column_parts, column_part = index % job->column_parts;
@@ -163,12 +173,12 @@ void multiply_part(void *opaque, int64_t index, float *scratch) {
                  .column = part_start(job->width, PANEL, column_part, job->column_parts)};
   part.rows = part_start(job->rows, STRIP, row_part + 1, job->row_parts) - part.row;
   part.width = part_start(job->width, PANEL, column_part + 1, job->column_parts) - part.column;
-  Work work = {job, part, .ahead = (Ahead *)take(&scratch, AHEAD_FLOATS)};
-  work.right = panels_as(take(&scratch, right_size(job)), words_for(format_for(job->bfloat16), job->block_depth), job->bfloat16);
-  work.rounded_bias = take(&scratch, job->block_width);
-  work.packed_left = (Matrix){scratch, packed_stride(job)};
-  for (Extent block = block_at(job, part, part.row, 0, part.column), next; block.rows; block = next)
-    multiply_block(&work, block, next = next_block(job, part, block));
+  if (job->thin_form) {
+    job->thin_form(job, part.row, part.rows, part.column, part.width);
+    epilogue_of_rows(job, part_of(job->result, part.row, part.column), part.rows, part.width);
+  } else {
+    multiply_blocks(job, part, scratch);
+  }
   const int64_t skipped = job->accumulates ? 0 : job->skipped, end = job->rows + part_start(skipped, 1, row_part + 1, job->row_parts);
   for (int64_t row = job->rows + part_start(skipped, 1, row_part, job->row_parts); row < end; row++) {
     memset(row_of(job->result, row) + part.column, 0, (size_t)part.width * sizeof(float));
@@ -207,8 +217,9 @@ enum { PART_WORK = 1 << 26, MOST_PARTS_EACH = 8 };
 static Cut choose_cut(const Gemm *job, int64_t available) {
   const int64_t work = (job->rows + STRIP) * job->depth * job->width + job->skipped * job->width * LANES;
   const int64_t threads = least(available, 1 + work / THREAD_WORK);
+  if (threads == 1) return (Cut){1, 1};
   const Cut coarse = cheapest_cut(job, threads);
-  for (int64_t each = least(MOST_PARTS_EACH, work / threads / PART_WORK); threads > 1 && each > 1; each--) {
+  for (int64_t each = least(MOST_PARTS_EACH, work / threads / PART_WORK); each > 1; each--) {
     const Cut fine = cheapest_cut(job, threads * each);
     if (fine.cost <= coarse.cost + coarse.cost / 50) return fine;
   }
@@ -219,6 +230,7 @@ int64_t plan_parts(Gemm *job, int64_t threads) {
   const Cut cut = choose_cut(job, threads);
   job->row_parts = cut.down;
   job->column_parts = cut.across;
+  if (job->thin_form) return 0;
   const Format format = format_for(job->bfloat16);
   const int64_t rows = largest_part(job->rows, STRIP, job->row_parts), width = largest_part(job->width, PANEL, job->column_parts);
   const int64_t group = rows_at_once(format);
@@ -229,7 +241,7 @@ int64_t plan_parts(Gemm *job, int64_t threads) {
   const int keeps_left = packs_left(job) && width > job->block_width;
   job->block_rows = keeps_left ? even_blocks(rows, group, PACKED_LEFT_WORDS / packed_stride(job)) : rows;
   const int64_t packed = keeps_left ? job->block_rows : packs_left(job) ? group : 0;
-  return round_up(AHEAD_FLOATS, PANEL) + right_size(job) + round_up(job->block_width, PANEL) + packed * packed_stride(job);
+  return (fetches(job) ? round_up(AHEAD_FLOATS, PANEL) : 0) + right_size(job) + round_up(job->block_width, PANEL) + packed * packed_stride(job);
 }
 
 void run_gemm(Call *call, Gemm *job) {

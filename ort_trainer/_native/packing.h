@@ -28,7 +28,7 @@ INLINE Source source_part(Source source, int64_t row, int64_t column) {
 /* A source that is flipped has a row for each column of the factor. */
 void pack_right(Panels, Source, int64_t depth, int64_t width, int is_flipped);
 
-/* Gives rows of words, filled up with zeros to a multiple of PANEL. AMX reads on to a multiple of PANEL rows. */
+/* Gives rows of words, filled up with zeros to a multiple of PANEL. */
 void pack_left(Matrix packed, Source, int64_t rows, int64_t depth, int is_flipped, Format);
 
 /* Both write whole lines of PANEL words. Line j of row i is at data + i * row_step + j * line_step. */

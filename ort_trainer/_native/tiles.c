@@ -140,8 +140,7 @@ static void multiply_with_vectors(const Block *block) {
 }
 
 void multiply_packed(const Block *block) {
-  const int suits_amx = block->right.format == PAIRS && block->rows > 2;
-  (suits_amx && amx_is_usable() ? multiply_with_amx : multiply_with_vectors)(block);
+  (block->right.format == PAIRS && amx_is_usable() ? multiply_with_amx : multiply_with_vectors)(block);
 }
 
 /* How many words of each row `multiply` rounds at a time. A run's last line may reach beyond them. */

@@ -50,6 +50,29 @@ def test_products_in_each_format(rows, depth, width, threads, bfloat16):
         assert_product(actual, a.astype(np.float64) @ b.astype(np.float64) + c, bfloat16)
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"),
+    [(1, 141, 2101), (4, 9, 70), (7, 2000, 131), (37, 133, 8), (70, 150, 1), (9, 130, 3), (11, 1, 2070), (1, 128, 1)],
+)
+def test_thin_products_give_a_row_the_same_bits_whichever_others_are_skipped(rows, depth, width):
+    left, right, addend = normal(rows, depth), -normal(depth, width), 2 * normal(rows, width)
+    for flip_left, flip_right, bias in itertools.product((False, True), (False, True), (None, normal(width))):
+        arguments = {"left": left.T if flip_left else left, "right": right.T if flip_right else right, "bias": bias}
+        arguments |= {"flip_left": flip_left, "flip_right": flip_right, "addend": addend}
+        start = addend if bias is None else addend + bias
+        whole = run_kernel("Gemm", 3, **arguments)
+        assert_product(whole, left.astype(np.float64) @ right + start, False)
+        live = (np.arange(depth if flip_left else rows) % 3 == 1).astype(np.float32)
+        if not flip_left:
+            np.testing.assert_array_equal(
+                run_kernel("Gemm", live_rows=live, **arguments), np.where(live[:, None], whole, addend)
+            )
+        elif not flip_right:
+            assert_product(
+                run_kernel("Gemm", live_rows=live, **arguments), (left * live).astype(np.float64) @ right + start, False
+            )
+
+
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_products_with_more_rows_than_stay_packed(bfloat16):
     left, right = rounded(normal(380, 2600)), rounded(normal(380, 270))
