@@ -51,13 +51,13 @@ static Tiling tiling_of(const Pass *pass, int side) {
 static double cost_of(const Pass *pass, int side) {
   enum { WEIGHT_COST = 20, PIXEL_COST = 20 };
   const Tiling tiling = tiling_of(pass, side);
-  const double transforms = PIXEL_COST * (1.0 / (double)pass->reads + 1.0 / (double)pass->writes);
+  const double transforms = PIXEL_COST * (1.0 / (double)pass->reads + 1.0 / (double)round_up(pass->writes, PANEL));
   return tiling.points * ((double)tiling.count * (1 + transforms) + WEIGHT_COST);
 }
 
 int winograd_side(const Pass *pass) {
   const Phase *phase = pass->phases;
-  if (pass->elements != 9 || phase->tap_count != 9 || least(pass->reads, pass->writes) < PANEL) return 0;
+  if (pass->elements != 9 || phase->tap_count != 9 || pass->reads < PANEL / 2) return 0;
   if (pass->from.sizes[0] != 1 || pass->to.sizes[0] != 1 || pass->phase_count != 1 || pass->steps[1] != 1 || pass->steps[2] != 1) return 0;
   for (int tap = 0; tap < 9; tap++) {
     const int64_t *shifts = phase->taps[tap].shifts, *first = phase->taps->shifts;
@@ -65,7 +65,7 @@ int winograd_side(const Pass *pass) {
   }
   const int has_pairs = format_for(pass->bfloat16) == PAIRS;
   if (has_pairs && amx_is_usable()) return 0;
-  const double direct = 9 * (double)phase->positions * ((has_pairs ? 0.625 : 1) + 4 / (double)pass->writes);
+  const double direct = 9 * (double)phase->positions * ((has_pairs ? 0.625 : 1) + 4 / (double)round_up(pass->writes, PANEL));
   const int side = pass->keeps_zeros || cost_of(pass, 2) <= cost_of(pass, 4) ? 2 : 4;
   return cost_of(pass, side) < direct ? side : 0;
 }
