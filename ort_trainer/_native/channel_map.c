@@ -30,17 +30,18 @@ VECTORIZED static void fill_factors(const NormArgs *args, const ChannelMap *map,
     center[i] = center[i - channels], gain[i] = gain[i - channels], offset[i] = offset[i - channels];
 }
 
-const char *read_channel_map(Call *call, const NormArgs *args, const Tensor *x, ChannelMap *map) {
+const char *read_channel_map(Call *call, const NormArgs *args, const Tensor *x, int channels_first, ChannelMap *map) {
   if (args->activation < 0 || args->activation > ACTIVATION_TANH_GELU || args->norm_groups < 0) return BAD_ATTRIBUTES;
   if (x->rank < 2) return BAD_SHAPES;
-  const int64_t batch = x->dims[0], channels = x->dims[x->rank - 1], groups = args->norm_groups;
-  if (!channels || channels > INT32_MAX || (groups && channels % groups) || !is_per_channel(args->scale, batch, channels) ||
+  const int64_t batch = x->dims[0], channels = channels_of(x, channels_first), groups = args->norm_groups;
+  if (!channels || (groups && channels % groups) || !is_per_channel(args->scale, batch, channels) ||
       !is_per_channel(args->shift, batch, channels) || !is_absent_or(args->mean, groups ? batch * groups : channels) ||
       args->variance->size != args->mean->size)
     return BAD_SHAPES;
   const int varies = groups || args->scale->size > channels || args->shift->size > channels;
-  *map = (ChannelMap){.samples = varies ? greatest(1, batch) : 1, .channels = channels, .period = period_of(channels),
+  *map = (ChannelMap){.samples = varies ? greatest(1, batch) : 1, .channels = channels, .plane = plane_of(x, channels_first),
                       .activation = {(int)args->activation, args->low, args->high}};
+  map->period = period_of(channels, map->plane);
   map->pixels = x->size / channels / map->samples;
   if (!args->activation && !args->scale->size && !args->shift->size && !args->mean->size) return NULL;
   const int64_t size = round_up(map->samples * map->period, LANES);
@@ -119,14 +120,30 @@ VECTORIZED static void normalize_part(void *opaque, int64_t index, int64_t _) {
   }
 }
 
+INLINE void plane_loop(int kind, const ChannelMap *map, int64_t place, float *y, const float *x) {
+  const float center = map->center[place], gain = map->gain[place], offset = map->offset[place];
+  const Activation activation = map->activation;
+  SIMD for (int64_t i = 0; i < map->plane; i++) y[i] = activate(kind, activation, (x[i] - center) * gain + offset);
+}
+
+VECTORIZED static void normalize_planes(void *opaque, int64_t begin, int64_t end) {
+  const Normalization job = *(Normalization *)opaque;
+  for (int64_t plane = begin, at = begin * job.map.plane; plane < end; plane++, at += job.map.plane) {
+    WITH_ACTIVATION(job.map.activation.kind, plane_loop, &job.map, factors_of_plane(&job.map, plane), job.y + at, job.x + at)
+    apply_epilogue(job.epilogue, job.y, at, job.map.plane);
+  }
+}
+
 const char *normalize_kernel(Call *call, const NormalizeArgs *args) {
   Normalization job = {.x = args->x->data};
   const ChannelMap *map = &job.map;
-  const char *problem = read_channel_map(call, &args->norm, args->x, &job.map);
+  const char *problem = read_channel_map(call, &args->norm, args->x, args->channels_first != 0, &job.map);
   if (problem) return problem;
   if (!read_epilogue(&args->epilogue, args->x->size, &job.epilogue)) return BAD_SHAPES;
+  if (args->x->size && !map->center) return BAD_ATTRIBUTES;
   if (!(job.y = output_like(call, NORMALIZE_Y, args->x))) return NO_MEMORY;
-  job.periods = plan_periods(call, map->samples, map->pixels * map->channels, map->period);
-  for_ranges(call, map->samples * job.periods.parts, 1, normalize_part, &job);
+  job.periods = plan_map(call, map);
+  if (map->plane > 1) for_ranges(call, args->x->size / map->plane, rows_per_task(map->plane), normalize_planes, &job);
+  else for_ranges(call, map->samples * job.periods.parts, 1, normalize_part, &job);
   return NULL;
 }

@@ -1,6 +1,6 @@
 /* What normalization does to each element once the statistics are known, together with the activation behind it.
  *
- * Channels come last. A convolution applies the map as it reads its input, so the mapped tensor need never be stored. */
+ * A convolution applies the map as it reads its input, so the mapped tensor need never be stored. */
 #ifndef ORT_TRAINER_CHANNEL_MAP_H
 #define ORT_TRAINER_CHANNEL_MAP_H
 
@@ -17,26 +17,27 @@ typedef struct {
   float *center, *gain, *offset; /* all NULL if y is x */
   int64_t samples, pixels, channels; /* samples that share their factors count as one */
   int64_t period; /* a sample's factors repeat up to this length, so that few channels still fill the vectors */
+  int64_t plane;  /* the elements that a channel has side by side, which is 1 if the channels come last */
   Activation activation;
 } ChannelMap;
 
-const char *read_channel_map(Call *, const NormArgs *, const Tensor *x, ChannelMap *);
+const char *read_channel_map(Call *, const NormArgs *, const Tensor *x, int channels_first, ChannelMap *);
 
 /* Maps so many pixels of one sample, from this channel on. */
 void map_pixels(const ChannelMap *, int64_t sample, int64_t channel, Matrix to, Matrix from, int64_t count, int64_t width);
 void copy_pixels(Matrix to, Matrix from, int64_t count, int64_t width);
 
-/* Where a channel of a sample has its place in the scale or the shift, and in the statistics. */
+/* Where a channel of a sample has its place in the scale or the shift. */
 INLINE int64_t place_in(const Tensor *factors, int64_t channels, int64_t sample, int64_t channel) {
   return factors->size > channels ? sample * channels + channel : channel;
 }
-INLINE int64_t statistic_of(const NormArgs *args, int64_t channels, int64_t sample, int64_t channel) {
-  return args->norm_groups ? sample * args->norm_groups + (uint32_t)channel / (uint32_t)(channels / args->norm_groups) : channel;
-}
 
-INLINE int64_t period_of(int64_t channels) {
+INLINE int64_t channels_of(const Tensor *x, int channels_first) { return x->rank < 2 ? 0 : x->dims[channels_first ? 1 : x->rank - 1]; }
+INLINE int64_t plane_of(const Tensor *x, int channels_first) { return channels_first && x->size ? x->size / x->dims[0] / x->dims[1] : 1; }
+
+INLINE int64_t period_of(int64_t channels, int64_t plane) {
   int64_t period = channels;
-  while (channels < 8 * LANES && (period < 8 * LANES || period % LANES)) period += channels;
+  while (plane == 1 && channels < 8 * LANES && (period < 8 * LANES || period % LANES)) period += channels;
   return period;
 }
 
@@ -51,12 +52,25 @@ INLINE Periods plan_periods(const Call *call, int64_t samples, int64_t size, int
   const int64_t rows = least(MOST_ROWS, greatest(share, rows_per_task(period)));
   return (Periods){size, period, rows, count_ranges(size, rows * period)};
 }
+/* With the channels first, each sample of the batch is a part, and the threads share the planes. */
+INLINE Periods plan_planes(int64_t size, int64_t channels, int64_t plane) {
+  return (Periods){size, channels, plane, size / channels / plane};
+}
+
 INLINE int64_t part_begin(Periods periods, int64_t index) {
   return index / periods.parts * periods.size + index % periods.parts * periods.rows * periods.period;
 }
 INLINE int64_t part_size(Periods periods, int64_t index) {
   return least(periods.rows * periods.period, periods.size - index % periods.parts * periods.rows * periods.period);
 }
+
+INLINE Periods plan_map(const Call *call, const ChannelMap *map) {
+  const int64_t size = map->pixels * map->channels;
+  return map->plane > 1 ? plan_planes(size, map->channels, map->plane) : plan_periods(call, map->samples, size, map->period);
+}
+
+/* Where the factors of one plane of the batch are. */
+INLINE int64_t factors_of_plane(const ChannelMap *map, int64_t plane) { return map->samples > 1 ? plane : plane % map->channels; }
 
 /* Asks for what a walk through memory reaches a little later. The processor's own foresight ends with each page. */
 enum { FETCH_DISTANCE = 512 };

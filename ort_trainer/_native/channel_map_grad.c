@@ -55,6 +55,49 @@ VECTORIZED static void pass_over_part(void *opaque, int64_t index, int64_t _) {
   }
 }
 
+enum { PIECE = 1024 }; /* of a plane, which is summed in float32 */
+
+INLINE void inner_loop(int kind, const ChannelMap *map, int64_t place, float *inner, const float *x, const float *grad, int64_t count) {
+  const float center = map->center[place], gain = map->gain[place], offset = map->offset[place];
+  const Activation activation = map->activation;
+  SIMD for (int64_t i = 0; i < count; i++) inner[i] = pass_back(kind, activation, (x[i] - center) * gain + offset, grad[i]);
+}
+
+INLINE void plane_loop(const Job *job, int64_t plane) {
+  const int64_t place = factors_of_plane(&job->map, plane), size = job->map.plane, channels = job->map.channels;
+  const float center = job->map.center[place], gain = job->map.gain[place], slope = job->slope[place], drift = job->drift[place];
+  float room[PIECE];
+  double plain = 0, weighted = 0;
+  for (int64_t at = plane * size; at < (plane + 1) * size; at += PIECE) {
+    const int64_t count = least(PIECE, (plane + 1) * size - at);
+    const float *x = job->x + at, *inner = job->map.activation.kind ? room : job->grad + at;
+    float *result = job->result + at, sum;
+    if (inner == room) WITH_ACTIVATION(job->map.activation.kind, inner_loop, &job->map, place, room, x, job->grad + at, count)
+    if (job->sums) {
+      SUM(sum, i, count, inner[i]);
+      plain += sum;
+      SUM(sum, i, count, inner[i] * (x[i] - center));
+      weighted += sum;
+    }
+    if (!job->writes) continue;
+    SIMD for (int64_t i = 0; i < count; i++) result[i] = inner[i] * gain + ((x[i] - center) * slope + drift);
+    apply_epilogue(job->epilogue, job->result, at, count);
+  }
+  float *sums = job->partial + plane / channels * 2 * channels + plane % channels;
+  if (job->sums) sums[0] = (float)plain, sums[channels] = (float)weighted;
+}
+
+VECTORIZED static void pass_over_planes(void *opaque, int64_t begin, int64_t end) {
+  const Job job = *(Job *)opaque;
+  for (int64_t plane = begin; plane < end; plane++) plane_loop(&job, plane);
+}
+
+static void pass_over(Call *call, Job *job) {
+  const int64_t parts = job->map.samples * job->periods.parts;
+  if (job->map.plane > 1) for_ranges(call, parts * job->map.channels, rows_per_task(job->map.plane), pass_over_planes, job);
+  else for_ranges(call, parts, 1, pass_over_part, job);
+}
+
 /* Gives both sums for each channel of one sample. `totals` has room for two periods. */
 VECTORIZED static void add_parts(const Job *job, int64_t sample, double *totals) {
   const int64_t period = job->periods.period, channels = job->map.channels;
@@ -66,38 +109,55 @@ VECTORIZED static void add_parts(const Job *job, int64_t sample, double *totals)
   for (int64_t i = period - 1; i >= channels; i--) totals[i - channels] += totals[i], totals[period + i - channels] += totals[period + i];
 }
 
-/* Adds up the gradients of the scale and the shift, and for each statistic both sums times the scale. */
-static void gather_sums(const Job *job, const NormArgs *norm, double *totals, float *grad_scale, float *grad_shift, double *scaled) {
-  const int64_t channels = job->map.channels;
+typedef struct {
+  float *grad_scale, *grad_shift;
+  double *scaled; /* two for each statistic */
+} Sums;
+
+/* The channels of one statistic lie side by side. Without statistics, all count as one group. */
+INLINE int64_t count_groups(const Job *job, const NormArgs *norm) {
+  return !norm->mean->size ? 1 : norm->norm_groups ? norm->norm_groups : job->map.channels;
+}
+
+/* Adds one sample's sums to the gradients of the scale and the shift, and times the scale to those of each statistic. */
+VECTORIZED static void add_sample(const Job *job, const NormArgs *norm, int64_t sample, double *totals, const Sums *sums) {
+  const int64_t channels = job->map.channels, groups = count_groups(job, norm), width = channels / groups;
+  const int64_t first = norm->norm_groups ? sample * groups : 0, place = place_in(norm->scale, channels, sample, 0);
   const float *scale = optional(norm->scale), *variance = optional(norm->variance);
-  memset(grad_scale, 0, (size_t)norm->scale->size * sizeof(float));
-  memset(grad_shift, 0, (size_t)norm->shift->size * sizeof(float));
-  memset(scaled, 0, 2 * (size_t)norm->mean->size * sizeof(double));
+  double *plain = totals, *weighted = totals + job->periods.period;
+  float *grad_shift = sums->grad_shift + place_in(norm->shift, channels, sample, 0);
+  if (norm->shift->size) SIMD for (int64_t i = 0; i < channels; i++) grad_shift[i] += (float)plain[i];
+  for (int64_t group = 0; group < groups; group++) {
+    const float inverse = variance ? 1 / sqrtf(variance[first + group] + norm->epsilon) : 1;
+    double scaled_plain = 0, scaled_weighted = 0;
+    for (int64_t i = group * width; i < (group + 1) * width; i++) {
+      if (scale) sums->grad_scale[place + i] += (float)weighted[i] * inverse;
+      scaled_plain += plain[i] * (scale ? scale[place + i] : 1);
+      scaled_weighted += weighted[i] * (scale ? scale[place + i] : 1);
+    }
+    if (!variance) continue;
+    sums->scaled[2 * (first + group)] += scaled_plain * inverse;
+    sums->scaled[2 * (first + group) + 1] += scaled_weighted * inverse * inverse * inverse;
+  }
+}
+
+static void gather_sums(const Job *job, const NormArgs *norm, double *totals, const Sums *sums) {
+  memset(sums->grad_scale, 0, (size_t)norm->scale->size * sizeof(float));
+  memset(sums->grad_shift, 0, (size_t)norm->shift->size * sizeof(float));
+  memset(sums->scaled, 0, 2 * (size_t)norm->mean->size * sizeof(double));
   for (int64_t sample = 0; sample < job->map.samples && job->map.pixels; sample++) {
     add_parts(job, sample, totals);
-    for (int64_t channel = 0; channel < channels; channel++) {
-      const int64_t place = place_in(norm->scale, channels, sample, channel), statistic = statistic_of(norm, channels, sample, channel);
-      const double plain = totals[channel], weighted = totals[job->periods.period + channel];
-      if (scale) grad_scale[place] += variance ? (float)weighted / sqrtf(variance[statistic] + norm->epsilon) : (float)weighted;
-      if (norm->shift->size) grad_shift[place_in(norm->shift, channels, sample, channel)] += (float)plain;
-      if (!variance) continue;
-      scaled[2 * statistic] += plain * (scale ? scale[place] : 1);
-      scaled[2 * statistic + 1] += weighted * (scale ? scale[place] : 1);
-    }
+    add_sample(job, norm, sample, totals, sums);
   }
 }
 
 static void fill_corrections(const Job *job, const NormArgs *norm, const double *scaled, double share) {
-  const int64_t channels = job->map.channels, period = job->periods.period;
-  const float *variance = norm->variance->data;
-  for (int64_t sample = 0; sample < job->map.samples; sample++) {
+  const int64_t channels = job->map.channels, period = job->periods.period, groups = count_groups(job, norm), width = channels / groups;
+  for (int64_t sample = 0; sample < job->map.samples; sample++, scaled += norm->norm_groups ? 2 * groups : 0) {
     float *slope = job->slope + sample * period, *drift = job->drift + sample * period;
-    for (int64_t channel = 0; channel < channels; channel++) {
-      const int64_t statistic = statistic_of(norm, channels, sample, channel);
-      const double inverse = 1 / sqrtf(variance[statistic] + norm->epsilon);
-      drift[channel] = (float)(-scaled[2 * statistic] * inverse * share);
-      slope[channel] = (float)(-scaled[2 * statistic + 1] * inverse * inverse * inverse * share);
-    }
+    for (int64_t group = 0; group < groups; group++)
+      for (int64_t i = group * width; i < (group + 1) * width; i++)
+        drift[i] = (float)(-scaled[2 * group] * share), slope[i] = (float)(-scaled[2 * group + 1] * share);
     for (int64_t i = channels; i < period; i++) slope[i] = slope[i - channels], drift[i] = drift[i - channels];
   }
 }
@@ -107,11 +167,11 @@ const char *normalize_grad_kernel(Call *call, const NormalizeGradArgs *args) {
   const Tensor *x = args->x;
   Job job = {.grad = args->grad->data, .x = x->data};
   const ChannelMap *map = &job.map;
-  const char *problem = read_channel_map(call, norm, x, &job.map);
+  const char *problem = read_channel_map(call, norm, x, args->channels_first != 0, &job.map);
   if (problem) return problem;
   if (args->grad->size != x->size || !read_epilogue(&args->epilogue, x->size, &job.epilogue)) return BAD_SHAPES;
   if (x->size && (!map->center || (args->own_statistics && !norm->mean->size))) return BAD_ATTRIBUTES;
-  job.periods = plan_periods(call, map->samples, map->pixels * map->channels, map->period);
+  job.periods = plan_map(call, map);
   job.sums = args->own_statistics || args->sums_factors;
   job.writes = !args->own_statistics;
   const int64_t tasks = map->samples * job.periods.parts, factors = round_up(map->samples * map->period, LANES);
@@ -122,17 +182,16 @@ const char *normalize_grad_kernel(Call *call, const NormalizeGradArgs *args) {
   job.drift = job.slope + factors;
   job.partial = job.drift + factors;
   memset(job.slope, 0, 2 * (size_t)factors * sizeof(float));
-  for_ranges(call, tasks, 1, pass_over_part, &job);
+  pass_over(call, &job);
   if (!job.sums) return NULL;
-  float *grad_scale = output_like(call, NORMALIZE_GRAD_GRAD_SCALE, norm->scale);
-  float *grad_shift = output_like(call, NORMALIZE_GRAD_GRAD_SHIFT, norm->shift);
-  if (!grad_scale || !grad_shift) return NO_MEMORY;
-  double *scaled = totals + 2 * map->period;
-  gather_sums(&job, norm, totals, grad_scale, grad_shift, scaled);
+  const Sums sums = {output_like(call, NORMALIZE_GRAD_GRAD_SCALE, norm->scale), output_like(call, NORMALIZE_GRAD_GRAD_SHIFT, norm->shift),
+                     totals + 2 * map->period};
+  if (!sums.grad_scale || !sums.grad_shift) return NO_MEMORY;
+  gather_sums(&job, norm, totals, &sums);
   if (job.writes || !x->size) return NULL;
-  fill_corrections(&job, norm, scaled, (double)norm->mean->size / (double)x->size);
+  fill_corrections(&job, norm, sums.scaled, (double)norm->mean->size / (double)x->size);
   job.sums = 0;
   job.writes = 1;
-  for_ranges(call, tasks, 1, pass_over_part, &job);
+  pass_over(call, &job);
   return NULL;
 }

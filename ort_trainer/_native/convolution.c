@@ -98,7 +98,7 @@ const char *conv_kernel(Call *call, const ConvArgs *args) {
   const char *problem = read_layer(&args->layer, x->rank, weight->dims[0], &layer);
   if (problem) return problem;
   Pass pass = pass_over(call, &layer, &args->layer, 0);
-  if ((problem = read_channel_map(call, &args->norm, x, &pass.map))) return problem;
+  if ((problem = read_channel_map(call, &args->norm, x, 0, &pass.map))) return problem;
   const int64_t channels = layer.y.channels;
   if (!layer.y.plane || !has_shape(weight, weight_shape(&layer, x->rank)) || !is_absent_or(bias, channels) ||
       !read_epilogue(&args->epilogue, size_of(&layer.y), &pass.epilogue))
@@ -141,7 +141,7 @@ const char *conv_weight_grad_kernel(Call *call, const ConvWeightGradArgs *args) 
   if (problem) return problem;
   if (!read_result(grad, x->rank, &layer)) return BAD_SHAPES;
   Pass pass = pass_over(call, &layer, &args->layer, 0);
-  if ((problem = read_channel_map(call, &args->norm, x, &pass.map))) return problem;
+  if ((problem = read_channel_map(call, &args->norm, x, 0, &pass.map))) return problem;
   const Tensor shape = weight_shape(&layer, x->rank);
   float *result = output_like(call, CONV_WEIGHT_GRAD_GRAD_WEIGHT, &shape);
   if (!result) return NO_MEMORY;

@@ -4,7 +4,7 @@
 #include "patches.h"
 
 #define UNROLL_ALL _Pragma("GCC unroll 16")
-enum { RUN = 12, TAPS_AT_ONCE = 9, SEGMENT = 128, RING_FLOATS = 1 << 17, WIDEST_BLOCK = 512 };
+enum { LONGEST_RUN = 10, MOST_NEIGHBOURS = 7, SEGMENT = 128, RING_FLOATS = 1 << 17, WIDEST_BLOCK = 512 };
 
 /* A tap for one line: what its first position reads, and its weights or their sums. */
 typedef struct {
@@ -16,11 +16,23 @@ typedef struct {
   const Link *links;
   int64_t link_count, count, width, step;
   Matrix own; /* the sums of each position, or its gradient */
+  int sums_weights;
   const uintptr_t *next, *last; /* cache lines that the loops ask for as they go */
+  int64_t pace;                 /* so many for each that they finish */
 } Line;
 
-/* Two runs of middling length are quicker than a long and a short one. */
-INLINE int64_t next_run(int64_t rest, int64_t most) { return rest <= most ? rest : rest < 2 * most ? (rest + 1) / 2 : most; }
+/* Cuts a line into runs of the lengths that have loops, with as few single pixels as may be. */
+INLINE int64_t next_run(int64_t rest) {
+  static const char firsts[2 * LONGEST_RUN] = {0, 1, 1, 1, 4, 5, 5, 7, 4, 5, 10, 7, 7, 5, 7, 10, 7, 10, 7, 7};
+  return rest < 2 * LONGEST_RUN ? firsts[rest] : LONGEST_RUN;
+}
+
+/* Hides the sum from the compiler, which would give each pixel's offset a register of its own, and run out of them. */
+INLINE const float *walked(const float *x, int64_t step) {
+  x += step;
+  __asm__("" : "+r"(x));
+  return x;
+}
 
 #define LOOPS "depthwise_loops.h"
 #include "each_form.h"
@@ -65,7 +77,7 @@ static Line link_taps(const Work *work, const Phase *phase, const int64_t *posit
   const Job *job = work->job;
   const int64_t *steps = job->pass->steps;
   Line line = {work->links, .count = least(work->count, phase->counts[2] - work->first), .width = work->channels.count,
-               .step = steps[2] * work->stride};
+               .step = steps[2] * work->stride, .sums_weights = job->sums_weights};
   const float *pixels = NULL;
   for (const Tap *tap = phase->taps; tap < phase->taps + phase->tap_count; tap++) {
     if (tap == phase->taps || tap->shifts[1] != tap[-1].shifts[1] || tap->shifts[0] != tap[-1].shifts[0])
@@ -75,7 +87,7 @@ static Line link_taps(const Work *work, const Phase *phase, const int64_t *posit
   return line;
 }
 
-/* Lists the pixels of the target that are due, and those of the source that the next line will add to the ring. */
+/* Lists the pixels of the next line: those of the target, and those of the source that it will add to the ring. */
 VECTORIZED static void plan_fetches(const Work *work, const int64_t *position, Range pixels, Ahead *ahead) {
   const Job *job = work->job;
   const Pass *pass = job->pass;
@@ -84,9 +96,15 @@ VECTORIZED static void plan_fetches(const Work *work, const int64_t *position, R
   const int64_t height = position[1] * steps[1] + job->lowest[1] + job->extents[1];
   ahead->count = 0;
   ahead->room = MOST_LINES;
-  fetch_rows(ahead, pass->target, pass->groups, moved(pixels, job->sums_weights ? pixels.count : 0), work->channels);
+  fetch_rows(ahead, pass->target, pass->groups, moved(pixels, pixels.count), work->channels);
   for (int64_t line = height; line < least(height + steps[1], sizes[1]) && count > 0; line++)
     fetch_rows(ahead, pass->source, pass->groups, (Range){((work->sample * sizes[0] + depth) * sizes[1] + line) * sizes[2] + left, count}, work->channels);
+}
+
+/* How many taps at a time can share their inputs: an odd number that divides a line of the kernel. */
+INLINE int64_t neighbours_of(const Pass *pass, const Phase *phase) {
+  const int64_t row = phase->tap_count && pass->steps[2] == 1 ? count_neighbours(phase->taps, phase->taps + phase->tap_count) : 1;
+  return row % 7 == 0 ? 7 : row % 5 == 0 ? 5 : row % 3 == 0 ? 3 : 1;
 }
 
 INLINE int64_t own_pixels(const Job *job) { return least(job->segment * job->pass->target_steps[2], job->pass->to.sizes[2]); }
@@ -101,7 +119,7 @@ static void take_lines(void *opaque, int64_t index, float *scratch) {
   work.links = (Link *)take_offsets(&scratch, 2 * pass->elements);
   if (work.channels.count % LANES) memset(scratch, 0, (size_t)((ring_size(job) + own_pixels(job)) * work.stride) * sizeof(float));
   work.ring = take(&scratch, ring_size(job) * work.stride);
-  const Matrix own = {scratch, work.stride};
+  const int is_in_place = work.channels.count % LANES == 0 && (job->sums_weights || !pass->bias);
   const Matrix weights = part_of(job->weights, job->sums_weights ? share * pass->elements : 0, work.channels.first);
   const Range all = share_of(job->segments * job->lines, 1, job->shares, share);
   Ahead ahead;
@@ -113,6 +131,9 @@ static void take_lines(void *opaque, int64_t index, float *scratch) {
     const int64_t position[] = {depth / apart[0], height / apart[1]}, column = work.first * apart[2], pixel = number * sizes[2] + column;
     const Phase *phases = pass->phases + (depth % apart[0] * pass->phase_counts[1] + height % apart[1]) * pass->phase_counts[2];
     const Range pixels = {pixel, least(work.count * apart[2], sizes[2] - column)};
+    const Matrix target = part_of((Matrix){pass->target, pass->groups}, pixel, work.channels.first);
+    const Matrix own = is_in_place ? target : (Matrix){scratch, work.stride};
+    if (job->sums_weights && !is_in_place) copy_pixels(own, target, pixels.count, work.channels.count);
     plan_fetches(&work, position, pixels, &ahead);
     for (int64_t phase = 0; phase < pass->phase_counts[2]; phase++) {
       Line line = link_taps(&work, &phases[phase], position, weights);
@@ -120,10 +141,12 @@ static void take_lines(void *opaque, int64_t index, float *scratch) {
       const Range fetches = share_of(ahead.count, 1, pass->phase_counts[2], phase);
       line.next = ahead.lines + fetches.first;
       line.last = line.next + fetches.count;
-      if (job->sums_weights) copy_pixels(own, part_of((Matrix){pass->target, pass->groups}, pixel, work.channels.first), line.count, line.width);
-      (job->sums_weights ? CHOSEN(sum_line) : CHOSEN(convolve_line))(&line);
+      line.pace = count_ranges(fetches.count * LANES, greatest(1, line.count * line.width));
+      CHOSEN(take_line)[neighbours_of(pass, &phases[phase]) / 2](line);
     }
-    if (!job->sums_weights) write_line(pass, share, pixels.first, pixels.count, work.channels, own);
+    if (job->sums_weights) continue;
+    if (is_in_place) finish_rows(pass, share, target, pixels.count, work.channels);
+    else write_line(pass, share, pixels.first, pixels.count, work.channels, own);
   }
 }
 
@@ -150,8 +173,8 @@ static Job plan_lines(const Pass *pass, int sums_weights) {
   job.ring_pixels = (job.segment - 1) * pass->steps[2] + job.extents[2];
   job.block_width = block_size(pass->groups, LANES, greatest(4 * LANES, least(WIDEST_BLOCK, RING_FLOATS / ring_size(&job))));
   job.blocks = count_ranges(pass->groups, job.block_width);
-  job.shares = least(job.segments * job.lines, job.blocks % pass->threads ? pass->threads : 1);
-  if (job.blocks > 1) job.shares = greatest(job.shares, least(pass->to.batch, pass->to.batch * pass->to.plane / 256));
+  job.shares = least(job.segments * job.lines, count_ranges(count_tasks(pass, pass->to.batch * pass->to.plane / 512), job.blocks));
+  if (job.shares * job.blocks % pass->threads) job.shares = least(job.segments * job.lines, round_up(job.shares, pass->threads));
   job.weights.stride = skewed(pass->groups);
   return job;
 }

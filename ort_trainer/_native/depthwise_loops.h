@@ -1,64 +1,64 @@
-/* The loops of depthwise.c for one instruction set. Vectors lie along the channels. */
+/* The loops of depthwise.c for one instruction set. Vectors lie along the channels.
+ *
+ * With `count` pixels and `taps` neighbouring taps as constants, these stay in registers, and each input is loaded once
+ * for all the taps. */
 
-/* With `count` constant, the sums of so many pixels stay in registers. */
-TARGET INLINE void NAMED(convolve_run)(Line *line, int64_t first, int count) {
-  const uintptr_t *next = line->next, *last = line->last;
-  const int64_t step = line->step;
+TARGET INLINE void NAMED(convolve_run)(const Line *line, int64_t first, int64_t channel, int count, int taps) {
+  Vector sums[LONGEST_RUN];
+  UNROLL_ALL for (int i = 0; i < count; i++) sums[i] = (Vector){0};
+  for (const Link *link = line->links; link < line->links + line->link_count; link += taps) {
+    Vector weights[MOST_NEIGHBOURS];
+    UNROLL_ALL for (int tap = 0; tap < taps; tap++) weights[tap] = *(const Vector *)(link[tap].weights + channel);
+    const float *x = link->pixels + first * line->step + channel;
+    UNROLL_ALL for (int at = 0; at < count + taps - 1; at++, x = walked(x, line->step)) {
+      const Vector input = *(const Vector *)x;
+      UNROLL_ALL for (int tap = 0; tap < taps; tap++)
+        if (at >= tap && at - tap < count) sums[at - tap] += input * weights[tap];
+    }
+  }
+  const float *own = line->own.data + first * line->own.stride + channel;
+  UNROLL_ALL for (int i = 0; i < count; i++, own = walked(own, line->own.stride)) *(Vector *)own = sums[i];
+}
+
+TARGET INLINE void NAMED(sum_run)(const Line *line, int64_t first, int64_t channel, int count, int taps) {
+  Vector grads[LONGEST_RUN];
+  const float *own = line->own.data + first * line->own.stride + channel;
+  UNROLL_ALL for (int i = 0; i < count; i++, own = walked(own, line->own.stride)) grads[i] = *(const Vector *)own;
+  for (const Link *link = line->links; link < line->links + line->link_count; link += taps) {
+    Vector sums[MOST_NEIGHBOURS];
+    UNROLL_ALL for (int tap = 0; tap < taps; tap++) sums[tap] = (Vector){0};
+    const float *x = link->pixels + first * line->step + channel;
+    UNROLL_ALL for (int at = 0; at < count + taps - 1; at++, x = walked(x, line->step)) {
+      const Vector input = *(const Vector *)x;
+      UNROLL_ALL for (int tap = 0; tap < taps; tap++)
+        if (at >= tap && at - tap < count) sums[tap] += input * grads[at - tap];
+    }
+    UNROLL_ALL for (int tap = 0; tap < taps; tap++) *(Vector *)(link[tap].weights + channel) += sums[tap];
+  }
+}
+
+TARGET INLINE void NAMED(take_runs)(Line *line, int64_t first, int count, int taps) {
   for (int64_t channel = 0; channel < line->width; channel += FLOATS) {
-    Vector sums[RUN];
-    UNROLL_ALL for (int i = 0; i < count; i++) sums[i] = (Vector){0};
-    for (const Link *link = line->links; link < line->links + line->link_count; link++) {
-      const Vector weight = *(const Vector *)(link->weights + channel);
-      const float *x = link->pixels + first * step + channel;
-      if (next < last) __builtin_prefetch((const void *)*next++, 0, 2);
-      if (next < last) __builtin_prefetch((const void *)*next++, 0, 2);
-      UNROLL_ALL for (int i = 0; i < count; i++, x += step) {
-        __asm__("" : "+r"(x)); /* or each pixel's offset gets a register of its own, and those run out */
-        sums[i] += *(const Vector *)x * weight;
-      }
-    }
-    UNROLL_ALL for (int i = 0; i < count; i++) *(Vector *)(line->own.data + (first + i) * line->own.stride + channel) = sums[i];
-  }
-  line->next = next;
-}
-
-TARGET static void NAMED(convolve_line)(const Line *given) {
-  Line line = *given;
-  for (int64_t first = 0, count; first < line.count; first += count) {
-    switch (count = next_run(line.count - first, RUN)) {
-#define CASE(count) case count: NAMED(convolve_run)(&line, first, count); break;
-      CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
-#undef CASE
-    }
+    for (int64_t due = line->pace * count * FLOATS / LANES; due > 0 && line->next < line->last; due--)
+      __builtin_prefetch((const void *)*line->next++, 0, 2);
+    if (line->sums_weights) NAMED(sum_run)(line, first, channel, count, taps);
+    else NAMED(convolve_run)(line, first, channel, count, taps);
   }
 }
 
-/* With `count` constant, the sums of so many taps stay in registers. */
-TARGET INLINE void NAMED(sum_taps)(Line *line, const Link *links, int count) {
-  const uintptr_t *next = line->next, *last = line->last;
-  const float *pixels[TAPS_AT_ONCE];
-  UNROLL_ALL for (int i = 0; i < count; i++) pixels[i] = links[i].pixels;
-  for (int64_t channel = 0; channel < line->width; channel += FLOATS) {
-    Vector sums[TAPS_AT_ONCE];
-    UNROLL_ALL for (int i = 0; i < count; i++) sums[i] = (Vector){0};
-    const float *grad = line->own.data + channel, *end = grad + line->count * line->own.stride;
-    for (int64_t at = channel; grad < end; grad += line->own.stride, at += line->step) {
-      UNROLL_ALL for (int i = 0; i < count; i++) sums[i] += *(const Vector *)(pixels[i] + at) * *(const Vector *)grad;
-      if (next < last) __builtin_prefetch((const void *)*next++, 0, 2);
-      if (next < last) __builtin_prefetch((const void *)*next++, 0, 2);
-    }
-    UNROLL_ALL for (int i = 0; i < count; i++) *(Vector *)(links[i].weights + channel) += sums[i];
+#define LINE_OF(taps)                                                          \
+  TARGET static void NAMED(take_line_##taps)(Line line) {                      \
+    for (int64_t first = 0, count; first < line.count; first += count) {       \
+      count = next_run(line.count - first);                                    \
+      if (count == LONGEST_RUN) NAMED(take_runs)(&line, first, 10, taps);      \
+      else if (count == 7) NAMED(take_runs)(&line, first, 7, taps);            \
+      else if (count == 4) NAMED(take_runs)(&line, first, 4, taps);            \
+      else if (count == 5) NAMED(take_runs)(&line, first, 5, taps);            \
+      else NAMED(take_runs)(&line, first, 1, taps);                            \
+    }                                                                          \
   }
-  line->next = next;
-}
+LINE_OF(1) LINE_OF(3) LINE_OF(5) LINE_OF(7)
+#undef LINE_OF
 
-TARGET static void NAMED(sum_line)(const Line *given) {
-  Line line = *given;
-  for (int64_t first = 0, count; first < line.link_count; first += count) {
-    switch (count = next_run(line.link_count - first, TAPS_AT_ONCE)) {
-#define CASE(count) case count: NAMED(sum_taps)(&line, line.links + first, count); break;
-      CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9)
-#undef CASE
-    }
-  }
-}
+/* By half the number of neighbours. */
+static void (*const NAMED(take_line)[])(Line) = {NAMED(take_line_1), NAMED(take_line_3), NAMED(take_line_5), NAMED(take_line_7)};

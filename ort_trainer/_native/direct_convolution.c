@@ -93,8 +93,7 @@ enum { PATCH_COST = 12, WEIGHT_COST = 32 };
 static void choose_parts(Job *job) {
   const Pass *pass = job->pass;
   const int64_t positions = pass->phases[0].positions, panels = count_ranges(pass->writes, PANEL);
-  const int64_t rounds = pass->threads == 1 ? 1 : greatest(1, least(4, positions / pass->threads / (32 * WEIGHT_COST)));
-  const int64_t parts = count_ranges(pass->threads * rounds, pass->groups);
+  const int64_t parts = count_ranges(count_tasks(pass, positions / (24 * WEIGHT_COST)), pass->groups);
   int64_t lowest = INT64_MAX;
   for (int64_t across = 1; across <= least(parts, panels); across++) {
     const int64_t rows = count_ranges(positions, parts / across), width = round_up(count_ranges(pass->writes, across), TILE_WIDTH);

@@ -54,8 +54,23 @@ static void measure_part(void *opaque, int64_t index, int64_t _) {
   const Statistics *job = opaque;
   const int64_t period = job->periods.period, size = part_size(job->periods, index), rest = size % period;
   float *x = job->x + part_begin(job->periods, index);
-  add_moments(job->moments, index, 0, (Matrix){x, period}, size / period, period);
+  for (int64_t row = 0; row < size / period; row += 4) {
+    fetch_run(x + (row + 4) * period, 4 * period);
+    add_moments(job->moments, index, 0, (Matrix){x + row * period, period}, least(4, size / period - row), period);
+  }
   add_moments(job->moments, index, 0, (Matrix){x + size - rest}, 1, rest);
+}
+
+VECTORIZED static void measure_planes(void *opaque, int64_t begin, int64_t end) {
+  const Statistics *job = opaque;
+  const int64_t size = job->periods.rows, channels = job->periods.period;
+  for (int64_t plane = begin; plane < end; plane++) {
+    const float *x = job->x + plane * size;
+    double sum = 0, squares = 0, *sums = job->moments.sums + plane / channels * 2 * channels + plane % channels;
+    _Pragma("omp simd reduction(+:sum, squares)") for (int64_t i = 0; i < size; i++) sum += x[i], squares += (double)x[i] * x[i];
+    sums[0] = sum;
+    sums[channels] = squares;
+  }
 }
 
 /* For each channel over the whole batch, or with groups for each group of each sample. */
@@ -63,16 +78,18 @@ const char *channel_statistics_kernel(Call *call, const ChannelStatisticsArgs *a
   const Tensor *x = args->x;
   const int64_t groups = args->norm_groups;
   if (groups < 0) return BAD_ATTRIBUTES;
-  const int64_t channels = x->rank < 2 ? 0 : x->dims[x->rank - 1];
+  const int64_t channels = channels_of(x, args->channels_first != 0);
   if (!channels || (groups && channels % groups)) return BAD_SHAPES;
   const int64_t samples = groups ? x->dims[0] : 1, count = groups ? groups : channels, size = x->size / greatest(1, samples);
   const Tensor shape = groups ? (Tensor){.rank = 2, .dims = {samples, groups}} : (Tensor){.rank = 1, .dims = {channels}};
   float *mean = output_like(call, CHANNEL_STATISTICS_MEAN, &shape), *variance = output_like(call, CHANNEL_STATISTICS_VARIANCE, &shape);
-  Statistics job = {plan_periods(call, samples, size, period_of(channels)), .x = x->data};
+  const int64_t plane = plane_of(x, args->channels_first != 0);
+  Statistics job = {plane > 1 ? plan_planes(size, channels, plane) : plan_periods(call, samples, size, period_of(channels, 1)), .x = x->data};
   const int64_t parts = job.periods.parts, period = job.periods.period;
   job.moments = new_moments(call, samples * parts, period);
   if (!mean || !variance || !job.moments.sums) return NO_MEMORY;
-  for_ranges(call, samples * parts, 1, measure_part, &job);
+  if (plane > 1) for_ranges(call, x->size / plane, rows_per_task(plane), measure_planes, &job);
+  else for_ranges(call, samples * parts, 1, measure_part, &job);
   for (int64_t sample = 0; sample < samples; sample++) {
     const Moments own = {job.moments.sums + sample * parts * 2 * period, parts, period};
     finish_moments(own, channels, count, size / count, mean + sample * count, variance + sample * count);

@@ -93,15 +93,6 @@ INLINE Stretch stretch_at(const Phase *phase, int64_t index, int64_t end) {
                    least(end - index, phase->counts[2] - column)};
 }
 
-/* How many taps, from this one on, read pixels that lie side by side. */
-INLINE int64_t count_neighbours(const Tap *tap, const Tap *end) {
-  int64_t count = 1;
-  while (tap + count < end && tap[count].shifts[2] == tap->shifts[2] + count && tap[count].shifts[1] == tap->shifts[1] &&
-         tap[count].shifts[0] == tap->shifts[0])
-    count++;
-  return count;
-}
-
 /* Copies neighbours in one piece where none of them lies outside, which matters with few channels. */
 static void read_neighbours(const Pass *pass, Stretch stretch, const int64_t *start, int64_t taps, Range channels, Matrix to) {
   const int64_t step = pass->steps[2], width = channels.count;

@@ -63,6 +63,20 @@ INLINE int64_t block_size(int64_t count, int64_t unit, int64_t most) {
   return least(count, round_up(count_ranges(count, count_ranges(count, greatest(1, most))), unit));
 }
 
+/* How many taps, from this one on, read pixels that lie side by side. */
+INLINE int64_t count_neighbours(const Tap *tap, const Tap *end) {
+  int64_t count = 1;
+  while (tap + count < end && tap[count].shifts[2] == tap->shifts[2] + count && tap[count].shifts[1] == tap->shifts[1] &&
+         tap[count].shifts[0] == tap->shifts[0])
+    count++;
+  return count;
+}
+
+/* Each thread gets a few tasks if the work has so many worthwhile `pieces`, so that a quicker one can take more. */
+INLINE int64_t count_tasks(const Pass *pass, int64_t pieces) {
+  return pass->threads == 1 ? 1 : pass->threads * greatest(1, least(4, pieces / pass->threads));
+}
+
 /* The distance of pixels in a task's own memory. Narrow ones lie side by side, so that they are copied as one. */
 INLINE int64_t pixel_stride(int64_t channels) { return channels <= 8 * LANES ? round_up(channels, LANES) : skewed(channels); }
 

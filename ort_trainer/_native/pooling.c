@@ -5,10 +5,28 @@ typedef struct {
   Window window;
   Images x, y;
   int takes_maximum, counts_pads;
+  int channels_first; /* each plane is then an image of one channel */
   const float *inputs, *maxima, *grad;
   float *result;
   int64_t block_width, blocks; /* of channels, for the gradient */
 } Pooling;
+
+static int read_pooled(const Pooling *job, const Tensor *tensor, Images *images) {
+  if (!job->channels_first) return read_images(tensor->dims, tensor->rank, images);
+  return read_listed_images(&(Tensor){(void *)tensor->dims, (int64_t)tensor->rank}, images);
+}
+
+/* Makes the output, after which planes count as images. */
+static int start_result(Call *call, Pooling *job, const Images *images, size_t rank) {
+  int64_t dims[2 + SPATIAL] = {images->batch, images->channels};
+  for (size_t axis = 2; axis < rank; axis++) dims[axis] = images->sizes[axis + SPATIAL - rank];
+  job->result = job->channels_first ? new_output(call, 0, dims, rank) : new_images(call, 0, images, rank);
+  if (job->channels_first) {
+    job->x.batch = job->y.batch = dims[0] * dims[1];
+    job->x.channels = job->y.channels = 1;
+  }
+  return job->result != NULL;
+}
 
 /* The part of one window that lies in the image. */
 typedef struct {
@@ -59,6 +77,40 @@ INLINE void average_in_float64(float *y, const float *x, const Footprint *footpr
   }
 }
 
+/* With one channel, vectors lie along the lines of a window instead, if those have no gaps. */
+#define FOR_LINES(footprint, at)                         \
+  for (int64_t d_ = 0; d_ < (footprint).counts[0]; d_++) \
+    for (int64_t h_ = 0, at = (footprint).first + d_ * (footprint).steps[0]; h_ < (footprint).counts[1]; h_++, at += (footprint).steps[1])
+
+INLINE float larger_or_nan(float most, float next) { return (next > most) | (next != next) ? next : most; }
+
+INLINE float pool_lines(const Pooling *job, const float *x, const Footprint *footprint) {
+  const int64_t count = footprint->counts[2];
+  float most = -INFINITY, part;
+  double sum = 0;
+  FOR_LINES(*footprint, at) {
+    if (count < LANES) {
+      for (int64_t i = at; i < at + count; i++) sum += x[i], most = larger_or_nan(most, x[i]);
+    } else if (job->takes_maximum) {
+      FOLD(part, most, larger_or_nan, i, count, x[at + i]);
+      most = part;
+    } else {
+      _Pragma("omp simd reduction(+:sum) simdlen(8)") for (int64_t i = 0; i < count; i++) sum += x[at + i];
+    }
+  }
+  return job->takes_maximum ? most : (float)sum / greatest(1, (int64_t)footprint->divisor);
+}
+
+INLINE void spread_lines(const Pooling *job, float *result, int64_t origin, int64_t from, const Footprint *footprint) {
+  const int64_t count = footprint->counts[2];
+  const float grad = job->grad[from], share = grad / footprint->divisor;
+  FOR_LINES(*footprint, at) {
+    if (!job->takes_maximum) SIMD for (int64_t i = at; i < at + count; i++) result[i] += share;
+    else for (int64_t i = at; i < at + count; i++)
+      if (!(job->inputs[origin + i] < job->maxima[from])) return (void)(result[i] += grad);
+  }
+}
+
 VECTORIZED static void pool_pixels(void *opaque, int64_t begin, int64_t end) {
   const Pooling *job = opaque;
   const int64_t channels = job->x.channels, *sizes = job->y.sizes, pixel = begin % job->y.plane;
@@ -66,12 +118,11 @@ VECTORIZED static void pool_pixels(void *opaque, int64_t begin, int64_t end) {
   const float *x = job->inputs + begin / job->y.plane * job->x.plane * channels;
   for (float *y = job->result + begin * channels; begin < end; begin++, y += channels) {
     const Footprint footprint = footprint_at(job, position);
-    if (job->takes_maximum) {
+    if (footprint.steps[2] == 1) {
+      *y = pool_lines(job, x, &footprint);
+    } else if (job->takes_maximum) {
       SIMD for (int64_t i = 0; i < channels; i++) y[i] = -INFINITY;
-      FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < channels; i++) {
-        const float next = x[at + i], most = y[i];
-        y[i] = (next > most) | (next != next) ? next : most;
-      }
+      FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < channels; i++) y[i] = larger_or_nan(y[i], x[at + i]);
     } else if (footprint.divisor > LONG_SUM) {
       average_in_float64(y, x, &footprint, channels);
     } else {
@@ -85,7 +136,7 @@ VECTORIZED static void pool_pixels(void *opaque, int64_t begin, int64_t end) {
 
 static const char *pool(Call *call, Pooling *job, const Tensor *x, int64_t ceil_mode) {
   if (!is_valid_window(&job->window)) return BAD_ATTRIBUTES;
-  if (!read_images(x->dims, x->rank, &job->x) || !suits_rank(&job->window, x->rank)) return BAD_SHAPES;
+  if (!read_pooled(job, x, &job->x) || !suits_rank(&job->window, x->rank)) return BAD_SHAPES;
   job->y = (Images){job->x.batch, job->x.channels, .plane = 1};
   Window overhanging = job->window;
   for (int axis = 0; axis < SPATIAL; axis++) {
@@ -97,22 +148,27 @@ static const char *pool(Call *call, Pooling *job, const Tensor *x, int64_t ceil_
   }
   if (job->y.plane < 1) return BAD_SHAPES;
   job->inputs = x->data;
-  if (!(job->result = new_images(call, 0, &job->y, x->rank))) return NO_MEMORY;
+  if (!start_result(call, job, &job->y, x->rank)) return NO_MEMORY;
   const int64_t step = rows_per_task(job->x.channels * count_ranges(job->x.plane, job->y.plane));
   for_ranges(call, job->y.batch * job->y.plane, step, pool_pixels, job);
   return NULL;
 }
 
 const char *max_pool_kernel(Call *call, const MaxPoolArgs *args) {
-  return pool(call, &(Pooling){args->window, .takes_maximum = 1}, args->x, args->ceil_mode);
+  return pool(call, &(Pooling){args->window, .channels_first = args->channels_first != 0, .takes_maximum = 1}, args->x, args->ceil_mode);
 }
 
 const char *average_pool_kernel(Call *call, const AveragePoolArgs *args) {
-  return pool(call, &(Pooling){args->window, .counts_pads = args->counts_pads != 0}, args->x, args->ceil_mode);
+  return pool(call, &(Pooling){args->window, .channels_first = args->channels_first != 0, .counts_pads = args->counts_pads != 0}, args->x, args->ceil_mode);
 }
 
 /* Clears a block's pixels only just before the windows reach them, so that they are still in cache. */
-INLINE int64_t clear_up_to(float *result, int64_t cleared, int64_t end, int64_t channels, int64_t width) {
+INLINE int64_t clear_up_to(float *result, int64_t cleared, int64_t end, int64_t size, int64_t channels, int64_t width) {
+  if (width == channels && cleared < end) {
+    end = cleared + round_up(greatest(end - cleared, least(size - cleared, PIECE)), channels);
+    memset(result + cleared, 0, (size_t)(end - cleared) * sizeof(float));
+    return end;
+  }
   for (; cleared < end; cleared += channels) SIMD for (int64_t i = 0; i < width; i++) result[cleared + i] = 0;
   return cleared;
 }
@@ -130,9 +186,11 @@ VECTORIZED static void spread_block(void *opaque, int64_t index, float *share) {
     const int64_t from = (sample * job->y.plane + pixel) * channels + first;
     int64_t last = footprint.first;
     for (int axis = 0; axis < SPATIAL; axis++) last += (footprint.counts[axis] - 1) * footprint.steps[axis];
-    cleared = clear_up_to(result, cleared, last + 1, channels, width);
+    cleared = clear_up_to(result, cleared, last + 1, size, channels, width);
     SIMD for (int64_t i = 0; i < width; i++) share[i] = job->grad[from + i];
-    if (job->takes_maximum) {
+    if (footprint.steps[2] == 1) {
+      spread_lines(job, result, origin, from, &footprint);
+    } else if (job->takes_maximum) {
       const float *x = job->inputs + origin, *maxima = job->maxima + from;
       FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < width; i++) { /* the first of equal elements takes all */
         const float left = share[i], taken = x[at + i] < maxima[i] ? 0 : left;
@@ -144,15 +202,15 @@ VECTORIZED static void spread_block(void *opaque, int64_t index, float *share) {
       FOR_PIXELS(footprint, at) SIMD for (int64_t i = 0; i < width; i++) result[at + i] += share[i];
     }
   }
-  clear_up_to(result, cleared, size, channels, width);
+  clear_up_to(result, cleared, size, size, channels, width);
 }
 
 static const char *spread(Call *call, Pooling *job, const Tensor *grad, size_t rank) {
   if (!is_valid_window(&job->window)) return BAD_ATTRIBUTES;
-  if (grad->rank != rank || !read_images(grad->dims, rank, &job->y) || job->x.batch != job->y.batch || job->x.channels != job->y.channels)
+  if (grad->rank != rank || !read_pooled(job, grad, &job->y) || job->x.batch != job->y.batch || job->x.channels != job->y.channels)
     return BAD_SHAPES;
   job->grad = grad->data;
-  if (!(job->result = new_images(call, 0, &job->x, rank))) return NO_MEMORY;
+  if (!start_result(call, job, &job->x, rank)) return NO_MEMORY;
   if (!size_of(&job->x)) return NULL;
   job->block_width = round_up(count_ranges(job->x.channels, count_ranges(call->threads, job->x.batch)), LANES);
   job->blocks = count_ranges(job->x.channels, job->block_width);
@@ -162,12 +220,12 @@ static const char *spread(Call *call, Pooling *job, const Tensor *grad, size_t r
 
 const char *max_pool_grad_kernel(Call *call, const MaxPoolGradArgs *args) {
   const Tensor *x = args->x;
-  Pooling job = {args->window, .takes_maximum = 1, .inputs = x->data, .maxima = args->y->data};
-  if (!read_images(x->dims, x->rank, &job.x) || args->grad->size != args->y->size) return BAD_SHAPES;
+  Pooling job = {args->window, .channels_first = args->channels_first != 0, .takes_maximum = 1, .inputs = x->data, .maxima = args->y->data};
+  if (!read_pooled(&job, x, &job.x) || args->grad->size != args->y->size) return BAD_SHAPES;
   return spread(call, &job, args->grad, x->rank);
 }
 
 const char *average_pool_grad_kernel(Call *call, const AveragePoolGradArgs *args) {
-  Pooling job = {args->window, .counts_pads = args->counts_pads != 0};
+  Pooling job = {args->window, .channels_first = args->channels_first != 0, .counts_pads = args->counts_pads != 0};
   return read_listed_images(args->x_shape, &job.x) ? spread(call, &job, args->grad, (size_t)args->x_shape->size) : BAD_SHAPES;
 }

@@ -221,7 +221,8 @@ _ROWS = [
     ),
     Kernel("GroupedOuter", left=_TENSOR, right=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL, bfloat16=_FLAG),
     Kernel("ColumnSums", ("sums", "live_rows"), x=_TENSOR),
-    # From here to the pools, activations have their channels last. Weights and `x_shape` are as in ONNX.
+    # From here to the pools, activations have their channels last, unless a flag says otherwise.
+    # Weights and `x_shape` are as in ONNX.
     Kernel(
         "Conv",
         ("y", "mean", "variance"),
@@ -246,22 +247,31 @@ _ROWS = [
         epilogue=EPILOGUE,
     ),
     Kernel("ConvWeightGrad", ("grad_weight",), grad=_TENSOR, x=_TENSOR, layer=_LAYER, norm=NORM),
-    Kernel("ChannelStatistics", ("mean", "variance"), x=_TENSOR, norm_groups=_INT),
-    Kernel("Normalize", x=_TENSOR, norm=NORM, epilogue=EPILOGUE),
+    Kernel("ChannelStatistics", ("mean", "variance"), x=_TENSOR, norm_groups=_INT, channels_first=_FLAG),
+    Kernel("Normalize", x=_TENSOR, norm=NORM, channels_first=_FLAG, epilogue=EPILOGUE),
     Kernel(
         "NormalizeGrad",
         ("grad_x", "grad_scale", "grad_shift"),
         grad=_TENSOR,
         x=_TENSOR,
         norm=NORM,
+        channels_first=_FLAG,
         own_statistics=_FLAG,  # they are those of x, and the gradient passes through them
         sums_factors=_FLAG,  # with neither flag, the only output is grad_x
         epilogue=EPILOGUE,
     ),
-    Kernel("MaxPool", x=_TENSOR, window=_WINDOW, ceil_mode=_FLAG),
-    Kernel("MaxPoolGrad", ("grad_x",), grad=_TENSOR, x=_TENSOR, y=_TENSOR, window=_WINDOW),
-    Kernel("AveragePool", x=_TENSOR, window=_WINDOW, ceil_mode=_FLAG, counts_pads=_FLAG),
-    Kernel("AveragePoolGrad", ("grad_x",), grad=_TENSOR, x_shape=_INDICES, window=_WINDOW, counts_pads=_FLAG),
+    Kernel("MaxPool", x=_TENSOR, window=_WINDOW, channels_first=_FLAG, ceil_mode=_FLAG),
+    Kernel("MaxPoolGrad", ("grad_x",), grad=_TENSOR, x=_TENSOR, y=_TENSOR, window=_WINDOW, channels_first=_FLAG),
+    Kernel("AveragePool", x=_TENSOR, window=_WINDOW, channels_first=_FLAG, ceil_mode=_FLAG, counts_pads=_FLAG),
+    Kernel(
+        "AveragePoolGrad",
+        ("grad_x",),
+        grad=_TENSOR,
+        x_shape=_INDICES,
+        window=_WINDOW,
+        channels_first=_FLAG,
+        counts_pads=_FLAG,
+    ),
     Kernel("GatherGrad", ("grad_x",), grad=_TENSOR, indices=_INDICES, x_shape=_INDICES, start=_OPTIONAL, axis=_INT),
     Kernel("Attention", ("y", "statistics"), heads=_HEADS, live_rows=_OPTIONAL),
     Kernel(

@@ -16,7 +16,7 @@ int plan_weight_sums(Call *call, WeightSums *job, int64_t positions) {
   while (count_blocks(job) * most_shares < threads && job->block_writes >= 2 * LEAST_WRITES)
     job->block_writes = round_up(count_ranges(job->block_writes, 2), PANEL);
   const int64_t blocks = count_blocks(job);
-  job->shares = 1;
+  job->shares = least(most_shares, count_ranges(count_tasks(pass, blocks * most_shares / 2), blocks));
   while (job->shares < most_shares && blocks * job->shares % threads && blocks * job->shares < 4 * threads) job->shares++;
   /* Groups share cache lines and pages, so all of them take their turn on a few positions before the next. */
   if (pass->groups > 1) job->shares = greatest(job->shares, least(16, most_shares / 2));

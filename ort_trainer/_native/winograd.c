@@ -204,7 +204,7 @@ static void convolve_part(void *opaque, int64_t index, float *scratch) {
 int convolve_by_winograd(Call *call, Pass *pass) {
   Job job = {pass, tiling_of(pass, winograd_side(pass))};
   const Tiling tiling = job.tiling;
-  const int64_t parts = count_ranges(pass->threads, pass->groups);
+  const int64_t parts = count_ranges(count_tasks(pass, tiling.count / CHUNK), pass->groups);
   job.block_reads = block_size(pass->reads, PANEL, BLOCK_READS);
   job.block_writes = block_size(pass->writes, PANEL, TILE_WIDTH);
   job.column_parts = least(count_ranges(parts, count_ranges(tiling.count, CHUNK)), count_ranges(pass->writes, 2 * PANEL));

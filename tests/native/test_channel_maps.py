@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ort_trainer._compile.step import compile_step
+from ort_trainer._compile.views import channels_first_order
 from ort_trainer._graph import DOMAIN
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.guards import ShapeGuards
@@ -90,11 +91,17 @@ def test_convolutions_apply_the_norm_and_activation_before_them(index):
     assert "Pad" not in step_nodes(forward, arrays)
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 1), (5, 3, 4, 2, 3), (2, 130, 7), (3, 8, 9001)])
+@pytest.mark.parametrize("shape", [(2, 1, 1), (5, 3, 4, 2, 3), (2, 130, 7), (3, 8, 3001)])
 @pytest.mark.parametrize("norm", NORMS[:4])
-def test_norms_alone(norm, shape):
+def test_norms_alone_take_either_layout(norm, shape):
     arrays = [normal(*shape) + 2, normal(shape[1]), -normal(shape[1])]
-    assert "NormalizeGrad" in assert_trains_alike(lambda op, *inputs: op.Tanh(norm(op, *inputs)), arrays)
+    assert "NormalizeGrad" in assert_trains_alike(lambda op, *inputs: op.Gelu(norm(op, *inputs)), arrays)
+    assert "Transpose" not in step_nodes(norm, arrays)
+
+    def after_a_permute(op, x, *factors):
+        return op.Tanh(norm(op, op.transpose(x, channels_first_order(len(shape))), *factors))
+
+    assert "NormalizeGrad" in assert_trains_alike(after_a_permute, [np.moveaxis(arrays[0], 1, -1).copy(), *arrays[1:]])
 
 
 @pytest.mark.parametrize("norm", NORMS[:2])

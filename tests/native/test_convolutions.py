@@ -104,6 +104,14 @@ def test_average_pooling(seed):
     assert {"AveragePool", "AveragePoolGrad"} <= set(kernels)
 
 
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+def test_wide_windows_along_planes(op_type):
+    def forward(op, x):
+        return op.node(op_type, [x], {"kernel_shape": [3, 37], "strides": [2, 20], "pads": [1, 5, 0, 9]})[0]
+
+    assert f"{op_type}Grad" in assert_trains_alike(forward, [normal(2, 9, 8, 90).round()])
+
+
 @pytest.mark.parametrize("size", [4, 20])
 def test_a_window_far_larger_than_the_image_costs_nothing(size):
     """Spreading over the whole window would take terabytes."""
@@ -116,7 +124,14 @@ def test_a_window_far_larger_than_the_image_costs_nothing(size):
 
 @pytest.mark.parametrize(
     ("groups", "sizes", "kernel", "stride", "gap"),
-    [(300, [6, 9], 7, 1, 1), (24, [21, 20], 5, 2, 1), (20, [700], 4, 3, 40), (16, [9, 9], 3, 1, 6)],
+    [
+        (300, [6, 9], 7, 1, 1),
+        (24, [21, 20], 5, 2, 1),
+        (20, [700], 4, 3, 40),
+        (16, [9, 9], 3, 1, 6),
+        (17, [3, 28], 5, 1, 1),
+        (9, [26], 9, 1, 1),
+    ],
 )
 def test_depthwise_convolutions_of_many_blocks(groups, sizes, kernel, stride, gap):
     settings = {"kernel_shape": kernel, "strides": stride, "dilations": gap}

@@ -15,6 +15,8 @@ from ort_trainer._graph.windows import Window
 from ort_trainer._native.table import NORM, SPATIAL_AXES
 
 _LARGEST_WINDOW_SIZE = 1 << 20
+_FEW_CHANNELS = 4
+_WIDE_WINDOW = 16
 _LINEAR = traits.CONVOLUTIONS | {"Add", "Concat", "Slice", "AveragePool", "ReduceMean", "Resize", "Pad"}
 
 
@@ -87,6 +89,8 @@ def _layer_attributes(op: Builder, node: ir.Node, weight: ir.Value) -> dict[str,
 
 def _add(layouts: Layouts, op: Builder, node: ir.Node, name: str, /, **arguments: Any) -> ir.Value:
     """Adds a kernel whose result is the twin of the node's, given its images with their channels first."""
+    if arguments.get("channels_first"):
+        return add_kernel(op, name, **arguments).outputs[0]
     for key in filter(arguments.__contains__, ("grad", "x", "y")):
         arguments[key] = layouts.last(op, arguments[key])
     return layouts.first(op, add_kernel(op, name, **arguments).outputs[0], node.outputs[0])
@@ -147,13 +151,27 @@ def _pool(layouts: Layouts, op: Builder, node: ir.Node) -> Replacement:
         arguments["ceil_mode"] = attribute(node, "ceil_mode", 0)
     if node.op_type.startswith("Average"):
         arguments["counts_pads"] = attribute(node, "count_include_pad", 0)
+    # Vectors can lie along a wide window as well as along the channels, and along neither if both are few.
+    x = operands(node)[node.op_type == "MaxPoolGrad"]
+    has_few_channels = op.dims(x)[1] in range(_FEW_CHANNELS)
+    is_wide = arguments["kernel"][-1] >= _WIDE_WINDOW and arguments["strides"][-1] >= _WIDE_WINDOW
+    arguments["channels_first"] = (has_few_channels or is_wide) and not layouts.is_at_hand(x)
     arguments.update(zip(_POOL_INPUTS[node.op_type], node.inputs, strict=True))
     return _add(layouts, op, node, node.op_type, **arguments)
 
 
+def _stays_first(layouts: Layouts, x: ir.Value) -> bool:
+    """Tells whether x is normalized with its channels first, as no kernel on either side has them last."""
+    results = [use.node.outputs[0] for use in x.uses() if use.node.op_type == "Normalize"]
+    return not layouts.is_at_hand(x) and not any(use.node.op_type in _RULES for y in results for use in y.uses())
+
+
 def _statistics(layouts: Layouts, op: Builder, node: ir.Node) -> Replacement:
-    x = layouts.last(op, operands(node)[0])
-    return add_kernel(op, "ChannelStatistics", x=x, norm_groups=attribute(node, "norm_groups")).outputs
+    x = operands(node)[0]
+    options = {"norm_groups": attribute(node, "norm_groups"), "channels_first": _stays_first(layouts, x)}
+    return add_kernel(
+        op, "ChannelStatistics", x=x if options["channels_first"] else layouts.last(op, x), **options
+    ).outputs
 
 
 def _norm_arguments(node: ir.Node, factors: list[Any]) -> dict[str, Any]:
@@ -162,22 +180,25 @@ def _norm_arguments(node: ir.Node, factors: list[Any]) -> dict[str, Any]:
 
 def _normalize(layouts: Layouts, op: Builder, node: ir.Node) -> Replacement:
     x, *factors = operands(node, 5)
-    return _add(layouts, op, node, "Normalize", x=x, **_norm_arguments(node, factors))
+    return _add(
+        layouts, op, node, "Normalize", x=x, channels_first=_stays_first(layouts, x), **_norm_arguments(node, factors)
+    )
 
 
 def _normalize_grad(layouts: Layouts, op: Builder, node: ir.Node) -> Replacement:
     grad, x, *factors = operands(node, 6)
     own_statistics = attribute(node, "own_statistics")
     sums = own_statistics or any(map(is_used, node.outputs[1:]))
+    stays_first = not layouts.is_at_hand(x) and not layouts.is_at_hand(grad)
     if not sums and not attribute(node, "activation"):  # it has no use for x, which may then go early
         scale, _, mean, variance = factors
-        zeros = variance and op.zeros_like(mean)
-        return _add(layouts, op, node, "Normalize", x=grad, **_norm_arguments(node, [scale, None, zeros, variance]))
+        arguments = _norm_arguments(node, [scale, None, variance and op.zeros_like(mean), variance])
+        return _add(layouts, op, node, "Normalize", x=grad, channels_first=stays_first, **arguments)
     arguments = _norm_arguments(node, factors)
-    arguments |= {"grad": layouts.last(op, grad), "x": layouts.last(op, x)}
+    arguments |= {"grad": grad, "x": x} if stays_first else {"grad": layouts.last(op, grad), "x": layouts.last(op, x)}
     arguments |= {"own_statistics": own_statistics, "sums_factors": sums, "last_output": None if sums else "grad_x"}
-    grad_x, *others = add_kernel(op, "NormalizeGrad", **arguments).outputs
-    return [layouts.first(op, grad_x, node.outputs[0]), *others]
+    grad_x, *others = add_kernel(op, "NormalizeGrad", channels_first=stays_first, **arguments).outputs
+    return [grad_x if stays_first else layouts.first(op, grad_x, node.outputs[0]), *others]
 
 
 _Rule = Callable[[Layouts, Builder, ir.Node], Replacement]

@@ -32,6 +32,10 @@ class Layouts:
         self._twins: dict[ir.Value, ir.Value] = {}
         self._plane_sums: dict[ir.Value, ir.Value] = {}  # each with the twin that it sums
 
+    def is_at_hand(self, value: ir.Value) -> bool:
+        """Tells whether the value's twin would cost no further transpose."""
+        return value in self._twins or produced_by(value, "Transpose") is not None
+
     def last(self, op: Builder, value: ir.Value) -> ir.Value:
         """Returns the value's twin, and makes one if it has none."""
         if op.rank(value) < 3:
