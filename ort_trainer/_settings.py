@@ -74,6 +74,7 @@ class Settings:
             contrib_operators=options._internal_use.enable_onnx_contrib_ops,
             deterministic=options.debug.deterministic_compute,
             half=ir.DataType[mixed.dtype.upper()] if mixed.enabled else None,
+            has_loss_scaler=mixed.loss_scaler is not None,
             recompute=Recompute(
                 layers=transformer.transformer_layer_recompute,
                 layer_count=transformer.number_recompute_layers,

@@ -1,16 +1,18 @@
-"""Mixed precision on the CPU, where 16 bits are emulated by rounding."""
+"""Mixed precision on the CPU, where the kernels round to bfloat16 and casts emulate float16."""
 
 import copy
 
+import onnx_ir as ir
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from models.workloads import Classifier, DecoderBlock
-from ort_trainer import ExportMismatchError, ORTTrainer, amp
+from ort_trainer import ExportMismatchError, ORTTrainer, _native, amp
+from ort_trainer._compile.gradients import LOSS_SCALE
 from ort_trainer._compile.lowering import elementwise
-from tests.support import Lambda, assert_identical, classification_batches, mlp
+from tests.support import Lambda, assert_identical, classification_batches, mlp, unavailable
 
 DTYPES = ["float16", "bfloat16"]
 
@@ -60,6 +62,25 @@ def test_a_transformer_is_as_close_to_float32_as_autocast_is(dtype):
     trainer = make_trainer(model, dtype=dtype, loss_scaler=amp.LossScaler(1024))
     trainer.train_step(*batch)
     assert 1e-5 < distance(first_gradients(trainer), exact) < 2 * distance(theirs, exact)
+
+
+def test_bfloat16_needs_neither_casts_nor_a_scale(tmp_path):
+    if _native.library_path() is None:
+        unavailable("the native kernels were not compiled")
+    model = Classifier(nn.Embedding(11, 16), DecoderBlock(16, 2), nn.Linear(16, 11))
+    paths = {"model_with_training_graph_path": str(tmp_path / "step.onnx")}
+    options = {"mixed_precision": {"enabled": True, "dtype": "bfloat16"}, "debug": {"graph_save_paths": paths}}
+    ORTTrainer(model, None, torch.optim.SGD(model.parameters()), None, options).train_step(
+        *torch.randint(11, (2, 4, 6))
+    )
+    graph = ir.load(tmp_path / "step.onnx").graph
+    products = [node for node in graph if "bfloat16" in node.attributes]
+    assert {"Gemm", "Attention", "AttentionGrad"} <= {node.op_type for node in products}
+    assert all(node.attributes["bfloat16"].value for node in products)
+    assert not [
+        node for node in graph if node.op_type == "Cast" and node.attributes["to"].value == ir.DataType.BFLOAT16
+    ]
+    assert LOSS_SCALE not in {value.name for value in graph.inputs}
 
 
 def test_a_real_overflow_skips_updates_until_the_scale_fits():

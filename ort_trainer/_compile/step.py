@@ -145,7 +145,8 @@ def _differentiate(step: StepGraph, request: _Request) -> None:
     if forward.split is not None:
         add_pullback(step.model.graph, forward)
     elif forward.loss_index is not None:
-        add_gradients(step.model.graph, forward.loss_index, forward.trainable, scaled=request.target.half is not None)
+        scaled = request.target.half is not None and not request.target.is_unscaled
+        add_gradients(step.model.graph, forward.loss_index, forward.trainable, scaled=scaled)
 
 
 def _open_gates(step: StepGraph, request: _Request) -> None:

@@ -27,6 +27,7 @@ class Target:
     native: bool = False  # admits our own kernels
     contrib: bool = False  # admits the runtime's non-standard operators
     half: ir.DataType | None = None  # the 16-bit type of products, in mixed precision
+    is_unscaled: bool = False  # mixed precision without a loss scale, which spares a pass over the gradients
     follows_bfloat16: bool = False  # the kernels of those products round that PyTorch would run in bfloat16
     recompute: Recompute = Recompute()
     # Selecting with `Where` takes some twenty times as long as multiplying by 0 and 1, and gives the same unless a

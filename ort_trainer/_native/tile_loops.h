@@ -26,7 +26,7 @@ TARGET INLINE void NAMED(step)(Vector sums[][VECTORS], const float *const *left,
 TARGET INLINE void NAMED(tile)(const Block *block, Strip *strip, int64_t column, int rows, int vectors, Walk walk) {
   Vector sums[STRIP][VECTORS];
   const float *left[STRIP], *right = block->right.data + column / PANEL * block->right.stride + column % PANEL;
-  const int64_t *columns = block->columns, stride = block->right.stride, step = walk == DENSE ? 1 : block->step, depth = strip->words;
+  const int64_t stride = block->right.stride, step = walk == DENSE ? 1 : block->step, depth = strip->words;
   UNROLL for (int row = 0; row < rows; row++) {
     left[row] = strip->left[row];
     UNROLL for (int at = 0; at < vectors * FLOATS; at += PANEL) __builtin_prefetch(strip->result[row] + column + at, 1);
@@ -42,11 +42,10 @@ TARGET INLINE void NAMED(tile)(const Block *block, Strip *strip, int64_t column,
     strip->line = line;
   } else if (rows == STRIP) {
     for (; k + 2 <= depth; k += 2)
-      UNROLL for (int i = 0; i < 2; i++, right += PANEL)
-        NAMED(step)(sums, left, walk == TABLE ? columns[k + i] : (k + i) * step, right, stride, rows, vectors);
+      UNROLL for (int i = 0; i < 2; i++, right += PANEL) NAMED(step)(sums, left, (k + i) * step, right, stride, rows, vectors);
   }
   _Pragma("GCC unroll 1") for (; k < depth; k++, right += PANEL)
-    NAMED(step)(sums, left, walk == TABLE ? columns[k] : k * step, right, stride, rows, vectors);
+    NAMED(step)(sums, left, k * step, right, stride, rows, vectors);
   if (column + vectors * FLOATS <= block->width) {
     UNROLL for (int row = 0; row < rows; row++) {
       Vector *result = (Vector *)(strip->result[row] + column);
@@ -81,10 +80,9 @@ TARGET INLINE void NAMED(strip)(const Block *block, Strip *strip, int rows, Walk
   }
 #define STRIPS(X, walk) X(1, walk) X(2, walk) X(3, walk) X(4, walk) X(5, walk) X(6, walk)
 #define LISTED(rows, walk) NAMED(strip_##rows##_##walk),
-STRIPS(STRIP_OF, DENSE) STRIPS(STRIP_OF, STEPPED) STRIPS(STRIP_OF, TABLE)
+STRIPS(STRIP_OF, DENSE) STRIPS(STRIP_OF, STEPPED)
 
-static const Loops NAMED(loops) = {
-    {{STRIPS(LISTED, DENSE)}, {STRIPS(LISTED, STEPPED)}, {STRIPS(LISTED, TABLE)}}, VECTORS * FLOATS, STEPS_A_LINE};
+static const Loops NAMED(loops) = {{{STRIPS(LISTED, DENSE)}, {STRIPS(LISTED, STEPPED)}}, VECTORS * FLOATS, STEPS_A_LINE};
 
 #undef LISTED
 #undef STRIPS

@@ -3,8 +3,8 @@
 #include "packing.h"
 #include "processor.h"
 
-/* How a row of the left factor is read: element after element, at a distance, or through `columns`. */
-typedef enum { DENSE, STEPPED, TABLE, WALKS } Walk;
+/* How a row of the left factor is read: element after element, or at a distance. */
+typedef enum { DENSE, STEPPED, WALKS } Walk;
 
 typedef struct {
   const float *left[STRIP], *start[STRIP];
@@ -112,7 +112,7 @@ void clear_ahead(Ahead *ahead, Format format, int64_t rows, int64_t depth, int64
 
 static void multiply_with_vectors(const Block *block) {
   const Loops *loops = loops_for(block->right.format);
-  const Walk walk = block->columns ? TABLE : block->step == 1 ? DENSE : STEPPED;
+  const Walk walk = block->step == 1 ? DENSE : STEPPED;
   const Ahead *ahead = block->ahead;
   const uintptr_t cached = (uintptr_t)block;
   const int64_t tiled = block->width % PANEL ? block->width / loops->tile_width * loops->tile_width : block->width;
@@ -143,52 +143,31 @@ void multiply_packed(const Block *block) {
   (block->right.format == PAIRS && amx_is_usable() ? multiply_with_amx : multiply_with_vectors)(block);
 }
 
-/* How many words of each row `multiply` rounds at a time. A run's last line may reach beyond them. */
-enum { ROUNDED_WORDS = 256, ROUNDED_STRIDE = ROUNDED_WORDS + PANEL, SHORTEST_RUN = 8 };
+/* How many words of each row `multiply` rounds at a time. */
+enum { ROUNDED_WORDS = 256 };
 
-/* Packs the elements of the block's left factor from `k` on, if its table has them in runs of whole words. */
-static int pack_runs(Matrix packed, const Block *block, Matrix left, int64_t rows, int64_t k, int64_t depth) {
-  const Format format = block->right.format;
-  const int64_t *columns = block->columns + k;
-  for (int64_t at = 0, end; at < depth; at = end) {
-    for (end = at + 1; end < depth && columns[end] == columns[end - 1] + 1;) end++;
-    if (end < depth && (end % 2 || (at && end - at < SHORTEST_RUN))) return 0;
-    pack_left(part_of(packed, 0, words_for(format, at)), source_of(part_of(left, 0, columns[at])), rows, end - at, 0, format);
-  }
-  const int64_t words = words_for(format, depth);
-  for (int64_t row = 0; words % PANEL && row < rows; row++) memset(row_of(packed, row) + words, 0, PANEL * sizeof(float));
-  return 1;
-}
-
-static void pack_any_left(Matrix packed, const Block *block, Matrix left, int64_t rows, int64_t k, int64_t depth) {
-  const Format format = block->right.format;
-  const int64_t *columns = block->columns, step = block->step;
-  if (!columns && step == 1) {
-    pack_left(packed, source_of(part_of(left, 0, k)), rows, depth, 0, format);
-  } else if (left.stride == 1 && !left.picks) {
-    pack_left(packed, source_part((Source){left.data, columns ? 1 : step, columns}, k, 0), rows, depth, 1, format);
-  } else if (!columns || !pack_runs(packed, block, left, rows, k, depth)) {
-    float gathered[2 * ROUNDED_WORDS];
-    for (int64_t row = 0; row < rows; row++) {
-      const float *from = row_of(left, row);
-      for (int64_t i = 0; i < depth; i++) gathered[i] = from[columns ? columns[k + i] : (k + i) * step];
-      pack_left(part_of(packed, row, 0), (Source){gathered}, 1, depth, 0, format);
-    }
+static void pack_any_left(Matrix packed, Matrix left, int64_t step, int64_t rows, int64_t depth, Format format) {
+  if (step == 1) return pack_left(packed, source_of(left), rows, depth, 0, format);
+  if (left.stride == 1 && !left.picks) return pack_left(packed, (Source){left.data, step}, rows, depth, 1, format);
+  float gathered[2 * ROUNDED_WORDS];
+  for (int64_t row = 0; row < rows; row++) {
+    for (int64_t k = 0; k < depth; k++) gathered[k] = row_of(left, row)[k * step];
+    pack_left(part_of(packed, row, 0), (Source){gathered}, 1, depth, 0, format);
   }
 }
 
 __attribute__((noinline)) static void round_and_multiply(const Block *block) {
-  _Alignas(LINE_BYTES) float words[MOST_ROWS_AT_ONCE * ROUNDED_STRIDE];
+  _Alignas(LINE_BYTES) float words[MOST_ROWS_AT_ONCE * (ROUNDED_WORDS + PANEL)];
   const Format format = block->right.format;
   const int64_t group = rows_at_once(format), most_depth = format == PAIRS ? 2 * ROUNDED_WORDS : ROUNDED_WORDS;
-  const Matrix packed = {words, least(ROUNDED_STRIDE, skewed(words_for(format, block->depth) + PANEL))};
+  const Matrix packed = {words, skewed(least(ROUNDED_WORDS, words_for(format, block->depth)))};
   const Ahead *ahead = block->ahead;
   for (int64_t row = 0; row < block->rows; row += group)
     for (int64_t k = 0; !k || k < block->depth; k += most_depth, ahead = NULL) {
       const int64_t rows = least(group, block->rows - row), depth = least(most_depth, block->depth - k);
       const Matrix result = part_of(block->result, row, 0);
       const Matrix start = k ? result : block->start.data ? part_of(block->start, row, 0) : block->start;
-      pack_any_left(packed, block, part_of(block->left, row, 0), rows, k, depth);
+      pack_any_left(packed, part_of(block->left, row, k * block->step), block->step, rows, depth, format);
       multiply_packed(&(Block){packed, panels_from(block->right, k, 0), result, start, rows, depth, block->width, 1,
                                .rounds_result = block->rounds_result && k + depth == block->depth, .ahead = ahead});
     }

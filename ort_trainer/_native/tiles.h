@@ -1,7 +1,7 @@
 /* The one matrix product under linear layers, convolutions, attention and recurrences. It runs on the calling thread.
  *
- * The right factor is packed into panels of PANEL columns. The left one is read where it lies, through tables of row
- * and column offsets, which is how rows are skipped and how a convolution sees its patches without copying them.
+ * The right factor is packed into panels of PANEL columns. The left one is read where it lies, through a table of
+ * rows, which is how some are skipped.
  *
  * Panels from `panels_as` may be for bfloat16. Both factors are then rounded on their way in, and sums stay float32. */
 #ifndef ORT_TRAINER_TILES_H
@@ -98,14 +98,12 @@ typedef struct {
   Panels right;
   Matrix result, start; /* no start is zero, and a stride of 0 makes it a bias; it may be the result itself */
   int64_t rows, depth, width;
-  /* Element k of a row of `left` is at columns[k], or else at k * step. */
-  int64_t step;
-  const int64_t *columns;
+  int64_t step;       /* from one element of a row of `left` to the next */
   int rounds_result;  /* to bfloat16 */
   const Ahead *ahead; /* optional */
 } Block;
 
-/* For bfloat16, this rounds `left` anew in each call. That is quick if its elements lie in runs, or its rows side by side. */
+/* For bfloat16, this rounds `left` anew in each call. That is quick if its step is 1, or its rows lie side by side. */
 void multiply(const Block *);
 
 /* For a left factor that `pack_left` has laid out in the format of the right one. */

@@ -41,6 +41,7 @@ class DeviceSettings:
     contrib_operators: bool = True
     deterministic: bool = False
     half: ir.DataType | None = None
+    has_loss_scaler: bool = False  # float16 gets one in any case
     bfloat16_weight_size: int = 0  # of the largest that the model is given, beside its own
     recompute: Recompute = field(default_factory=Recompute)
     provider_options: Mapping[str, Any] = field(default_factory=dict)
@@ -91,15 +92,18 @@ def target_for(settings: DeviceSettings, *, cuda: bool) -> Target:
     if cuda and settings.native_kernels:
         raise DeviceError("The native kernels are for the CPU. Leave the option utils.native_kernels out on a GPU.")
     session_threads = 0 if settings.session_options is None else settings.session_options.intra_op_num_threads
+    native = not cuda and _use_native_kernels(settings.native_kernels)
+    is_unscaled = settings.half == ir.DataType.BFLOAT16 and not settings.has_loss_scaler
     return Target(
         cuda=cuda,
         threads=settings.threads or session_threads or torch.get_num_threads(),
-        native=not cuda and _use_native_kernels(settings.native_kernels),
+        native=native,
         contrib=settings.contrib_operators,
         half=settings.half,
+        is_unscaled=is_unscaled,
         recompute=settings.recompute,
-        # A GPU selects as fast as it multiplies, and in mixed precision a non-finite gradient is routine.
-        exact_masks=cuda or settings.half is not None,
+        # A GPU selects as fast as it multiplies, and with a loss scale a non-finite gradient is routine.
+        exact_masks=cuda or (settings.half is not None and not (native and is_unscaled)),
     )
 
 

@@ -5,7 +5,7 @@
 
 #include "amx.h"
 
-enum { DENSE, SIDE_BY_SIDE, STEPPED, RUNS, SIDE_BY_SIDE_TABLE, WAYS };
+enum { DENSE, SIDE_BY_SIDE, STEPPED, WAYS };
 
 /* Whole numbers of 10 bits need rounding. Times those of 3 bits, their sums are exact in any order. */
 static float *numbers(int64_t count, int range) {
@@ -22,27 +22,25 @@ static Panels filled_panels(float *room, float *right, int64_t depth, int64_t wi
 }
 
 static int agrees(int64_t rows, int64_t depth, int64_t width, int bfloat16, int way) {
-  const int packing = rand() % 3, left_is_long = rand() % 2, has_start = rand() % 2, is_side_by_side = way == SIDE_BY_SIDE || way == SIDE_BY_SIDE_TABLE;
-  const int64_t step = is_side_by_side ? rows : way == STEPPED ? 2 : 1, run = 1 + rand() % 40;
-  int64_t *columns = malloc((size_t)(depth + 1) * sizeof *columns);
-  for (int64_t k = 0; k < depth; k++) columns[k] = way < RUNS ? k * step : (k + k / run) * step;
-  const int64_t length = depth ? columns[depth - 1] + 1 : 0, stride = is_side_by_side ? 1 : length;
+  const int packing = rand() % 3, left_is_long = rand() % 2, has_start = rand() % 2;
+  const int64_t step = way == SIDE_BY_SIDE ? rows : way == STEPPED ? 2 : 1;
+  const int64_t length = depth ? (depth - 1) * step + 1 : 0, stride = way == SIDE_BY_SIDE ? 1 : length;
   float *left = numbers((rows - 1) * stride + length, left_is_long ? 1024 : 8), *right = numbers(depth * width, left_is_long ? 8 : 1024);
   float *start = numbers(rows * width, 99), *result = numbers(rows * width, 99), *room = numbers(panels_size(depth, width), 99);
   for (int64_t i = 0; i < panels_size(depth, width); i++) room[i] = NAN;
   const Block block = {{left, stride}, filled_panels(room, right, depth, width, bfloat16, packing), {result, width},
-                       {has_start ? start : NULL, width}, rows, depth, width, step, way < RUNS ? NULL : columns, rand() % 2};
+                       {has_start ? start : NULL, width}, rows, depth, width, step, rand() % 2};
   multiply(&block);
   int is_right = 1;
   for (int64_t at = 0; at < rows * width; at++) {
     float sum = has_start ? start[at] : 0;
     for (int64_t k = 0; k < depth; k++) {
-      const float a = left[at / width * stride + columns[k]], b = right[packing == 2 ? at % width * depth + k : k * width + at % width];
+      const float a = left[at / width * stride + k * step], b = right[packing == 2 ? at % width * depth + k : k * width + at % width];
       sum += bfloat16 ? to_bfloat16(a) * to_bfloat16(b) : a * b;
     }
     is_right &= result[at] == (block.rounds_result ? to_bfloat16(sum) : sum);
   }
-  free(columns), free(left), free(right), free(start), free(result), free(room);
+  free(left), free(right), free(start), free(result), free(room);
   return is_right;
 }
 
