@@ -30,18 +30,21 @@ class Accumulator:
         """Takes in a micro-batch. From one whose norm is not finite, they are only counted."""
         self.nonfinite |= not math.isfinite(norm)
         if not self.nonfinite:
-            totals = [self.sum_for(name, gradient) for name, gradient in gradients.items()]
-            self._into_sums.add(totals, list(gradients.values()), varies)
+            known = shared_names(gradients, self.sums)
+            if known:
+                self._into_sums.add([self.sums[name] for name in known], [gradients[name] for name in known], varies)
+            if new := [name for name in gradients if not _fits(self.sums.get(name), gradients[name])]:  # a copy is half the traffic of adding to zeros
+                starts = [self.sum_for(name, gradients[name]) for name in new]
+                self._device.copy(starts, [gradients[name] for name in new])
             self.norm_bound += norm
         self.count += 1
 
     def sum_for(self, name: str, like: TensorRef) -> TensorRef:
-        """Returns a weight's running sum, started at zero if it has none. `like` is the weight or its gradient."""
+        """Returns a weight's running sum, for the caller to fill if it is new. `like` is the weight or its gradient."""
         if not _fits(self.sums.get(name), like):
             if not _fits(self._memory.get(name), like):
                 self._memory[name] = self._device.empty(like.shape, computed_in(like.dtype))
             self.sums[name] = self._memory[name]
-            self._device.fill(self.sums[name], 0)
         return self.sums[name]
 
     def add_to(self, gradients: Gradients, varies: bool = False) -> dict[str, TensorRef]:

@@ -1,7 +1,7 @@
 /* The multi-tensor kernels: optimizer updates, accumulation and the gradient norm. */
 #include "kernel.h"
 
-enum { MAX_OPERANDS = 4 };
+enum { MAX_OPERANDS = 4, RUN = 64, AHEAD = 512 };
 
 typedef struct {
   const float *in[MAX_OPERANDS];
@@ -96,6 +96,19 @@ static const char *run_rows(Call *call, RowLayout layout, const Tensor *scalars,
   return problem;
 }
 
+/* A vector loop that asks for each operand well ahead. The processor's own prefetch stops at every page. */
+#define STREAMED(i, count, row, operands)                                                            \
+  for (int64_t run_ = 0, end_; (end_ = fetch_ahead(row, operands, run_, count)) > run_; run_ = end_) \
+    SIMD for (int64_t i = run_; i < end_; i++)
+
+/* Returns the end of the run that starts here. */
+INLINE int64_t fetch_ahead(const Row *row, size_t operands, int64_t at, int64_t count) {
+  for (size_t operand = 0; operand < operands; operand++)
+    for (int64_t line = 0; line < RUN; line += LANES)
+      __builtin_prefetch((const void *)((uintptr_t)row->in[operand] + (size_t)(at + line + AHEAD) * sizeof(float)));
+  return least(at + RUN, count);
+}
+
 VECTORIZED static float sum_squares(const void *scalars, const Row *row, int64_t count) {
   const float *x = row->in[SQUARED_NORM_X];
   float sum;
@@ -123,7 +136,7 @@ VECTORIZED static float adam(const void *scalars, const Row *row, int64_t count)
   const float *first = row->in[ADAM_UPDATE_EXP_AVG], *second = row->in[ADAM_UPDATE_EXP_AVG_SQ];
   float *new_weight = row->out[ADAM_UPDATE_WEIGHT];
   float *new_first = row->out[ADAM_UPDATE_EXP_AVG], *new_second = row->out[ADAM_UPDATE_EXP_AVG_SQ];
-  SIMD for (int64_t i = 0; i < count; i++) {
+  STREAMED(i, count, row, ADAM_UPDATE_ROWS.operands) {
     const float w = weight[i], g = grad[i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : w * k.coupled_decay);
     const float m = first[i] * k.beta1 + g * k.share1, v = second[i] * k.beta2 + (g * k.share2) * (g * k.share2);
     new_first[i] = m;
@@ -143,7 +156,7 @@ VECTORIZED static float sgd(const void *scalars, const Row *row, int64_t count) 
   const float *grad = row->in[SGD_UPDATE_GRAD], *weight = row->in[SGD_UPDATE_WEIGHT];
   const float *velocity = row->in[SGD_UPDATE_MOMENTUM_BUFFER];
   float *new_weight = row->out[SGD_UPDATE_WEIGHT], *new_velocity = row->out[SGD_UPDATE_MOMENTUM_BUFFER];
-  SIMD for (int64_t i = 0; i < count; i++) {
+  STREAMED(i, count, row, SGD_UPDATE_ROWS.operands) {
     const float w = weight[i], g = grad[i] * k.raw_scale + (k.coupled_decay == 0 ? 0 : w * k.coupled_decay);
     const float v = velocity[i] * k.momentum + g * k.share;
     new_velocity[i] = v;

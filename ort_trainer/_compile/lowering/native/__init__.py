@@ -7,6 +7,7 @@ import onnx_ir as ir
 from ort_trainer._compile import views
 from ort_trainer._compile.lowering.native import (
     attention,
+    early_norms,
     epilogues,
     grouped,
     images,
@@ -50,5 +51,6 @@ PASSES: dict[str, Callable[[ir.Model], None]] = {
     "absorb_epilogues": epilogues.absorb,
     "absorb_norms": neighbours.absorb_norms,
     "skip_dead_rows": live_rows.skip_dead_rows,
+    "measure_early": early_norms.measure_early,
     "drop_absent_inputs": drop_absent_inputs,
 }
