@@ -483,6 +483,11 @@ row(f"{DOMAIN}.WithZeroSlope(a, b)", lambda x, other: x + 0 * other, normal(3), 
 row(f"t = Cast<to=1>(b) y = {DOMAIN}.ReluGrad(a, t)", lambda grad, y: grad * (y > 0), normal(3), ints(0, 2, 0))
 row(f"{DOMAIN}.GatherGrad<axis=0>(a, b, c)", _gather_grad, normal(3, 2), ints(3, 0, 3), ints(4, 2))
 row(
+    constant("s", 1.0, 1.0, 2.0, 1.0, kind="floats") + f'y = {DOMAIN}.ResizeGrad<mode="nearest">(a, b, s)',
+    lambda grad, _: grad.unflatten(2, (-1, 2)).sum(3),
+    *(normal(2, 3, 4, 2), ints(2, 3, 2, 2)),
+)
+row(
     f"{DOMAIN}.ConvInputGrad{WINDOW}(a, b, c)",
     lambda grad, weight, shape: torch.nn.grad.conv2d_input(shape.tolist(), weight, grad, 2),
     *(normal(2, 3, 2, 2), normal(3, 2, 2, 2), ints(2, 2, 5, 4)),

@@ -76,7 +76,7 @@ def test_the_peak_has_the_activations_that_the_backward_pass_reads():
     (batch,) = classification_batches(1, size=128, inputs=2)
     profile = trainer.profile(batch)
     activation = 128 * 256 * 4
-    assert 8 * activation <= profile.total.bytes_at_peak < 13 * activation < profile.total.written_bytes
+    assert 8 * activation <= profile.total.bytes_at_peak < 11 * activation < profile.total.written_bytes
     assert profile.by_module()["1"].bytes_at_peak == activation
     assert "(loss_fn)" in profile.by_module()
 

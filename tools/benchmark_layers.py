@@ -1,7 +1,8 @@
 """Times both passes of the layers in tools/layers.txt beside PyTorch, to find those that take over twice as long.
 
 Run it as `python -m tools.benchmark_layers`. Give words to run only the cases that contain one of them. Each case
-runs through ORTModule, on one thread, with a time limit. The exit status is 1 if any case is too slow or fails.
+runs through ORTModule, on one thread, with a time limit. The times leave out what the same calls take with
+no work in them. The exit status is 1 if any case is too slow or fails.
 """
 
 import functools
@@ -24,6 +25,8 @@ from tools.benchmark_operators import milliseconds
 from tools.sweep.isolation import in_forks
 
 LIMIT = 2.0  # times PyTorch's time
+UNCACHED = {"utils": {"cache_dir": False}}
+UNCHECKED = {**UNCACHED, "debug": {"check_model_export": False}}
 NAMES = {
     **vars(nn),
     "F": nn.functional,
@@ -86,21 +89,27 @@ def make(case: str) -> tuple[FirstResult, list[Any]]:
     return FirstResult(layer), [leaves.get(id(x), x) for x in inputs]
 
 
+def both_passes(forward: nn.Module, inputs: Sequence[Any]) -> Callable[[], object]:
+    wanted = [*filter(needs_gradient, inputs), *forward.parameters()]
+    cotangent = torch.randn_like(forward(*inputs))
+    return lambda: torch.autograd.grad(forward(*inputs), wanted, cotangent, allow_unused=True)
+
+
+@functools.cache
+def empty_calls() -> tuple[Callable[[], object], Callable[[], object]]:
+    """Returns passes with next to no work, through ORTModule and in PyTorch."""
+    model, inputs = make("Tanh() | x(2)")
+    return both_passes(ORTModule(model, UNCHECKED), inputs), both_passes(model, inputs)
+
+
 def measure(case: str, check: bool, explain: bool) -> Timing:
     model, inputs = make(case)
-    options = {"debug": {"check_model_export": check}, "utils": {"cache_dir": False}}
-    wanted = [*filter(needs_gradient, inputs), *model.parameters()]
-    cotangent = torch.randn_like(model(*inputs))
-
-    def both_passes(forward: nn.Module) -> None:
-        torch.autograd.grad(forward(*inputs), wanted, cotangent, allow_unused=True)
-
-    contenders = ORTModule(model, options), model
-    ours, theirs = milliseconds(*(functools.partial(both_passes, forward) for forward in contenders), seconds=0.06)
-    timing = Timing(ours, theirs)
+    calls = both_passes(ORTModule(model, UNCACHED if check else UNCHECKED), inputs), both_passes(model, inputs)
+    ours, theirs, our_call, their_call = milliseconds(*calls, *empty_calls(), seconds=0.06)
+    timing = Timing(ours - our_call, theirs - their_call)
     if timing.passes or not explain:
         return timing
-    trainer = ORTTrainer(WithLoss(model, inputs), optim_config=optim.SGDConfig(), options=options)
+    trainer = ORTTrainer(WithLoss(model, inputs), optim_config=optim.SGDConfig(), options=UNCHECKED)
     costs = trainer.profile(*(x.detach() if needs_gradient(x) else x for x in inputs)).by_operator()
     slowest = [f"{cost.calls} {name} {cost.milliseconds:.1f}" for name, cost in list(costs.items())[:4]]
     return timing._replace(remark=", ".join(slowest))

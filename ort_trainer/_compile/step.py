@@ -21,6 +21,7 @@ from ort_trainer._compile.lowering.attention import expand_attention
 from ort_trainer._compile.lowering.branches import nest_branches
 from ort_trainer._compile.lowering.doubles import round_where_needed
 from ort_trainer._compile.lowering.index_guards import INDEX_FAULTS, guard_indices
+from ort_trainer._compile.lowering.native.leftovers import replace_leftovers
 from ort_trainer._compile.lowering.native.output_layers import optional_outputs
 from ort_trainer._compile.lowering.precision import mark_products
 from ort_trainer._compile.lowering.recompute import recompute
@@ -198,6 +199,13 @@ def _cut(step: StepGraph, request: _Request) -> None:
         step.backward = cut_off_backward(step.model)
 
 
+def _replace_leftovers(step: StepGraph, request: _Request) -> None:
+    """Joins chains of elementwise nodes, and gives kernels to the runtime's slow operators."""
+    if request.target.native:
+        for model in filter(None, (step.model, step.backward)):
+            replace_leftovers(model)
+
+
 def _share_memory(step: StepGraph, request: _Request) -> None:
     """Finds what can lie in the memory of a whole step's gradients. No pass that adds or moves a node may follow."""
     if request.forward.split is None and not request.target.cuda:
@@ -233,6 +241,7 @@ PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
     "narrow": _narrow,
     "nest_branches": _nest_branches,
     "cut": _cut,
+    "replace_leftovers": _replace_leftovers,
     "share_memory": _share_memory,
     "drop_unused_inputs": _drop_unused_inputs,
 }

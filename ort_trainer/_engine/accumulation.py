@@ -33,7 +33,8 @@ class Accumulator:
             known = shared_names(gradients, self.sums)
             if known:
                 self._into_sums.add([self.sums[name] for name in known], [gradients[name] for name in known], varies)
-            if new := [name for name in gradients if not _fits(self.sums.get(name), gradients[name])]:  # a copy is half the traffic of adding to zeros
+            # A copy is half the traffic of adding to zeros.
+            if new := [name for name, gradient in gradients.items() if not _fits(self.sums.get(name), gradient)]:
                 starts = [self.sum_for(name, gradients[name]) for name in new]
                 self._device.copy(starts, [gradients[name] for name in new])
             self.norm_bound += norm

@@ -118,7 +118,43 @@ class Activation(enum.IntEnum):
     TANH_GELU = 8
 
 
+class Combination(enum.IntEnum):
+    """How a scatter joins an update with what is there."""
+
+    NONE = 0
+    ADD = 1
+    MUL = 2
+    MAX = 3
+    MIN = 4
+
+
+class Operation(enum.IntEnum):
+    """The instructions of a formula. An operand is the position of an earlier one, except for the first two."""
+
+    INPUT = 0  # the tensor of this number, counted on through the masks
+    CONSTANT = enum.auto()  # the float with these bits
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    MAXIMUM = enum.auto()
+    MINIMUM = enum.auto()
+    LESS = enum.auto()
+    AT_MOST = enum.auto()
+    EQUAL = enum.auto()
+    NEGATE = enum.auto()
+    ABSOLUTE = enum.auto()
+    ROOT = enum.auto()
+    EXP = enum.auto()
+    EXP_MINUS_ONE = enum.auto()
+    SOFTPLUS = enum.auto()
+    SELECT = enum.auto()
+
+
 SPATIAL_AXES = 3
+FORMULA_TENSORS = 6
+FORMULA_MASKS = 2
+FORMULA_LENGTH = 64
 EITHER_FLOAT = "FLOAT_OR_BFLOAT16"  # the type of an input that C reads in both
 
 _TENSOR = Input()
@@ -185,6 +221,7 @@ _UNIT = Group(
     factor_place=Attribute(int, default=FactorPlace.APART),
 )
 _CELL = Group("CellArgs", weight=_TENSOR, first_cell=_OPTIONAL, cell=_INT, reverse=_FLAG)
+_TAPS = Group("TapsArgs", sources=_INDICES, weights=_OPTIONAL, axis=_INT)
 
 _SCALING = ("raw_scale", "coupled_decay")  # an update first takes grad * raw_scale + weight * coupled_decay
 _MOMENTS = ("beta1", "share1", "beta2", "share2", "eps")
@@ -329,6 +366,17 @@ _ROWS = [
         bfloat16=_FLAG,  # both as for Gemm
         rounds_bias=_FLAG,
     ),
+    Kernel(
+        "Formula",
+        program=_INDICES,
+        **{f"x{index}": _OPTIONAL for index in range(FORMULA_TENSORS)},
+        **{f"mask{index}": Input("BOOL", optional=True) for index in range(FORMULA_MASKS)},
+    ),
+    Kernel("Permute", x=_TENSOR, order=_INDICES),
+    Kernel("AxisSoftmax", x=_TENSOR, axis=_INT, takes_log=_FLAG),
+    Kernel("Resample", x=_TENSOR, taps=_TAPS),
+    Kernel("ResampleGrad", ("grad_x",), grad=_TENSOR, length=_INDICES, taps=_TAPS),
+    Kernel("Scatter", data=_TENSOR, indices=_INDICES, updates=_TENSOR, axis=_INT, combination=_INT),
     MultiTensorKernel("SquaredNorm", ("total",), operands=("x",)),
     MultiTensorKernel("Accumulate", operands=("sum", "grad"), written=("sum",)),
     MultiTensorKernel("PlainSgdUpdate", operands=("grad", "weight"), written=("weight",), scalars=(*_SCALING, "rate")),
@@ -359,7 +407,8 @@ MULTI_TENSOR_KERNELS = {kernel.name: kernel for kernel in _ROWS if isinstance(ke
 def c_header() -> str:
     """Returns the text of table.h."""
     lines = ["/* Generated from table.py. */", f"enum {{ SPATIAL = {SPATIAL_AXES} }};"]
-    enums = (Layout, Reduction, Cell, GateCurve, FactorPlace, Activation)
+    lines.append(f"enum {{ {FORMULA_TENSORS = }, {FORMULA_MASKS = }, {FORMULA_LENGTH = } }};")
+    enums = (Layout, Reduction, Cell, GateCurve, FactorPlace, Activation, Combination, Operation)
     lines += [_c_enum(choices.__name__, tuple(choices.__members__)) for choices in enums]
     lines += dict.fromkeys(struct for kernel in _ROWS for struct in _c_structs(kernel))
     for kernel in _ROWS:

@@ -8,6 +8,7 @@ import onnxruntime as ort
 
 from ort_trainer import _native
 from ort_trainer._compile.lowering import lower
+from ort_trainer._compile.lowering.native.leftovers import replace_leftovers
 from ort_trainer._compile.step import compile_step
 from ort_trainer._graph import add_input, new_model, passes
 from ort_trainer._graph.builder import Builder
@@ -39,6 +40,8 @@ def run(model, feeds, *, native, threads=2):
     model = model.clone()
     target = Target(threads=threads, native=native, exact_masks=True)
     lower(model, target)
+    if native:
+        replace_leftovers(model)
     passes.remove_unused_inputs(model)
     options = ort.SessionOptions()
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # so that a sanitizer sees each tensor's ends

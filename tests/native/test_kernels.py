@@ -100,7 +100,7 @@ def test_a_product_takes_in_its_bias_residual_and_relu():
         return op.Relu(op.Add(x, op.MatMul(hidden, op.Transpose(second, perm=[1, 0]))))
 
     kernels = assert_trains_alike(forward, [normal(3, 5, 20), normal(20, 9), normal(9), -normal(20, 9)])
-    assert kernels.count("ReluGrad") == 1  # the last ReLU's gradient follows no product
+    assert kernels.count("ReluGrad") + kernels.count("Formula") == 1  # the last ReLU's gradient follows no product
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_gather(shape, axis, count):
     skip_if_no_reference(count)
     indices = np.random.default_rng(0).integers(-shape[axis], shape[axis], count)
     kernels = assert_trains_alike(lambda op, x, at: op.Gather(x, at, axis=axis), [normal(*shape), indices])
-    assert "GatherGrad" in kernels
+    assert ("ResampleGrad" if 0 < axis == len(shape) - 1 else "GatherGrad") in kernels
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse"])

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, gradient_rule
-from ort_trainer._graph import UnsupportedNodeError, attribute, constant_of, operands
+from ort_trainer._graph import UnsupportedNodeError, attribute, operands
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.windows import Window
 
@@ -60,28 +60,10 @@ def _average_pool(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
 
 @gradient_rule("Resize")
 def _resize(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
-    # Resizing is linear along each axis in turn, so resizing an identity matrix gives that axis's weights.
     x, _, scales, sizes = operands(node, 4)
     if attribute(node, "axes") or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         raise UnsupportedNodeError("the gradient of Resize with axes or a crop is not built")
-    known_scales = constant_of(scales)
-    for axis, (before, after) in enumerate(zip(op.dims(x), op.dims(grad), strict=True)):
-        if before == after and (known_scales is None or known_scales[axis] == 1):
-            continue
-        positions = op.positions(before)
-        identity = op.cast(op.Equal(op.Unsqueeze(positions, [1]), positions), x.dtype)
-        identity = op.reshape(identity, [1, before, 1, before])
-        if sizes is None:
-            ones = op.constant([1, 1, 1], scales.dtype)
-            resized = op.Resize(identity, None, op.Concat(ones, op.Gather(scales, [axis]), axis=0), **node.attributes)
-        else:
-            resized = op.Resize(identity, None, None, op.shape([1, before, 1, after]), **node.attributes)
-        weights = op.reshape(resized, [before, after])
-        if axis == op.rank(x) - 2:
-            grad = op.MatMul(weights, grad)
-        else:
-            grad = op.swap(op.MatMul(op.swap(grad, axis, -1), op.swap(weights, 0, 1)), axis, -1)
-    return [grad]
+    return [op.high_level("ResizeGrad", grad, op.shape(op.dims(x)), scales, sizes, like=x, **node.attributes)]
 
 
 @gradient_rule("GlobalAveragePool")

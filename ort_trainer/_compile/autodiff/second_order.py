@@ -30,6 +30,11 @@ def _gather_grad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     return [op.Gather(grad, node.inputs[1], axis=attribute(node, "axis"))]
 
 
+@gradient_rule("ResizeGrad")
+def _resize_grad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    return [op.Resize(grad, None, *node.inputs[2:], **node.attributes)]
+
+
 @gradient_rule("ConvInputGrad")
 def _conv_input_grad(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
     incoming, weight = operands(node, 2)

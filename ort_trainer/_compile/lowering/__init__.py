@@ -22,6 +22,7 @@ from ort_trainer._compile.lowering import (
     normalization,
     precision,
     products,
+    resizing,
     sums,
 )
 from ort_trainer._compile.pipeline import run_passes
@@ -29,7 +30,7 @@ from ort_trainer._graph import DOMAIN, passes
 from ort_trainer._graph.target import Target
 
 _EXPANSIONS = {**elementwise.RULES, **normalization.RULES, **convolution.RULES, **indexing.RULES, **losses.RULES}
-_EXPANSIONS |= average_pool.RULES | grouped.RULES | ctc.RULES | matrices.RULES | draws.RULES
+_EXPANSIONS |= average_pool.RULES | grouped.RULES | ctc.RULES | matrices.RULES | draws.RULES | resizing.RULES
 
 
 @dataclass

@@ -87,6 +87,13 @@ def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) ->
     return (unit(a) * unit(b)).sum(dim)
 
 
+def _gated_halves(x: Tensor, dim: int = -1) -> Tensor:
+    """The stock translation leaves it unknown that the halves have one size."""
+    axis = dim % x.dim()
+    values, gates = x.unflatten(axis, (2, x.shape[axis] // 2)).unbind(axis)
+    return values * gates.sigmoid()
+
+
 def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     sees_any = (x != -math.inf).any(dim, keepdim=True)
     return torch.where(sees_any, x, 0.0).softmax(dim, dtype=dtype) * sees_any
@@ -140,6 +147,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.group_norm.default: _group_norm,
     aten._safe_softmax.default: _safe_softmax,
     aten.conv3d.default: _conv3d,
+    aten.glu.default: _gated_halves,
     aten.cdist.default: _distances,
     aten.bilinear.default: _bilinear,
     aten.cosine_similarity.default: _cosine_similarity,

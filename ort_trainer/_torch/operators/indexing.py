@@ -13,6 +13,7 @@ from ort_trainer._torch.operators import markers
 from ort_trainer._torch.operators.embeddings import rows_for_bags
 
 aten = torch.ops.aten
+_MEAN, _LARGEST = 1, 2  # modes of embedding_bag
 
 
 def along_axis(vector: Tensor, axis: int, of: Tensor) -> Tensor:
@@ -124,9 +125,15 @@ def _embedding_bag(
     bags = starts.cumsum(0)[:-1] - 1
     if padding_idx is not None:  # into a spare bag
         bags = bags.masked_fill(ids == padding_idx % table.shape[0], count)
+    if mode != _LARGEST:
+        sums = table.new_zeros(count + 1, table.shape[1]).index_put([bags], rows, accumulate=True)
+        if mode == _MEAN:
+            sizes = bags.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags))
+            sums = sums / sizes.clamp(min=1).unsqueeze(1)
+        return sums[:count], bags, bags, bags
     # No result can tie with NaN, so a maximum's gradient goes to the rows alone.
     empty = table.new_full((count + 1, table.shape[1]), math.nan)
-    reduced = _index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    reduced = _index_reduce(empty, 0, bags, rows, "amax", include_self=False)
     is_filled = torch.zeros(count + 1).scatter(0, bags, 1).unsqueeze(1) > 0
     return torch.where(is_filled, reduced, 0.0)[:count], bags, bags, bags
 

@@ -11,29 +11,62 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
+# Up to this many along an axis, a product with a matrix of all positions and windows is quicker than gathering.
+_FEW_WINDOWS = 256
+
 
 def _adaptive_average(x: Tensor, output_size: Sequence[int]) -> Tensor:
     axes = range(-len(output_size), 0)
     if all(isinstance(count, int) and count == 1 for count in output_size):
         return x.mean(list(axes), keepdim=True)
-    for axis, count in zip(axes, output_size, strict=True):
-        # Window j covers the positions from floor(j * size / count) up to ceil((j + 1) * size / count).
-        size = x.shape[axis]
-        position = torch.arange(size).unsqueeze(1)
-        window = torch.arange(count)
-        inside = (((position + 1) * count > window * size) & (position * count < (window + 1) * size)).to(x.dtype)
-        x = (x.transpose(axis, -1) @ (inside / inside.sum(0))).transpose(axis, -1)
+    for axis, count in zip(reversed(axes), reversed(output_size), strict=True):  # so the largest is not transposed
+        if isinstance(count, int) and count == 1:
+            x = x.mean(axis, keepdim=True)
+        elif str(count) != str(x.shape[axis]):  # comparing sizes would guard them
+            has_many = isinstance(count, int) and count > _FEW_WINDOWS
+            x = (_gathered_means if has_many else _multiplied_means)(x, axis, count)
     return x
 
 
+def _multiplied_means(x: Tensor, axis: int, count: int) -> Tensor:
+    # Window j covers the positions from floor(j * size / count) up to ceil((j + 1) * size / count).
+    size = x.shape[axis]
+    position = torch.arange(size).unsqueeze(1)
+    window = torch.arange(count)
+    inside = (((position + 1) * count > window * size) & (position * count < (window + 1) * size)).to(x.dtype)
+    return (x.transpose(axis, -1) @ (inside / inside.sum(0))).transpose(axis, -1)
+
+
+def _window_members(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns x with two axes for this one, along the places in a window and the windows, and their starts and lengths.
+
+    A window that is shorter than the longest repeats its last member.
+    """
+    size = x.shape[axis]
+    window = torch.arange(count)
+    starts, stops = window * size // count, ((window + 1) * size + count - 1) // count
+    longest = (size + 2 * count - 2) // count
+    positions = torch.minimum(starts + torch.arange(longest).unsqueeze(1), stops - 1)
+    return x.index_select(axis, positions.flatten()).unflatten(axis, (longest, count)), starts, stops - starts
+
+
+def _gathered_means(x: Tensor, axis: int, count: int) -> Tensor:
+    members, _, lengths = _window_members(x, axis, count)
+    longest = members.shape[axis - 1]
+    shares = (torch.arange(longest).unsqueeze(1) < lengths).to(x.dtype) / lengths.to(x.dtype)
+    return (members * shares.view(longest, count, *[1] * (-1 - axis))).sum(axis - 1)
+
+
 def _adaptive_max(x: Tensor, output_size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    if all(isinstance(count, int) and count == 1 for count in output_size):
+        largest, place = x.flatten(-len(output_size)).max(-1)
+        return largest.view(*largest.shape, *output_size), place.view(*place.shape, *output_size)
     # From the last axis to the first, so that of tied elements the first wins, as in PyTorch.
     plane = x.shape[-len(output_size) :]
     places = torch.arange(math.prod(plane)).view(plane).expand(x.shape)
     for axis, count in zip(range(-1, -len(output_size) - 1, -1), reversed(output_size), strict=True):
-        size = x.shape[axis]
-        bounds = [(index * size // count, ((index + 1) * size + count - 1) // count) for index in range(count)]
-        winners = torch.cat([aten.slice(x, axis, a, b).argmax(axis, keepdim=True) + a for a, b in bounds], axis)
+        members, starts, _ = _window_members(x, axis, count)
+        winners = members.argmax(axis - 1) + starts.view(count, *[1] * (-1 - axis))
         x = x.gather(axis, winners)
         places = places.gather(axis, winners)
     return x, places

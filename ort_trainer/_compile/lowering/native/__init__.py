@@ -19,6 +19,7 @@ from ort_trainer._compile.lowering.native import (
     nodes,
     output_layers,
     recurrent,
+    resizing,
 )
 from ort_trainer._compile.lowering.native.kernels import add_multi_tensor_kernel, drop_absent_inputs, for_float32
 from ort_trainer._graph import passes
@@ -37,7 +38,7 @@ def _lower_attention(model: ir.Model) -> None:
 def _choose_kernels(model: ir.Model) -> None:
     """Replaces each node that has a kernel for its types and attributes."""
     rules = {**nodes.RULES, **layers.RULES, **recurrent.RULES, **linear.rules(model.graph), **grouped.RULES}
-    passes.rewrite(model, for_float32(rules))
+    passes.rewrite(model, for_float32(rules | resizing.RULES))
 
 
 PASSES: dict[str, Callable[[ir.Model], None]] = {

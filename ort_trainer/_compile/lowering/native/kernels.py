@@ -89,16 +89,20 @@ def drop_absent_inputs(model: ir.Model) -> None:
     It comes last: afterwards, `input_of` does not find the inputs.
     """
     for node in model.graph:
-        if node.domain != _native.DOMAIN or node.op_type in MULTI_TENSOR_KERNELS:
-            continue
-        inputs = operands(node, len(KERNELS[node.op_type].inputs))
-        given = [value for value in inputs if value is not None]
-        if len(given) < len(inputs):
-            node.resize_inputs(len(given))
-            for position, value in enumerate(given):
-                node.replace_input_with(position, value)
-            gaps = sum(1 << position for position, value in enumerate(inputs) if value is None)
-            node.attributes.add(ir.AttrInt64("absent", gaps))
+        if node.domain == _native.DOMAIN and node.op_type not in MULTI_TENSOR_KERNELS:
+            close_gaps(node)
+
+
+def close_gaps(node: ir.Node) -> None:
+    """Does that for one node. A pass that adds kernels after lowering calls it itself."""
+    inputs = operands(node, len(KERNELS[node.op_type].inputs))
+    given = [value for value in inputs if value is not None]
+    if len(given) < len(inputs):
+        node.resize_inputs(len(given))
+        for position, value in enumerate(given):
+            node.replace_input_with(position, value)
+        gaps = sum(1 << position for position, value in enumerate(inputs) if value is None)
+        node.attributes.add(ir.AttrInt64("absent", gaps))
 
 
 def positions_for_bfloat16(node: ir.Node) -> set[int]:

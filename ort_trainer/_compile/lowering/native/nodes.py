@@ -83,6 +83,15 @@ def _cross_entropy_grad(op: Builder, node: ir.Node) -> Results:
     return add_kernel(op, "CrossEntropyGrad", statistics=statistics, grad=grad, **_loss_arguments(node)).outputs
 
 
+def _gather_grad(op: Builder, node: ir.Node) -> Results:
+    grad, indices, shape = operands(node)
+    axis = attribute(node, "axis")
+    if 0 < axis == op.rank(grad) - 1:  # single elements
+        length = op.Gather(shape, [axis])
+        return add_kernel(op, "ResampleGrad", grad=grad, length=length, sources=indices, axis=axis).outputs
+    return _namesake(op, node, axis=axis)
+
+
 def _scatter_nd(op: Builder, node: ir.Node) -> Results:
     """Sums the updates as the gradient of a Gather, which is many times quicker than the runtime's scatter."""
     if attribute(node, "reduction", "none") != "add":
@@ -100,7 +109,7 @@ RULES: dict[str, Rewrite] = {
     **dict.fromkeys(("Gelu", "GeluGrad"), _gelu),
     "CrossEntropyGrad": _cross_entropy_grad,
     "DropoutWithBits": _dropout,
-    "GatherGrad": lambda op, node: _namesake(op, node, axis=attribute(node, "axis")),
+    "GatherGrad": _gather_grad,
     "LayerNormalization": _layer_norm,
     "LayerNormGrad": _namesake,
     "Mask": _mask,
