@@ -33,6 +33,7 @@ from ort_trainer._fit.fitter import Fitter
 from ort_trainer._fit.monitor import Monitor
 from ort_trainer._onnx.file import OnnxFile
 from ort_trainer._onnx.source import FileSource
+from ort_trainer._runtime.program import Logits
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._settings import Settings
 from ort_trainer._torch import arguments, devices
@@ -194,7 +195,8 @@ class ORTTrainer:
         It takes what `train_step` takes. The update is measured on copies of the weights.
         """
         batch = self._frontend.read(args, kwargs, training=True)
-        return profile_step(self._programs, self._weights, batch, self._state.training_conditions())
+        logits = Logits.NOW if self._logits.mode is Logits.NOW else Logits.NEVER  # as the next step would run
+        return profile_step(self._programs, self._weights, batch, self._state.training_conditions(logits))
 
     def fit(
         self,

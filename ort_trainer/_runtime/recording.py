@@ -137,7 +137,8 @@ def _alive_at_peak(results: Mapping[ir.Node, Mapping[ir.Value, int]]) -> dict[ir
             elif node.inputs[0] in originals:
                 originals[value] = originals[node.inputs[0]]
     ends |= {original: len(results) for value, original in originals.items() if has_role(value, Role.OUTPUT)}
-    sizes = {value: size for value, size in sizes.items() if not has_role(value, Role.GRADIENT, Role.NEXT)}
+    lasting = Role.GRADIENT, Role.PARTIAL, Role.NEXT
+    sizes = {value: size for value, size in sizes.items() if not has_role(value, *lasting)}
     changes = [0] * (len(results) + 2)
     for value, size in sizes.items():
         changes[starts[value]] += size
