@@ -1,4 +1,4 @@
-/* The transforms of winograd.c for one instruction set. Vectors lie along the channels, and `side` is a constant.
+/* The transforms of winograd_tiles.c for one instruction set. Vectors lie along the channels, and `side` is a constant.
  *
  * Tiles of side 2 are interpolated at 0, 1, -1 and infinity, and those of side 4 at 0, A, -A, B, -B and infinity. Each
  * function of one axis reads and writes every `step`th vector. */
@@ -121,7 +121,6 @@ TARGET INLINE void NAMED(transform_panel)(int side, const float *factors, Square
   }
 }
 
-/* Gives one row of the points, from panels to panels. */
 TARGET static void NAMED(transform_weights)(int side, int row, const Squares *to, const Squares *from, int64_t depth, int64_t width) {
   for (int64_t column = 0; column < width; column += PANEL) {
     Squares target = *to, source = *from;

@@ -5,16 +5,16 @@ them. Its gradient reads x alone, so nothing between x and the result is kept. I
 for a target with our kernels.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.registration import has_user_rule
+from ort_trainer._compile.fusions.activations import activation_of, gate_of, is_private, ramp_input
 from ort_trainer._compile.fusions.matching import either_order, first_match, inputs_of, number_of
 from ort_trainer._compile.views import channels_first_order, view_of
-from ort_trainer._graph import DOMAIN, attribute, constant_of, operands, passes, produced_by, scalar_of, traits
+from ort_trainer._graph import DOMAIN, attribute, constant_of, operands, passes, produced_by, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._native.table import Activation
 
@@ -177,53 +177,6 @@ def _shift(op: Builder, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _is_near(value: float | None, wanted: float) -> bool:
-    return value is not None and math.isclose(value, wanted, rel_tol=1e-6)
-
-
-def _is_private(value: ir.Value | None) -> bool:
-    return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
-
-
-def _bounds(node: ir.Node) -> tuple[float | None, float | None]:
-    """Those of a Hardtanh or a Clip. One that is not constant is None."""
-    if node.op_type == "Hardtanh":
-        return attribute(node, "low"), attribute(node, "high")
-    _, low, high = operands(node, 3)
-    return -math.inf if low is None else scalar_of(low), math.inf if high is None else scalar_of(high)
-
-
-def _activation_of(node: ir.Node) -> dict[str, Any] | None:
-    if node.op_type in ("Hardtanh", "Clip"):
-        low, high = _bounds(node)
-        if low is None or high is None or not -math.inf < low < high < math.inf:
-            return None
-        return {"activation": int(Activation[node.op_type.upper()]), "low": float(low), "high": float(high)}
-    if node.op_type == "LeakyRelu":
-        return {"activation": int(Activation.LEAKY_RELU), "low": attribute(node, "alpha", 0.01)}
-    uses_tanh = attribute(node, "approximate") == "tanh"
-    return {"activation": int(Activation.TANH_GELU if uses_tanh else Activation[node.op_type.upper()])}
-
-
-def _ramp_input(ramp: ir.Value | None) -> Any:
-    """Returns x, if the value is relu6(x + 3) and nothing else reads its parts."""
-    node = produced_by(ramp, "Hardtanh")
-    if node is None or not _is_private(ramp) or _bounds(node) != (0, 6) or not _is_private(node.inputs[0]):
-        return None
-    return next((x for x, three in either_order(node.inputs[0], "Add") if number_of(three) == 3), None)
-
-
-def _gate_of(gate: ir.Value) -> tuple[Any, Activation]:
-    """Returns x and an activation, if the gate times x is that."""
-    if (node := produced_by(gate, "HardSigmoid")) is not None:
-        is_usual = _is_near(attribute(node, "alpha", 0.2), 1 / 6) and attribute(node, "beta", 0.5) == 0.5
-        return node.inputs[0] if is_usual else None, Activation.HARDSWISH
-    ramp, six = inputs_of(gate, "Div")
-    if number_of(six) == 6:
-        return _ramp_input(ramp), Activation.HARDSWISH
-    return inputs_of(gate, "Sigmoid")[0], Activation.SILU
-
-
 class _Matcher:
     """The patterns that also start a new map, if their result is an image."""
 
@@ -238,22 +191,22 @@ class _Matcher:
     def activation(self, op: Builder, node: ir.Node) -> ir.Value | None:
         x = operands(node)[0]
         # Alone, a ReLU is an epilogue of the kernel before it. And a ramp waits for the rest of its Hardswish.
-        is_left = node.op_type == "Relu" or _ramp_input(node.outputs[0]) is not None
+        is_left = node.op_type == "Relu" or ramp_input(node.outputs[0]) is not None
         found = _open_map(x) if is_left else self._map_for(node, x, 1)
-        attributes = _activation_of(node)
+        attributes = activation_of(node)
         return None if found is None or attributes is None else found.add(op, **attributes)
 
     def gated_activation(self, op: Builder, node: ir.Node) -> ir.Value | None:
         for x, gate in either_order(node.outputs[0], "Mul"):
-            gated, kind = _gate_of(gate)
-            if gated is x and _is_private(gate) and (found := self._map_for(node, x, 2)):
+            gated, kind = gate_of(gate)
+            if gated is x and is_private(gate) and (found := self._map_for(node, x, 2)):
                 return found.add(op, activation=int(kind))
         return None
 
     def divided_hardswish(self, op: Builder, node: ir.Node) -> ir.Value | None:
         product, six = operands(node)
-        for x, ramp in either_order(product, "Mul") if number_of(six) == 6 and _is_private(product) else ():
-            if _ramp_input(ramp) is x and (found := self._map_for(node, x, 2)):
+        for x, ramp in either_order(product, "Mul") if number_of(six) == 6 and is_private(product) else ():
+            if ramp_input(ramp) is x and (found := self._map_for(node, x, 2)):
                 return found.add(op, activation=int(Activation.HARDSWISH))
         return None
 
@@ -267,7 +220,7 @@ class _Matcher:
     def layer_scale(self, op: Builder, node: ir.Node) -> ir.Value | None:
         """Takes a scale that is applied just before the channels are moved to the front."""
         product = operands(node)[0]
-        is_candidate = node.outputs[0] in self._images and _is_private(product)
+        is_candidate = node.outputs[0] in self._images and is_private(product)
         for x, scale in either_order(product, "Mul") if is_candidate else ():
             if x.shape == product.shape and scale.shape is not None and op.dims(scale) == op.dims(x)[-1:]:
                 return _Map(op.transpose(x, channels_first_order(op.rank(x))), scale).add(op)
