@@ -65,7 +65,12 @@ IMAGE_LAYERS = {
     ),
     "pooling": lambda: Gate(
         *(nn.MaxPool2d(2), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2), nn.AvgPool2d(3, 2, 1, count_include_pad=False)),
-        *(nn.AvgPool2d(3, 2, 1, divisor_override=5), nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d((3, 2))),
+        *(
+            nn.AvgPool2d(3, 2, 1, divisor_override=5),
+            nn.AvgPool2d(4000, ceil_mode=True, divisor_override=50),
+            nn.AdaptiveAvgPool2d(1),
+            nn.AdaptiveAvgPool2d((3, 2)),
+        ),
         nn.AdaptiveMaxPool2d((2, 3)),
     ),
     "norms": lambda: Gate(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
@@ -105,13 +104,14 @@ def _average_with_divisor(
 ) -> Any:
     if divisor_override is None:
         return NotImplemented  # the stock translation is right, but it would ignore a divisor
-    sizes = operator(x, kernel, stride, padding, ceil_mode).shape[-rank:]
+    result = operator(x, kernel, stride, padding, ceil_mode, False)
     kernel, stride, padding = (list(given) * (rank // len(given)) for given in (kernel, stride or kernel, padding))
-    pads = []
-    for before, step in zip(padding[::-1], stride[::-1], strict=True):
-        pads += [before, before + step - 1]
-    sums = operator(F.pad(x, pads), kernel, stride) * (math.prod(kernel) / divisor_override)
-    return sums[(..., *map(slice, sizes))]
+    counts: Any = 1  # of each window's elements that lie in the input
+    for axis, width, step, before in zip(range(-rank, 0), kernel, stride, padding, strict=True):
+        starts = torch.arange(result.shape[axis]).view(-1, *[1] * (-1 - axis)) * step - before
+        beyond = (starts + width - x.shape[axis]).clamp(min=0)
+        counts = counts * (starts.clamp(max=0) + width - beyond)
+    return result * (counts.to(x.dtype) / divisor_override)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
