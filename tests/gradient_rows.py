@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from ort_trainer._compile.fusions.attention import Change
+from ort_trainer._compile.fusions.attention_node import Change
 from ort_trainer._graph import DOMAIN
 
 torch.manual_seed(0)

@@ -147,6 +147,16 @@ def test_checkpoints_inside_an_ortmodule():
     assert sum(saved["each layer"]) < sum(saved["none"]) / 2
 
 
+def test_a_gated_gelu_is_recomputed():
+    model = Lambda(lambda m, x: m.narrow(nn.functional.gelu(m.gate(x)) * m.wide(x)))
+    model.gate, model.wide, model.narrow = nn.Linear(6, 8), nn.Linear(6, 8), nn.Linear(8, 3)
+    options = {"graph_transformer": {"gelu_recompute": True}}
+    trainer = ORTTrainer(model, None, optim.SGDConfig(), "cross_entropy", options)
+    trainer.train_step(*classification_batches(1))
+    graph = trainer._programs._entries[0].program.step.model.unpack().graph
+    assert {node.op_type for node in graph if str(node.name).endswith("/again")} & {"GatedUnit", "Gelu"}
+
+
 def test_a_model_with_nothing_to_recompute_warns():
     options = {"graph_transformer": {"gelu_recompute": True}}
     with pytest.warns(UserWarning, match="recompute GELUs, but the model has none"):

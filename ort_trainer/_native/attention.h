@@ -15,6 +15,9 @@ enum { BLOCK_PANELS = 4, BLOCK_ROWS = BLOCK_PANELS * PANEL, CHUNK = 40 * STRIP, 
 enum { RANGE_BEGIN, RANGE_END, RANGE_IS_PLAIN, RANGE_FIELDS };
 enum { MOST_KEYS = 1 << 24 }; /* a float holds any position */
 
+/* With a fill, the mask has this where that replaces the score. No mask that is added has it. */
+#define FILLED INFINITY
+
 /* What the forward pass keeps of each row's softmax. */
 enum { ROW_PEAK, ROW_INVERSE_SUM, ROW_FIELDS };
 

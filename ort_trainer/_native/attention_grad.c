@@ -63,10 +63,10 @@ VECTORIZED static void apply_slopes(float *grads, const float *slopes, int64_t k
   for (int64_t key = 0; key < keys; key++) EACH_LANE grads[key * SCORES_STRIDE + lane] *= slopes[key * PANEL + lane];
 }
 
-VECTORIZED static void clear_filled(float *grads, const float *mask, int64_t keys, float fill) {
+VECTORIZED static void clear_filled(float *grads, const float *mask, int64_t keys) {
   for (int64_t key = 0; key < keys; key++, grads += SCORES_STRIDE, mask += PANEL) EACH_LANE {
     const float grad = grads[lane];
-    grads[lane] = mask[lane] == fill ? 0 : grad;
+    grads[lane] = mask[lane] == FILLED ? 0 : grad;
   }
 }
 
@@ -154,7 +154,7 @@ static void differentiate(const void *opaque, int64_t task, float *scratch) {
         fetch_some(&fetches);
         finish_scores(job, &block, *panel, own_weights, room, NULL);
         differentiate_panel(&rows, *panel, has_one_chunk(job), weight_factors(job, &block, *panel, room), own_weights, own_grads);
-        if (job->fill && !block.is_plain) clear_filled(own_grads, room->mask, panel->keys, job->fill);
+        if (job->fill && !block.is_plain) clear_filled(own_grads, room->mask, panel->keys);
         if (backward->grad_mask.data) store_mask_gradient(&backward->grad_mask, &block, *panel, own_grads, room);
         if (job->cap) apply_slopes(own_grads, room->slopes, panel->keys);
       }

@@ -25,18 +25,19 @@ INLINE uint32_t random_word(Dropout dropout, uint32_t position) {
   return x ^ (x >> 16);
 }
 
-enum { FACTORS_SPARE = 2 * LANES };
+enum { DROPOUT_RUN = 256 };
 
-/* The factors of `count` elements from `first` on, somewhere in `room`, which has FACTORS_SPARE floats to spare. */
-INLINE const float *draw_factors(Dropout dropout, int64_t first, int64_t count, float *room) {
-  const int64_t words = round_up(count_ranges(count + first % 2, 2), LANES / 2);
+/* Drops out up to DROPOUT_RUN elements, of which the first has this position among the site's. It may work in place. */
+INLINE void drop_run(Dropout dropout, int64_t first, int64_t count, const float *x, float *y) {
+  union {
+    uint32_t words[DROPOUT_RUN / 2 + LANES];
+    uint16_t draws[DROPOUT_RUN + 2 * LANES];
+  } drawn;
   const uint32_t start = (uint32_t)(first / 2);
-  _Pragma("omp simd simdlen(8)") for (int32_t i = 0; i < (int32_t)words; i++) {
-    const uint32_t word = random_word(dropout, start + (uint32_t)i);
-    room[2 * (int64_t)i] = (int32_t)(word & 0xFFFF) < dropout.threshold ? 0 : dropout.scale;
-    room[2 * (int64_t)i + 1] = (int32_t)(word >> 16) < dropout.threshold ? 0 : dropout.scale;
-  }
-  return room + first % 2;
+  for (uint32_t at = 0; 2 * at < count + first % 2; at += LANES)
+    SIMD for (uint32_t i = 0; i < LANES; i++) drawn.words[(size_t)at + i] = random_word(dropout, start + at + i);
+  const int64_t skipped = first % 2;
+  SIMD for (int64_t i = 0; i < count; i++) y[i] = x[i] * (drawn.draws[skipped + i] < dropout.threshold ? 0 : dropout.scale);
 }
 
 #endif

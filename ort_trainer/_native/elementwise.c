@@ -60,15 +60,10 @@ const char *gelu_grad_kernel(Call *call, const GeluGradArgs *args) {
 
 VECTORIZED static void dropout_range(void *opaque, int64_t begin, int64_t end) {
   const Elementwise job = *(Elementwise *)opaque;
-  float room[RUN + FACTORS_SPARE];
-  for (int64_t at = begin; at < end; at += RUN) {
-    const int64_t count = least(RUN, end - at);
-    if (is_all_zero(job.x + at, count)) {
-      memset(job.result + at, 0, (size_t)count * sizeof(float));
-    } else {
-      const float *factors = draw_factors(job.dropout, at, count, room);
-      SIMD for (int64_t i = 0; i < count; i++) job.result[at + i] = job.x[at + i] * factors[i];
-    }
+  for (int64_t at = begin; at < end; at += DROPOUT_RUN) {
+    const int64_t count = least(DROPOUT_RUN, end - at);
+    if (is_all_zero(job.x + at, count)) memset(job.result + at, 0, (size_t)count * sizeof(float));
+    else drop_run(job.dropout, at, count, job.x + at, job.result + at);
     apply_epilogue(job.epilogue, job.result, at, count);
   }
 }

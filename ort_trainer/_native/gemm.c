@@ -67,17 +67,22 @@ VECTORIZED static void sum_rows(void *opaque, int64_t begin, int64_t end) {
   }
 }
 
-/* Sums the rows of a matrix, and flags those that are not all zero. */
+VECTORIZED static void flag_rows(void *opaque, int64_t begin, int64_t end) {
+  const Sums job = *(Sums *)opaque;
+  for (int64_t row = begin; row < end; row++) job.flags[row] = !is_all_zero(job.x + row * job.width, job.width);
+}
+
+/* Sums the rows of a matrix, and flags those that are not all zero. If it `skips_sums`, they are zero. */
 const char *column_sums_kernel(Call *call, const ColumnSumsArgs *args) {
   const Tensor *x = args->x;
   if (x->rank != 2) return BAD_SHAPES;
   const int64_t rows = x->dims[0], width = x->dims[1], step = greatest(64, rows_per_task(width));
-  const int64_t tasks = count_ranges(rows, step);
+  const int64_t tasks = args->skips_sums ? 0 : count_ranges(rows, step);
   float *total = new_output(call, COLUMN_SUMS_SUMS, &width, 1);
   float *flags = new_output(call, COLUMN_SUMS_LIVE_ROWS, &rows, 1);
   Sums job = {x->data, temporary(call, tasks * width, sizeof(float)), flags, width, step};
   if (!total || !job.partial || !job.flags) return NO_MEMORY;
-  for_ranges(call, rows, step, sum_rows, &job);
+  for_ranges(call, rows, step, args->skips_sums ? flag_rows : sum_rows, &job);
   memset(total, 0, (size_t)width * sizeof(float));
   for (int64_t task = 0; task < tasks; task++)
     SIMD for (int64_t i = 0; i < width; i++) total[i] += job.partial[task * width + i];

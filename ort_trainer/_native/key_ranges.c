@@ -9,7 +9,7 @@ typedef struct {
   float *ranges;
   int32_t keys;
   int skips_blind_rows;
-  float hidden;
+  float hidden, hidden_marker;
 } Ranges;
 
 VECTORIZED static void find_ranges(void *opaque, int64_t first_row, int64_t end_row) {
@@ -18,7 +18,8 @@ VECTORIZED static void find_ranges(void *opaque, int64_t first_row, int64_t end_
     const float *mask = job.mask + row * job.keys;
     int32_t begin = job.keys, end = 0, zeros = 0, infinities = 0;
     _Pragma("omp simd reduction(min:begin) reduction(max:end) reduction(+:zeros,infinities)") for (int32_t key = 0; key < job.keys; key++) {
-      const int32_t is_hidden = mask[key] <= job.hidden, from = is_hidden ? job.keys : key, to = is_hidden ? 0 : key + 1;
+      const int32_t is_hidden = (mask[key] <= job.hidden) | (mask[key] == job.hidden_marker);
+      const int32_t from = is_hidden ? job.keys : key, to = is_hidden ? 0 : key + 1;
       begin = from < begin ? from : begin;
       end = to > end ? to : end;
       zeros += mask[key] == 0;
@@ -42,8 +43,8 @@ const char *key_ranges_kernel(Call *call, const KeyRangesArgs *args) {
   if (args->mask->rank > 4 || dims[3] > MOST_KEYS) return BAD_SHAPES;
   float *ranges = new_output(call, KEY_RANGES_KEY_RANGES, (int64_t[]){dims[0], dims[1], dims[2], RANGE_FIELDS}, 4);
   if (!ranges) return NO_MEMORY;
-  Ranges job = {args->mask->data, ranges, (int32_t)dims[3], args->skips_blind_rows != 0, HIDDEN};
-  if (args->fill <= HIDING_FILL) job.hidden = larger(HIDDEN, args->fill);
+  Ranges job = {args->mask->data, ranges, (int32_t)dims[3], args->skips_blind_rows != 0, HIDDEN, NAN};
+  if (args->fill <= HIDING_FILL) job.hidden = larger(HIDDEN, args->fill), job.hidden_marker = FILLED;
   for_ranges(call, dims[0] * dims[1] * dims[2], rows_per_task(dims[3]), find_ranges, &job);
   return NULL;
 }

@@ -1,5 +1,5 @@
 /* Layer normalization, and its and softmax's gradients, a row at a time while it is in cache. */
-#include "kernel.h"
+#include "row_sums.h"
 
 typedef struct {
   const float *grad, *y;
@@ -12,7 +12,7 @@ VECTORIZED static void softmax_rows(void *opaque, int64_t begin, int64_t end) {
   for (int64_t row = begin; row < end; row++) {
     const float *grad = job.grad + row * job.width, *y = job.y + row * job.width;
     float *result = job.result + row * job.width, mean;
-    SUM(mean, i, job.width, grad[i] * y[i]);
+    ROW_SUM(mean, i, job.width, grad[i] * y[i]);
     SIMD for (int64_t i = 0; i < job.width; i++) result[i] = (grad[i] - mean) * y[i];
   }
 }
@@ -38,9 +38,9 @@ VECTORIZED static void normalize_rows(void *opaque, int64_t begin, int64_t end) 
   for (int64_t row = begin; row < end; row++) {
     const float *x = job.x + row * width;
     float *y = job.y + row * width, total, squares;
-    SUM(total, i, width, x[i]);
+    ROW_SUM(total, i, width, x[i]);
     const float mean = job.mean[row] = total / (float)width;
-    SUM(squares, i, width, (x[i] - mean) * (x[i] - mean));
+    ROW_SUM(squares, i, width, (x[i] - mean) * (x[i] - mean));
     const float inverse = job.inverse_deviation[row] = 1 / sqrtf(squares / (float)width + job.epsilon);
     SIMD for (int64_t i = 0; i < width; i++) y[i] = (x[i] - mean) * inverse * job.scale[i] + (job.bias ? job.bias[i] : 0);
   }
@@ -83,8 +83,8 @@ VECTORIZED static void layer_norm_rows(void *opaque, int64_t begin, int64_t end)
       apply_epilogue(job.epilogue, job.grad_x, row * width, width);
       continue;
     }
-    SUM(offset, i, width, grad[i] * job.scale[i]);
-    SUM(slope, i, width, grad[i] * job.scale[i] * (x[i] - mean));
+    ROW_SUM(offset, i, width, grad[i] * job.scale[i]);
+    ROW_SUM(slope, i, width, grad[i] * job.scale[i] * (x[i] - mean));
     offset /= (float)width;
     slope *= inverse / (float)width;
     SIMD for (int64_t i = 0; i < width; i++) {

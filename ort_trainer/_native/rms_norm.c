@@ -1,5 +1,5 @@
 /* x / sqrt(mean(x^2) + epsilon) * scale over the last axis, and its gradient, which finds that root again. */
-#include "kernel.h"
+#include "row_sums.h"
 
 typedef struct {
   const float *x, *scale, *grad;
@@ -11,7 +11,7 @@ typedef struct {
 
 INLINE float inverse_root(const RmsNorm *job, const float *x) {
   float squares;
-  SUM(squares, i, job->width, x[i] * x[i]);
+  ROW_SUM(squares, i, job->width, x[i] * x[i]);
   return 1 / sqrtf(squares / (float)job->width + job->epsilon);
 }
 
@@ -36,7 +36,7 @@ VECTORIZED static void differentiate_rows(void *opaque, int64_t begin, int64_t e
       memset(grad_x, 0, (size_t)width * sizeof(float));
     } else {
       const float inverse = inverse_root(&job, x);
-      SUM(slope, i, width, grad[i] * job.scale[i] * x[i]);
+      ROW_SUM(slope, i, width, grad[i] * job.scale[i] * x[i]);
       slope *= inverse / (float)width;
       SIMD for (int64_t i = 0; i < width; i++) grad_x[i] = (grad[i] * job.scale[i] - x[i] * inverse * slope) * inverse;
       if (grad_scale) SIMD for (int64_t i = 0; i < width; i++) grad_scale[i] += grad[i] * (x[i] * inverse);

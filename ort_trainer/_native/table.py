@@ -201,7 +201,7 @@ _HEADS = Group(
     v=_TENSOR,
     mask=_OPTIONAL,  # added to the scaled scores
     key_ranges=_OPTIONAL,  # of the mask
-    fill=Attribute(float, default=0),  # unless it is 0, a mask of this value replaces its score
+    fill=Attribute(float, default=0),  # unless it is 0, a score whose mask is plus infinity becomes this
     row_factors=_OPTIONAL,  # each multiplies one row of the result
     draws=_DRAWS,
     q_layout=_INT,
@@ -257,7 +257,7 @@ _ROWS = [
         bfloat16=_FLAG,
     ),
     Kernel("GroupedOuter", left=_TENSOR, right=_TENSOR, ends=_INDICES, live_rows=_OPTIONAL, bfloat16=_FLAG),
-    Kernel("ColumnSums", ("sums", "live_rows"), x=_TENSOR),
+    Kernel("ColumnSums", ("sums", "live_rows"), x=_TENSOR, skips_sums=_FLAG),
     # From here to the pools, activations have their channels last, unless a flag says otherwise.
     # Weights and `x_shape` are as in ONNX.
     Kernel(

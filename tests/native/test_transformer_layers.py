@@ -162,7 +162,8 @@ def test_ways_to_attend(native):
 
     def filled(m, x, fill):
         q, k, v = split(x, [2, 2, 2])
-        return (q @ k.mT / 2 + bias(m, x)).masked_fill(~sees(x), fill).softmax(-1) @ v
+        causal = torch.full((x.shape[1], x.shape[1]), fill).triu(1)  # the same number, but added
+        return (q @ k.mT / 2 + bias(m, x) + causal * (fill < -1e8)).masked_fill(~sees(x), fill).softmax(-1) @ v
 
     def merged(m, x):
         q, k, v = (t.flatten(0, 1) for t in split(x, [2, 2, 2]))

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, gradient_rule, unbroadcast
-from ort_trainer._compile.fusions.attention import Attention, Change
+from ort_trainer._compile.fusions.attention_node import Attention, Change
 from ort_trainer._graph import DOMAIN, attribute, operands
 from ort_trainer._graph.builder import Builder
 

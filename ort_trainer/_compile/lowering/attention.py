@@ -10,7 +10,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.registration import has_user_rule
-from ort_trainer._compile.fusions.attention import Attention
+from ort_trainer._compile.fusions.attention_node import Attention
 from ort_trainer._compile.lowering.attention_operands import with_plain_mask, with_scale_on_scores
 from ort_trainer._compile.lowering.native.attention import has_kernel
 from ort_trainer._graph import passes

@@ -5,7 +5,7 @@ import math
 
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions.attention import Attention, Change, ScoreStep
+from ort_trainer._compile.fusions.attention_node import Attention, Change, ScoreStep
 from ort_trainer._compile.fusions.matching import inputs_of, scaled
 from ort_trainer._graph import attribute, constant_of, operands, produced_by, scalar_of, traits
 from ort_trainer._graph.builder import Builder

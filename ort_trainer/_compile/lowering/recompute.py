@@ -11,11 +11,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from ort_trainer._graph import checkpoint_of, dataflow, is_used, traits
+from ort_trainer._graph import attribute, checkpoint_of, dataflow, is_used, traits
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Role, has_role
 from ort_trainer._graph.target import Recompute
+from ort_trainer._native.table import GateCurve
 
 _GELUS = {"Gelu", "FastGelu"}
 _CHEAP = {
@@ -37,6 +38,7 @@ def recompute(model: ir.Model, wanted: Recompute, results: Collection[str]) -> l
     attentions = [index for index, node in enumerate(forward) if _is_attention(node)]
     chains = _chains(forward)
     gelus = [chain for chain in chains.values() if _is_gelu(chain)]
+    gelus += [[node, *chains.get(node.outputs[0], [])] for node in forward if _is_gated_gelu(node)]
     dropped = _inside_checkpoints(forward)
     if wanted.layers:
         layers = list(itertools.pairwise(_layer_starts(forward, attentions)))
@@ -83,6 +85,10 @@ def _is_gelu(chain: Sequence[ir.Node]) -> bool:
     """Tells whether the chain has a GELU: one node, or written out with erf or tanh."""
     kinds = {node.op_type for node in chain}
     return not kinds.isdisjoint(_GELUS) or "Erf" in kinds or {"Tanh", "Add", "Mul"} <= kinds
+
+
+def _is_gated_gelu(node: ir.Node) -> bool:
+    return node.op_type == "GatedUnit" and attribute(node, "curve") != GateCurve.SILU
 
 
 def _results(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:

@@ -53,5 +53,6 @@ PASSES: dict[str, Callable[[ir.Model], None]] = {
     "absorb_norms": neighbours.absorb_norms,
     "skip_dead_rows": live_rows.skip_dead_rows,
     "measure_early": early_norms.measure_early,
+    "skip_unread_sums": linear.skip_unread_sums,
     "drop_absent_inputs": drop_absent_inputs,
 }

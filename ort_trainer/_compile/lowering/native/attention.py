@@ -1,11 +1,12 @@
 """Gives FusedAttention and its gradient their kernels. Those store no scores: the gradient computes them again."""
 
 import functools
+import math
 from typing import Any
 
 import onnx_ir as ir
 
-from ort_trainer._compile.fusions.attention import Attention, Change
+from ort_trainer._compile.fusions.attention_node import Attention, Change
 from ort_trainer._compile.lowering.native.kernels import add_kernel, arguments_of, draws_of, is_fed, output_of
 from ort_trainer._compile.views import View, view_of
 from ort_trainer._graph import is_used, operands
@@ -100,7 +101,7 @@ def _mask(op: Builder, attention: Attention) -> ir.Value | None:
     terms = [step.operand if step.change is Change.ADD else step.apply(op, 0.0) for step in steps]
     mask = functools.reduce(op.Add, terms) if terms else op.constant(0, attention.q.dtype)
     if filling:
-        mask = filling.apply(op, mask)
+        mask = filling._replace(fill=math.inf).apply(op, mask)  # which marks the scores to fill
     keys = op.dims(attention.flipped_k)[-1]
     return mask if op.dims(mask)[-1:] == [keys] else op.Expand(mask, op.shape([keys]))
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ort_trainer._compile.lowering.native.kernels import add_kernel, forward_nodes, output_of
+from ort_trainer._compile.lowering.native.kernels import add_kernel, forward_nodes, is_kernel, output_of
 from ort_trainer._compile.views import unreshaped, view_of
-from ort_trainer._graph import attribute, constant_of, operands
+from ort_trainer._graph import attribute, constant_of, is_used, operands
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.marks import Mark, has_mark
 from ort_trainer._graph.passes import Rewrite
@@ -51,6 +51,13 @@ def column_sums(op: Builder, matrix: ir.Value) -> ColumnSums:
     result.sums.shape = ir.Shape([width])
     result.live_rows.shape = ir.Shape([rows])
     return result
+
+
+def skip_unread_sums(model: ir.Model) -> None:
+    """Spares a ColumnSums its pass over the live rows where only the flags are read, as for a layer without a bias."""
+    for node in model.graph:
+        if is_kernel(node, "ColumnSums") and not is_used(output_of(node, "sums")):
+            node.attributes.add(ir.AttrInt64("skips_sums", 1))
 
 
 def _gemm(gradient_operands: Collection[tuple[ir.Node, int]], op: Builder, node: ir.Node) -> ir.Value | None:
