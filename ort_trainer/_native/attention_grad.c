@@ -38,11 +38,13 @@ VECTORIZED static void differentiate_panel(const Rows *restrict rows, Area panel
   float mean[PANEL];
   EACH_LANE mean[lane] = rows->means[panel.query + lane];
   if (finds_means) {
+    double total[PANEL] = {0}; /* an error in the mean is the same for all keys, so it does not average out */
     for (int64_t key = 0; key < panel.keys; key++) EACH_LANE {
       const int64_t at = key * SCORES_STRIDE + lane;
       const float weight = weights[at] = exp_of_negative(weights[at] - peaks[lane]) * inverse_sums[lane];
-      mean[lane] += weight * (grads[at] *= factors.data[key * factors.step + lane]);
+      total[lane] += weight * (grads[at] *= factors.data[key * factors.step + lane]);
     }
+    EACH_LANE mean[lane] = (float)total[lane];
     for (int64_t key = 0; key < panel.keys; key++) EACH_LANE {
       const int64_t at = key * SCORES_STRIDE + lane;
       grads[at] = (grads[at] - mean[lane]) * weights[at];
