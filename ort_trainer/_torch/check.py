@@ -98,7 +98,7 @@ def check_against_pytorch(
 
 def matches_pytorch(functional: FunctionalModel, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     """Tells whether PyTorch gives these outputs, for a model in evaluation mode."""
-    theirs = _reference(functional, inputs, Draws())
+    theirs = _reference(functional, inputs, Draws(), WideRun(functional.python.halves))
     ours = Results(dict(zip(theirs.values, outputs, strict=False)), {})
     return len(outputs) == len(theirs.values) and not any(_mismatches(ours, theirs, {}))
 
@@ -149,18 +149,21 @@ def _reference_for_device(
     functional: FunctionalModel, inputs: Sequence[Tensor], device: Device, draws: Draws, nudge: float = 0.0
 ) -> Reference:
     state = functional.state.values()
+    wide_run = WideRun(functional.python.halves)
     with contextlib.ExitStack() as stack:
         if device.target.cuda:
             stack.enter_context(moved_to_cpu(state, keeps_autograd=functional.caller is not None))
         # A nudged run has copies of the weights, beside two sets of gradients.
         trained = () if nudge else map(functional.state.__getitem__, functional.trainable)
-        stack.enter_context(spilled_activations(state, 0 if device.target.recompute else room_beside(trained)))
+        room = 0 if device.target.recompute else room_beside(trained)
+        stack.enter_context(spilled_activations(state, room, wide_run.shadows))
         stack.callback(heap.trim)
-        return _reference(functional, inputs, draws, nudge)
+        return _reference(functional, inputs, draws, wide_run, nudge)
 
 
-def _reference(functional: FunctionalModel, inputs: Sequence[Tensor], draws: Draws, nudge: float = 0.0) -> Reference:
-    wide_run = WideRun(functional.python.halves)
+def _reference(
+    functional: FunctionalModel, inputs: Sequence[Tensor], draws: Draws, wide_run: WideRun, nudge: float = 0.0
+) -> Reference:
     with plain_autograd(), functional.sandbox():
         state = functional.detached_state()
         inputs = functional.private_inputs(inputs)

@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +22,8 @@ _SMALL = 1 << 16  # bytes
 _USUAL_ROOM = 1 << 25  # bytes
 _BETWEEN_TRIMS = 1 << 25  # bytes
 
+Shadows = MutableMapping[UntypedStorage, Tensor]
+
 
 def room_beside(trained: Iterable[Tensor]) -> int:
     """Returns the bytes of activations that may stay in RAM. The optimizer's state is going to take as much."""
@@ -29,10 +31,13 @@ def room_beside(trained: Iterable[Tensor]) -> int:
 
 
 @contextlib.contextmanager
-def spilled_activations(state: Iterable[Tensor], room: int = 0) -> Iterator[None]:
-    """Has autograd keep `room` bytes of activations in RAM, and the others in a temporary file."""
+def spilled_activations(state: Iterable[Tensor], room: int = 0, shadows: Shadows | None = None) -> Iterator[None]:
+    """Has autograd keep `room` bytes of activations in RAM, and the others in a temporary file.
+
+    The `shadows` of a wide run go there with their tensors, and come back with them.
+    """
     with contextlib.ExitStack() as stack:
-        spill = _Spill(stack, state, room)
+        spill = _Spill(stack, state, room, {} if shadows is None else shadows)
         with torch.autograd.graph.saved_tensors_hooks(spill.pack, spill.unpack):
             yield
 
@@ -62,8 +67,10 @@ class _Trimmer:
 
 
 class _Spill:
-    def __init__(self, stack: contextlib.ExitStack, state: Iterable[Tensor], room: int) -> None:
+    def __init__(self, stack: contextlib.ExitStack, state: Iterable[Tensor], room: int, shadows: Shadows) -> None:
         self._stack = stack
+        self._shadows = shadows
+        self._shadow_places: dict[int, tuple[int, int]] = {}  # an offset and a size, by the tensor's offset
         self._file: Any = None
         self._room = room
         self._trimmer = _Trimmer()
@@ -86,7 +93,9 @@ class _Spill:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation"
                 )
-            return kept.detach() if offset is None else kept.new_empty(0).set_(self._read(offset, size), *view)
+            return (
+                kept.detach() if offset is None else kept.new_empty(0).set_(self._read_with_shadow(offset, size), *view)
+            )
 
         return restore
 
@@ -105,7 +114,9 @@ class _Spill:
         if storage.nbytes() < _SMALL or storage.data_ptr() in self._state:
             return None
         if (key := (StorageWeakRef(storage), write_count(tensor))) not in self._offsets:
-            self._offsets[key] = None if self._try_to_keep(key[0], storage.nbytes()) else self._write(storage)
+            self._offsets[key] = (
+                None if self._try_to_keep(key[0], storage.nbytes()) else self._write_with_shadow(storage)
+            )
         return self._offsets[key]
 
     def _try_to_keep(self, storage: StorageWeakRef, size: int) -> bool:
@@ -113,6 +124,22 @@ class _Spill:
         if storage not in self._resident and sum(self._resident.values()) + size <= self._room:
             self._resident[storage] = size
         return storage in self._resident
+
+    def _write_with_shadow(self, storage: UntypedStorage) -> int | None:
+        if (offset := self._write(storage)) is None or storage not in self._shadows:
+            return offset
+        shadow = self._shadows[storage].untyped_storage()
+        if (place := self._write(shadow)) is None:
+            return None
+        self._shadow_places[offset] = place, shadow.nbytes()
+        return offset
+
+    def _read_with_shadow(self, offset: int, size: int) -> UntypedStorage:
+        storage = self._read(offset, size)
+        if offset in self._shadow_places:
+            shadow = self._read(*self._shadow_places[offset])
+            self._shadows[storage] = torch.empty(0, dtype=torch.float32, device="cpu").set_(shadow)
+        return storage
 
     def _write(self, storage: UntypedStorage) -> int | None:
         """Returns None if there is no folder to write to, or if the disk is full."""

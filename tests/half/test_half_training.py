@@ -210,6 +210,16 @@ def test_the_check_accepts_a_forward_that_depends_on_its_type(dtype):
     assert missing == 1
 
 
+def test_the_check_keeps_the_digits_of_activations_that_it_spills_to_a_file():
+    def forward(self, x):
+        return torch.sin(30 * F.gelu(x + self.shift.bfloat16())).float().sum()
+
+    model = Lambda(forward, shift=torch.randn(200, 200))
+    options = {"graph_transformer": {"gelu_recompute": True}}  # which leaves them no room in memory
+    trainer = ORTTrainer(model, optim_config=momentum_sgd(model), options=options)
+    assert trainer.train_step(torch.randn(200, 200).bfloat16()).isfinite()
+
+
 def test_a_runtime_that_cannot_bind_bfloat16_refuses_at_once(monkeypatch):
     monkeypatch.delattr(session.ort.OrtValue, "ortvalue_from_numpy_with_onnx_type")
     model = mlp().bfloat16()

@@ -24,22 +24,22 @@ class WideRun(UncompiledDispatchMode):
         super().__init__()
         self._halves = halves
         # By storage, so that views share theirs. A weight has none: it is widened for each use.
-        self._shadows = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
+        self.shadows = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
 
     def wide(self, tensor: Tensor) -> Tensor:
         """Returns a tensor's values before they were rounded to 16 bits."""
         if not self._is_narrow(tensor):
             return tensor
-        if tensor.layout is not torch.strided or tensor.untyped_storage() not in self._shadows:
+        if tensor.layout is not torch.strided or tensor.untyped_storage() not in self.shadows:
             return tensor.detach().float()
         return self.shadow(tensor)
 
     def shadow(self, tensor: Tensor) -> Tensor:
         """Returns what the operators will read in the place of a tensor, for writing to."""
         storage = tensor.untyped_storage()
-        if storage not in self._shadows:
-            self._shadows[storage] = tensor.new_empty(0).set_(storage).float()
-        return self._shadows[storage].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        if storage not in self.shadows:
+            self.shadows[storage] = tensor.new_empty(0).set_(storage).float()
+        return self.shadows[storage].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
