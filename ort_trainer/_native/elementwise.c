@@ -6,7 +6,7 @@ enum { RUN = 128 };
 
 typedef struct {
   const float *x, *grad;
-  float *result;
+  float *result, *y; /* `y` is the activation's own result, beside its gradient */
   int uses_tanh;
   Dropout dropout;
   Epilogue epilogue;
@@ -56,6 +56,37 @@ const char *gelu_grad_kernel(Call *call, const GeluGradArgs *args) {
   if (args->grad->size != args->x->size) return BAD_SHAPES;
   Elementwise job = {.grad = args->grad->data, .uses_tanh = args->uses_tanh != 0};
   return run_over(call, args->x, &job, TASK_ELEMENTS / 4, gelu_range);
+}
+
+VECTORIZED static void gelu_and_grad_range(void *opaque, int64_t begin, int64_t end) {
+  const Elementwise job = *(Elementwise *)opaque;
+  for (int64_t at = begin; at < end; at += RUN) {
+    const int64_t count = least(RUN, end - at);
+    const float *x = job.x + at, *grad = job.grad + at;
+    float *grad_x = job.result + at, *y = job.y + at;
+    const int has_grad = !is_all_zero(grad, count);
+    if (!has_grad && is_all_zero(x, count)) {
+      memset(y, 0, (size_t)count * sizeof(float));
+    } else if (job.uses_tanh) {
+      SIMD for (int64_t i = 0; i < count; i++) {
+        const Curve curve = tanh_gelu(x[i]);
+        y[i] = x[i] * curve.share, grad_x[i] = grad[i] * curve.slope;
+      }
+    } else {
+      SIMD for (int64_t i = 0; i < count; i++) {
+        const Curve curve = erf_gelu(x[i]);
+        y[i] = x[i] * curve.share, grad_x[i] = grad[i] * curve.slope;
+      }
+    }
+    if (!has_grad) memset(grad_x, 0, (size_t)count * sizeof(float));
+  }
+}
+
+const char *gelu_and_grad_kernel(Call *call, const GeluAndGradArgs *args) {
+  if (args->grad->size != args->x->size) return BAD_SHAPES;
+  Elementwise job = {.grad = args->grad->data, .uses_tanh = args->uses_tanh != 0};
+  if (!(job.y = output_like(call, GELU_AND_GRAD_Y, args->x))) return NO_MEMORY;
+  return run_over(call, args->x, &job, TASK_ELEMENTS / 4, gelu_and_grad_range);
 }
 
 VECTORIZED static void dropout_range(void *opaque, int64_t begin, int64_t end) {

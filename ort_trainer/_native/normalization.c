@@ -67,6 +67,8 @@ typedef struct {
   float *grad_x, *partial; /* for each task, its share of the scale's gradient and then of the bias's */
   int64_t width, step;
   Epilogue epilogue;
+  const float *bias;
+  float *y; /* the layer's own result, if that is wanted again */
 } LayerNorm;
 
 VECTORIZED static void layer_norm_rows(void *opaque, int64_t begin, int64_t end) {
@@ -78,6 +80,10 @@ VECTORIZED static void layer_norm_rows(void *opaque, int64_t begin, int64_t end)
     const float *grad = job.grad + row * width, *x = job.x + row * width;
     const float mean = job.mean[row], inverse = job.inverse_deviation[row];
     float *grad_x = job.grad_x + row * width, offset, slope;
+    if (job.y) {
+      float *y = job.y + row * width;
+      SIMD for (int64_t i = 0; i < width; i++) y[i] = (x[i] - mean) * inverse * job.scale[i] + (job.bias ? job.bias[i] : 0);
+    }
     if (is_all_zero(grad, width)) {
       memset(grad_x, 0, (size_t)width * sizeof(float));
       apply_epilogue(job.epilogue, job.grad_x, row * width, width);
@@ -97,7 +103,7 @@ VECTORIZED static void layer_norm_rows(void *opaque, int64_t begin, int64_t end)
   }
 }
 
-const char *layer_norm_grad_kernel(Call *call, const LayerNormGradArgs *args) {
+static const char *pull_back_rows(Call *call, const LayerNormGradArgs *args, const float *bias, float *y) {
   const Tensor *grad = args->grad, *x = args->x, *scale = args->scale, *mean = args->mean, *inverse = args->inverse_deviation;
   const int64_t width = scale->size, rows = mean->size;
   if (grad->size != rows * width || x->size != rows * width || inverse->size != rows) return BAD_SHAPES;
@@ -108,7 +114,7 @@ const char *layer_norm_grad_kernel(Call *call, const LayerNormGradArgs *args) {
   if (!grad_x || !totals[0] || !totals[1]) return NO_MEMORY;
   float *partial = temporary(call, tasks * 2 * width, sizeof(float));
   if (!partial) return NO_MEMORY;
-  LayerNorm job = {grad->data, x->data, scale->data, mean->data, inverse->data, grad_x, partial, width, step};
+  LayerNorm job = {grad->data, x->data, scale->data, mean->data, inverse->data, grad_x, partial, width, step, .bias = bias, .y = y};
   if (!read_epilogue(&args->epilogue, grad->size, &job.epilogue)) return BAD_SHAPES;
   if (width) for_ranges(call, rows, step, layer_norm_rows, &job);
   for (int which = 0; which < 2; which++) {
@@ -117,4 +123,13 @@ const char *layer_norm_grad_kernel(Call *call, const LayerNormGradArgs *args) {
       for (int64_t i = 0; i < width; i++) totals[which][i] += partial[(task * 2 + which) * width + i];
   }
   return NULL;
+}
+
+const char *layer_norm_grad_kernel(Call *call, const LayerNormGradArgs *args) { return pull_back_rows(call, args, NULL, NULL); }
+
+const char *layer_norm_and_grad_kernel(Call *call, const LayerNormAndGradArgs *args) {
+  if (!is_absent_or(args->bias, args->scale->size)) return BAD_SHAPES;
+  const LayerNormGradArgs plain = {args->grad, args->x, args->scale, args->mean, args->inverse_deviation, args->epilogue};
+  float *y = output_like(call, LAYER_NORM_AND_GRAD_Y, args->x);
+  return y ? pull_back_rows(call, &plain, optional(args->bias), y) : NO_MEMORY;
 }

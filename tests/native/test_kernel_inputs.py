@@ -43,6 +43,17 @@ def case(name, message, shared=(), /, **arguments):
     ("name", "arguments", "message"),
     [
         case("GeluGrad", "shapes", grad=zeros(3), x=zeros(4)),
+        case("GeluAndGrad", "shapes", grad=zeros(3), x=zeros(4)),
+        case(
+            "LayerNormAndGrad",
+            "shapes",
+            grad=ROWS,
+            x=ROWS,
+            scale=zeros(3),
+            mean=zeros(2),
+            inverse_deviation=zeros(2),
+            bias=ONE,
+        ),
         case("GeluGrad", "type", grad=ONE, x=whole(1)),
         case("Gelu", "axes", x=zeros(*[1] * 17)),
         case("GroupedGemm", "shapes", x=ROWS, weights=zeros(2, 3, 4), ends=whole(2)),

@@ -19,6 +19,7 @@ from ort_trainer._compile.lowering.native import (
     nodes,
     output_layers,
     recurrent,
+    remade_results,
     resizing,
 )
 from ort_trainer._compile.lowering.native.kernels import add_multi_tensor_kernel, drop_absent_inputs, for_float32
@@ -52,6 +53,7 @@ PASSES: dict[str, Callable[[ir.Model], None]] = {
     "absorb_epilogues": epilogues.absorb,
     "absorb_norms": neighbours.absorb_norms,
     "skip_dead_rows": live_rows.skip_dead_rows,
+    "remake_results": remade_results.remake,
     "measure_early": early_norms.measure_early,
     "skip_unread_sums": linear.skip_unread_sums,
     "drop_absent_inputs": drop_absent_inputs,
