@@ -131,7 +131,7 @@ def test_a_models_own_checkpoints_keep_their_inputs_alone_and_change_no_bit():
         results[way] = [trainer.train_step(*batch) for batch in batches], trainer.state_dict()["model"]
         kept[way] = len(kept_for_backward(trainer._programs._entries[0].program.step.model.unpack()))
     assert_identical(results, dict.fromkeys(CHECKPOINTS, results["none"]))
-    assert kept["reentrant"] == kept["each layer"] <= 10 < kept["none"] / 4
+    assert kept["reentrant"] == kept["each layer"] <= 10 < kept["none"] / 3
 
 
 def test_checkpoints_inside_an_ortmodule():

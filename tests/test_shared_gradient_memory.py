@@ -16,7 +16,7 @@ from tests.support import assert_identical
 
 
 def test_the_same_bits_on_batches_that_fit_and_on_larger_ones(monkeypatch):
-    layers = [nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True, norm_first=True) for _ in range(4)]
+    layers = [nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True, norm_first=True) for _ in range(2)]
     model = nn.Sequential(*layers)
     batches = [torch.randn(2, *shape, 256) for shape in ((4, 64), (2, 9), (7, 100), (7, 100), (4, 64))]
 
@@ -26,13 +26,16 @@ def test_the_same_bits_on_batches_that_fit_and_on_larger_ones(monkeypatch):
         results, homeless = [], []
         for batch in batches:
             results.append(trainer.train_step(*batch))
-            found = trainer._programs._entries[0].program.open()._lodging
+            found = trainer._programs._entries[0].program.open().lodging
             homeless.append(found and len(found._homeless))
         return results, trainer.state_dict()["model"], homeless
 
+    monkeypatch.setattr(lodging, "_LEAST_SAVING", 1)
     *shared, homeless = train()
     assert [count > 0 for count in homeless] == [False, False, True, True, False]
-    monkeypatch.setattr(lodging, "_LEAST_SAVING", 1 << 40)
+    # With a wrong shape for one of them, the runtime allocates them all.
+    shape_of = lodging.Lodging._shape_of
+    monkeypatch.setattr(lodging.Lodging, "_shape_of", lambda *args: (1, *shape_of(*args)))
     *apart, homeless = train()
     assert homeless == [None] * 5
     assert_identical(shared, apart)

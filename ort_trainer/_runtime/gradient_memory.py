@@ -1,7 +1,8 @@
 """The memory that programs write their gradients to."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,10 @@ from ort_trainer._runtime.device import Device
 
 _CACHE_LINE = 64  # bytes
 _FLOAT_BYTES = 4
+
+
+class _Block(NamedTuple):
+    memory: np.ndarray
 
 
 class GradientMemory:
@@ -43,11 +48,21 @@ class GradientMemory:
     def _allocate_in_one_block(self, weights: Mapping[str, TensorRef]) -> None:
         """So an activation that waits in their memory may be larger than any one of them."""
         sizes = [aligned(_FLOAT_BYTES * weight.size) for weight in weights.values()]
-        block = TensorRef.of_array(np.empty(sum(sizes) + _CACHE_LINE, np.uint8))
-        address = aligned(block.address)
+        block = _Block(np.empty(sum(sizes) + _CACHE_LINE, np.uint8))
+        address = aligned(block.memory.ctypes.data)
         for (name, weight), size in zip(weights.items(), sizes, strict=True):
             self._gradients[name] = TensorRef(address, tuple(weight.shape), ir.DataType.FLOAT, HOST, block)
             address += size
+
+
+def adjacent(gradients: Sequence[TensorRef]) -> Sequence[TensorRef]:
+    """Returns as many of the first as follow one another in one block of a `GradientMemory`."""
+    for count, gradient in enumerate(gradients):
+        before = gradients[max(count - 1, 0)]
+        is_next = not count or gradient.address == before.address + aligned(before.nbytes)
+        if not is_next or not isinstance(gradient.owner, _Block) or gradient.owner is not before.owner:
+            return gradients[:count]
+    return gradients
 
 
 def aligned(count: int) -> int:

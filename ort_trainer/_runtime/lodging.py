@@ -11,12 +11,12 @@ from ort_trainer._compile.sharing import Lodger, Sharing
 from ort_trainer._graph.guards import ShapeGuards
 from ort_trainer._graph.sizes import Sizes, evaluate
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
-from ort_trainer._runtime.gradient_memory import aligned
+from ort_trainer._runtime.gradient_memory import adjacent, aligned
 from ort_trainer._runtime.packed import PackedModel
 from ort_trainer._runtime.session import Session
 
 _LEAST_LODGER = 1 << 16  # bytes
-_LEAST_SAVING = 1 << 22  # bytes
+_LEAST_SAVING = 1 << 24  # bytes. A step that has fewer would notice the binding
 
 
 class Lodging:
@@ -24,7 +24,7 @@ class Lodging:
 
     def __init__(self, sharing: Sharing, gradients: Mapping[str, TensorRef], guards: ShapeGuards) -> None:
         self._guards = guards
-        self._hosts = _adjacent([gradients[name] for name in sharing.hosts])
+        self._hosts = adjacent([gradients[name] for name in sharing.hosts])
         self._lodgers = sharing.lodgers
         self._shapes: object = None  # of the batch that the session is bound for
         self._homeless: list[str] = []
@@ -80,12 +80,3 @@ class Lodging:
             return factor if isinstance(factor, int) else int(evaluate(self._guards.dims[factor], sizes))
 
         return tuple(math.prod(map(number, factors)) for factors in lodger.dims)
-
-
-def _adjacent(gradients: Sequence[TensorRef]) -> Sequence[TensorRef]:
-    """Returns as many of the first as follow one another in one block of memory."""
-    for count in range(1, len(gradients)):
-        before, gradient = gradients[count - 1 : count + 1]
-        if gradient.owner is not before.owner or gradient.address != before.address + aligned(before.nbytes):
-            return gradients[:count]
-    return gradients

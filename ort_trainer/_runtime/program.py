@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -177,7 +178,17 @@ class Program:
         return Replay(self._snapshots, batch, rerun)
 
     def _run(self, batch: Sequence[TensorRef], noise_shapes: NoiseShapes, conditions: Conditions) -> Outcome:
-        outcome = (self._bound or self.open()).run(batch, noise_shapes, conditions)
+        bound = self._bound or self.open()
+        try:
+            outcome = bound.run(batch, noise_shapes, conditions)
+        except RunError as error:
+            if bound.lodging is None or not re.search("for output|shape", str(error)):
+                raise
+            # A lodger may have another shape than the graph declares. If so, this model does without.
+            step = dataclasses.replace(self.step, sharing=Sharing())
+            bound = self._bind(step, self._device)
+            outcome = bound.run(batch, noise_shapes, conditions)
+            self.step, self._bound = step, bound
         if not math.isfinite(outcome.gradient_norm) and self.step.multiplies_masks and outcome.miss is None:
             # A masked infinity may have turned into NaN. If so, this model keeps the slower masks.
             step = self._step_for(dataclasses.replace(self._device.target, exact_masks=True))
@@ -240,8 +251,8 @@ class _BoundStep:
         buffers: Mapping[str, TensorRef],
         forward: ForwardGraph,
     ) -> None:
-        self._lodging = Lodging(step.sharing, gradients, forward.guards) or None
-        self._session = load(step.model if self._lodging is None else self._lodging.extended(step.model), device)
+        self.lodging = Lodging(step.sharing, gradients, forward.guards) or None
+        self._session = load(step.model if self.lodging is None else self.lodging.extended(step.model), device)
         self._step = step
         self._device = device
         self._gradients = gradients
@@ -282,8 +293,8 @@ class _BoundStep:
         self._is_checking[()] = conditions.stream is None
         if self._step.optional_outputs:
             self._wants_logits[()] = conditions.logits is Logits.NOW
-        if self._lodging is not None:
-            self._lodging.bind(session, batch)
+        if self.lodging is not None:
+            self.lodging.bind(session, batch)
         try:
             session.run()
             outputs = self._outputs()
@@ -294,8 +305,8 @@ class _BoundStep:
         finally:
             for name in self._requested:  # or the next run would write into the caller's results
                 session.request_output(name)
-            if self._lodging is not None:
-                self._lodging.release(session)
+            if self.lodging is not None:
+                self.lodging.release(session)
         del draws  # alive until here
         norm = math.sqrt(self._squared_norm)
         if norm == math.inf or self._has_doubles:
