@@ -11,7 +11,7 @@ from ort_trainer import DeviceError, ORTTrainer, _native, optim
 from ort_trainer._compile.lowering.native.kernels import add_kernel
 from ort_trainer._graph import new_model
 from ort_trainer._graph.builder import Builder
-from ort_trainer._native.table import Cell, Layout
+from ort_trainer._native.table import Cell, Layout, Operation
 from ort_trainer._torch import devices
 from tests.native.graphs import build, run
 from tests.support import classification_batches, mlp
@@ -33,6 +33,8 @@ LOSS = {"logits": zeros(1, 2), "ignore_index": 1, "reduction": 1}
 PROJECTION = {"x": ROWS, "weight": zeros(3, 4), "live_rows": zeros(2) + 1, "ignore_index": 1, "reduction": 1}
 ATTENTION = {"q": HEADS, "k": HEADS, "v": HEADS, "q_layout": 0, "k_layout": 0, "v_layout": 0, "scale": 1}
 BACKWARD = dict.fromkeys(("memory", "previous", "grad_states", "grad_last_hidden"), ONE)
+READ, ADD = (Operation.INPUT, 0, 0, 0), (Operation.ADD, 0, 1, 0)
+SCATTER = {"data": ROWS, "updates": ROWS, "axis": 1, "combination": 0}
 
 
 def case(name, message, shared=(), /, **arguments):
@@ -54,6 +56,15 @@ def case(name, message, shared=(), /, **arguments):
             inverse_deviation=zeros(2),
             bias=ONE,
         ),
+        case("Formula", "shapes", program=whole(*READ, Operation.INPUT, 1, 0, 0, *ADD), x0=ROWS, x1=zeros(2)),
+        case("Formula", "attributes", program=whole(*READ, *ADD), x0=ROWS),
+        case("Formula", "not valid", program=whole(*READ, Operation.INPUT, 8, 0, 0, *ADD), x0=ROWS),
+        case("Permute", "attributes", x=ROWS, order=whole(1, 1)),
+        case("AxisSoftmax", "attributes", x=ROWS, axis=2),
+        case("Resample", "out of range", x=ROWS, sources=whole(0, 3), axis=1),
+        case("ResampleGrad", "shapes", grad=ROWS, length=whole(4), sources=whole(0, 3), axis=1),
+        case("Scatter", "out of range", SCATTER, indices=whole((0, 1, 2), (0, 1, -4))),
+        case("Scatter", "shapes", SCATTER, indices=whole((0, 1), (0, 1))),
         case("GeluGrad", "type", grad=ONE, x=whole(1)),
         case("Gelu", "axes", x=zeros(*[1] * 17)),
         case("GroupedGemm", "shapes", x=ROWS, weights=zeros(2, 3, 4), ends=whole(2)),

@@ -8,8 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from ort_trainer._compile.lowering.native.kernels import add_kernel
-from ort_trainer._native.table import Operation
 from tests.native.graphs import assert_agrees, assert_trains_alike, build, normal, run
 from tests.support import Lambda, assert_follows_pytorch
 
@@ -96,6 +94,13 @@ def test_scatters(reduction):
     assert assert_agrees(*build(emit, [normal(*shape), normal(*part), *places])) == ["Scatter"] * 3
 
 
+def test_places_in_a_vector():
+    def emit(op, data, places, updates):
+        return [op.GatherND(data, places), op.ScatterND(data, places, updates)]
+
+    assert assert_agrees(*build(emit, [normal(9), np.array([[4], [-1], [0]]), normal(3)])) == ["Resample", "Scatter"]
+
+
 @pytest.mark.parametrize("transform", ["half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"])
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_resizing(mode, transform):
@@ -135,37 +140,3 @@ def test_adaptive_pools_of_any_size():
 
     batches = [(torch.randn(2, 3, *size),) for size in ((5, 1000), (521, 7), (260, 599))]
     assert_follows_pytorch(Lambda(forward, scale=torch.randn(3, 1, 1)), batches)
-
-
-def program(*rows):
-    return np.array(rows, np.int64)
-
-
-MATRIX = normal(2, 3)
-READ = Operation.INPUT, 0, 0, 0
-SUM_OF_TWO = program(READ, (Operation.INPUT, 1, 0, 0), (Operation.ADD, 0, 1, 0))
-SCATTER = {"data": MATRIX, "updates": MATRIX, "axis": 1, "combination": 0}
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "message"),
-    [
-        ("Formula", {"program": SUM_OF_TWO, "x0": MATRIX, "x1": normal(2)}, "shapes"),
-        ("Formula", {"program": program(READ, (Operation.ADD, 0, 1, 0)), "x0": MATRIX}, "attributes"),
-        ("Formula", {"program": program((Operation.INPUT, 8, 0, 0), (Operation.EXP, 0, 0, 0))}, "attributes"),
-        ("Permute", {"x": MATRIX, "order": program(1, 1)}, "attributes"),
-        ("AxisSoftmax", {"x": MATRIX, "axis": 2}, "attributes"),
-        ("Resample", {"x": MATRIX, "sources": program(0, 3), "axis": 1}, "out of range"),
-        ("ResampleGrad", {"grad": MATRIX, "length": program(4), "sources": program(0, 3), "axis": 1}, "shapes"),
-        ("Scatter", {**SCATTER, "indices": program((0, 1, 2), (0, 1, -4))}, "out of range"),
-        ("Scatter", {**SCATTER, "indices": program((0, 1), (0, 1))}, "shapes"),
-    ],
-)
-def test_bad_inputs_are_refused(name, arguments, message):
-    arrays = {key: value for key, value in arguments.items() if isinstance(value, np.ndarray)}
-
-    def emit(op, *inputs):
-        return add_kernel(op, name, **arguments | dict(zip(arrays, inputs, strict=True))).outputs
-
-    with pytest.raises(Exception, match=f"Status Message: .*{message}"):
-        run(*build(emit, list(arrays.values())), native=True)

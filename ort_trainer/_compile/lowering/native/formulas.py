@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -31,7 +32,7 @@ def fuse_formulas(model: ir.Model) -> None:
         instructions, result = program
         if not instructions.fit() or not _gains(chain, instructions):
             continue
-        inputs = {f"x{index}": value for index, value in enumerate(instructions.tensors)}
+        inputs: dict[str, Any] = {f"x{index}": value for index, value in enumerate(instructions.tensors)}
         inputs |= {f"mask{index}": value for index, value in enumerate(instructions.masks)}
         op.cursor = root
         kernel = add_kernel(op, "Formula", program=op.constant(instructions.ending_with(result)), **inputs)
@@ -94,7 +95,7 @@ def _unexpanded(value: ir.Value, others: Sequence[ir.Value]) -> ir.Value:
 
 
 def _gains(chain: Sequence[ir.Node], instructions: Instructions) -> bool:
-    (node, *others) = chain
+    node, *others = chain
     if others or node.op_type not in _AS_GOOD_ALONE:
         return True
     inputs = [*instructions.tensors, *instructions.masks]

@@ -3,6 +3,8 @@
 It comes after recompute and the cut, so that those and every pattern see plain operators.
 """
 
+from typing import Any
+
 import onnx_ir as ir
 
 from ort_trainer._compile.lowering.native.formulas import fuse_formulas
@@ -17,7 +19,7 @@ def replace_leftovers(model: ir.Model) -> None:
     fuse_formulas(model)
 
 
-def _kernel(op: Builder, name: str, /, **arguments: object) -> ir.Value:
+def _kernel(op: Builder, name: str, /, **arguments: Any) -> ir.Value:
     node = add_kernel(op, name, **arguments)
     close_gaps(node)
     return node.outputs[0]
@@ -65,14 +67,40 @@ def _scatter(op: Builder, node: ir.Node) -> ir.Value | None:
     if indices.dtype != INT64 or not op.rank(data):
         return None
     axis = attribute(node, "axis", 0) % op.rank(data)
-    combination = Combination[attribute(node, "reduction", "none").upper()]
-    return _kernel(op, "Scatter", data=data, indices=indices, updates=updates, axis=axis, combination=combination)
+    return _kernel(
+        op, "Scatter", data=data, indices=indices, updates=updates, axis=axis, combination=_combination(node)
+    )
+
+
+def _is_flat(op: Builder, node: ir.Node) -> bool:
+    """Tells whether a GatherND or ScatterND has a list of places in a vector."""
+    data, indices = operands(node, 2)
+    return op.rank(data) == 1 and op.dims(indices)[1:] == [1] and not attribute(node, "batch_dims", 0)
+
+
+def _gather_nd(op: Builder, node: ir.Node) -> ir.Value | None:
+    x, indices = operands(node)
+    return _kernel(op, "Resample", x=x, sources=indices, axis=0) if _is_flat(op, node) else None
+
+
+def _scatter_nd(op: Builder, node: ir.Node) -> ir.Value | None:
+    if not _is_flat(op, node):
+        return None
+    data, indices, updates = operands(node)
+    places = op.Squeeze(indices, [1])
+    return _kernel(op, "Scatter", data=data, indices=places, updates=updates, axis=0, combination=_combination(node))
+
+
+def _combination(node: ir.Node) -> Combination:
+    return Combination[attribute(node, "reduction", "none").upper()]
 
 
 _RULES: dict[str, passes.Rewrite] = {
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     "DepthToSpace": _depth_to_space,
     "Gather": _gather,
+    "GatherND": _gather_nd,
     "ScatterElements": _scatter,
+    "ScatterND": _scatter_nd,
     "Transpose": _transpose,
 }
