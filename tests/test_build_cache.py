@@ -92,6 +92,7 @@ def test_a_hit_reads_no_model_and_parses_no_graph(folder):
     forward = forward_of(trainer := train())
     program = trainer._programs._entries[-1].program
     without_model = mock.Mock(spec=["varying_numbers"], written=(), assumptions=(), digest=forward.digest)
+    without_model.guards = forward.guards
     with mock.patch.object(ir, "from_proto", side_effect=AssertionError):
         hit = type(program)(without_model, program.state, program._device, program._gradient_memory, program._cache)
         hit.open()
