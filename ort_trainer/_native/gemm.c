@@ -21,7 +21,8 @@ void skip_dead_rows(Gemm *job, const float *flags, int64_t *picks) {
 const char *gemm_kernel(Call *call, const GemmArgs *args) {
   const Tensor *left = args->left, *right = args->right, *bias = args->bias, *flags = args->live_rows;
   Gemm job = {.bias = optional(bias), .flips_left = args->flip_left != 0, .flips_right = args->flip_right != 0,
-              .bfloat16 = args->bfloat16 != 0, .rounds_bias = args->rounds_bias != 0, .right_is_bfloat16 = right->is_bfloat16};
+              .bfloat16 = args->bfloat16 != 0, .rounds_bias = args->rounds_bias != 0, .keeps_sums = args->keeps_sums != 0,
+              .right_is_bfloat16 = right->is_bfloat16};
   if (!left->rank || right->rank != 2 || (job.flips_left && left->rank != 2)) return BAD_SHAPES;
   const int64_t left_width = left->dims[left->rank - 1];
   int64_t left_rows = 1;

@@ -14,6 +14,7 @@ typedef struct Gemm {
   Epilogue epilogue;
   int bfloat16;          /* rounds the factors, and their product unless it accumulates */
   int rounds_bias;       /* with `bfloat16`, rounds the bias too, and adds it before the product is rounded */
+  int keeps_sums;        /* with `bfloat16`, rounds the factors alone */
   int right_is_bfloat16; /* its data has 16 bits an element, and its stride counts those */
   int accumulates;       /* adds to the result. There is then no bias, and skipped rows stay as they are */
   int64_t block_rows;

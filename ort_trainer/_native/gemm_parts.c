@@ -118,7 +118,8 @@ VECTORIZED static void epilogue_of_rows(const Gemm *job, Matrix part, int64_t ro
     apply_epilogue(job->epilogue, job->result.data, row_of(part, row) - job->result.data, width);
 }
 
-INLINE int adds_bias_last(const Gemm *job) { return job->bias && job->bfloat16 && !job->rounds_bias; }
+INLINE int rounds_sums(const Gemm *job) { return job->bfloat16 && !job->keeps_sums && !job->accumulates; }
+INLINE int adds_bias_last(const Gemm *job) { return job->bias && rounds_sums(job) && !job->rounds_bias; }
 
 VECTORIZED static void add_to_rows(Matrix part, const float *bias, int64_t rows, int64_t width) {
   for (int64_t row = 0; row < rows; row++) {
@@ -131,7 +132,7 @@ VECTORIZED static void add_to_rows(Matrix part, const float *bias, int64_t rows,
 static Matrix bias_of(const Work *work, Extent block) {
   const Gemm *job = work->job;
   if (!job->bias || adds_bias_last(job)) return (Matrix){0};
-  if (!job->bfloat16) return (Matrix){(float *)job->bias + block.column};
+  if (!rounds_sums(job)) return (Matrix){(float *)job->bias + block.column};
   for (int64_t i = 0; i < block.width; i++) work->rounded_bias[i] = to_bfloat16(job->bias[block.column + i]);
   return (Matrix){work->rounded_bias};
 }
@@ -148,7 +149,7 @@ static void multiply_block(const Work *work, Extent block, Extent next) {
       pack_left(left, left_of(job, group), group.rows, group.depth, job->flips_left, work->right.format);
     if (work->ahead) plan_fetches(work, block, group, next);
     multiply_packed(&(Block){left, work->right, result, block.k || job->accumulates ? result : bias, group.rows, group.depth,
-                             group.width, 1, .rounds_result = job->bfloat16 && is_complete && !job->accumulates,
+                             group.width, 1, .rounds_result = rounds_sums(job) && is_complete,
                              .ahead = work->ahead});
     if (is_complete && adds_bias_last(job)) add_to_rows(result, job->bias + group.column, group.rows, group.width);
     if (is_complete) epilogue_of_rows(job, result, group.rows, group.width);

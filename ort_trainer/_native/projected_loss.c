@@ -13,7 +13,7 @@ typedef struct {
   Matrix weight;
   int has_row_a_class, bfloat16;
   int64_t depth, classes;
-  int rounds_bias, weight_is_bfloat16;
+  int rounds_bias, weight_is_bfloat16, keeps_sums;
   Labels labels;
   float *losses, *grad_x, *grad_weight, *grad_bias; /* a gradient that is not needed is NULL */
   float *all_logits;                                /* NULL unless they are wanted */
@@ -33,7 +33,7 @@ typedef struct {
 static Gemm projection(const Layer *layer, Matrix x, Matrix logits, int64_t rows) {
   return (Gemm){.left = x, .right = layer->weight, .result = logits, .bias = layer->bias, .flips_right = layer->has_row_a_class,
                 .rows = rows, .depth = layer->depth, .width = layer->classes, .bfloat16 = layer->bfloat16,
-                .rounds_bias = layer->rounds_bias, .right_is_bfloat16 = layer->weight_is_bfloat16};
+                .rounds_bias = layer->rounds_bias, .keeps_sums = layer->keeps_sums, .right_is_bfloat16 = layer->weight_is_bfloat16};
 }
 
 VECTORIZED static void measure_rows(void *opaque, int64_t begin, int64_t end) {
@@ -86,7 +86,7 @@ static void pull_back_block(Call *call, Chunk *chunk) {
                          .result = from_class(layer, layer->grad_weight, 0, chunk->first_class), .flips_left = 1,
                          .rows = by_class ? chunk->width : layer->depth, .depth = chunk->rows,
                          .width = by_class ? layer->depth : chunk->width, .bfloat16 = layer->bfloat16,
-                         .accumulates = !chunk->is_first});
+                         .keeps_sums = layer->keeps_sums, .accumulates = !chunk->is_first});
 }
 
 static void clear(float *data, int64_t count) {
@@ -114,7 +114,7 @@ static void run_chunk(Call *call, Chunk *chunk, int64_t block_classes) {
   for (int64_t at = 0; layer->grad_x && at < chunk->rows; at++) {
     const float *from = row_of(chunk->grad_x, at);
     float *to = layer->grad_x + chunk->picks[at] * depth;
-    for (int64_t i = 0; i < depth; i++) to[i] = layer->bfloat16 ? to_bfloat16(from[i]) : from[i];
+    for (int64_t i = 0; i < depth; i++) to[i] = layer->bfloat16 && !layer->keeps_sums ? to_bfloat16(from[i]) : from[i];
   }
 }
 
@@ -178,7 +178,7 @@ static const char *read_layer(const ProjectedLossArgs *args, Layer *layer) {
   const int by_class = args->flip_weight != 0;
   *layer = (Layer){x->data, optional(args->bias), optional(args->grad), {weight->data, weight->dims[1]}, by_class,
                    args->bfloat16 != 0, weight->dims[by_class], weight->dims[!by_class], args->rounds_bias != 0,
-                   weight->is_bfloat16};
+                   weight->is_bfloat16, args->keeps_sums != 0};
   if (!weight->size || x->dims[x->rank - 1] != layer->depth || !is_absent_or(args->bias, layer->classes)) return BAD_SHAPES;
   const char *problem = read_labels(&args->targets, x->size / layer->depth, layer->classes, &layer->labels);
   if (problem) return problem;

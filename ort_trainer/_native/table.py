@@ -245,6 +245,7 @@ _ROWS = [
         flip_right=_FLAG,
         bfloat16=_FLAG,  # rounds the factors and their product
         rounds_bias=_FLAG,  # the bias too, which then counts to that product
+        keeps_sums=_FLAG,  # only the factors round
         epilogue=EPILOGUE,
     ),
     Kernel(
@@ -371,8 +372,9 @@ _ROWS = [
         logits_shape=Input("INT64", optional=True),  # without it, the logits are never made
         wants_logits=_OPTIONAL,  # a flag. Without it, they always are
         **dict.fromkeys(("flip_weight", "needs_grad_x", "needs_grad_weight", "needs_grad_bias"), _FLAG),
-        bfloat16=_FLAG,  # both as for Gemm
+        bfloat16=_FLAG,  # all three as for Gemm
         rounds_bias=_FLAG,
+        keeps_sums=_FLAG,
     ),
     Kernel(
         "Formula",

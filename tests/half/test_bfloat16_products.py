@@ -48,6 +48,7 @@ def test_products_round_where_pytorchs_do_and_read_the_weights_as_they_are(tmp_p
     graph = ir.load(path).graph
     products = [node for node in graph if "bfloat16" in node.attributes]
     assert sum(node.attributes["bfloat16"].value for node in products) == (5 if has_instructions else 0)
+    assert all(node.attributes["keeps_sums"].value == has_instructions for node in products)
     weights = [value for value in graph.inputs if value.shape == (WIDTH, WIDTH)]
     assert len(weights) == 3
     assert not [node for weight in weights for node in weight.consumers() if node.op_type == "Cast"]

@@ -88,6 +88,12 @@ def test_products_round_before_a_later_bias_and_the_epilogue():
     np.testing.assert_array_equal(actual, (rounded(left @ right) + bias) * live[:, None] + addend)
 
 
+def test_products_may_round_their_factors_alone():
+    left, right, bias = normal(20, 40), normal(40, 70), normal(70)
+    actual = run_kernel("Gemm", left=left, right=right, bias=bias, bfloat16=True, rounds_bias=True, keeps_sums=True)
+    assert_product(actual, rounded(left).astype(np.float64) @ rounded(right) + bias, False)
+
+
 def test_products_round_ties_to_even_and_keep_what_is_not_finite():
     bits = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7F800000, 0x7F800001, 0xFFFFFFFF], np.uint32)
     numbers, one = bits.view(np.float32), np.ones((1, 1), np.float32)

@@ -71,6 +71,8 @@ def _use_native_kernels(job: _Lowering) -> None:
 
 def _round_other_products(job: _Lowering) -> None:
     """Rounds around the marked products that have got no kernel after all. A bfloat16 model's just stay float32."""
+    if job.target.follows_bfloat16:
+        precision.keep_sums(job.model.graph)
     if job.target.half is not None and job.target.rounds_in_kernels:
         precision.round_products(job.model, job.target.half, lambda op_type, dtype: False)
 

@@ -67,6 +67,13 @@ def round_products(
     passes.rewrite(model, dict.fromkeys((traits.PRODUCTS | _GRADIENTS).difference(leave), rewrite))
 
 
+def keep_sums(graph: ir.Graph) -> None:
+    """Has kernels leave their results unrounded where they can. That is as fast, and nearer to float32."""
+    for node in graph:
+        if "keeps_sums" in node.attributes:
+            node.attributes.add(ir.AttrInt64("keeps_sums", 1))
+
+
 def _narrowed(op: Builder, x: ir.Value, half: ir.DataType) -> ir.Value:
     """Rounds before moving, so that both passes share one 16-bit copy, and one product may feed the next as it is."""
     node = x.producer()
