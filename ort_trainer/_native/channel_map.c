@@ -128,7 +128,8 @@ INLINE void plane_loop(int kind, const ChannelMap *map, int64_t place, float *y,
 
 VECTORIZED static void normalize_planes(void *opaque, int64_t begin, int64_t end) {
   const Normalization job = *(Normalization *)opaque;
-  for (int64_t plane = begin, at = begin * job.map.plane; plane < end; plane++, at += job.map.plane) {
+  for (Plane plane = plane_at(&job.map, begin); plane.index < end; plane = next_plane(&job.map, plane)) {
+    const int64_t at = plane.index * job.map.plane;
     WITH_ACTIVATION(job.map.activation.kind, plane_loop, &job.map, factors_of_plane(&job.map, plane), job.y + at, job.x + at)
     apply_epilogue(job.epilogue, job.y, at, job.map.plane);
   }

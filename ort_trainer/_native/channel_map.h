@@ -69,8 +69,16 @@ INLINE Periods plan_map(const Call *call, const ChannelMap *map) {
   return map->plane > 1 ? plan_planes(size, map->channels, map->plane) : plan_periods(call, map->samples, size, map->period);
 }
 
-/* Where the factors of one plane of the batch are. */
-INLINE int64_t factors_of_plane(const ChannelMap *map, int64_t plane) { return map->samples > 1 ? plane : plane % map->channels; }
+/* A plane of the batch. Walking from one to the next spares small ones the divisions. */
+typedef struct {
+  int64_t index, channel;
+} Plane;
+
+INLINE Plane plane_at(const ChannelMap *map, int64_t index) { return (Plane){index, index % map->channels}; }
+INLINE Plane next_plane(const ChannelMap *map, Plane plane) {
+  return (Plane){plane.index + 1, plane.channel + 1 < map->channels ? plane.channel + 1 : 0};
+}
+INLINE int64_t factors_of_plane(const ChannelMap *map, Plane plane) { return map->samples > 1 ? plane.index : plane.channel; }
 
 /* Asks for what a walk through memory reaches a little later. The processor's own foresight ends with each page. */
 enum { FETCH_DISTANCE = 512 };

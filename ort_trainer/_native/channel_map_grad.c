@@ -63,33 +63,33 @@ INLINE void inner_loop(int kind, const ChannelMap *map, int64_t place, float *in
   SIMD for (int64_t i = 0; i < count; i++) inner[i] = pass_back(kind, activation, (x[i] - center) * gain + offset, grad[i]);
 }
 
-INLINE void plane_loop(const Job *job, int64_t plane) {
+INLINE void plane_loop(const Job *job, Plane plane) {
   const int64_t place = factors_of_plane(&job->map, plane), size = job->map.plane, channels = job->map.channels;
   const float center = job->map.center[place], gain = job->map.gain[place], slope = job->slope[place], drift = job->drift[place];
   float room[PIECE];
   double plain = 0, weighted = 0;
-  for (int64_t at = plane * size; at < (plane + 1) * size; at += PIECE) {
-    const int64_t count = least(PIECE, (plane + 1) * size - at);
+  for (int64_t at = plane.index * size, end = at + size; at < end; at += PIECE) {
+    const int64_t count = least(PIECE, end - at);
     const float *x = job->x + at, *inner = job->map.activation.kind ? room : job->grad + at;
-    float *result = job->result + at, sum;
+    float *result = job->result + at;
     if (inner == room) WITH_ACTIVATION(job->map.activation.kind, inner_loop, &job->map, place, room, x, job->grad + at, count)
     if (job->sums) {
-      SUM(sum, i, count, inner[i]);
+      float sum = 0, products = 0;
+      _Pragma("omp simd reduction(+:sum, products)") for (int64_t i = 0; i < count; i++) sum += inner[i], products += inner[i] * (x[i] - center);
       plain += sum;
-      SUM(sum, i, count, inner[i] * (x[i] - center));
-      weighted += sum;
+      weighted += products;
     }
     if (!job->writes) continue;
     SIMD for (int64_t i = 0; i < count; i++) result[i] = inner[i] * gain + ((x[i] - center) * slope + drift);
     apply_epilogue(job->epilogue, job->result, at, count);
   }
-  float *sums = job->partial + plane / channels * 2 * channels + plane % channels;
+  float *sums = job->partial + 2 * plane.index - plane.channel;
   if (job->sums) sums[0] = (float)plain, sums[channels] = (float)weighted;
 }
 
 VECTORIZED static void pass_over_planes(void *opaque, int64_t begin, int64_t end) {
   const Job job = *(Job *)opaque;
-  for (int64_t plane = begin; plane < end; plane++) plane_loop(&job, plane);
+  for (Plane plane = plane_at(&job.map, begin); plane.index < end; plane = next_plane(&job.map, plane)) plane_loop(&job, plane);
 }
 
 static void pass_over(Call *call, Job *job) {

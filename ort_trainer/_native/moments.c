@@ -78,12 +78,13 @@ const char *channel_statistics_kernel(Call *call, const ChannelStatisticsArgs *a
   const Tensor *x = args->x;
   const int64_t groups = args->norm_groups;
   if (groups < 0) return BAD_ATTRIBUTES;
-  const int64_t channels = channels_of(x, args->channels_first != 0);
+  int64_t channels = channels_of(x, args->channels_first != 0);
   if (!channels || (groups && channels % groups)) return BAD_SHAPES;
   const int64_t samples = groups ? x->dims[0] : 1, count = groups ? groups : channels, size = x->size / greatest(1, samples);
   const Tensor shape = groups ? (Tensor){.rank = 2, .dims = {samples, groups}} : (Tensor){.rank = 1, .dims = {channels}};
   float *mean = output_like(call, CHANNEL_STATISTICS_MEAN, &shape), *variance = output_like(call, CHANNEL_STATISTICS_VARIANCE, &shape);
-  const int64_t plane = plane_of(x, args->channels_first != 0);
+  int64_t plane = plane_of(x, args->channels_first != 0);
+  if (plane > 1 && groups) plane *= channels / groups, channels = groups; /* a group lies in one piece */
   Statistics job = {plane > 1 ? plan_planes(size, channels, plane) : plan_periods(call, samples, size, period_of(channels, 1)), .x = x->data};
   const int64_t parts = job.periods.parts, period = job.periods.period;
   job.moments = new_moments(call, samples * parts, period);

@@ -8,7 +8,7 @@ typedef struct {
   int channels_first; /* each plane is then an image of one channel */
   const float *inputs, *maxima, *grad;
   float *result;
-  int64_t block_width, blocks; /* of channels, for the gradient */
+  int64_t block_width, blocks, blocks_per_task; /* of channels, for the gradient */
 } Pooling;
 
 static int read_pooled(const Pooling *job, const Tensor *tensor, Images *images) {
@@ -47,6 +47,10 @@ INLINE Footprint footprint_at(const Pooling *job, const int64_t *position) {
     found.steps[axis] = gap * stride;
     found.divisor *= (float)(job->counts_pads ? steps_inside(start, gap, taps, before + size + window->pads_after[axis]).end : found.counts[axis]);
     stride *= size;
+  }
+  if (found.steps[2] == 1 && found.steps[1] == found.counts[2]) { /* whole lines of one channel are one run */
+    found.counts[2] *= found.counts[1];
+    found.counts[1] = 1;
   }
   return found;
 }
@@ -116,8 +120,9 @@ VECTORIZED static void pool_pixels(void *opaque, int64_t begin, int64_t end) {
   const int64_t channels = job->x.channels, *sizes = job->y.sizes, pixel = begin % job->y.plane;
   int64_t position[SPATIAL] = {pixel / sizes[2] / sizes[1], pixel / sizes[2] % sizes[1], pixel % sizes[2]};
   const float *x = job->inputs + begin / job->y.plane * job->x.plane * channels;
+  Footprint footprint = footprint_at(job, position);
   for (float *y = job->result + begin * channels; begin < end; begin++, y += channels) {
-    const Footprint footprint = footprint_at(job, position);
+    if (job->y.plane > 1) footprint = footprint_at(job, position);
     if (footprint.steps[2] == 1) {
       *y = pool_lines(job, x, &footprint);
     } else if (job->takes_maximum) {
@@ -174,14 +179,13 @@ INLINE int64_t clear_up_to(float *result, int64_t cleared, int64_t end, int64_t 
 }
 
 /* For a block of one sample's channels. It finds each window's winner again, which is cheaper than storing it. */
-VECTORIZED static void spread_block(void *opaque, int64_t index, float *share) {
-  const Pooling *job = opaque;
+INLINE void spread_block(const Pooling *job, int64_t index, const Footprint *first_window, float *share) {
   const int64_t channels = job->x.channels, sample = index / job->blocks, first = index % job->blocks * job->block_width;
   const int64_t width = least(job->block_width, channels - first), size = job->x.plane * channels, origin = sample * size + first;
   float *result = job->result + origin;
   int64_t position[SPATIAL] = {0}, cleared = 0;
   for (int64_t pixel = 0; pixel < job->y.plane; pixel++, advance(position, job->y.sizes)) {
-    const Footprint footprint = footprint_at(job, position);
+    const Footprint footprint = pixel ? footprint_at(job, position) : *first_window;
     if (!footprint.counts[0] || !footprint.counts[1] || !footprint.counts[2]) continue;
     const int64_t from = (sample * job->y.plane + pixel) * channels + first;
     int64_t last = footprint.first;
@@ -205,6 +209,13 @@ VECTORIZED static void spread_block(void *opaque, int64_t index, float *share) {
   clear_up_to(result, cleared, size, size, channels, width);
 }
 
+VECTORIZED static void spread_blocks(void *opaque, int64_t task, float *scratch) {
+  const Pooling *job = opaque;
+  const int64_t end = least((task + 1) * job->blocks_per_task, job->x.batch * job->blocks);
+  const Footprint first_window = footprint_at(job, (int64_t[SPATIAL]){0});
+  for (int64_t index = task * job->blocks_per_task; index < end; index++) spread_block(job, index, &first_window, scratch);
+}
+
 static const char *spread(Call *call, Pooling *job, const Tensor *grad, size_t rank) {
   if (!is_valid_window(&job->window)) return BAD_ATTRIBUTES;
   if (grad->rank != rank || !read_pooled(job, grad, &job->y) || job->x.batch != job->y.batch || job->x.channels != job->y.channels)
@@ -214,7 +225,8 @@ static const char *spread(Call *call, Pooling *job, const Tensor *grad, size_t r
   if (!size_of(&job->x)) return NULL;
   job->block_width = round_up(count_ranges(job->x.channels, count_ranges(call->threads, job->x.batch)), LANES);
   job->blocks = count_ranges(job->x.channels, job->block_width);
-  for_tasks(call, job->x.batch * job->blocks, job->block_width, spread_block, job);
+  job->blocks_per_task = rows_per_task(job->x.plane * job->block_width);
+  for_tasks(call, count_ranges(job->x.batch * job->blocks, job->blocks_per_task), job->block_width, spread_blocks, job);
   return NULL;
 }
 

@@ -71,7 +71,8 @@ def _attention(
 
 
 def _group_norm(x: Tensor, groups: int, scale: Any = None, bias: Any = None, epsilon: float = 1e-5, *_: Any) -> Tensor:
-    rows = x.unflatten(1, (groups, -1))
+    width = -1 if scale is None else scale.shape[0] // groups  # the kernel needs a fixed number of channels
+    rows = x.unflatten(1, (groups, width))
     y = torch.layer_norm(rows, rows.shape[2:], eps=epsilon).flatten(1, 2)
     along_channels = [-1] + [1] * (x.dim() - 2)
     y = y if scale is None else y * scale.view(along_channels)

@@ -154,7 +154,7 @@ def _pool(layouts: Layouts, op: Builder, node: ir.Node) -> Replacement:
     # Vectors can lie along a wide window as well as along the channels, and along neither if both are few.
     x = operands(node)[node.op_type == "MaxPoolGrad"]
     has_few_channels = op.dims(x)[1] in range(_FEW_CHANNELS)
-    is_wide = arguments["kernel"][-1] >= _WIDE_WINDOW and arguments["strides"][-1] >= _WIDE_WINDOW
+    is_wide = min(arguments["kernel"][-1], arguments["strides"][-1]) >= _WIDE_WINDOW
     arguments["channels_first"] = (has_few_channels or is_wide) and not layouts.is_at_hand(x)
     arguments.update(zip(_POOL_INPUTS[node.op_type], node.inputs, strict=True))
     return _add(layouts, op, node, node.op_type, **arguments)
