@@ -4,8 +4,8 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -108,6 +108,7 @@ class _Mismatch:
     description: str
     # Whether a nudged run explains it. No run explains a missing tensor or another shape.
     is_explained_by: Callable[[Results], bool] = lambda nudged: False
+    weight: str | None = None  # whose gradient it is about
 
 
 def _differences(
@@ -128,11 +129,13 @@ def _differences(
         return None  # with the check's draws, PyTorch has gone another way than the graph
     mismatches = list(_mismatches(_results_in(outcome, functional, graph), theirs, norms))
     if mismatches:
+        theirs.gradients = {}  # each mismatch holds the one that it needs
         trial.make_room(outcome)
     for nudge in (_NUDGE, -_NUDGE):
         if mismatches:
             draws = Draws(theirs.draws.stream if theirs.draws.mask_sizes else None)
-            nudged = _reference_for_device(functional, inputs, device, draws, nudge)
+            unneeded = functional.trainable - {mismatch.weight for mismatch in mismatches}
+            nudged = _reference_for_device(functional, inputs, device, draws, nudge, unneeded)
             mismatches = [mismatch for mismatch in mismatches if not mismatch.is_explained_by(nudged)]
             del nudged
     return [f"  - {mismatch.description}" for mismatch in mismatches]
@@ -146,7 +149,12 @@ def _results_in(outcome: Outcome, functional: FunctionalModel, graph: ForwardGra
 
 
 def _reference_for_device(
-    functional: FunctionalModel, inputs: Sequence[Tensor], device: Device, draws: Draws, nudge: float = 0.0
+    functional: FunctionalModel,
+    inputs: Sequence[Tensor],
+    device: Device,
+    draws: Draws,
+    nudge: float = 0.0,
+    unneeded: Collection[str] = (),
 ) -> Reference:
     state = functional.state.values()
     wide_run = WideRun(functional.python.halves)
@@ -158,14 +166,22 @@ def _reference_for_device(
         room = 0 if device.target.recompute else room_beside(trained)
         stack.enter_context(spilled_activations(state, room, wide_run.shadows))
         stack.callback(heap.trim)
-        return _reference(functional, inputs, draws, wide_run, nudge)
+        return _reference(functional, inputs, draws, wide_run, nudge, unneeded)
 
 
 def _reference(
-    functional: FunctionalModel, inputs: Sequence[Tensor], draws: Draws, wide_run: WideRun, nudge: float = 0.0
+    functional: FunctionalModel,
+    inputs: Sequence[Tensor],
+    draws: Draws,
+    wide_run: WideRun,
+    nudge: float = 0.0,
+    unneeded: Collection[str] = (),
 ) -> Reference:
+    """The gradients of the `unneeded` weights are freed as soon as they are there."""
     with plain_autograd(), functional.sandbox():
         state = functional.detached_state()
+        for name in unneeded:
+            state[name].register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
         inputs = functional.private_inputs(inputs)
         if nudge:
             weights = [
@@ -209,7 +225,9 @@ def _mismatches(ours: Results, theirs: Results, norms: dict[str, float]) -> Iter
         elif name in ours.gradients or theirs.gradients[name].numel():
             pick = functools.partial(_gradient, name)
             allowed = _GRADIENT_TOLERANCE * norms[name] + floor
-            yield from _compare(f"the gradient of {name!r}", pick, ours, theirs.gradients[name], norms[name], allowed)
+            label = f"the gradient of {name!r}"
+            for mismatch in _compare(label, pick, ours, theirs.gradients[name], norms[name], allowed):
+                yield replace(mismatch, weight=name)
 
 
 def _value(name: str, results: Results) -> Tensor | None:
