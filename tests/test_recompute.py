@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from ort_trainer import ORTModule, ORTTrainer, optim
+from ort_trainer import ORTModule, ORTTrainer, UnsupportedModelError, optim
 from ort_trainer._compile.step import compile_step
 from ort_trainer._graph.target import Recompute
 from ort_trainer._runtime.device import CpuDevice
@@ -193,3 +193,9 @@ def test_an_edit_to_a_saved_activation_is_an_error_wherever_it_waits(room):
         loss = weight.tanh().add_(1).sum()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_torch_func_is_refused_by_name_and_not_for_the_hooks_that_spill():
+    model = Lambda(lambda m, x: torch.func.grad(lambda y: m.layer(y).tanh().sum())(x).sum(), layer=nn.Linear(3, 1))
+    with pytest.raises(UnsupportedModelError, match=r"torch\.func\.grad"):
+        ORTTrainer(model, None, optim.SGDConfig()).train_step(torch.randn(2, 3))

@@ -175,6 +175,8 @@ class _ObservedCalls:
         except Exception as error:
             if _raised_by(error) in self.observer.calls.readers:  # as in `if loss.isnan(): raise`
                 raise
+            if "saved tensor hooks" in str(error):  # ours, which torch.func does not put up with
+                refuse(["the forward calls torch.func.grad or its kin, which is not built. Use torch.autograd.grad."])
             module, blamed = self.observer.failure or ("the forward", set())
             details = "".join(f"\n  {line}" for line in self._describe_inputs(blamed))
             raise InputError(f"PyTorch cannot run this batch. In {module}: {error}{details}") from error
