@@ -106,6 +106,7 @@ row("Clip(a, b, c)", clip, tied(6, 6), torch.tensor(-1.0), torch.tensor(2.0))
 row("Clip(a, b)", clip, tied(6, 6), torch.tensor(0.0))
 row("PRelu(a, b)", lambda x, slope: F.prelu(x, slope.flatten()), tied(4, 3, 5), normal(3, 1))
 row(f"{DOMAIN}.Hardtanh<low=-1.0,high=2.0>(a)", lambda x: F.hardtanh(x, -1, 2), tied(6, 6))
+row(f"{DOMAIN}.Huber<delta=2.0>(a)", lambda x: F.huber_loss(x, x * 0, reduction="none", delta=2.0), tied(6, 6))
 row("Trilu<upper=0>(a, b)", lambda x, k: x.tril(int(k)), normal(2, 4, 5), torch.tensor(1))
 row(
     f"{DOMAIN}.DropoutWithBits<threshold=30000,scale=2.0>(a, b)",

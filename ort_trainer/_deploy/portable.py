@@ -38,6 +38,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
         "StopGradient": lambda op, node: _noted(op.Identity(node.inputs[0]), "none"),
         "CustomGradient": lambda op, node: [_noted(op.Identity(x), "custom") for x in node.inputs[: len(node.outputs)]],
         "Hardtanh": lambda op, node: _noted(elementwise.hardtanh(op, node), "none_at_bounds"),
+        "Huber": elementwise.huber,
         "PaddedEmbedding": lambda op, node: _noted(
             op.Gather(*node.inputs), f"padding_idx={attribute(node, 'padding_idx')}"
         ),

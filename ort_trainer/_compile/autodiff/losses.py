@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ort_trainer._compile.autodiff.rules import Gradients, gradient_rule
-from ort_trainer._graph import DOMAIN, UnsupportedNodeError, operands
+from ort_trainer._graph import DOMAIN, UnsupportedNodeError, attribute, operands
 from ort_trainer._graph.builder import Builder
 
 
@@ -13,6 +13,12 @@ def _cross_entropy(op: Builder, node: ir.Node, grad: ir.Value, *scores_grad: ir.
     if weights is not None or scores_grad or op.rank(logits) != 2:
         raise UnsupportedNodeError("the gradient of SoftmaxCrossEntropyLoss is built only for a matrix, unweighted")
     return [op.high_level("CrossEntropyGrad", logits, labels, grad, like=logits, **node.attributes)]
+
+
+@gradient_rule("Huber")
+def _huber(op: Builder, node: ir.Node, grad: ir.Value) -> Gradients:
+    error, delta = operands(node)[0], attribute(node, "delta")
+    return [op.Mul(grad, op.high_level("Hardtanh", error, like=error, low=-delta, high=delta))]
 
 
 @gradient_rule("ProjectedLoss")

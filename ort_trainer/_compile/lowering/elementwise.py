@@ -14,6 +14,12 @@ def hardtanh(op: Builder, node: ir.Node) -> ir.Value:
     return op.Clip(node.inputs[0], attribute(node, "low"), attribute(node, "high"))
 
 
+def huber(op: Builder, node: ir.Node) -> ir.Value:
+    error, delta = node.inputs[0], attribute(node, "delta")
+    slope = op.Clip(error, -delta, delta)
+    return op.Mul(slope, op.Sub(error, op.Mul(slope, 0.5)))
+
+
 def _selected_mask(op: Builder, node: ir.Node) -> ir.Value:
     grad, keep = node.inputs
     return op.Where(keep, grad, 0.0)
@@ -78,6 +84,7 @@ RULES: dict[str, Rewrite] = {
     "RecurrentGrad": lambda op, node: node.inputs[-len(node.outputs) :],
     "PaddedEmbedding": lambda op, node: op.Gather(*node.inputs),
     "Hardtanh": hardtanh,
+    "Huber": huber,
     "DropoutWithBits": _dropout,
     "GeluGrad": _gelu_grad,
     "Sigmoid": _sigmoid,

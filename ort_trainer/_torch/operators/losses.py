@@ -128,6 +128,8 @@ def _mean_squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Te
 
 def _huber(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0) -> Tensor:
     error = x - target
+    if error.dtype == torch.float32 and isinstance(delta, int | float):
+        return reduced(markers.huber(error, delta), reduction)
     is_far = error.abs() >= delta
     near = error.masked_fill(is_far, 0)  # squaring an infinite error would make its gradient NaN
     return reduced(torch.where(is_far, delta * (error.abs() - delta / 2), near * near / 2), reduction)

@@ -71,6 +71,8 @@ cross_entropy = _define(
     lambda logits, labels, reduction, _: logits.new_zeros(() if reduction else labels.shape),
 )
 
+huber = _define("huber(Tensor error, float delta) -> Tensor", _copy)
+
 # One layer in one direction, with ONNX's order of gates. Gives the output sequence, then the final state.
 recurrent = _define(
     "recurrent(Tensor x, Tensor from_input, Tensor from_hidden, Tensor bias, Tensor[] state, str kind, bool reverse)"

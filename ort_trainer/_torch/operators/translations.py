@@ -117,6 +117,10 @@ def _hardtanh(x: Any, low: float = -1.0, high: float = 1.0) -> Any:
     return emit(DOMAIN, "Hardtanh", [x], {"low": float(low), "high": float(high)})[0]
 
 
+def _huber(error: Any, delta: float) -> Any:
+    return emit(DOMAIN, "Huber", [error], {"delta": float(delta)})[0]
+
+
 def _cross_entropy(logits: Any, labels: Any, reduction: int, ignore_index: int) -> Any:
     attributes = {"reduction": ("none", "mean", "sum")[reduction], "ignore_index": ignore_index}
     return emit("", "SoftmaxCrossEntropyLoss", [logits, labels], attributes)[0]
@@ -188,6 +192,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     markers.choose: lambda *args: emit(DOMAIN, branches.CHOOSE, args[:3], {"is_drawn": int(args[3])})[0],
     markers.batch_norm: lambda *args: emit(DOMAIN, "BatchNormTraining", args[:3], {"epsilon": args[3]}, outputs=3),
     markers.frozen_batch_norm: lambda *args: emit("", "BatchNormalization", args[:5], {"epsilon": args[5]})[0],
+    markers.huber: _huber,
     markers.cross_entropy: _cross_entropy,
     markers.recurrent: _recurrent,
     markers.scatter: _scatter,

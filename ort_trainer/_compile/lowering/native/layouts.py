@@ -19,7 +19,7 @@ _ELEMENTWISE = {
     *("Identity", "StopGradient", "Cast", "Choose", "Where", "Mask", "And", "Or", "Not", "Max", "Min", "Sum", "Pow"),
     *("Neg", "Abs", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Sin", "Cos", "Clip", "Hardtanh", "Tanh"),
     *("Relu", "ReluGrad", "Gelu", "GeluGrad", "GatedUnit", "GatedUnitGrad", "Sigmoid", "HardSigmoid", "HardSwish"),
-    *("LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Mish", "Softplus", "Softsign"),
+    *("LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Mish", "Softplus", "Softsign", "Huber"),
 }
 _ALONG_AN_AXIS = {"Concat": 0, "Split": 0, "Softmax": -1, "LogSoftmax": -1, "SoftmaxGrad": -1}  # with its default
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
