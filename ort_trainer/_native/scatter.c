@@ -14,10 +14,14 @@ INLINE float combined(int64_t combination, float old, float update) {
   switch (combination) {
   case COMBINATION_ADD: return old + update;
   case COMBINATION_MUL: return old * update;
-  case COMBINATION_MAX: return old < update || update != update ? update : old;
-  case COMBINATION_MIN: return old > update || update != update ? update : old;
+  case COMBINATION_MAX: return (old < update) | (update != update) ? update : old;
+  case COMBINATION_MIN: return (old > update) | (update != update) ? update : old;
   default: return update;
   }
+}
+
+INLINE int are_alike(const int64_t *places, int64_t count) {
+  return count >= LANES / 2 && !memcmp(places, places + 1, (size_t)(count - 1) * sizeof *places);
 }
 
 INLINE int scatter_rows(const Scatter *job, int64_t combination, int64_t begin, int64_t end) {
@@ -30,6 +34,11 @@ INLINE int scatter_rows(const Scatter *job, int64_t combination, int64_t begin, 
       if (axis != job->axis) result += rest % indices->dims[axis] * job->strides[axis];
     const int64_t *places = (const int64_t *)indices->data + row * width;
     const float *updates = job->updates + row * width;
+    if (step && places[0] >= 0 && places[0] < length && are_alike(places, width)) { /* a whole row goes to one place */
+      float *target = result + places[0] * stride;
+      SIMD for (int64_t i = 0; i < width; i++) target[i] = combined(combination, target[i], updates[i]);
+      continue;
+    }
     for (int64_t i = 0; i < width; i++) {
       const int64_t place = places[i] < 0 ? places[i] + length : places[i];
       if (place < 0 || place >= length) return 0;
@@ -40,7 +49,7 @@ INLINE int scatter_rows(const Scatter *job, int64_t combination, int64_t begin, 
   return 1;
 }
 
-static void scatter_slices(void *opaque, int64_t begin, int64_t end) {
+VECTORIZED static void scatter_slices(void *opaque, int64_t begin, int64_t end) {
   Scatter *job = opaque;
   const Tensor *indices = job->indices;
   const int64_t size = job->data->size / job->slices;
@@ -49,8 +58,14 @@ static void scatter_slices(void *opaque, int64_t begin, int64_t end) {
   const int64_t updated = job->axis ? indices->dims[0] : 1, rows = indices->size / indices->dims[indices->rank - 1] / updated;
   begin = least(begin, updated) * rows;
   end = least(end, updated) * rows;
-  const int is_done = job->combination == COMBINATION_ADD ? scatter_rows(job, COMBINATION_ADD, begin, end)
-                                                          : scatter_rows(job, job->combination, begin, end);
+  int is_done;
+  switch (job->combination) { /* so that each has its own loops */
+  case COMBINATION_ADD: is_done = scatter_rows(job, COMBINATION_ADD, begin, end); break;
+  case COMBINATION_MUL: is_done = scatter_rows(job, COMBINATION_MUL, begin, end); break;
+  case COMBINATION_MAX: is_done = scatter_rows(job, COMBINATION_MAX, begin, end); break;
+  case COMBINATION_MIN: is_done = scatter_rows(job, COMBINATION_MIN, begin, end); break;
+  default: is_done = scatter_rows(job, COMBINATION_NONE, begin, end);
+  }
   if (!is_done) job->has_bad_index = 1;
 }
 

@@ -140,3 +140,25 @@ def test_adaptive_pools_of_any_size():
 
     batches = [(torch.randn(2, 3, *size),) for size in ((5, 1000), (521, 7), (260, 599))]
     assert_follows_pytorch(Lambda(forward, scale=torch.randn(3, 1, 1)), batches)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
+def test_scatters_of_whole_rows(reduction):
+    places = np.repeat(np.array([[2], [0], [2], [-1], [1]]), 19, axis=1)
+    places[4, -1] = 0
+
+    def emit(op, data, indices, updates):
+        return [op.ScatterElements(data, indices, updates, reduction=reduction)]
+
+    assert assert_agrees(*build(emit, [normal(3, 21), places, normal(5, 19)])) == ["Scatter"]
+
+
+def test_the_first_of_tied_rows_wins_a_bag():
+    def forward(model, ids, offsets):
+        table = model.table + (model.table.round() - model.table).detach()
+        bags = [nn.functional.embedding_bag(ids, table, offsets, mode="max", padding_idx=pad) for pad in (None, 1)]
+        return sum((y + 0.5).sin().sum() for y in bags)
+
+    offsets = [0, 0, 3, 3, 20, 29], [0, 1, 7], [0, 0]
+    batches = [(torch.randint(6, (count,)), torch.tensor(at)) for count, at in zip((30, 7, 0), offsets, strict=True)]
+    assert_follows_pytorch(Lambda(forward, table=torch.randn(6, 9)), batches)

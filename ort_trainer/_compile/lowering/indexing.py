@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ort_trainer._graph import attribute, operands
+from ort_trainer._graph import attribute, operands, produced_by
 from ort_trainer._graph.builder import Builder
 from ort_trainer._graph.passes import Rewrite
 
@@ -14,6 +14,9 @@ _MANY_ROWS = 8192
 
 def checked(op: Builder, indices: ir.Value, size: ir.Value) -> ir.Value:
     """Makes each negative index too large. The runtime would wrap the first kind, but fails on the second."""
+    if expansion := produced_by(indices, "Expand"):  # as for a scatter of whole rows
+        column, shape = operands(expansion)
+        return op.Expand(checked(op, column, size), shape)
     return op.Where(op.Less(indices, 0), op.cast(size, indices.dtype), indices)
 
 

@@ -131,11 +131,26 @@ def _embedding_bag(
             sizes = bags.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags))
             sums = sums / sizes.clamp(min=1).unsqueeze(1)
         return sums[:count], bags, bags, bags
-    # No result can tie with NaN, so a maximum's gradient goes to the rows alone.
-    empty = table.new_full((count + 1, table.shape[1]), math.nan)
-    reduced = _index_reduce(empty, 0, bags, rows, "amax", include_self=False)
-    is_filled = torch.zeros(count + 1).scatter(0, bags, 1).unsqueeze(1) > 0
-    return torch.where(is_filled, reduced, 0.0)[:count], bags, bags, bags
+    return _bag_maxima(table, ids, markers.stop(rows), bags, count), bags, bags, bags
+
+
+def _bag_maxima(table: Tensor, ids: Tensor, rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """Finds the winners without gradients, and looks them up. Of tied rows the first wins, as in PyTorch."""
+    total, width = rows.shape
+    positions = torch.arange(total)
+    starts = markers.scatter(positions.new_full((count + 1,), total), 0, bags, positions, "min")
+    places = (positions - starts.index_select(0, bags)).float().unsqueeze(1)  # within the bag
+    # PyTorch keeps a NaN that comes first, and passes over any other.
+    rows = torch.where(rows == rows, rows, torch.where(places == 0, math.inf, -math.inf).to(rows.dtype))
+    targets = bags.unsqueeze(1).expand(total, width)
+    maxima = markers.scatter(rows.new_full((count + 1, width), -math.inf), 0, targets, rows, "max")
+    candidates = torch.where(rows == maxima.index_select(0, bags), places, math.inf)
+    firsts = markers.scatter(places.new_full((count + 1, width), math.inf), 0, targets, candidates, "min")
+    is_filled = (starts < total).unsqueeze(1)
+    winners = starts.unsqueeze(1) + torch.where(is_filled, firsts, 0.0).long()
+    padded_ids = torch.nn.functional.pad(ids.long(), (0, 1))  # for the empty bags
+    winning_ids = padded_ids.index_select(0, winners.flatten()).view(winners.shape)
+    return torch.where(is_filled, table.gather(0, winning_ids), 0.0)[:count]
 
 
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
