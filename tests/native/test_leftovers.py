@@ -162,3 +162,14 @@ def test_the_first_of_tied_rows_wins_a_bag():
     offsets = [0, 0, 3, 3, 20, 29], [0, 1, 7], [0, 0]
     batches = [(torch.randint(6, (count,)), torch.tensor(at)) for count, at in zip((30, 7, 0), offsets, strict=True)]
     assert_follows_pytorch(Lambda(forward, table=torch.randn(6, 9)), batches)
+
+
+def test_fractional_pools_with_ties():
+    def forward(model, x, samples):
+        x = x.round() + (model.shift - model.shift.detach())
+        flat = nn.functional.fractional_max_pool2d(x[:, :, 0], (3, 2), (4, 5), None, True, samples[..., :2])
+        deep = nn.functional.fractional_max_pool3d(x, 2, (2, 3, 4), None, True, samples)
+        return sum((y + places).sin().mean() for y, places in (flat, deep))
+
+    batches = [(torch.randn(count, 2, 4, 8, 9), torch.rand(count, 2, 3)) for count in (2, 3)]
+    assert_follows_pytorch(Lambda(forward, shift=torch.zeros(2, 4, 8, 9)), batches)

@@ -75,20 +75,20 @@ def _fractional_max(x: Tensor, kernel: Sequence[int], output_size: Sequence[int]
     """`samples` has a number for each axis of each plane, which decides where its windows start."""
     rank = len(kernel)
     planes, plane = x.shape[:-rank], x.shape[-rank:]
-    shifts = samples.reshape(*planes, *[1] * (2 * rank), rank).unbind(-1)
-    places: Any = 0  # with an axis of windows for each axis, and then one of the places in a window for each
+    shifts = samples.reshape(*planes, *[1] * rank, rank).unbind(-1)
+    places: Any = 0  # of the chosen windows among all that fit
     for axis, (size, width, count) in enumerate(zip(plane, kernel, output_size, strict=True)):
         shift = shifts[1 - axis if rank == 2 else axis]
         step = torch.scalar_tensor(size - width, dtype=shift.dtype) / torch.sym_max(count - 1, 1)
-        window = torch.arange(count).view([-1] + [1] * (2 * rank - axis - 1))
+        window = torch.arange(count).view([-1] + [1] * (rank - axis - 1))
         starts = torch.where(
             window == count - 1, size - width, ((window + shift) * step).long() - (shift * step).long()
         )
-        places = places * size + starts + torch.arange(width).view([-1] + [1] * (rank - axis - 1))
-    places, flat = places.flatten(-rank), x.flatten(-rank)
-    windows = flat.gather(-1, places.flatten(-rank - 1)).view(places.shape)
-    values, winners = windows.max(-1, keepdim=True)
-    return values.squeeze(-1), places.gather(-1, winners).squeeze(-1)
+        places = places * (size - width + 1) + starts
+    # Pooling every window and picking some is quicker than gathering the members of those.
+    pool = torch.nn.functional.max_pool2d if rank == 2 else torch.nn.functional.max_pool3d
+    dense = pool(x, list(kernel), 1), pool(x, list(kernel), 1, return_indices=True)[1]
+    return tuple(part.flatten(-rank).gather(-1, places.flatten(-rank)).view(places.shape) for part in dense)
 
 
 def _average_with_divisor(
