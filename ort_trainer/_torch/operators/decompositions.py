@@ -14,6 +14,7 @@ from ort_trainer._torch.operators import (
     complex_numbers,
     elementary,
     embeddings,
+    folds,
     fourier,
     grids,
     grouped,
@@ -127,6 +128,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **grids.DECOMPOSITIONS,
     **grouped.DECOMPOSITIONS,
     **embeddings.DECOMPOSITIONS,
+    **folds.DECOMPOSITIONS,
     **fourier.DECOMPOSITIONS,
     **indexing.DECOMPOSITIONS,
     **losses.DECOMPOSITIONS,
@@ -182,6 +184,4 @@ PREFER_DECOMPOSITION = (
     *(overload for op in (aten.divide, aten.multiply, aten.subtract) for overload in (op.Tensor, op.Scalar)),
     *(op.Tensor for op in (aten.greater, aten.greater_equal, aten.less, aten.less_equal)),
     *(op.default for op in (aten.concat, aten.concatenate, aten.special_erf)),
-    aten.im2col.default,
-    aten.col2im.default,
 )
