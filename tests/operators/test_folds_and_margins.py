@@ -25,3 +25,14 @@ def test_patches_of_images_of_any_size():
 
     batches = [(torch.randn(shape),) for shape in ((2, 3, 8, 9), (3, 3, 7, 14))]
     in_trainer(Lambda(forward, scale=torch.randn(3, 1, 1)), batches)
+
+
+@each_way
+def test_margins_for_any_number_of_labels(train):
+    def forward(model, x, labels):
+        x = x * model.scale
+        each = F.multilabel_margin_loss(x, labels, reduction="none")
+        return each.sin().sum() + F.multilabel_margin_loss(x, labels) + F.multilabel_margin_loss(x[0], labels[0])
+
+    lists = [[2, 2, -1, 1], [-1, 0, 0, 0], [3, 1, 0, 2]], [[-1] * 4] * 2, [[-1] * 4, [1, -1, -1, -1]]
+    train(Lambda(forward, scale=torch.randn(4)), [(torch.randn(len(rows), 4), torch.tensor(rows)) for rows in lists])

@@ -115,11 +115,15 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Ten
     # PyTorch's own decomposition also counts the labels after the first -1.
     if x.dim() == 0:
         return x * 0
+    if x.dim() == 1:
+        return _multilabel_margin(x[None], target.view(1, -1), _SUM)
     listed = (target < 0).cumsum(-1) == 0
-    classes = target * listed
-    is_other = torch.zeros_like(x).scatter_add(-1, classes, listed.to(x.dtype)) == 0
-    margins = (1 - x.gather(-1, classes).unsqueeze(-1) + x.unsqueeze(-2)).relu()
-    return reduced((margins * listed.unsqueeze(-1) * is_other.unsqueeze(-2)).sum(-2).mean(-1), reduction)
+    rows, places = listed.nonzero().unbind(1)  # so the work grows with the labels, not with the square of the classes
+    classes = target[rows, places].unsqueeze(1)
+    is_other = torch.zeros_like(x).scatter_add(-1, target * listed, listed.to(x.dtype)) == 0
+    scores = x.index_select(0, rows)
+    margins = torch.where(is_other.index_select(0, rows), 1 - scores.gather(1, classes) + scores, 0.0).relu()
+    return reduced(x.new_zeros(x.shape[0]).scatter_add(0, rows, margins.mean(-1)), reduction)
 
 
 def _mean_squared_error(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
