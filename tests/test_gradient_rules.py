@@ -17,8 +17,8 @@ def test_rule_matches_autograd(case, dynamic, native):
 
 
 def test_every_rule_has_a_row():
-    # Normalize has no standard form. tests/native/test_channel_maps.py compares it with the nodes that it replaces.
-    assert {case.rule for case in ROWS} == set(RULES) - {"Normalize"}
+    # These have no standard form. tests/native compares them with the nodes that they replace.
+    assert {case.rule for case in ROWS} == set(RULES) - {"Normalize", "PixelSample", "Distances"}
 
 
 def test_exact_masks_stop_an_infinite_gradient():

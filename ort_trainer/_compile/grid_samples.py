@@ -1,4 +1,4 @@
-"""GridSample as weighted gathers of whole pixels, whose gradient rules then give those of the image and the grid."""
+"""GridSample as a kernel's composite, or as weighted gathers of whole pixels, whose rules then give the gradients."""
 
 import functools
 import itertools
@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_trainer._graph import Dim, attribute, operands
+from ort_trainer._graph import Dim, attribute, operands, passes
 from ort_trainer._graph.builder import INT64, Builder
+from ort_trainer._native.table import Interpolation, Padding
 
 _CUBIC = -0.75  # the coefficient of cubic convolution
 _REACH = 4.0  # no pixel this far from a point has any weight
@@ -18,6 +19,23 @@ class _Tap(NamedTuple):
 
     offset: ir.Value  # among the pixels of all images
     weight: ir.Value
+
+
+def replace_grid_samples(model: ir.Model, *, native: bool) -> None:
+    """A graph that calls `autograd.grad` gets gathers, since the kernels' gradients have no rules."""
+    op_types = {node.op_type for node in model.graph}
+    if "GridSample" in op_types:
+        passes.rewrite(model, {"GridSample": _for_kernel if native and "Gradients" not in op_types else as_gathers})
+
+
+def _for_kernel(op: Builder, node: ir.Node) -> ir.Value:
+    image, grid = operands(node)
+    if not image.dtype == grid.dtype == ir.DataType.FLOAT:
+        return as_gathers(op, node)
+    mode = Interpolation[attribute(node, "mode").upper()]
+    padding = Padding[attribute(node, "padding_mode").upper()]
+    settings = {"mode": int(mode), "padding": int(padding), "aligns_corners": attribute(node, "align_corners")}
+    return op.high_level("PixelSample", image, grid, like=node.outputs[0], **settings)
 
 
 def as_gathers(op: Builder, node: ir.Node) -> ir.Value:

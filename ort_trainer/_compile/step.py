@@ -10,11 +10,12 @@ from ort_trainer._compile.autodiff import differentiated_values
 from ort_trainer._compile.autodiff.registration import with_user_rules
 from ort_trainer._compile.cut import cut_off_backward
 from ort_trainer._compile.folding import fold_sizes
-from ort_trainer._compile.fusions import fuse
+from ort_trainer._compile.fusions import distances, fuse
 from ort_trainer._compile.fusions.channel_maps import fuse_channel_maps
 from ort_trainer._compile.fusions.output_layers import fuse_output_layers
 from ort_trainer._compile.fusions.padding import fold_padding
 from ort_trainer._compile.gradients import add_gradients, add_pullback, gradient_ports, seeded_outputs
+from ort_trainer._compile.grid_samples import replace_grid_samples
 from ort_trainer._compile.inner_gradients import add_inner_gradients
 from ort_trainer._compile.lowering import lower
 from ort_trainer._compile.lowering.attention import expand_attention
@@ -75,6 +76,11 @@ def compile_step(
     return step
 
 
+def _replace_grid_samples(step: StepGraph, request: _Request) -> None:
+    """Writes each `grid_sample` as gathers, unless it gets a kernel."""
+    replace_grid_samples(step.model, native=request.target.native)
+
+
 def _mark_products(step: StepGraph, request: _Request) -> None:
     """Chooses the products that mixed precision may round. Their gradients inherit the mark."""
     target = request.target
@@ -103,10 +109,12 @@ def _add_inner_gradients(step: StepGraph, request: _Request) -> None:
 
 
 def _fuse_for_kernels(step: StepGraph, request: _Request) -> None:
-    """Folds padding into its readers, and joins normalizations with their activations, if the target has kernels."""
+    """If the target has kernels, folds padding into its readers, and finds distances and activated normalizations."""
     if request.target.native:
         fold_padding(step.model)
         fuse_channel_maps(step.model)
+        if distances.OPERATORS.isdisjoint(with_user_rules()):
+            distances.fuse_distances(step.model)
 
 
 def _fuse(step: StepGraph, request: _Request) -> None:
@@ -223,6 +231,7 @@ def _drop_unused_inputs(step: StepGraph, request: _Request) -> None:
 
 
 PASSES: dict[str, Callable[[StepGraph, _Request], None]] = {
+    "replace_grid_samples": _replace_grid_samples,
     "mark_products": _mark_products,
     "guard_indices": _guard_indices,
     "feed_noise": _feed_noise,

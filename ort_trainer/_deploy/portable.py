@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ort_trainer._compile import inner_gradients
+from ort_trainer._compile import grid_samples, inner_gradients
 from ort_trainer._compile.lowering import ctc, elementwise, grouped, matrices, normalization
 from ort_trainer._graph import DOMAIN, add_input, attribute, half_ports, operands, passes, ports, scalar_of, traits
 from ort_trainer._graph.branches import FLAT_FORMS
@@ -17,6 +17,7 @@ def make_portable(model: ir.Model, *, switched: bool) -> None:
     With `switched`, a new last input turns dropout on. Without, a dropout in the graph always drops.
     """
     passes.keep_outputs(model, list(ports.by_position(model.graph, Role.OUTPUT).values()))
+    grid_samples.replace_grid_samples(model, native=False)
     inner_gradients.add_inner_gradients(model)
     switch = add_input(model.graph, TRAINING_MODE, ir.DataType.BOOL, []) if switched else None
 

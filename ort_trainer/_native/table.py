@@ -128,6 +128,22 @@ class Combination(enum.IntEnum):
     MIN = 4
 
 
+class Interpolation(enum.IntEnum):
+    """Along each axis, a point has 2 to the power of this many neighbours."""
+
+    NEAREST = 0
+    LINEAR = 1
+    CUBIC = 2
+
+
+class Padding(enum.IntEnum):
+    """What a point of a grid finds outside the image."""
+
+    ZEROS = 0
+    BORDER = 1
+    REFLECTION = 2
+
+
 class Operation(enum.IntEnum):
     """The instructions of a formula. An operand is the position of an earlier one, except for the first two."""
 
@@ -222,6 +238,7 @@ _UNIT = Group(
 )
 _CELL = Group("CellArgs", weight=_TENSOR, first_cell=_OPTIONAL, cell=_INT, reverse=_FLAG)
 _TAPS = Group("TapsArgs", sources=_INDICES, weights=_OPTIONAL, axis=_INT)
+_SAMPLING = Group("SamplingArgs", image=_TENSOR, grid=_TENSOR, mode=_INT, padding=_INT, aligns_corners=_FLAG)
 
 _SCALING = ("raw_scale", "coupled_decay")  # an update first takes grad * raw_scale + weight * coupled_decay
 _MOMENTS = ("beta1", "share1", "beta2", "share2", "eps")
@@ -387,6 +404,12 @@ _ROWS = [
     Kernel("Resample", x=_TENSOR, taps=_TAPS),
     Kernel("ResampleGrad", ("grad_x",), grad=_TENSOR, length=_INDICES, taps=_TAPS),
     Kernel("Scatter", data=_TENSOR, indices=_INDICES, updates=_TENSOR, axis=_INT, combination=_INT),
+    Kernel("Repeat", x=_TENSOR, shape=_INDICES),
+    Kernel("PixelSample", sampling=_SAMPLING),
+    Kernel("PixelSampleImageGrad", ("grad_image",), grad=_TENSOR, sampling=_SAMPLING),
+    Kernel("PixelSampleGridGrad", ("grad_grid",), grad=_TENSOR, sampling=_SAMPLING),
+    Kernel("Distances", left=_TENSOR, right=_TENSOR),
+    Kernel("DistancesGrad", ("grad_x",), **_tensors("grad", "left", "right", "y"), is_for_left=_FLAG),
     MultiTensorKernel("SquaredNorm", ("total",), operands=("x",)),
     MultiTensorKernel("Accumulate", operands=("sum", "grad"), written=("sum",)),
     MultiTensorKernel("PlainSgdUpdate", operands=("grad", "weight"), written=("weight",), scalars=(*_SCALING, "rate")),
@@ -418,7 +441,18 @@ def c_header() -> str:
     """Returns the text of table.h."""
     lines = ["/* Generated from table.py. */", f"enum {{ SPATIAL = {SPATIAL_AXES} }};"]
     lines.append(f"enum {{ {FORMULA_TENSORS = }, {FORMULA_MASKS = }, {FORMULA_LENGTH = } }};")
-    enums = (Layout, Reduction, Cell, GateCurve, FactorPlace, Activation, Combination, Operation)
+    enums = (
+        Layout,
+        Reduction,
+        Cell,
+        GateCurve,
+        FactorPlace,
+        Activation,
+        Combination,
+        Interpolation,
+        Padding,
+        Operation,
+    )
     lines += [_c_enum(choices.__name__, tuple(choices.__members__)) for choices in enums]
     lines += dict.fromkeys(struct for kernel in _ROWS for struct in _c_structs(kernel))
     for kernel in _ROWS:

@@ -34,6 +34,7 @@ PROJECTION = {"x": ROWS, "weight": zeros(3, 4), "live_rows": zeros(2) + 1, "igno
 ATTENTION = {"q": HEADS, "k": HEADS, "v": HEADS, "q_layout": 0, "k_layout": 0, "v_layout": 0, "scale": 1}
 BACKWARD = dict.fromkeys(("memory", "previous", "grad_states", "grad_last_hidden"), ONE)
 READ, ADD = (Operation.INPUT, 0, 0, 0), (Operation.ADD, 0, 1, 0)
+SAMPLING = {"image": HEADS, "grid": zeros(1, 2, 2, 2), "mode": 1, "padding": 0}
 SCATTER = {"data": ROWS, "updates": ROWS, "axis": 1, "combination": 0}
 
 
@@ -65,6 +66,13 @@ def case(name, message, shared=(), /, **arguments):
         case("ResampleGrad", "shapes", grad=ROWS, length=whole(4), sources=whole(0, 3), axis=1),
         case("Scatter", "out of range", SCATTER, indices=whole((0, 1, 2), (0, 1, -4))),
         case("Scatter", "shapes", SCATTER, indices=whole((0, 1), (0, 1))),
+        case("Repeat", "shapes", x=zeros(1, 3), shape=whole(2, 3)),
+        case("PixelSample", "shapes", SAMPLING, grid=zeros(1, 2, 2, 3)),
+        case("PixelSample", "attributes", SAMPLING, mode=3),
+        case("PixelSampleImageGrad", "shapes", SAMPLING, grad=ONE),
+        case("PixelSampleGridGrad", "shapes", SAMPLING, grad=ONE),
+        case("Distances", "shapes", left=zeros(1, 2, 3), right=zeros(1, 2, 4)),
+        case("DistancesGrad", "shapes", grad=ONE, left=zeros(1, 2, 3), right=zeros(1, 2, 3), y=ONE),
         case("GeluGrad", "type", grad=ONE, x=whole(1)),
         case("Gelu", "axes", x=zeros(*[1] * 17)),
         case("GroupedGemm", "shapes", x=ROWS, weights=zeros(2, 3, 4), ends=whole(2)),

@@ -153,6 +153,15 @@ def test_scatters_of_whole_rows(reduction):
     assert assert_agrees(*build(emit, [normal(3, 21), places, normal(5, 19)])) == ["Scatter"]
 
 
+def test_expanding_the_last_axes():
+    x = normal(5, 37, 1, 1)
+    shapes = [(5, 37, 7, 7), (1, 1, 1, 3), (5, 37, 1, 1001), (5, 37, 0, 2), (2, 5, 37, 1, 2)]
+    results, kernels = run(*build(lambda op, x: [op.Expand(x, shape) for shape in shapes], [x]), native=True)
+    assert kernels == ["Repeat"] * 4
+    for shape, result in zip(shapes, results, strict=True):
+        np.testing.assert_array_equal(result, x * np.ones(shape, np.float32), strict=True)
+
+
 def test_the_first_of_tied_rows_wins_a_bag():
     def forward(model, ids, offsets):
         table = model.table + (model.table.round() - model.table).detach()

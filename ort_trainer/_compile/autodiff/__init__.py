@@ -5,6 +5,7 @@ from ort_trainer._compile.autodiff import (  # noqa: F401 (each module registers
     arithmetic,
     branches,
     convolution,
+    geometry,
     grouped,
     indexing,
     layers,

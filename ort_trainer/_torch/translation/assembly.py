@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ort_trainer._compile import grid_samples
 from ort_trainer._graph import DOMAIN, IN_CHECKPOINT, ORIGIN, dataflow, new_model, passes, traits
 from ort_trainer._graph.marks import Mark, add_mark
 from ort_trainer._torch.tracing.trace import Trace
@@ -29,8 +28,6 @@ def translate(trace: Trace, input_names: Sequence[str], output_names: Sequence[s
         assembly.add_output(value, name)
     if assembly.has_subgraphs:
         common.NameFixPass()(assembly.model)
-    if any(node.op_type == "GridSample" for node in assembly.model.graph):
-        passes.rewrite(assembly.model, {"GridSample": grid_samples.as_gathers})
     passes.prune(assembly.model)
     return assembly.model
 

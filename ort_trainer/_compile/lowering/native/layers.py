@@ -1,4 +1,4 @@
-"""Gives RMSNorm, rotary embeddings and gated units their kernels, which take the composites' attributes."""
+"""The composites whose kernels take the same inputs and attributes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,5 +20,7 @@ def _kernel(op: Builder, node: ir.Node, **flags: Any) -> Sequence[ir.Value]:
 
 RULES: dict[str, Rewrite] = {
     **dict.fromkeys(("GatedUnit", "GatedUnitGrad", "RmsNorm", "Rotary"), _kernel),
+    **dict.fromkeys(("PixelSample", "PixelSampleImageGrad", "PixelSampleGridGrad"), _kernel),
+    **dict.fromkeys(("Distances", "DistancesGrad"), _kernel),
     "RmsNormGrad": lambda op, node: _kernel(op, node, learns_scale=is_used(node.outputs[1])),
 }

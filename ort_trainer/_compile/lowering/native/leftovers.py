@@ -17,6 +17,7 @@ from ort_trainer._native.table import Combination
 def replace_leftovers(model: ir.Model) -> None:
     passes.rewrite(model, for_float32(_RULES))
     fuse_formulas(model)
+    passes.rewrite(model, for_float32({"Expand": _expand}))  # those that no formula has looked behind
 
 
 def _kernel(op: Builder, name: str, /, **arguments: Any) -> ir.Value:
@@ -41,6 +42,15 @@ def _depth_to_space(op: Builder, node: ir.Node) -> ir.Value | None:
     cells = op.Reshape(x, op.Concat(op.Shape(x, end=1), middle, op.Shape(x, start=2), axis=0), allowzero=1)
     moved = _kernel(op, "Permute", x=cells, order=[0, 1, 4, 2, 5, 3] if is_channels_first else [0, 3, 4, 1, 5, 2])
     return op.Reshape(moved, op.Add(op.Mul(op.Shape(x), [1, 0, block, block]), [0, channels, 0, 0]), allowzero=1)
+
+
+def _expand(op: Builder, node: ir.Node) -> ir.Value | None:
+    x, shape = operands(node)
+    given, wanted = op.dims(x), op.dims(node.outputs[0])
+    if shape.shape != [len(given)] or given[-1:] != [1] or wanted[-1] == 1:
+        return None
+    kept = max((axis + 1 for axis, dim in enumerate(given) if dim != 1), default=0)
+    return _kernel(op, "Repeat", x=x, shape=shape) if given[:kept] == wanted[:kept] else None
 
 
 def _softmax(op: Builder, node: ir.Node) -> ir.Value | None:
