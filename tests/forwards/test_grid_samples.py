@@ -2,6 +2,7 @@
 
 import itertools
 
+import onnxruntime as ort
 import pytest
 import torch
 from torch import nn
@@ -53,6 +54,20 @@ def test_a_spatial_transformer_that_starts_as_the_identity(train):
         locator.load_state_dict({"weight": torch.zeros(6, 2), "bias": torch.eye(2, 3).flatten()})
     images = [(torch.randn(shape),) for shape in ((3, 2, 28, 13), (2, 2, 7, 9))]
     train(Lambda(forward, locators=locators), images, tolerance=1e-4)
+
+
+def test_a_penalty_on_gradients_trains_and_exports(tmp_path):
+    def forward(model, image, grid):
+        image = image * model.gain
+        loss = F.huber_loss(F.grid_sample(image, grid, align_corners=False), grid.movedim(-1, 1), reduction="sum")
+        (slopes,) = torch.autograd.grad(F.huber_loss(image, image.flip(0), reduction="sum"), image, create_graph=True)
+        return loss + slopes.square().mean()
+
+    model, inputs = Lambda(forward, gain=torch.ones(1)), batch(2, (5, 4), (3, 6))
+    in_trainer(model, [inputs]).save_as_onnx(tmp_path / "model.onnx")
+    session = ort.InferenceSession(tmp_path / "model.onnx")
+    (loss,) = session.run(None, {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)})
+    assert loss == pytest.approx(model(*inputs).item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("opset", [16, 20])
