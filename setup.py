@@ -19,7 +19,8 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-TABLE = "ort_trainer/_native/table.py"
+SOURCES = "ort_trainer/_native"
+TABLE = f"{SOURCES}/table.py"
 
 FLAGS = [
     "-shared",
@@ -68,7 +69,7 @@ class BuildLibrary(build_ext):
         library = Path(self.get_ext_fullpath(extension.name))
         library.parent.mkdir(parents=True, exist_ok=True)
         library.unlink(missing_ok=True)  # a failed build must not ship an earlier one's
-        command = [*find_compiler(), *FLAGS, *(WINDOWS_FLAGS if is_for_windows() else POSIX_FLAGS)]
+        command = [*find_compiler(), "-I", SOURCES, *FLAGS, *(WINDOWS_FLAGS if is_for_windows() else POSIX_FLAGS)]
         for variable in ("ARCHFLAGS", "CFLAGS", "LDFLAGS"):
             command += from_environment(variable)
         with tempfile.TemporaryDirectory() as generated:
@@ -87,8 +88,8 @@ class WheelForAnyPython(bdist_wheel):
 
 kernels = Extension(
     "ort_trainer._native.kernels",
-    sources=sorted(glob("ort_trainer/_native/*.c")),
-    depends=[TABLE, *sorted(glob("ort_trainer/_native/*.h"))],
+    sources=sorted(glob(f"{SOURCES}/**/*.c", recursive=True)),
+    depends=[TABLE, *sorted(glob(f"{SOURCES}/**/*.h", recursive=True))],
     # Without a compiler, the package trains on standard operators. A wheel for publishing must have the kernels.
     optional="CIBUILDWHEEL" not in os.environ,
 )

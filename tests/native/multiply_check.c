@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "amx.h"
+#include "products/amx.h"
 
 enum { DENSE, SIDE_BY_SIDE, STEPPED, WAYS };
 
