@@ -14,7 +14,10 @@ from tests.cuda.helpers import LEFT_TO_THE_CPU, run_on_gpu
 pytestmark = pytest.mark.cuda_mock
 
 # Over the mock, no size can come from a kernel. The rows of these rules have sizes as inputs, which become constants.
-TAKING_SIZES = ("Reshape", "Expand", "Tile", "Slice", "Pad", "TopK")
+TAKING_SIZES = (
+    *("Reshape", "Expand", "Tile", "Slice", "Pad", "TopK"),
+    *("ConvInputGrad", "AveragePoolGrad", "GroupedGemm", "GroupedOuter"),
+)
 ROWS = [case for case in gradient_rows.ROWS if case.rule != "Compress"]  # a kernel counts what it selects
 
 
