@@ -23,12 +23,10 @@ import click
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for models/ and tools/
 
-from tools.benchmark import RATE, ROOT, replace_part, table
+from tools.benchmarking.contenders import RATE, REAL_WORKLOADS
+from tools.benchmarking.pages import ROOT, replace_part, table
 
-WORKLOAD_NAMES = (
-    "distilgpt2", "llama_lora", "t5_small", "whisper_tiny", "vit_small", "resnet50", "mobilenet_v2", "convnext_tiny",
-    "swin_small", "lstm_cell_loop",
-)  # fmt: skip
+WORKLOAD_NAMES = (*REAL_WORKLOADS, "swin_small", "lstm_cell_loop")
 
 Seconds = dict[str, float]  # by the name of a call
 Results = dict[str, dict[str, Seconds]]  # by workload, then by contender. One that has failed is empty

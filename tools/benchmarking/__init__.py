@@ -1,0 +1,1 @@
+"""The parts of `tools/benchmark.py`, some of which the other benchmarks share."""
