@@ -18,6 +18,9 @@ from ort_trainer import checkpoint
 from ort_trainer._base.options import _OPTIONS
 from tests.support import ROOT
 from tools import benchmark, benchmark_build, generate_docs
+from tools.benchmarking.contenders import usual_contenders
+from tools.benchmarking.peak import step_operations
+from tools.benchmarking.turns import Measurement
 
 GUIDES = ROOT / "docs" / "guides"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -210,14 +213,25 @@ def test_the_benchmark_writes_its_tables_and_nothing_else(tmp_path):
     page.parent.mkdir(parents=True)
     shutil.copy(ROOT / page, page)
     shutil.copy(ROOT / "README.md", tmp_path)
-    results = dict.fromkeys(benchmark.CONTENDERS, benchmark.Measurement(1.0, [3.0], 400.0))
-    results[benchmark.OURS] = benchmark.Measurement(2.0, [1.5], 500.0)
-    benchmark.publish(dict.fromkeys(benchmark.WORKLOAD_NAMES, results), tmp_path)
-    assert "| tiny | 1.5 | 3 | 3 | 3 | 3 | 3 | 2.00x |" in page.read_text("utf-8")
+    own = {"ort_trainer": Measurement(2.0, [1.5], 500.0), "floor": Measurement(1.0, [1.2], 100.0)}
+    measured = {
+        workload: {name: own.get(name, Measurement(1.0, [3.0], 400.0)) for name in usual_contenders(workload, "cpu")}
+        for workload in benchmark.WORKLOADS
+    }
+    benchmark.publish(measured, re.search("Machine: .*", page.read_text("utf-8"))[0], tmp_path)
+    assert "| tiny | 1.5 | 3 | 3 | 3 | 3 | 1.2 | 2.00x | 80% |" in page.read_text("utf-8")
+    assert "| vit_small | 500 | 400 | 400 | 400 | 400 | 1.25 |" in page.read_text("utf-8")
     assert "| 2.00x " * 8 in Path("README.md").read_text("utf-8")
     for path in (page, Path("README.md")):
         written, committed = (re.sub(r"\d[\d.]*", "0", file.read_text("utf-8")) for file in (path, ROOT / path))
         assert written == committed
+
+
+@pytest.mark.parametrize(("frozen", "passes"), [(False, 3), (True, 2)])
+def test_the_benchmark_counts_a_steps_operations(frozen, passes):
+    model = torch.nn.Sequential(torch.nn.Linear(10, 20).requires_grad_(not frozen), torch.nn.Linear(20, 2))
+    operations_a_row = 2 * (10 * 20 + 20 * 2)
+    assert step_operations(model, model, [torch.ones(4, 10), torch.ones(6, 10)]) == passes * 5 * operations_a_row
 
 
 def test_the_build_benchmark_writes_its_ratios_and_nothing_else(tmp_path):
