@@ -33,7 +33,7 @@ from ort_trainer._fit.fitter import Fitter
 from ort_trainer._fit.monitor import Monitor
 from ort_trainer._onnx.file import OnnxFile
 from ort_trainer._onnx.source import FileSource
-from ort_trainer._runtime.program import Logits
+from ort_trainer._runtime.runs import Logits
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._settings import Settings
 from ort_trainer._torch import arguments, devices

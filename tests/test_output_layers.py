@@ -13,7 +13,8 @@ from torch import nn
 from ort_trainer import ORTTrainer, ORTTrainerError
 from ort_trainer._compile.lowering.native.output_layers import WANTS_LOGITS
 from ort_trainer._graph import dataflow
-from ort_trainer._runtime.program import Logits, Program
+from ort_trainer._runtime.program import Program
+from ort_trainer._runtime.runs import Logits
 from ort_trainer._torch.deferred_logits import DeferredTensor
 from tests.support import Lambda, assert_follows_pytorch, assert_identical
 

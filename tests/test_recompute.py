@@ -17,7 +17,8 @@ from ort_trainer._compile.step import compile_step
 from ort_trainer._graph.target import Recompute
 from ort_trainer._runtime.device import CpuDevice
 from ort_trainer._runtime.gradient_memory import GradientMemory
-from ort_trainer._runtime.program import Conditions, Program
+from ort_trainer._runtime.program import Program
+from ort_trainer._runtime.runs import Conditions
 from ort_trainer._torch import spilling
 from ort_trainer._torch.tensors import as_ref
 from tests.support import Lambda, assert_identical, classification_batches, mlp

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Outcome
+from ort_trainer._runtime.runs import Outcome
 
 
 @contextlib.contextmanager

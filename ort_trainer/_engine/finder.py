@@ -20,7 +20,8 @@ from ort_trainer._engine.situation import Situation
 from ort_trainer._engine.trial import PINNED, Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Conditions, Logits, NoiseShapes, Outcome, Program, RunError
+from ort_trainer._runtime.program import Program
+from ort_trainer._runtime.runs import Conditions, Logits, NoiseShapes, Outcome, RunError
 from ort_trainer._runtime.split_program import SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
 

@@ -13,7 +13,7 @@ from ort_trainer._graph.assumptions import Readings
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.program import Conditions, RunError
+from ort_trainer._runtime.runs import Conditions, RunError
 from ort_trainer._runtime.tripwire import Tripwire
 
 # Each fact comes with the words for it, by which a message names the one that has changed.

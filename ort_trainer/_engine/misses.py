@@ -3,7 +3,7 @@
 from ort_trainer._base.errors import UnsupportedModelError
 from ort_trainer._engine.frontend import Batch, Capture
 from ort_trainer._graph.assumptions import Miss, Readings
-from ort_trainer._runtime.program import RunError
+from ort_trainer._runtime.runs import RunError
 
 
 class WrongSideError(Exception):

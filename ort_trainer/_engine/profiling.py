@@ -15,8 +15,8 @@ from ort_trainer._engine.weights import Weights
 from ort_trainer._graph import ORIGIN, dataflow, origin
 from ort_trainer._graph.ports import Role, has_role
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.program import Conditions
 from ort_trainer._runtime.recording import NodeRecord
+from ort_trainer._runtime.runs import Conditions
 from ort_trainer._runtime.update import record_update
 
 # The update is measured in parts of about this many elements. That bounds its copies, and is more than a cache holds.

@@ -14,8 +14,9 @@ from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.gradient_memory import GradientMemory
-from ort_trainer._runtime.program import Conditions, Outcome, Program, RunError
+from ort_trainer._runtime.program import Program
 from ort_trainer._runtime.recording import NodeRecord
+from ort_trainer._runtime.runs import Conditions, Outcome, RunError
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._runtime.tripwire import Tripwire
 

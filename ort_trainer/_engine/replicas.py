@@ -15,7 +15,7 @@ from ort_trainer._engine.ranks import MessageKind, Ranks
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.gradient_memory import has_doubles
-from ort_trainer._runtime.program import Outcome
+from ort_trainer._runtime.runs import Outcome
 from ort_trainer.optim.config import LambConfig
 
 _shape = attrgetter("shape")

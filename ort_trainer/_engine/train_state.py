@@ -22,7 +22,7 @@ from ort_trainer._engine.settings import StepSettings
 from ort_trainer._engine.updater import EagerUpdater, Repetition, Totals, Updater, clipping_for
 from ort_trainer._engine.weights import Weights
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.program import Conditions, Logits, Outcome
+from ort_trainer._runtime.runs import Conditions, Logits, Outcome
 
 # The square of a norm below this is finite in float32, with room to spare for rounding.
 _SAFE_NORM = 1e18

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from ort_trainer._base import heap
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.tensor_ref import HOST, TensorRef
-from ort_trainer._runtime.program import Conditions, NoiseShapes, Outcome, Program
+from ort_trainer._runtime.program import Program
+from ort_trainer._runtime.runs import Conditions, NoiseShapes, Outcome
 from ort_trainer._runtime.split_program import SplitProgram
 
 PINNED = Conditions(stream=None)

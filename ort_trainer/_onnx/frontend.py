@@ -31,7 +31,7 @@ from ort_trainer._onnx.reference import Reference
 from ort_trainer._onnx.shape_probe import Feeds, ProbeError
 from ort_trainer._onnx.specialized_graph import SpecializedGraph
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Conditions, Outcome, RunError
+from ort_trainer._runtime.runs import Conditions, Outcome, RunError
 
 _logger = logging.getLogger("ort_trainer")
 

@@ -19,10 +19,11 @@ from ort_trainer._graph.noise import NOISE_KEYS
 from ort_trainer._graph.ports import Port, Role
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import HOST, PART_TYPES, TensorRef
+from ort_trainer._runtime.bound_step import load
 from ort_trainer._runtime.device import Device
 from ort_trainer._runtime.noise import keys_for_run, trial_cotangent
 from ort_trainer._runtime.packed import PackedModel, PackedStep
-from ort_trainer._runtime.program import Conditions, NoiseShapes, Outcome, RunError, load
+from ort_trainer._runtime.runs import Conditions, NoiseShapes, Outcome, RunError
 from ort_trainer._runtime.step_cache import StepCache
 
 Tensors = Mapping[str, TensorRef]  # by the names of their ports

@@ -16,7 +16,7 @@ from ort_trainer._base.validation import warn
 from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Outcome
+from ort_trainer._runtime.runs import Outcome
 from ort_trainer._torch.capture.functional_model import FunctionalModel, plain_autograd
 from ort_trainer._torch.capture.reference import Reference, Results, named_values, take_reference
 from ort_trainer._torch.capture.rng import Draws, PinnedRandomness

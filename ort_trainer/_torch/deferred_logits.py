@@ -14,8 +14,8 @@ from ort_trainer._base.errors import ORTTrainerError
 from ort_trainer._base.turns import in_turn
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.program import Logits, Outcome
 from ort_trainer._runtime.replay import Replay
+from ort_trainer._runtime.runs import Logits, Outcome
 from ort_trainer._torch.compat import dispatch_modes_off, function_modes_off, no_torch_function, tensor_without_memory
 from ort_trainer._torch.tensors import as_ref, as_tensor
 

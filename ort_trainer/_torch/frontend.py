@@ -21,7 +21,7 @@ from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._graph.sizes import Sizes
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Conditions, RunError
+from ort_trainer._runtime.runs import Conditions, RunError
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._runtime.tripwire import Tripwire
 from ort_trainer._torch.batches import BatchReader

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from ort_trainer._graph.forward import ForwardGraph
 from ort_trainer._onnx.shape_probe import ShapeProbe
 from ort_trainer._runtime.gradient_memory import GradientMemory
-from ort_trainer._runtime.program import Conditions, Program
+from ort_trainer._runtime.program import Program
+from ort_trainer._runtime.runs import Conditions
 from tests.onnx_files.files import parsed, sgd
 
 HEADER = "(float[n, 4] x) => (float[n, 3] y)"

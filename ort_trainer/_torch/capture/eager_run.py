@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ort_trainer._base.errors import InputError
 from ort_trainer._graph.passes import refuse
-from ort_trainer._runtime.program import Conditions
+from ort_trainer._runtime.runs import Conditions
 from ort_trainer._torch.capture import kept_sizes, store_search, written_state
 from ort_trainer._torch.capture.ablation import Ablation
 from ort_trainer._torch.capture.functional_model import FunctionalModel, PythonState, RunAgainError

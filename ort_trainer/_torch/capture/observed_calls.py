@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ort_trainer._base.errors import InputError, ORTTrainerError
 from ort_trainer._graph.passes import refuse
-from ort_trainer._runtime.program import Conditions
+from ort_trainer._runtime.runs import Conditions
 from ort_trainer._torch.capture import store_search, written_state
 from ort_trainer._torch.capture.functional_model import FunctionalModel, Result, RunAgainError, plain_autograd
 from ort_trainer._torch.capture.global_generators import GlobalGenerators

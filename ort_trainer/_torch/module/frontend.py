@@ -17,7 +17,7 @@ from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._engine.trial import Trial
 from ort_trainer._graph.tensor_ref import TensorRef
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Conditions, Outcome
+from ort_trainer._runtime.runs import Conditions, Outcome
 from ort_trainer._runtime.split_program import Noise, SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.batches import CallReader

@@ -11,7 +11,7 @@ from ort_trainer._base.turns import in_turn
 from ort_trainer._graph import ports
 from ort_trainer._graph.ports import Role
 from ort_trainer._graph.tensor_ref import TensorRef
-from ort_trainer._runtime.program import RunError
+from ort_trainer._runtime.runs import RunError
 from ort_trainer._runtime.split_program import Noise, SplitProgram
 from ort_trainer._torch.compat import backward_keeps_graph, uncompiled, write_count
 from ort_trainer._torch.module.expectations import Expectations

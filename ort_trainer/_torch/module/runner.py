@@ -14,7 +14,7 @@ from ort_trainer._engine.frontend import Batch
 from ort_trainer._engine.settings import CurrentSettings
 from ort_trainer._graph.passes import refuse
 from ort_trainer._runtime.device import Device
-from ort_trainer._runtime.program import Conditions
+from ort_trainer._runtime.runs import Conditions
 from ort_trainer._runtime.split_program import SplitProgram
 from ort_trainer._runtime.step_cache import StepCache
 from ort_trainer._torch.capture.caller import Declared
