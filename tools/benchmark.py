@@ -19,7 +19,7 @@ from tools.benchmarking.contenders import CONTENDERS, FLOOR, REAL_WORKLOADS, SMA
 from tools.benchmarking.report import describe_machine, publish, report, speedup
 from tools.benchmarking.turns import Method, measure
 
-WORKLOADS = SMALL_WORKLOADS + REAL_WORKLOADS
+WORKLOADS = REAL_WORKLOADS + SMALL_WORKLOADS
 
 
 @click.command(help=__doc__)

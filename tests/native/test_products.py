@@ -4,12 +4,15 @@ import itertools
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 from ort_trainer._compile.lowering.native.kernels import add_kernel
 from tests.native.graphs import build, normal, run
 
 BFLOAT16 = ir.DataType.BFLOAT16.numpy()
+# ONNX Runtime 1.19 cannot be given bfloat16 tensors, and the trainer refuses such weights there.
+BINDS_BFLOAT16 = hasattr(ort.OrtValue, "ortvalue_from_numpy_with_onnx_type")
 
 
 def rounded(x):
@@ -41,7 +44,7 @@ def assert_product(actual, exact, bfloat16):
 )
 def test_products_in_each_format(rows, depth, width, threads, bfloat16):
     left, right, bias = normal(rows, depth), -normal(depth, width), normal(width)
-    for flip_left, flip_right, is_narrow in itertools.product((False, True), repeat=3):
+    for flip_left, flip_right, is_narrow in itertools.product((False, True), (False, True), {False, BINDS_BFLOAT16}):
         given = right.astype(BFLOAT16) if is_narrow else right
         a, b, c = (rounded(x) if bfloat16 else x for x in (left, given, bias))
         factors = {"left": left.T if flip_left else left, "right": given.T if flip_right else given}
@@ -107,7 +110,7 @@ def test_grouped_products_in_bfloat16():
     groups = [slice(0, 17), slice(17, 17), slice(17, 40)]
     parts = [rounded(x[rows]).astype(np.float64) for rows in groups]
     exact = np.concatenate([part @ rounded(weight) for part, weight in zip(parts, weights, strict=True)])
-    for given in (weights, weights.astype(BFLOAT16)):
+    for given in [weights, weights.astype(BFLOAT16)] if BINDS_BFLOAT16 else [weights]:
         assert_product(run_kernel("GroupedGemm", x=x, weights=given, ends=ends, bfloat16=True), exact, True)
     outer = run_kernel("GroupedOuter", left=x, right=x, ends=ends, bfloat16=True)
     assert_product(outer, np.stack([part.T @ part for part in parts]), True)
